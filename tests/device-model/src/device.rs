@@ -1,0 +1,103 @@
+//! The whole device as one state machine. Its methods live with the objects that they act on.
+
+use crate::chance::Chance;
+use crate::cm::Cm;
+use crate::config::{Config, Pace, Profile};
+use crate::context::Contexts;
+use crate::cq::{CompChannel, Cq};
+use crate::fault::Result;
+use crate::memory::Memory;
+use crate::qp::Qp;
+use crate::schedule::{Schedule, Task, Ticks};
+use crate::sys::{ibv_comp_channel, ibv_cq, ibv_qp};
+use crate::table::{Numbers, Table};
+
+/// How far one poll moves the clock.
+const TICKS_PER_POLL: Ticks = 2;
+/// The most tasks that one poll runs, so that it returns promptly.
+const TASKS_PER_POLL: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Totals {
+    pub send_requests: u64,
+    pub doorbells: u64,
+    pub send_completions: u64,
+    pub receive_completions: u64,
+    pub sends: u64,
+}
+
+pub(crate) struct Device {
+    pub profile: Profile,
+    pub pace: Pace,
+    pub chance: Chance,
+    pub schedule: Schedule,
+    pub contexts: Contexts,
+    pub memory: Memory,
+    pub comp_channels: Table<ibv_comp_channel, CompChannel>,
+    pub cqs: Table<ibv_cq, Cq>,
+    pub qps: Table<ibv_qp, Qp>,
+    pub qp_numbers: Numbers,
+    pub cm: Cm,
+    pub totals: Totals,
+}
+
+// SAFETY: its pointers name heap allocations that it owns and memory that the program registered.
+// Neither belongs to a thread.
+unsafe impl Send for Device {}
+
+impl Device {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            profile: config.profile,
+            pace: config.pace,
+            chance: Chance::new(config),
+            schedule: Schedule::default(),
+            contexts: Contexts::new(&config.profile),
+            memory: Memory::default(),
+            comp_channels: Table::default(),
+            cqs: Table::default(),
+            qps: Table::default(),
+            qp_numbers: Numbers::default(),
+            cm: Cm::default(),
+            totals: Totals::default(),
+        }
+    }
+
+    /// Runs the next task that is due by `horizon`, and says whether there was one.
+    pub fn step(&mut self, horizon: Ticks) -> Result<bool> {
+        match self.schedule.next(horizon) {
+            Some(Task::Qp(qp, stage)) => self.run_stage(qp, stage)?,
+            Some(Task::DeliverCmEvent(id)) => self.cm.deliver_event(id),
+            Some(Task::EmptyCqEvent(cq)) => self.raise_cq_event(cq),
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Lends a polling thread to the device, so that a spinning program need not wait for the
+    /// device thread to get a core.
+    pub fn advance_for_poll(&mut self) -> Result {
+        if self.pace == Pace::Delayed {
+            let horizon = self.schedule.now() + TICKS_PER_POLL;
+            for _ in 0..TASKS_PER_POLL {
+                if !self.step(horizon)? {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn counts(&self) -> [u64; 8] {
+        [
+            self.totals.send_requests,
+            self.totals.doorbells,
+            self.totals.send_completions,
+            self.totals.receive_completions,
+            self.totals.sends,
+            self.qps.len() as u64,
+            self.memory.regions.len() as u64,
+            self.memory.windows.len() as u64,
+        ]
+    }
+}

@@ -1,0 +1,90 @@
+//! The verbs that a program reaches through `ibv_context.ops`.
+
+use std::ffi::c_int;
+
+use super::{errno_or_zero, null_or_object};
+use crate::cq::Urgency;
+use crate::host::with_device;
+use crate::sys::*;
+
+pub(crate) fn context_ops() -> ibv_context_ops {
+    ibv_context_ops {
+        post_send: Some(post_send),
+        post_recv: Some(post_recv),
+        poll_cq: Some(poll_cq),
+        req_notify_cq: Some(req_notify_cq),
+        alloc_mw: Some(alloc_mw),
+        dealloc_mw: Some(dealloc_mw),
+        ..Default::default()
+    }
+}
+
+/// # Safety
+/// `wr` must be a valid chain of requests, and `bad_wr` writable.
+unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    mut wr: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    errno_or_zero(with_device(|device| {
+        device.totals.doorbells += 1;
+        // SAFETY: the caller vouches for the chain, for what it points to, and for `bad_wr`.
+        unsafe {
+            while let Some(request) = wr.as_ref() {
+                device.post_request(qp, request).inspect_err(|_| bad_wr.write(wr))?;
+                wr = request.next;
+            }
+        }
+        Ok(())
+    }))
+}
+
+/// # Safety
+/// `wr` must be a valid chain of requests, and `bad_wr` writable.
+unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    mut wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    errno_or_zero(with_device(|device| {
+        // SAFETY: the caller vouches for the chain, for what it points to, and for `bad_wr`.
+        unsafe {
+            while let Some(request) = wr.as_ref() {
+                device.post_receive(qp, request).inspect_err(|_| bad_wr.write(wr))?;
+                wr = request.next;
+            }
+        }
+        Ok(())
+    }))
+}
+
+/// # Safety
+/// `out` must have room for `room` completions.
+unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
+    with_device(|device| {
+        device.advance_for_poll()?;
+        let mut count = 0;
+        while count < room
+            && let Some(wc) = device.pop_completion(cq)?
+        {
+            // SAFETY: `count` is less than `room`.
+            unsafe { out.add(count as usize).write(wc) };
+            count += 1;
+        }
+        Ok(count)
+    })
+    .unwrap_or_else(|errno| -errno)
+}
+
+extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    let least = if solicited_only == 0 { Urgency::Normal } else { Urgency::Solicited };
+    errno_or_zero(with_device(|device| device.arm_cq(cq, least)))
+}
+
+extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw {
+    null_or_object(with_device(|device| device.alloc_window(pd, type_)))
+}
+
+extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
+    errno_or_zero(with_device(|device| device.dealloc_window(mw)))
+}

@@ -1,0 +1,177 @@
+//! Registered memory. Every address that the device touches is checked here first.
+//!
+//! A key is a 24-bit index and an 8-bit tag. Regions and windows share the indexes; a freed index
+//! is the next one used, with the following tag.
+
+pub(crate) mod dma;
+mod window;
+
+use std::ffi::c_void;
+
+use rustc_hash::FxHashMap;
+
+use self::dma::Span;
+pub(crate) use self::window::Bind;
+use self::window::Window;
+use crate::device::Device;
+use crate::fault::{Result, ensure, require, violation};
+use crate::sys::*;
+use crate::table::{Numbers, Table};
+
+const REMOTE_CHANGES: ibv_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+#[derive(Clone, Copy)]
+enum Owner {
+    Region(*mut ibv_mr),
+    Window(*mut ibv_mw),
+}
+
+#[derive(Default)]
+struct KeySlot {
+    key: u32,
+    owner: Option<Owner>,
+}
+
+#[derive(Default)]
+struct Keys {
+    indexes: Numbers,
+    slots: FxHashMap<u32, KeySlot>,
+}
+
+impl Keys {
+    fn reserve(&mut self) -> u32 {
+        let index = self.indexes.take();
+        let last_tag = self.slots.get(&index).map_or(0, |slot| slot.key as u8);
+        index << 8 | u32::from(last_tag.wrapping_add(1))
+    }
+
+    fn assign(&mut self, key: u32, owner: Owner) {
+        self.slots.insert(key >> 8, KeySlot { key, owner: Some(owner) });
+    }
+
+    fn free(&mut self, key: u32) {
+        self.slots.insert(key >> 8, KeySlot { key, owner: None });
+        self.indexes.free(key >> 8);
+    }
+
+    fn owner(&self, key: u32) -> Option<Owner> {
+        self.slots.get(&(key >> 8)).filter(|slot| slot.key == key)?.owner
+    }
+}
+
+pub(crate) struct Region {
+    pub pd: *mut ibv_pd,
+    key: u32,
+    span: Span,
+    rights: ibv_access_flags,
+    /// Uses by work requests whose slots are not yet free.
+    requests: usize,
+    bound_windows: usize,
+}
+
+/// The place in a peer's memory that a request names.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote {
+    pub addr: u64,
+    pub key: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    keys: Keys,
+    pub regions: Table<ibv_mr, Region>,
+    pub windows: Table<ibv_mw, Window>,
+}
+
+impl Memory {
+    /// Checks one scatter entry of a request on a queue pair in `pd`.
+    pub fn local(
+        &self,
+        pd: *mut ibv_pd,
+        sge: &ibv_sge,
+        rights: ibv_access_flags,
+    ) -> Result<(*mut ibv_mr, Span)> {
+        let &ibv_sge { addr, length, lkey } = sge;
+        let Some(Owner::Region(mr)) = self.keys.owner(lkey) else {
+            return Err(violation!(LocalKey, "no region has the key {lkey:#x}"));
+        };
+        let region = &self.regions[mr];
+        require!(region.pd == pd, LocalKey, "the key {lkey:#x} is from another domain");
+        let span = region.span.part(region.span.addr(), addr, length.into()).ok_or_else(|| {
+            violation!(LocalKey, "{length} bytes at {addr:#x} leave the region {}", region.span)
+        })?;
+        let missing = rights & !region.rights;
+        require!(missing == 0, LocalRights, "the region lacks the access flags {missing:#x}");
+        Ok((mr, span))
+    }
+
+    /// Checks an access that arrives on `qp`, which is in `pd`.
+    pub fn remote(
+        &self,
+        (qp, pd): (*mut ibv_qp, *mut ibv_pd),
+        remote: Remote,
+        len: usize,
+        right: ibv_access_flags,
+    ) -> Option<Span> {
+        let (span, first_addr, rights) = match self.keys.owner(remote.key)? {
+            Owner::Region(mr) => {
+                let region = Some(&self.regions[mr]).filter(|region| region.pd == pd)?;
+                (region.span, region.span.addr(), region.rights)
+            }
+            Owner::Window(mw) => {
+                let binding = self.windows[mw].binding.as_ref().filter(|b| b.qp == Some(qp))?;
+                (binding.span, binding.first_addr, binding.rights)
+            }
+        };
+        span.part(first_addr, remote.addr, len as u64).filter(|_| rights & right != 0)
+    }
+
+    /// Keeps regions registered for a posted request.
+    pub fn hold(&mut self, regions: &[*mut ibv_mr]) {
+        regions.iter().for_each(|&mr| self.regions[mr].requests += 1);
+    }
+
+    pub fn release(&mut self, regions: &[*mut ibv_mr]) {
+        regions.iter().for_each(|&mr| self.regions[mr].requests -= 1);
+    }
+
+    pub fn deregister(&mut self, mr: *mut ibv_mr) -> Result {
+        let &mut Region { key, span, requests, bound_windows, .. } = self.regions.get(mr)?;
+        require!(requests == 0, RegionInUse, "{requests} unpolled work requests use {span}");
+        require!(bound_windows == 0, RegionInUse, "{bound_windows} windows are bound to {span}");
+        require!(span.is_mapped(), RegionMapped, "{span} was unmapped first");
+        self.keys.free(key);
+        self.regions.remove(mr).map(drop)
+    }
+}
+
+impl Device {
+    /// # Safety
+    /// The memory must stay valid, for the accesses that `rights` allows, until it is deregistered.
+    pub unsafe fn register(
+        &mut self,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        rights: ibv_access_flags,
+    ) -> Result<*mut ibv_mr> {
+        let context = self.contexts.pds.get(pd)?.context;
+        let writable = rights & IBV_ACCESS_LOCAL_WRITE != 0;
+        require!(
+            writable || rights & REMOTE_CHANGES == 0,
+            LocalRights,
+            "remote writes and atomics need LOCAL_WRITE too"
+        );
+        ensure(rights & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) == 0, libc::EOPNOTSUPP)?;
+        ensure(length > 0, libc::EINVAL)?;
+        let span = Span::new(addr.cast(), length);
+        ensure(span.is_mapped(), libc::EFAULT)?;
+
+        let key = self.memory.keys.reserve();
+        let public = ibv_mr { context, pd, addr, length, handle: 0, lkey: key, rkey: key };
+        let region = Region { pd, key, span, rights, requests: 0, bound_windows: 0 };
+        let mr = self.memory.regions.insert(public, region);
+        self.memory.keys.assign(key, Owner::Region(mr));
+        Ok(mr)
+    }
+}

@@ -1,0 +1,238 @@
+//! Reliable queue pairs. A request is checked in `post`, takes effect in `execute`, and is
+//! reported in `complete`. Each of those stages runs after its own delay.
+
+mod complete;
+mod execute;
+mod post;
+mod queue;
+mod request;
+
+use std::collections::VecDeque;
+
+use self::queue::{Serial, WorkQueue};
+use self::request::{Op, Receive, Request};
+use crate::device::Device;
+use crate::fault::{Result, ensure, require};
+use crate::schedule::{Task, Ticks};
+use crate::sys::*;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stage {
+    /// Carries out the next piece of the oldest unissued request.
+    Issue,
+    /// Lands the next piece of the oldest response.
+    Respond,
+    /// Reports finished or flushed requests.
+    Complete,
+    /// Gives up on a peer that does not answer.
+    TimeOut,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Slot {
+    Send(Serial),
+    Receive(Serial),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// Takes receives, but neither sends nor answers.
+    Init,
+    Ready,
+    /// Still answers, but has stopped sending because a request is about to fail.
+    Stalled,
+    Error {
+        requested: bool,
+    },
+}
+
+pub(crate) struct Qp {
+    pub id: *mut rdma_cm_id,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    number: u32,
+    pd: *mut ibv_pd,
+    cap: ibv_qp_cap,
+    signal_all: bool,
+    state: State,
+    peer: Option<*mut ibv_qp>,
+    /// The most reads and atomics that may await a response.
+    read_depth: u8,
+    /// An iWARP server that has not yet heard from its client.
+    must_listen: bool,
+    sends: WorkQueue<Request>,
+    /// The oldest request that has not wholly left.
+    issued: Serial,
+    awaiting_response: VecDeque<Serial>,
+    receives: WorkQueue<Receive>,
+    /// The oldest receive for which the peer has not yet posted a message.
+    claimed: Serial,
+    scheduled: [bool; 4],
+}
+
+impl Qp {
+    pub fn is_in_error(&self) -> bool {
+        matches!(self.state, State::Error { .. })
+    }
+
+    /// Whether a request that has yet to run binds or invalidates this window.
+    pub fn will_use_window(&self, mw: *mut ibv_mw, window_key: u32) -> bool {
+        self.state == State::Ready
+            && (self.issued..self.sends.end()).any(|serial| match self.sends[serial].op {
+                Op::Bind(bind) => bind.mw == mw,
+                Op::Invalidate { key } => key == window_key,
+                _ => false,
+            })
+    }
+}
+
+impl Device {
+    /// Creates a queue pair, and writes the granted sizes to `init`.
+    pub fn create_qp(
+        &mut self,
+        id: *mut rdma_cm_id,
+        pd: *mut ibv_pd,
+        init: &mut ibv_qp_init_attr,
+    ) -> Result<*mut ibv_qp> {
+        let &mut ibv_qp_init_attr { qp_context, send_cq, recv_cq, qp_type, .. } = init;
+        let own_queues = !(pd.is_null() || send_cq.is_null() || recv_cq.is_null());
+        ensure(own_queues && qp_type == IBV_QPT_RC && init.srq.is_null(), libc::EOPNOTSUPP)?;
+        let context = self.contexts.shared;
+        let same = self.contexts.pds.get(pd)?.context == context
+            && self.cqs.get(send_cq)?.context == context
+            && self.cqs.get(recv_cq)?.context == context;
+        require!(same, SameContext, "a queue pair's domain and queues must come from id->verbs");
+
+        let (cap, profile) = (&mut init.cap, &self.profile);
+        let fits = cap.max_send_wr.max(cap.max_recv_wr) <= profile.max_queue_depth
+            && cap.max_send_sge <= profile.max_send_sge
+            && cap.max_recv_sge <= profile.max_recv_sge
+            && cap.max_inline_data <= profile.max_inline_bytes;
+        ensure(fits, libc::EINVAL)?;
+        if profile.rounds_queues_up {
+            cap.max_send_wr = cap.max_send_wr.next_power_of_two();
+            cap.max_recv_wr = cap.max_recv_wr.next_power_of_two();
+        }
+
+        let number = self.qp_numbers.take();
+        let public = ibv_qp {
+            context,
+            qp_context,
+            pd,
+            send_cq,
+            recv_cq,
+            qp_num: number,
+            state: IBV_QPS_INIT,
+            qp_type,
+            ..Default::default()
+        };
+        let qp = Qp {
+            id,
+            send_cq,
+            recv_cq,
+            number,
+            pd,
+            cap: *cap,
+            signal_all: init.sq_sig_all != 0,
+            state: State::Init,
+            peer: None,
+            read_depth: 0,
+            must_listen: false,
+            sends: WorkQueue::new(cap.max_send_wr),
+            issued: 0,
+            awaiting_response: VecDeque::new(),
+            receives: WorkQueue::new(cap.max_recv_wr),
+            claimed: 0,
+            scheduled: [false; 4],
+        };
+        Ok(self.qps.insert(public, qp))
+    }
+
+    pub fn destroy_qp(&mut self, qp: *mut ibv_qp) -> Result {
+        self.qps.get(qp)?;
+        self.retire_through(qp, Slot::Send(Serial::MAX))?;
+        self.retire_through(qp, Slot::Receive(Serial::MAX))?;
+        self.unlink_qp(qp);
+        self.schedule.cancel(|task| matches!(task, Task::Qp(owner, _) if owner == qp));
+        self.memory.orphan_windows(qp);
+        let state = self.qps.remove(qp)?;
+        for cq in [state.send_cq, state.recv_cq] {
+            self.cqs[cq].forget(qp, self.profile.erases_completions);
+        }
+        self.qp_numbers.free(state.number);
+        self.cm.forget_qp(state.id);
+        Ok(())
+    }
+
+    pub fn link_qps(&mut self, client: *mut ibv_qp, server: *mut ibv_qp) {
+        self.qps[client].peer = Some(server);
+        self.qps[server].peer = Some(client);
+    }
+
+    /// Cuts the path between a queue pair and its peer. Neither is told.
+    pub fn unlink_qp(&mut self, qp: *mut ibv_qp) {
+        self.wake_peer(qp);
+        if let Some(peer) = self.qps[qp].peer.take() {
+            self.qps[peer].peer = None;
+        }
+    }
+
+    /// Lets a queue pair, which must not be in error, send and answer.
+    pub fn make_qp_ready(&mut self, qp: *mut ibv_qp, read_depth: u8, must_listen: bool) {
+        let state = &mut self.qps[qp];
+        (state.state, state.read_depth, state.must_listen) =
+            (State::Ready, read_depth, must_listen);
+        publish_state(qp, state, IBV_QPS_RTS);
+        self.wake_peer(qp);
+    }
+
+    /// Moves a queue pair to the error state because the program or its library asked.
+    pub fn request_qp_error(&mut self, qp: *mut ibv_qp) -> Result {
+        publish_state(qp, self.qps.get(qp)?, IBV_QPS_ERR);
+        self.enter_error(qp, true);
+        Ok(())
+    }
+
+    fn enter_error(&mut self, qp: *mut ibv_qp, requested: bool) {
+        if !self.qps[qp].is_in_error() {
+            self.qps[qp].state = State::Error { requested };
+            self.wake(qp, Stage::Complete);
+            self.wake_peer(qp);
+        }
+    }
+
+    pub fn run_stage(&mut self, qp: *mut ibv_qp, stage: Stage) -> Result {
+        self.qps[qp].scheduled[stage as usize] = false;
+        match stage {
+            Stage::Issue => self.issue(qp)?,
+            Stage::Respond => self.respond(qp),
+            Stage::Complete => self.complete(qp)?,
+            Stage::TimeOut => self.time_out(qp),
+        }
+        Ok(())
+    }
+
+    /// The peer may be waiting for this queue pair to leave its initial state.
+    fn wake_peer(&mut self, qp: *mut ibv_qp) {
+        if let Some(peer) = self.qps[qp].peer {
+            self.wake(peer, Stage::Issue);
+        }
+    }
+
+    fn wake(&mut self, qp: *mut ibv_qp, stage: Stage) {
+        let delay = self.chance.latency();
+        self.wake_after(delay, qp, stage);
+    }
+
+    fn wake_after(&mut self, delay: Ticks, qp: *mut ibv_qp, stage: Stage) {
+        if !std::mem::replace(&mut self.qps[qp].scheduled[stage as usize], true) {
+            self.schedule.add(delay, Task::Qp(qp, stage));
+        }
+    }
+}
+
+/// As in libibverbs, the public field follows requested changes only.
+fn publish_state(qp: *mut ibv_qp, _live: &Qp, state: ibv_qp_state) {
+    // SAFETY: the table that lent `_live` owns this struct.
+    unsafe { (*qp).state = state };
+}
