@@ -1,0 +1,91 @@
+//! The flags of `coverb serve` and `coverb bench` that make sense for one thread on one connection.
+//! The others are refused, so that a peer never reports a figure for work it did not do.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, ValueEnum};
+
+#[derive(Parser)]
+#[command(about = "A peer of coverb, for the comparison benchmark")]
+pub(crate) enum Command {
+    /// Answers calls.
+    Serve(Common),
+    /// Makes calls and reports their rate and latency.
+    Bench(Bench),
+}
+
+/// The flags of both sides.
+#[derive(Args)]
+pub struct Common {
+    /// Such as shm://name, tcp://127.0.0.1:0 or rdma://IP:0.
+    address: String,
+    /// The one core to run on.
+    #[arg(long)]
+    pub cores: Option<usize>,
+    /// Only peers on tokio have a choice, and sleep unless told to spin. The others always spin.
+    #[arg(long, default_value = "adaptive")]
+    pub poll: Poll,
+    /// In bytes, for peers that have such a limit.
+    #[arg(long, default_value_t = 64 << 20)]
+    pub max_message_size: usize,
+}
+
+impl Common {
+    /// The address without its scheme, which must be the given one.
+    pub fn place(&self, scheme: &str) -> Result<&str> {
+        let place = self.address.strip_prefix(scheme).and_then(|rest| rest.strip_prefix("://"));
+        place.with_context(|| format!("this peer speaks only {scheme}://, not {}", self.address))
+    }
+}
+
+/// The flags of the calling side.
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub common: Common,
+    #[arg(long, default_value = "echo")]
+    pub op: Op,
+    /// Payload bytes.
+    #[arg(long, default_value_t = 32)]
+    pub size: usize,
+    /// The most calls in flight.
+    #[arg(long, default_value = "1")]
+    pub depth: NonZeroUsize,
+    /// Calls per second, offered whether or not earlier ones have ended.
+    #[arg(long)]
+    pub rate: Option<NonZeroU64>,
+    /// How long to measure, after a warm-up of a tenth of that.
+    #[arg(long, default_value = "2s", value_parser = humantime::parse_duration)]
+    pub duration: Duration,
+    /// Prints one JSON object.
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Bench {
+    /// The address without its scheme, for peers that can only echo.
+    pub fn echo_place(&self, scheme: &str) -> Result<&str> {
+        ensure!(self.op == Op::Echo, "this peer has only --op echo");
+        self.common.place(scheme)
+    }
+}
+
+/// The operations of `coverb bench` that the comparison uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Op {
+    Echo,
+    Sleep,
+    Write,
+    Read,
+    Connect,
+}
+
+/// How a side waits for work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Poll {
+    Adaptive,
+    Spin,
+    Sleep,
+}
