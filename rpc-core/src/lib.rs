@@ -1,1 +1,42 @@
-//! Internals of coverb.
+//! Internals of coverb. Nothing here is supported except through the `coverb` crate.
+//!
+//! Imports point one way: `wire`, `memory` ← `link` ← `transport`, `session` ← `reactor` ←
+//! `connection` ← `dispatch`.
+
+mod address;
+mod connection;
+pub mod dispatch;
+mod error;
+mod link;
+mod memory;
+pub mod reactor;
+mod session;
+pub mod settings;
+mod time;
+pub mod transport;
+mod wire;
+
+pub use address::{Address, Transport};
+pub use connection::{Connection, Lent, Op, Region, RegionName, sleep, within, yield_now};
+pub use dispatch::{Call, Executor, Responder};
+pub use error::{CloseReason, Error, ErrorKind, Result, Status, escape};
+pub use memory::{
+    Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
+    locked_memory_limit,
+};
+pub use session::ConnectionStats;
+pub use settings::PollMode;
+pub use time::Time;
+pub use wire::{Access, RemoteAddr, RemoteRegion, Rpc};
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases: 2000,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

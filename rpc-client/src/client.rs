@@ -1,0 +1,89 @@
+//! The settings and handlers of outgoing connections.
+
+use coverb_core::dispatch::{Dialer, Service};
+use coverb_core::settings::Settings;
+use coverb_core::{Connection, Op, Pool, Result};
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+/// Connects to `address` with the default settings, and waits for the connection. In `async` code
+/// use [`Client::connect`].
+pub fn connect(address: impl fmt::Display) -> Result<Connection> {
+    Client::default().connect(address).wait()
+}
+
+/// Opens connections that share settings and handlers. Clones share them too.
+#[derive(Clone)]
+pub struct Client(pub(crate) Dialer);
+
+impl Client {
+    /// A builder with the default settings.
+    pub fn builder() -> ClientBuilder {
+        static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
+        ClientBuilder { settings: Settings::new(POOL.clone()), service: Service::default() }
+    }
+
+    /// Connects to `address`: see [`Address`](coverb_core::Address).
+    ///
+    /// A connection that is opened on a receiver thread belongs to that thread. Any other is polled
+    /// by whichever thread waits on it, and by one shared background thread otherwise, which also
+    /// runs its handlers and hooks.
+    pub fn connect(&self, address: impl fmt::Display) -> Op<Connection> {
+        match address.to_string().parse() {
+            Ok(address) => self.0.connect(address),
+            Err(error) => Op::ready(Err(error)),
+        }
+    }
+}
+
+impl Default for Client {
+    fn default() -> Client {
+        Client::builder().build().expect("the default settings are valid")
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+/// Builds a [`Client`].
+#[derive(Clone)]
+#[must_use]
+pub struct ClientBuilder {
+    settings: Settings,
+    #[doc(hidden)]
+    pub service: Service,
+}
+
+impl ClientBuilder {
+    coverb_core::service_setters!();
+    coverb_core::common_setters!();
+    coverb_core::setters! { settings:
+        /// The local address to connect from, which on RDMA also picks the device.
+        source(address: IpAddr) => source = Some(address);
+        /// How long resolving the RDMA address and the route may each take. Default 2 s.
+        resolve_timeout(timeout: Duration) => resolve_timeout = timeout;
+        /// Up to 900 bytes for the server's connect hook. They are not encrypted.
+        credential(credential: impl Into<Vec<u8>>) => credential = credential.into();
+    }
+
+    /// Checks the settings and the handlers.
+    pub fn build(self) -> Result<Client> {
+        Dialer::new(self.settings, self.service).map(Client)
+    }
+
+    /// Builds the client, connects to `address` and waits for the connection.
+    pub fn connect(self, address: impl fmt::Display) -> Result<Connection> {
+        self.build()?.connect(address).wait()
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientBuilder").finish_non_exhaustive()
+    }
+}

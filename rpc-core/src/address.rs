@@ -1,0 +1,211 @@
+//! Addresses as people type them.
+
+use crate::error::{Error, ErrorKind, Result, escape};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+const MAX_NAME_BYTES: usize = 96;
+const MAX_HOST_BYTES: usize = 253;
+
+/// What carries a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable queue pairs, through libibverbs and librdmacm.
+    Rdma,
+    /// Shared memory between processes on one machine.
+    Shm,
+    /// TCP.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Transport::Rdma => "rdma",
+            Transport::Shm => "shm",
+            Transport::Tcp => "tcp",
+        })
+    }
+}
+
+/// `rdma://host:port`, `tcp://host:port`, `shm://name`, or a bare `host:port`, which means RDMA
+/// where that works and TCP otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    transport: Option<Transport>,
+    /// The host, without brackets, or the shm name.
+    name: String,
+    port: u16,
+}
+
+impl Address {
+    /// The transport that the address names, if it names one.
+    pub fn transport(&self) -> Option<Transport> {
+        self.transport
+    }
+
+    /// The IP address and port, if the host is a literal IP address.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        if self.transport == Some(Transport::Shm) {
+            return None;
+        }
+        Some(SocketAddr::new(self.name.parse().ok()?, self.port))
+    }
+
+    pub(crate) fn inet(transport: Transport, address: SocketAddr) -> Address {
+        let name = address.ip().to_canonical().to_string();
+        Address { transport: Some(transport), name, port: address.port() }
+    }
+
+    pub(crate) fn shm(name: impl Into<String>) -> Address {
+        Address { transport: Some(Transport::Shm), name: name.into(), port: 0 }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Looks the host up, which blocks unless it is a literal.
+    pub(crate) fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let found = (self.name.as_str(), self.port).to_socket_addrs().map_err(|cause| {
+            Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {cause}", self.name))
+        })?;
+        Ok(found.collect())
+    }
+
+    fn parse(text: &str) -> Result<Address, String> {
+        let (transport, rest) = match text.split_once("://") {
+            None => (None, text),
+            Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
+                "rdma" => (Some(Transport::Rdma), rest),
+                "shm" => (Some(Transport::Shm), rest),
+                "tcp" => (Some(Transport::Tcp), rest),
+                _ => return Err("the scheme is not rdma://, shm:// or tcp://".into()),
+            },
+        };
+        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        if transport == Some(Transport::Shm) {
+            check_word(rest, "name", MAX_NAME_BYTES)?;
+            return Ok(Address::shm(rest));
+        }
+        if rest.contains('/') {
+            return Err("expected scheme://host:port, with no path".into());
+        }
+        let (host, port) = match rest.rsplit_once(':') {
+            Some(parts) if !rest.ends_with(']') => parts,
+            _ => return Err("the port is missing: expected host:port or shm://name".into()),
+        };
+        let port = Some(port)
+            .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_digit()))
+            .and_then(|digits| digits.parse().ok())
+            .ok_or("the port is not a number from 0 to 65535")?;
+        Ok(Address { transport, name: parse_host(host)?, port })
+    }
+}
+
+fn parse_host(host: &str) -> Result<String, String> {
+    if let Some(inner) = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        let ip = match inner.split_once('%') {
+            Some((ip, zone)) => check_word(zone, "zone", libc::IFNAMSIZ).map(|()| ip)?,
+            None => inner,
+        };
+        return match ip.parse() {
+            Ok(IpAddr::V6(_)) => Ok(inner.to_owned()),
+            _ => Err("the part in brackets is not an IPv6 address".into()),
+        };
+    }
+    if host.contains(':') {
+        return Err("an IPv6 address goes in brackets, as in [::1]:8765".into());
+    }
+    check_word(host, "host", MAX_HOST_BYTES)?;
+    if host.bytes().all(|c| c.is_ascii_digit() || c == b'.') && host.parse::<IpAddr>().is_err() {
+        return Err("the host is not a valid IPv4 address".into());
+    }
+    Ok(host.to_owned())
+}
+
+fn check_word(word: &str, what: &str, max_bytes: usize) -> Result<(), String> {
+    match word.chars().find(|&c| !c.is_ascii_alphanumeric() && !"._-".contains(c)) {
+        _ if word.is_empty() => Err(format!("the {what} is missing")),
+        _ if word.len() > max_bytes => Err(format!("the {what} is longer than {max_bytes} bytes")),
+        Some(c) => Err(format!("the {what} holds {c:?}; use letters, digits, '.', '_' and '-'")),
+        None => Ok(()),
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Address> {
+        Address::parse(text.trim()).map_err(|fault| {
+            let shown = escape(&text.as_bytes()[..text.len().min(300)]);
+            Error::invalid(format!("bad address \"{shown}\": {fault}"))
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(transport) = self.transport {
+            write!(f, "{transport}://")?;
+        }
+        match self.transport {
+            Some(Transport::Shm) => f.write_str(&self.name),
+            _ if self.name.contains(':') => write!(f, "[{}]:{}", self.name, self.port),
+            _ => write!(f, "{}:{}", self.name, self.port),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_people_type_them() {
+        for (typed, meant) in [
+            (" RDMA://node-1:80/ ", "rdma://node-1:80"),
+            ("Tcp://[::1]:80", "tcp://[::1]:80"),
+            ("[fe80::1%ib0]:1", "[fe80::1%ib0]:1"),
+            ("shm://Cache_1/\r\n", "shm://Cache_1"),
+            ("127.0.0.1:0", "127.0.0.1:0"),
+        ] {
+            assert_eq!(typed.parse::<Address>().unwrap().to_string(), meant);
+        }
+    }
+
+    #[test]
+    fn a_bad_address_names_its_fault() {
+        for (typed, fault) in [
+            ("", "port is missing"),
+            ("tcp://host", "port is missing"),
+            ("[::1]", "port is missing"),
+            ("udp://host:1", "scheme"),
+            ("::1:80", "brackets"),
+            ("[host]:80", "not an IPv6"),
+            ("host:65536", "0 to 65535"),
+            ("host:+1", "0 to 65535"),
+            (":80", "host is missing"),
+            ("1.2.3:80", "IPv4"),
+            ("tcp://host:1/path", "no path"),
+            ("shm://", "name is missing"),
+            ("shm://a\nb", r"'\n'"),
+        ] {
+            let message = typed.parse::<Address>().unwrap_err().to_string();
+            assert!(message.contains(fault) && !message.contains('\n'), "{typed}: {message}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn whatever_parses_prints_as_itself(text in r"(?i)(tcp://|shm://)?[\[\]a-f0-9:.%/]{0,12}") {
+            if let Ok(address) = text.parse::<Address>() {
+                assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
+            }
+        }
+    }
+}

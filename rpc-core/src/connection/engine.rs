@@ -1,0 +1,224 @@
+//! A session with its link, under one lock.
+
+use super::context::Contexts;
+use super::duty::{Duty, Needs};
+use crate::error::Result;
+use crate::link::{Gone, Link};
+use crate::memory::Budget;
+use crate::session::{OpId, Output, Session, Side};
+use crate::settings::Settings;
+use crate::time::{Clock, Time};
+use crate::transport::{Established, Route, Stopwatch};
+use parking_lot::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+/// Packets read in one go, so that a busy peer leaves time for the others.
+const PACKETS_PER_TURN: usize = 32;
+/// Submissions that may share one doorbell without being asked to.
+const MOST_HELD: u32 = 16;
+/// How often a link that never sleeps is asked whether its peer has died.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Engine {
+    pub session: Session,
+    pub link: Box<dyn Link>,
+    pub(super) duty: Duty,
+    /// Counts the times that something has happened, for those who spin only while things do.
+    activity: u64,
+    /// Submissions that wait for a doorbell.
+    held: u32,
+    /// A result has just been taken and more are ready, so its taker will be back at once.
+    harvesting: bool,
+    next_check: Time,
+}
+
+impl Engine {
+    /// Reads from the link, and says whether there was anything. Unless `greedy`, it stops as soon
+    /// as it expects no more: a fruitless poll would delay what it has found.
+    #[inline]
+    pub fn receive(&mut self, greedy: bool) -> bool {
+        for packets in 0..PACKETS_PER_TURN {
+            match self.link.poll(&mut self.session) {
+                Ok(true) if greedy || self.session.expects_replies() => {}
+                Ok(found) => return found || packets > 0,
+                Err(reason) => {
+                    self.session.on_link_error(reason);
+                    break;
+                }
+            }
+        }
+        true
+    }
+
+    #[inline]
+    pub fn transmit(&mut self) {
+        self.session.pump(&mut *self.link);
+        self.link.flush();
+        self.held = 0;
+    }
+
+    /// Transmits what was just submitted, unless more is about to follow.
+    #[inline]
+    pub fn submitted(&mut self) {
+        let more_follows = std::mem::take(&mut self.harvesting) || self.session.has_arrivals();
+        if more_follows && self.held < MOST_HELD && self.duty.is_watched() {
+            self.session.pump(&mut *self.link);
+            self.held += 1;
+        } else {
+            self.transmit();
+        }
+    }
+
+    /// Transmits what [`Engine::submitted`] held back.
+    #[inline]
+    pub fn release_held(&mut self) {
+        if self.held > 0 {
+            self.transmit();
+        }
+    }
+
+    #[inline]
+    pub fn collect(&mut self, op: OpId) -> Option<Result<Output>> {
+        let result = self.session.collect(op);
+        self.harvesting = result.is_some() && self.session.has_results();
+        if !self.harvesting {
+            self.release_held();
+        }
+        result
+    }
+
+    /// Does what is due at `now`.
+    #[inline]
+    pub fn keep_time(&mut self, now: Time) {
+        if now >= self.next_check.min(self.session.next_timer()) {
+            self.keep_time_slowly(now);
+        }
+    }
+
+    #[cold]
+    fn keep_time_slowly(&mut self, now: Time) {
+        if now >= self.next_check && !self.duty.has_sleeper() {
+            self.wake_link(now);
+        }
+        if now >= self.session.next_timer() {
+            self.receive(true);
+            self.session.tick();
+        }
+    }
+
+    /// Ends the link's wake-ups, which also takes in news of the peer's end.
+    pub fn wake_link(&mut self, now: Time) {
+        self.link.disarm();
+        self.next_check = now.after(CHECK_INTERVAL);
+    }
+
+    /// Arms the link and looks once more. Returns whether it is safe to sleep on its interests.
+    pub fn prepare_sleep(&mut self) -> bool {
+        let (before, wants_room) = (self.activity(), self.session.has_backlog());
+        self.link.arm(wants_room);
+        let found = self.receive(true);
+        self.transmit();
+        !found && self.activity() == before && wants_room >= self.session.has_backlog()
+    }
+
+    /// A number that changes whenever something other than a heartbeat happens. Whoever is on
+    /// duty reads it; what happens later is then news to [`Duty::hand_over`].
+    #[inline]
+    pub fn activity(&mut self) -> u64 {
+        self.settle();
+        self.activity
+    }
+
+    #[inline]
+    fn settle(&mut self) {
+        self.session.close_if_unused();
+        let stirred = self.session.take_activity();
+        self.activity += u64::from(stirred);
+        let home = self.session.has_arrivals() || self.session.is_closed();
+        let needs = Needs { stirred, home, awaited: self.session.is_awaited() };
+        self.duty.hand_over(needs, self.session.woken());
+    }
+
+    pub fn drop_link(&mut self) {
+        self.link = Box::new(Gone);
+        self.session.link_dropped();
+    }
+}
+
+/// What all handles of one connection share.
+pub(crate) struct Core {
+    engine: Mutex<Engine>,
+    pub id: u64,
+    pub route: Route,
+    pub stopwatch: Mutex<Stopwatch>,
+    pub settings: Arc<Settings>,
+    pub contexts: Contexts,
+    pub isolates_keys: bool,
+    /// Home is the background reactor, so a thread that waits does better to poll for itself.
+    pub callers_drive: bool,
+}
+
+impl Core {
+    pub fn new(
+        side: Side,
+        established: Established,
+        settings: Arc<Settings>,
+        budget: Budget,
+        callers_drive: bool,
+    ) -> Core {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let Established { link, route, stopwatch } = established;
+        let abilities = link.abilities();
+        let engine = Engine {
+            session: Session::new(side, settings.clone(), budget, abilities, Clock::System),
+            link,
+            duty: Duty::default(),
+            activity: 0,
+            held: 0,
+            harvesting: false,
+            next_check: Time::now().after(CHECK_INTERVAL),
+        };
+        Core {
+            engine: Mutex::new(engine),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            route,
+            stopwatch: Mutex::new(stopwatch),
+            settings,
+            contexts: Contexts::default(),
+            isolates_keys: abilities.isolates_keys,
+            callers_drive,
+        }
+    }
+
+    /// Runs `body` under the lock, then wakes whoever that concerns. No code of the application
+    /// runs under the lock.
+    #[inline]
+    pub fn with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut engine = self.engine.lock();
+        let result = body(&mut engine);
+        engine.settle();
+        if !engine.session.woken().is_empty() {
+            wake_all(engine);
+        }
+        result
+    }
+
+    /// Like [`Core::with`], for a change that may have queued something.
+    #[inline]
+    pub fn submit<R>(&self, body: impl FnOnce(&mut Session, &mut dyn Link) -> R) -> R {
+        self.with(|engine| {
+            let result = body(&mut engine.session, &mut *engine.link);
+            engine.submitted();
+            result
+        })
+    }
+}
+
+#[inline(never)]
+fn wake_all(mut engine: parking_lot::MutexGuard<'_, Engine>) {
+    let woken = std::mem::take(engine.session.woken());
+    drop(engine);
+    woken.into_iter().for_each(std::task::Waker::wake);
+}

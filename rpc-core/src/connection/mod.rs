@@ -1,0 +1,283 @@
+//! The handle to a connection: its calls, its end, and what it can tell about itself.
+
+mod context;
+mod drive;
+mod duty;
+mod engine;
+mod home;
+mod one_sided;
+mod op;
+mod region;
+
+pub(crate) use engine::Core;
+pub(crate) use home::{Poller, Turn};
+pub use op::{Op, sleep, yield_now};
+pub use region::{Lent, Region};
+
+pub use crate::wire::RegionName;
+
+use crate::address::{Address, Transport};
+use crate::error::{CloseReason, Result};
+use crate::memory::{Buffer, Message, Payload, Pool};
+use crate::reactor::{interruptible, scope, sleep_until};
+use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
+use crate::time::Time;
+use crate::transport::SetupStep;
+use crate::wire::{RequestKind, Rpc};
+use op::Convert;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// One end of a connection. Clones share it, on any number of threads.
+///
+/// Both ends can do everything: call, notify, expose memory, and read and write the other's. A
+/// connection never reconnects. On the client it closes once its last handle is dropped and its
+/// last operation has ended.
+#[derive(Clone)]
+pub struct Connection {
+    pub(crate) core: Arc<Core>,
+    terms: Terms,
+    /// Handles that are lent to handlers have none, or a connection would keep itself open.
+    _owner: Option<Arc<Owner>>,
+}
+
+struct Owner(Arc<Core>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.submit(|session, _| session.orphan());
+    }
+}
+
+impl Connection {
+    pub(crate) fn new(core: Arc<Core>) -> Connection {
+        Connection {
+            terms: Terms { timeout: core.settings.timeout, batch: None },
+            core,
+            _owner: None,
+        }
+    }
+
+    /// A handle whose last clone closes the connection.
+    pub(crate) fn owning(&self) -> Connection {
+        Connection { _owner: Some(Arc::new(Owner(self.core.clone()))), ..self.clone() }
+    }
+
+    /// The terms of a new operation, within the deadline of the call that this code serves.
+    #[inline]
+    pub(crate) fn terms(&self) -> Terms {
+        match scope::deadline().left() {
+            None => self.terms,
+            Some(left) => Terms {
+                timeout: Some(self.terms.timeout.map_or(left, |it| it.min(left))),
+                ..self.terms
+            },
+        }
+    }
+
+    #[inline]
+    fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<Option<OpId>> {
+        let (terms, payload) = (self.terms(), self.core.prepare(payload)?);
+        self.core.submit(|session, link| session.call(link, kind, payload, terms))
+    }
+
+    #[inline]
+    pub(crate) fn call_as(&self, rpc: Rpc, lends: bool, payload: Payload<'_>) -> Op<Message> {
+        let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
+        Op::submitted(
+            &self.core,
+            id.map(|id| id.expect("a call has an operation")),
+            Convert::Reply(Ok),
+        )
+    }
+
+    pub(crate) fn notify_as(&self, rpc: Rpc, payload: Payload<'_>) -> Op<()> {
+        match self.request(RequestKind { rpc, one_way: true, lends: false }, payload).transpose() {
+            Some(id) => Op::submitted(&self.core, id, Convert::Output(drop)),
+            None => Op::ready(Ok(())),
+        }
+    }
+
+    /// Calls the peer's function `id`. The result is its reply, of whatever size.
+    #[inline]
+    pub fn call<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<Message> {
+        self.call_as(Rpc::App(id), false, request.into())
+    }
+
+    /// Calls the peer's function `id` one way. The operation ends when the request has left, and
+    /// nothing comes back, not even an error.
+    pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
+        self.notify_as(Rpc::App(id), request.into())
+    }
+
+    /// A handle to the same connection whose operations have this deadline, or none.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Connection {
+        Connection { terms: Terms { timeout: timeout.into(), ..self.terms }, ..self.clone() }
+    }
+
+    /// Submits the operations that `build` starts on the handle it is given, together and in order,
+    /// with one doorbell if the queue has room. Each read or atomic finishes before what follows
+    /// it starts. Return the operations from `build` and wait for them afterwards.
+    pub fn batch<R>(&self, build: impl FnOnce(&Connection) -> R) -> R {
+        struct Submit<'a>(&'a Core, BatchId);
+        impl Drop for Submit<'_> {
+            fn drop(&mut self) {
+                self.0.submit(|session, _| session.submit_batch(self.1));
+            }
+        }
+        let batch = Submit(&self.core, self.core.with(|engine| engine.session.open_batch()));
+        build(&Connection { terms: Terms { batch: Some(batch.1), ..self.terms }, ..self.clone() })
+    }
+
+    /// A zeroed buffer of `len` bytes from the pool. If that is exhausted, the operation waits for
+    /// room until its deadline; [`Pool::try_alloc`] fails at once instead.
+    pub fn buffer(&self, len: usize) -> Op<Buffer> {
+        if let Ok(buffer) = self.pool().try_alloc(len) {
+            return Op::ready(Ok(buffer));
+        }
+        let (pool, deadline) = (self.pool().clone(), self.deadline());
+        Op::from_future(async move {
+            let waited = within(deadline, pool.alloc_when_free(len)).await;
+            waited.map_err(|error| {
+                error.context(format_args!("waiting for {len} bytes of the pool"))
+            })?
+        })
+    }
+
+    /// A buffer from the pool that holds a copy of `bytes`. It fails if the pool is exhausted.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let span = self.pool().unzeroed(bytes.len())?;
+        span.write(0, bytes.into()).map(|()| Buffer(span))
+    }
+
+    /// The pool behind this connection's buffers.
+    pub fn pool(&self) -> &Pool {
+        &self.core.settings.pool
+    }
+
+    /// When an operation that starts now must end.
+    #[doc(hidden)]
+    pub fn deadline(&self) -> Time {
+        self.terms().timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
+    }
+
+    /// Closes the connection for all its handles. Calls in flight fail; notifications and writes
+    /// that were submitted still leave. The operation ends when the peer has no access any more,
+    /// and closing goes on if it is dropped.
+    pub fn close(&self) -> Op<()> {
+        self.close_as(CloseReason::Local);
+        self.until(Milestone::Gone).shielded()
+    }
+
+    #[doc(hidden)]
+    pub fn close_as(&self, reason: CloseReason) {
+        self.core.submit(|session, _| session.close(reason));
+    }
+
+    /// Ends when the connection has, with the reason. It has no deadline.
+    pub fn closed(&self) -> Op<CloseReason> {
+        let this = Connection::new(self.core.clone());
+        self.until(Milestone::Gone).then(|gone| async move {
+            gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local))
+        })
+    }
+
+    pub(crate) fn until(&self, milestone: Milestone) -> Op<()> {
+        let id = self.core.with(|engine| engine.session.until(milestone));
+        Op::submitted(&self.core, Ok(id), Convert::Output(drop))
+    }
+
+    /// Turns the peer's new calls away, and says whether all its earlier ones have been answered.
+    #[doc(hidden)]
+    pub fn drain(&self) -> bool {
+        self.core.with(|engine| {
+            engine.session.refuse_calls();
+            engine.session.has_answered_all()
+        })
+    }
+
+    /// Why the connection has ended, or `None` while it is open.
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        self.core.with(|engine| engine.session.close_reason().cloned())
+    }
+
+    /// A number that no other connection of this process has.
+    pub fn id(&self) -> u64 {
+        self.core.id
+    }
+
+    /// What carries the connection.
+    pub fn transport(&self) -> Transport {
+        self.core.route.transport
+    }
+
+    /// If a bare `host:port` led to TCP: why it did not get RDMA.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.core.route.fallback.as_deref()
+    }
+
+    /// The peer's address. A client on shm shows as `shm://pid-N`.
+    pub fn peer_addr(&self) -> &Address {
+        &self.core.route.peer
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> &Address {
+        &self.core.route.local
+    }
+
+    /// On RDMA, the name of the device.
+    pub fn device(&self) -> Option<&str> {
+        self.core.route.device.as_deref()
+    }
+
+    /// On the server, what the client sent as its credential. It may be empty.
+    pub fn credential(&self) -> Vec<u8> {
+        self.core.with(|engine| engine.session.credential().to_vec())
+    }
+
+    /// Whether the keys of this side's regions work on this connection alone. On an RDMA device
+    /// without memory windows, any peer on the device could use them.
+    pub fn isolates_keys(&self) -> bool {
+        self.core.isolates_keys
+    }
+
+    /// How long each step of setting the connection up took at this end, in order.
+    pub fn setup_times(&self) -> Vec<(SetupStep, Duration)> {
+        self.core.stopwatch.lock().steps.clone()
+    }
+
+    /// What the connection has done, and what it holds at present.
+    pub fn stats(&self) -> ConnectionStats {
+        self.core.with(|engine| engine.session.stats(&*engine.link))
+    }
+}
+
+impl Core {
+    /// Copies a large borrowed payload before the lock is taken, unless it will be refused.
+    #[inline]
+    pub(crate) fn prepare<'a>(&self, payload: Payload<'a>) -> Result<Payload<'a>> {
+        if payload.len() > self.settings.max_message_bytes {
+            return Ok(payload);
+        }
+        payload.prepared(&self.settings.pool)
+    }
+}
+
+/// Runs `future` until `deadline`, unless the handler that waits for it is cancelled.
+#[doc(hidden)]
+pub async fn within<T>(deadline: Time, future: impl Future<Output = T>) -> Result<T> {
+    let expiry = async {
+        sleep_until(deadline, false).await?;
+        Err(timed_out())
+    };
+    futures_lite::future::or(interruptible(future), expiry).await
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({} to {})", self.id(), self.peer_addr())
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads, writes and atomics on the peer's regions.
+
+use super::op::Convert;
+use super::{Connection, Op};
+use crate::memory::{Destination, Source};
+use crate::session::{MAX_PIECES, Output, Piece, Pieces, Transfer, Verb};
+use crate::wire::{Atomic, RemoteAddr};
+
+fn pieces<S: Source>(all: impl IntoIterator<Item = (S, RemoteAddr)>) -> Pieces {
+    // One more than the limit is enough to be refused, and an endless iterator must end.
+    let some = all.into_iter().take(MAX_PIECES + 1);
+    some.map(|(local, remote)| Piece { local: Some(local.into_span()), remote }).collect()
+}
+
+fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
+    let Output::Transfer { pieces, .. } = output else {
+        unreachable!("a transfer ends with its pieces")
+    };
+    pieces.into_iter().filter_map(|piece| piece.local).map(S::from_span)
+}
+
+fn one<S: Source>(output: Output) -> S {
+    locals(output).next().expect("the transfer had a piece")
+}
+
+fn all<S: Source>(output: Output) -> Vec<S> {
+    locals(output).collect()
+}
+
+fn old_value(output: Output) -> u64 {
+    let Output::Transfer { value, .. } = output else {
+        unreachable!("an atomic ends with a value")
+    };
+    value
+}
+
+impl Connection {
+    fn transfer<T>(&self, transfer: Transfer, convert: fn(Output) -> T) -> Op<T> {
+        let terms = self.terms();
+        let id = self.core.submit(|session, _| session.transfer(transfer, terms));
+        Op::submitted(&self.core, id, Convert::Output(convert))
+    }
+
+    /// Writes all of `from` at `to`, and gives `from` back. Whatever is submitted later on this
+    /// connection sees the bytes.
+    pub fn write<S: Source>(&self, from: S, to: RemoteAddr) -> Op<S> {
+        self.transfer(Transfer::new(Verb::Write, pieces([(from, to)]), None, S::EXCLUSIVE), one)
+    }
+
+    /// Like [`Connection::write`], and then runs the peer's write-with-immediate hook with
+    /// `immediate`. The operation does not wait for the hook.
+    pub fn write_with_imm<S: Source>(&self, from: S, to: RemoteAddr, immediate: u32) -> Op<S> {
+        self.transfer(
+            Transfer::new(Verb::Write, pieces([(from, to)]), Some(immediate), S::EXCLUSIVE),
+            one,
+        )
+    }
+
+    /// Fills all of `into` from `from`, and gives `into` back.
+    pub fn read<D: Destination>(&self, into: D, from: RemoteAddr) -> Op<D> {
+        self.transfer(Transfer::new(Verb::Read, pieces([(into, from)]), None, D::EXCLUSIVE), one)
+    }
+
+    /// Writes up to 1,048,576 pieces in order as one operation, and gives their sources back. With
+    /// `immediate`, the peer's hook runs once the last has landed.
+    ///
+    /// Nothing is sent unless every piece is in bounds. [`Op::on_progress`] follows the transfer,
+    /// and [`Error::bytes_done`](crate::Error::bytes_done) says how far a failed one got.
+    pub fn write_many<S: Source>(
+        &self,
+        writes: impl IntoIterator<Item = (S, RemoteAddr)>,
+        immediate: Option<u32>,
+    ) -> Op<Vec<S>> {
+        self.transfer(Transfer::new(Verb::Write, pieces(writes), immediate, S::EXCLUSIVE), all)
+    }
+
+    /// The counterpart of [`Connection::write_many`]. With `immediate`, the peer's hook runs once
+    /// the last piece has been read.
+    pub fn read_many<D: Destination>(
+        &self,
+        reads: impl IntoIterator<Item = (D, RemoteAddr)>,
+        immediate: Option<u32>,
+    ) -> Op<Vec<D>> {
+        self.transfer(Transfer::new(Verb::Read, pieces(reads), immediate, D::EXCLUSIVE), all)
+    }
+
+    fn atomic(&self, remote: RemoteAddr, update: Atomic) -> Op<u64> {
+        let pieces = [Piece { local: None, remote }].into();
+        self.transfer(Transfer::new(Verb::Atomic(update), pieces, None, false), old_value)
+    }
+
+    /// Adds to the 8-byte word at `word`, wrapping. The result is its old value.
+    pub fn fetch_add(&self, word: RemoteAddr, addend: u64) -> Op<u64> {
+        self.atomic(word, Atomic::FetchAdd(addend))
+    }
+
+    /// Sets the 8-byte word at `word` to `new` if it is `expected`. The result is its old value.
+    pub fn compare_swap(&self, word: RemoteAddr, expected: u64, new: u64) -> Op<u64> {
+        self.atomic(word, Atomic::CompareSwap { expected, new })
+    }
+}

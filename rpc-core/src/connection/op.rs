@@ -1,0 +1,301 @@
+//! The one type of future that coverb returns.
+
+use super::engine::Core;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Message;
+use crate::reactor::{Blocker, Handle, blocker, scope, sleep_until};
+use crate::session::{OpId, Output, cancelled};
+use crate::time::Time;
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+/// Operations of several steps that may run detached at once, in the whole process.
+const MAX_DETACHED: usize = 4096;
+
+/// An operation that has been submitted. Get its result with [`Op::wait`] or `.await`, under any
+/// executor.
+///
+/// # Cancel safety
+/// Dropping it cancels the operation. What has not left never does, and a handler that has
+/// started sees that it was cancelled. One-sided work that is with the device may still take
+/// effect, and its memory is kept until the device is done.
+#[must_use = "dropping an operation cancels it; wait for it, await it or detach it"]
+pub struct Op<T>(State<T>);
+
+enum State<T> {
+    Submitted(Submitted, Convert<T>),
+    /// A future of several steps, the connection that a waiting thread should poll for it, and
+    /// the step whose end cancels it in good order.
+    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Arc<Core>>, Option<OpId>),
+    Ready(Result<T>),
+    Taken,
+}
+
+/// An entry in a session's table. Whoever voids the id clears `live`.
+struct Submitted {
+    core: Arc<Core>,
+    id: OpId,
+    live: bool,
+    /// It runs to its end even in a cancelled handler.
+    shielded: bool,
+}
+
+impl Drop for Submitted {
+    #[inline]
+    fn drop(&mut self) {
+        if self.live {
+            let result = self.core.submit(|session, _| session.abandon(self.id));
+            drop(result);
+        }
+    }
+}
+
+impl Submitted {
+    fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Output>> {
+        let mut result = self.core.with(|engine| {
+            engine.collect(self.id).or_else(|| {
+                engine.session.watch(self.id, context.waker());
+                None
+            })
+        });
+        if result.is_none()
+            && !self.shielded
+            && let Some(error) = scope::interruption(Some(context.waker()))
+        {
+            result = self.core.submit(|session, _| {
+                session.fail(self.id, error);
+                session.collect(self.id)
+            });
+        }
+        self.live = result.is_none();
+        result.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+pub(crate) enum Convert<T> {
+    Output(fn(Output) -> T),
+    Reply(fn(Message) -> Result<T>),
+}
+
+impl<T> Convert<T> {
+    #[inline]
+    fn apply(&self, result: Result<Output>) -> Result<T> {
+        match (self, result?) {
+            (Convert::Output(convert), output) => Ok(convert(output)),
+            (Convert::Reply(convert), Output::Reply(reply)) => convert(reply),
+            (Convert::Reply(_), _) => unreachable!("a call ends with a reply or an error"),
+        }
+    }
+}
+
+impl<T> Op<T> {
+    #[inline]
+    pub(crate) fn submitted(core: &Arc<Core>, id: Result<OpId>, convert: Convert<T>) -> Op<T> {
+        Op(match id {
+            Ok(id) => State::Submitted(
+                Submitted { core: core.clone(), id, live: true, shielded: false },
+                convert,
+            ),
+            Err(error) => State::Ready(Err(error)),
+        })
+    }
+
+    pub(crate) fn shielded(mut self) -> Op<T> {
+        if let State::Submitted(submitted, _) = &mut self.0 {
+            submitted.shielded = true;
+        }
+        self
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn ready(result: Result<T>) -> Op<T> {
+        Op(State::Ready(result))
+    }
+
+    #[doc(hidden)]
+    pub fn from_future(future: impl Future<Output = Result<T>> + Send + 'static) -> Op<T> {
+        Op(State::Composed(Box::pin(future), None, None))
+    }
+
+    /// An operation that waits for this one in `rest`, and is polled and cancelled as this one is.
+    #[doc(hidden)]
+    pub fn then<U, F>(self, rest: impl FnOnce(Op<T>) -> F) -> Op<U>
+    where
+        F: Future<Output = Result<U>> + Send + 'static,
+    {
+        let (core, first) = self.anchor();
+        Op(State::Composed(Box::pin(rest(self)), core, first))
+    }
+
+    fn anchor(&self) -> (Option<Arc<Core>>, Option<OpId>) {
+        match &self.0 {
+            State::Submitted(submitted, _) => (Some(submitted.core.clone()), Some(submitted.id)),
+            State::Composed(_, core, first) => (core.clone(), *first),
+            _ => (None, None),
+        }
+    }
+
+    /// Waits for the result.
+    ///
+    /// In a handler or hook this suspends the coroutine, and its thread serves other calls. In a
+    /// `may` coroutine it parks that. A plain thread polls the connection itself. In `async` code
+    /// on a receiver thread it fails with [`ErrorKind::WouldDeadlock`].
+    #[inline]
+    pub fn wait(mut self) -> Result<T> {
+        let blocker = blocker();
+        if let (State::Submitted(submitted, convert), Ok(Blocker::Thread)) = (&mut self.0, &blocker)
+            && submitted.core.callers_drive
+            && let Some(result) = submitted.core.drive_briefly(submitted.id)
+        {
+            submitted.live = false;
+            return convert.apply(result);
+        }
+        self.wait_long(blocker)
+    }
+
+    #[inline(never)]
+    fn wait_long(mut self, blocker: Result<Blocker>) -> Result<T> {
+        let blocker = blocker.map_err(|error| error.having_run(true))?;
+        match self.anchor().0.filter(|core| core.callers_drive && blocker == Blocker::Thread) {
+            Some(core) => core.drive(Pin::<&mut Self>::new(&mut self)),
+            None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
+        }
+    }
+
+    /// Cancels the operation, unless it has ended. Unlike dropping it, this leaves a result to wait
+    /// for, which says whether it may have run and gives back what it borrowed.
+    pub fn cancel(&mut self) {
+        match (self.anchor(), &self.0) {
+            ((Some(core), Some(id)), _) => core.submit(|session, _| session.fail(id, cancelled())),
+            (_, State::Composed(..)) => self.0 = State::Ready(Err(cancelled().having_run(true))),
+            _ => {}
+        }
+    }
+}
+
+impl<T: Send + 'static> Op<T> {
+    /// Lets the operation run on with nobody waiting for its result.
+    ///
+    /// This fails if the operation has failed already. It also fails, and cancels the operation,
+    /// if 4,096 detached ones are unfinished on the connection.
+    pub fn detach(mut self) -> Result<()> {
+        static DETACHED: AtomicUsize = AtomicUsize::new(0);
+        match std::mem::replace(&mut self.0, State::Taken) {
+            State::Submitted(mut submitted, _) => {
+                submitted.live = false;
+                submitted.core.submit(|session, _| session.detach(submitted.id))
+            }
+            State::Composed(future, ..) => {
+                let background = Handle::background()?;
+                let one_more = |count| (count < MAX_DETACHED).then_some(count + 1);
+                DETACHED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).map_err(
+                    |_| {
+                        let fault =
+                            format!("{MAX_DETACHED} detached operations are unfinished already");
+                        Error::new(ErrorKind::Overloaded, fault).having_run(true)
+                    },
+                )?;
+                let task = async {
+                    drop(future.await);
+                    DETACHED.fetch_sub(1, Ordering::Relaxed);
+                };
+                background.run(|reactor| reactor.spawn(task));
+                Ok(())
+            }
+            State::Ready(result) => result.map(drop),
+            State::Taken => Ok(()),
+        }
+    }
+
+    /// For a one-sided transfer: calls `report` with the bytes known to be done, as that grows.
+    /// It runs in whoever waits for the operation. Other operations report nothing.
+    pub fn on_progress(self, mut report: impl FnMut(u64) + Send + 'static) -> Op<T> {
+        let Op(State::Submitted(mut submitted, convert)) = self else { return self };
+        let (core, id, mut reported) = (submitted.core.clone(), submitted.id, 0);
+        let future = poll_fn(move |context| {
+            let poll = submitted.poll(context);
+            let done = match &poll {
+                Poll::Pending => submitted.core.with(|engine| engine.session.progress(id)),
+                Poll::Ready(Ok(Output::Transfer { pieces, .. })) => {
+                    Some(pieces.iter().map(|it| it.len() as u64).sum())
+                }
+                Poll::Ready(result) => result.as_ref().err().map(Error::bytes_done),
+            };
+            if let Some(done) = done.filter(|&done| done > reported) {
+                reported = done;
+                report(done);
+            }
+            poll.map(|result| convert.apply(result))
+        });
+        Op(State::Composed(Box::pin(future), Some(core), Some(id)))
+    }
+}
+
+impl Op<Message> {
+    /// The same call with its reply passed through `decode`, at no further cost.
+    #[doc(hidden)]
+    #[inline]
+    pub fn decoded<U: 'static>(self, decode: fn(Message) -> Result<U>) -> Op<U> {
+        match self.0 {
+            State::Submitted(submitted, _) => {
+                Op(State::Submitted(submitted, Convert::Reply(decode)))
+            }
+            State::Ready(result) => Op::ready(result.and_then(decode)),
+            state => Op(state).then(|reply| async move { decode(reply.await?) }),
+        }
+    }
+}
+
+impl<T> Unpin for Op<T> {}
+
+impl<T> Future for Op<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let poll = match &mut self.0 {
+            State::Submitted(submitted, convert) => {
+                submitted.poll(context).map(|result| convert.apply(result))
+            }
+            State::Composed(future, ..) => future.as_mut().poll(context),
+            state => match std::mem::replace(state, State::Taken) {
+                State::Ready(result) => Poll::Ready(result),
+                _ => Poll::Ready(Err(Error::invalid("the operation's result was taken already"))),
+            },
+        };
+        if poll.is_ready() {
+            self.0 = State::Taken;
+        }
+        poll
+    }
+}
+
+impl<T> fmt::Debug for Op<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Op").finish_non_exhaustive()
+    }
+}
+
+/// Ends after `duration`, to within a microsecond or so on a receiver thread that has the time.
+/// In a handler it fails if the call is cancelled or its deadline passes.
+pub fn sleep(duration: Duration) -> Op<()> {
+    Op::from_future(sleep_until(Time::now().after(duration), true))
+}
+
+/// Lets everything else that is ready on this thread run first. In a handler it fails if the call
+/// has been cancelled or its deadline has passed.
+pub fn yield_now() -> Op<()> {
+    let mut yielded = false;
+    Op::from_future(poll_fn(move |context| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(scope::interruption(None).map_or(Ok(()), Err));
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }))
+}

@@ -1,0 +1,187 @@
+//! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
+
+use super::op::Convert;
+use super::{Connection, Core, Op};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, copy_methods};
+use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc, append_lent};
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+/// The most buffers that one call can be lent.
+const MAX_LENT: usize = 4096;
+
+/// Memory or a buffer that one peer can reach. Dropping it revokes the peer's access.
+///
+/// The peer may write at any time, so this side reaches the bytes by copy.
+#[must_use = "dropping a region revokes it"]
+pub struct Region<S: Source = Memory> {
+    core: Arc<Core>,
+    span: Span,
+    descriptor: RemoteRegion,
+    source: PhantomData<S>,
+}
+
+impl<S: Source> Region<S> {
+    /// The descriptor to send to the peer.
+    pub fn remote(&self) -> RemoteRegion {
+        self.descriptor
+    }
+
+    /// Ends the peer's access, and gives back what was exposed once no access can be under way.
+    ///
+    /// The peer is asked first, so that its later operations fail cleanly. One that does not
+    /// answer loses its access after a second, and the connection ends if it tries again.
+    pub fn revoke(self) -> Op<S> {
+        let (core, span, region) = (self.core.clone(), self.span.clone(), self.descriptor.serial);
+        drop(self);
+        let id = core.with(|engine| engine.session.until_revoked(region));
+        let revoked = Op::submitted(&core, Ok(id), Convert::Output(drop)).shielded();
+        revoked.then(|revoked| async { revoked.await.map(|()| S::from_span(span)) })
+    }
+
+    fn span(&self) -> &Span {
+        &self.span
+    }
+
+    fn writable_span(&self) -> Result<&Span> {
+        S::WRITABLE.then_some(&self.span).ok_or_else(frozen)
+    }
+
+    copy_methods!();
+}
+
+fn frozen() -> Error {
+    Error::bad_access("a shared buffer is read-only")
+}
+
+impl<S: Source> Drop for Region<S> {
+    fn drop(&mut self) {
+        self.core.submit(|session, _| session.revoke(self.descriptor.serial));
+    }
+}
+
+impl<S: Source> fmt::Debug for Region<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes, {:?})", self.len(), self.descriptor.access)
+    }
+}
+
+/// The result of [`Connection::call_lending`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Lent<S = Buffer> {
+    /// The handler's reply.
+    pub reply: Message,
+    /// What was lent, in the same order. The peer's access has ended.
+    pub buffers: Vec<S>,
+}
+
+impl Connection {
+    /// Lets the peer reach `source` with the rights in `access`, until the region is dropped or
+    /// revoked or the connection ends. A connection holds up to 16,384 regions.
+    pub fn expose<S: Source>(&self, source: S, access: Access) -> Result<Region<S>> {
+        self.expose_span(source.into_span(), access)
+            .map_err(|(error, span)| returning(error, vec![S::from_span(span)]))
+    }
+
+    fn expose_span<S: Source>(
+        &self,
+        span: Span,
+        access: Access,
+    ) -> Result<Region<S>, (Error, Span)> {
+        if access.modifies() && !S::WRITABLE {
+            return Err((frozen(), span));
+        }
+        match self.core.submit(|session, link| session.expose(link, &span, access)) {
+            Ok(descriptor) => {
+                Ok(Region { core: self.core.clone(), span, descriptor, source: PhantomData })
+            }
+            Err(error) => Err((error, span)),
+        }
+    }
+
+    /// Calls the peer's function `id`, and lends it up to 4,096 buffers for the time of the call.
+    /// The handler finds them in [`Call::lent`](crate::Call::lent), and reads or writes them
+    /// one-sided.
+    ///
+    /// The buffers come back uncopied when the peer's access has ended: with the reply, or from
+    /// [`Error::take_buffers`] after a failure, a timeout or [`Op::cancel`].
+    pub fn call_lending<'a, S: Source>(
+        &self,
+        id: u32,
+        request: impl Into<Payload<'a>>,
+        buffers: impl IntoIterator<Item = (S, Access)>,
+    ) -> Op<Lent<S>> {
+        let (mut regions, mut unlent, mut failure) = (Vec::new(), Vec::new(), None);
+        for (buffer, access) in buffers {
+            if regions.len() == MAX_LENT {
+                failure.get_or_insert_with(|| {
+                    Error::invalid(format!("a call can be lent {MAX_LENT} buffers at most"))
+                });
+            }
+            if failure.is_some() {
+                unlent.push(buffer);
+                continue;
+            }
+            match self.expose_span::<S>(buffer.into_span(), access) {
+                Ok(region) => regions.push(region),
+                Err((error, span)) => (failure, unlent) = (Some(error), vec![S::from_span(span)]),
+            }
+        }
+        let call = failure.map_or_else(
+            || {
+                let mut message = request.into().to_vec();
+                append_lent(&mut message, &regions.iter().map(Region::remote).collect::<Vec<_>>());
+                self.call_as(Rpc::App(id), true, message.into())
+            },
+            |error| Op::ready(Err(error)),
+        );
+        call.then(|call| async move {
+            let (reply, mut buffers) = (call.await, Vec::new());
+            for revoked in regions.into_iter().map(Region::revoke).collect::<Vec<_>>() {
+                buffers.push(revoked.await?);
+            }
+            buffers.append(&mut unlent);
+            match reply {
+                Ok(reply) => Ok(Lent { reply, buffers }),
+                Err(error) => Err(returning(error, buffers)),
+            }
+        })
+    }
+
+    /// Opens the region that the server has published as `name`, a number or a string. It fails
+    /// with [`ErrorKind::NotFound`] if there is none.
+    pub fn open_region(&self, name: impl Into<RegionName>) -> Op<RemoteRegion> {
+        self.ask_for_region(OpenRegion { name: name.into(), wait: false })
+    }
+
+    /// Like [`Connection::open_region`], but waits until the deadline for it to be published.
+    pub fn wait_for_region(&self, name: impl Into<RegionName>) -> Op<RemoteRegion> {
+        self.ask_for_region(OpenRegion { name: name.into(), wait: true })
+    }
+
+    fn ask_for_region(&self, request: OpenRegion) -> Op<RemoteRegion> {
+        if let Err(error) = request.name.check() {
+            return Op::ready(Err(error));
+        }
+        self.call_as(OPEN_REGION, false, request.encode().into()).then(|reply| async move {
+            match reply
+                .await
+                .map_err(|error| error.context(format_args!("opening region {}", request.name)))?
+            {
+                reply if reply.is_empty() => Err(Error::new(
+                    ErrorKind::NotFound,
+                    format!("no region {} is published", request.name),
+                )),
+                reply => RemoteRegion::from_bytes(&reply),
+            }
+        })
+    }
+}
+
+/// Attaches `sources` for [`Error::take_buffers`], if they are buffers.
+fn returning<S: Source>(error: Error, sources: Vec<S>) -> Error {
+    if S::EXCLUSIVE { error.returning(sources) } else { error }
+}

@@ -1,0 +1,380 @@
+//! What a handler is given, and how its call gets exactly one answer.
+
+use super::attendant::Keeper;
+use super::worker::{Visit, Worker};
+use crate::connection::{Connection, sleep, yield_now};
+use crate::error::{Error, Result, Status, escape};
+use crate::memory::{Hold, Message, Payload};
+use crate::reactor::Reactor;
+use crate::reactor::scope::{self, Scope};
+use crate::session::{Incoming, Ticket};
+use crate::time::Time;
+use crate::wire::{Malformed, RemoteRegion, Rpc, Verdict, split_lent};
+use std::any::Any;
+use std::cell::Cell;
+use std::fmt;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+/// What identifies a call for as long as it is unanswered.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub ticket: Ticket,
+    pub rpc: Rpc,
+    pub one_way: bool,
+    deadline: Time,
+}
+
+impl Claim {
+    #[inline]
+    fn reply(&self, conn: &Connection, payload: Payload<'_>) -> Result<()> {
+        let payload = conn.core.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
+        conn.core.submit(|session, link| session.reply(link, self.ticket, payload))
+    }
+
+    #[cold]
+    fn fail(&self, conn: &Connection, error: &Error) {
+        match error.status() {
+            Some(status) => self.reject(conn, Verdict::Status, status.code(), status.message()),
+            None => self.reject(conn, Verdict::Failed, 0, &format!("{} failed: {error}", self.rpc)),
+        }
+    }
+
+    #[cold]
+    pub fn reject(&self, conn: &Connection, verdict: Verdict, code: u32, text: &str) {
+        if self.one_way {
+            tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(text.as_bytes()));
+        }
+        conn.core.submit(|session, _| session.reject(self.ticket, verdict, code, text));
+    }
+
+    /// Nobody is left to answer. That is in order only for a one-way call.
+    fn lapse(&self, conn: &Connection, what: &str) {
+        match self.one_way {
+            true => drop(self.reply(conn, Payload::from(&[]))),
+            false => self.reject(
+                conn,
+                Verdict::Failed,
+                0,
+                &format!("{} {what} without replying", self.rpc),
+            ),
+        }
+    }
+
+    fn ending(&self, conn: &Connection, waker: Option<&Waker>) -> Option<Error> {
+        conn.core.with(|engine| engine.session.watch_call(self.ticket, waker))
+    }
+
+    /// A handler that keeps its thread keeps the session from noticing the time.
+    fn is_cancelled(&self, conn: &Connection) -> bool {
+        Time::now() >= self.deadline || self.ending(conn, None).is_some()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.deadline.left().and_then(|left| Instant::now().checked_add(left))
+    }
+}
+
+/// A request that is about to be handled.
+pub(super) struct Accepted {
+    pub claim: Claim,
+    request: Message,
+    lent: Vec<RemoteRegion>,
+    _hold: Option<Box<Hold>>,
+}
+
+impl Accepted {
+    #[inline]
+    pub fn new(Incoming { ticket, kind, deadline, request, _hold }: Incoming) -> Accepted {
+        let claim = Claim { ticket, rpc: kind.rpc, one_way: kind.one_way, deadline };
+        Accepted { claim, request, lent: Vec::new(), _hold }
+    }
+
+    /// Takes the descriptors of lent buffers off the end of the request.
+    pub fn split_lent(&mut self) -> Result<(), Malformed> {
+        let (len, lent) = split_lent(&self.request)?;
+        self.request.truncate(len);
+        self.lent = lent;
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Answer {
+    Owed,
+    Given,
+    HandedOver,
+}
+
+/// One run of a handler.
+struct Run<'a> {
+    conn: &'a Connection,
+    keeper: &'a Arc<Keeper>,
+    worker: Option<&'a Worker>,
+    accepted: &'a Accepted,
+    answer: Cell<Answer>,
+}
+
+impl Scope for Run<'_> {
+    fn deadline(&self) -> Time {
+        if self.answer.get() == Answer::Given { Time::NEVER } else { self.accepted.claim.deadline }
+    }
+
+    fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
+        self.accepted.claim.ending(self.conn, waker)
+    }
+}
+
+type Outcome = std::thread::Result<Result<()>>;
+
+impl<'a> Run<'a> {
+    #[inline]
+    fn new(keeper: &'a Arc<Keeper>, worker: Option<&'a Worker>, accepted: &'a Accepted) -> Run<'a> {
+        Run { conn: &keeper.conn, keeper, worker, accepted, answer: Cell::new(Answer::Owed) }
+    }
+
+    #[inline]
+    fn finish(&self, outcome: Outcome) {
+        if self.answer.get() != Answer::Given || !matches!(outcome, Ok(Ok(()))) {
+            self.finish_otherwise(outcome);
+        }
+    }
+
+    fn finish_otherwise(&self, outcome: Outcome) {
+        let (claim, conn) = (&self.accepted.claim, self.conn);
+        match (outcome, self.answer.get()) {
+            (Ok(Ok(())), Answer::Owed) => claim.lapse(conn, "returned"),
+            (Ok(Ok(())), _) => {}
+            (Ok(Err(error)), Answer::Given) => {
+                tracing::debug!("{} failed after its reply: {error}", claim.rpc)
+            }
+            (Ok(Err(error)), _) => claim.fail(conn, &error),
+            (Err(panic), _) => {
+                claim.reject(
+                    conn,
+                    Verdict::Failed,
+                    0,
+                    &format!("{} panicked: {}", claim.rpc, panic_text(&*panic)),
+                );
+            }
+        }
+    }
+}
+
+pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+#[inline]
+pub(super) fn run(
+    handler: &super::service::Function,
+    keeper: &Arc<Keeper>,
+    worker: Option<&Worker>,
+    accepted: &Accepted,
+) {
+    let run = Run::new(keeper, worker, accepted);
+    run.finish(catch_unwind(AssertUnwindSafe(|| {
+        scope::enter(&run, || handler(&mut Call { run: &run }))
+    })));
+}
+
+pub(super) async fn run_async(
+    handler: &impl AsyncFn(&mut Call<'_>) -> Result<()>,
+    visit: Visit,
+    accepted: Accepted,
+) {
+    let run = Run::new(&visit.keeper, Some(&visit.worker), &accepted);
+    let mut call = Call { run: &run };
+    let mut future = pin!(handler(&mut call));
+    let outcome = poll_fn(|context| {
+        let poll =
+            catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
+        match poll {
+            Ok(Poll::Ready(result)) => Poll::Ready(Ok(result)),
+            Err(panic) => Poll::Ready(Err(panic)),
+            // A handler that waits for something foreign would never see the shutdown.
+            Ok(Poll::Pending) => {
+                match Reactor::current().is_some_and(|reactor| reactor.is_stopping()) {
+                    true => Poll::Ready(Ok(scope::interruption(None).map_or(Ok(()), Err))),
+                    false => Poll::Pending,
+                }
+            }
+        }
+    });
+    run.finish(outcome.await);
+}
+
+/// One call, as its handler sees it.
+///
+/// The handler answers once: with [`Call::reply`], by returning an error, or later through
+/// [`Call::responder`]. If it returns or panics without an answer, the caller gets an error.
+/// Until the answer, what the handler waits for inherits the caller's deadline and cancellation.
+pub struct Call<'a> {
+    run: &'a Run<'a>,
+}
+
+impl<'a> Call<'a> {
+    /// The request's bytes.
+    #[inline]
+    pub fn request(&self) -> &'a [u8] {
+        &self.run.accepted.request
+    }
+
+    /// The request as a value that can be kept. A large one is not copied.
+    pub fn request_owned(&self) -> Message {
+        self.run.accepted.request.clone()
+    }
+
+    /// The buffers that the caller lent to this call, to read or write through [`Call::conn`].
+    pub fn lent(&self) -> &'a [RemoteRegion] {
+        &self.run.accepted.lent
+    }
+
+    /// The connection that the call came on.
+    #[inline]
+    pub fn conn(&self) -> &'a Connection {
+        self.run.conn
+    }
+
+    /// The id that was called.
+    pub fn id(&self) -> u32 {
+        let (Rpc::App(id) | Rpc::System(id)) = self.run.accepted.claim.rpc;
+        id
+    }
+
+    #[inline]
+    fn take_answer(&mut self, answer: Answer) -> Result<&'a Claim> {
+        if self.run.answer.get() != Answer::Owed {
+            return Err(Error::invalid("the call has been answered already"));
+        }
+        self.run.answer.set(answer);
+        Ok(&self.run.accepted.claim)
+    }
+
+    /// Sends the reply. The handler may go on afterwards.
+    ///
+    /// A reply over the size limit fails, and the caller gets the same error. A reply to a caller
+    /// that has gone, or to a notification, is dropped.
+    #[inline]
+    pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
+        self.take_answer(Answer::Given)?
+            .reply(self.run.conn, self.run.accepted.request.share(reply.into()))
+    }
+
+    /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
+    pub fn reply_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let settings = &self.run.conn.core.settings;
+        if len > settings.max_message_bytes {
+            let error = crate::session::too_large("reply", len, settings.max_message_bytes);
+            self.take_answer(Answer::Given)?.reject(
+                self.run.conn,
+                Verdict::ReplyTooLarge,
+                0,
+                &error.to_string(),
+            );
+            return Err(error);
+        }
+        self.reply(Message::build(len, &settings.pool, fill)?)
+    }
+
+    /// Takes over the duty to answer, so that it can be done later and from any thread.
+    pub fn responder(&mut self) -> Result<Responder> {
+        let claim = *self.take_answer(Answer::HandedOver)?;
+        Ok(Responder { claim, keeper: Some(self.run.keeper.clone()) })
+    }
+
+    /// When the caller stops waiting, if it has set a deadline.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.run.accepted.claim.deadline()
+    }
+
+    /// Whether the caller has cancelled the call, has gone, or is past its deadline. A handler on a
+    /// receiver thread learns of the first two when it yields.
+    pub fn is_cancelled(&self) -> bool {
+        self.run.answer.get() != Answer::Given
+            && self.run.accepted.claim.is_cancelled(self.run.conn)
+    }
+
+    /// Short for [`sleep(duration).wait()`](crate::sleep).
+    pub fn sleep(&self, duration: Duration) -> Result<()> {
+        sleep(duration).wait()
+    }
+
+    /// Short for [`yield_now().wait()`](crate::yield_now).
+    pub fn yield_now(&self) -> Result<()> {
+        yield_now().wait()
+    }
+
+    /// This receiver thread's value of type `T`, from the server builder's `thread_state`. It is an
+    /// error if there is none, as on another executor.
+    pub fn thread_state<T: Any>(&self) -> Result<Rc<T>> {
+        self.run.worker.and_then(Worker::state).ok_or_else(|| {
+            Error::invalid(format!(
+                "this thread has no state of type {}",
+                std::any::type_name::<T>()
+            ))
+        })
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Call({} from {})", self.run.accepted.claim.rpc, self.conn().peer_addr())
+    }
+}
+
+/// The duty to answer a call, from [`Call::responder`]. Dropping it fails the call.
+pub struct Responder {
+    claim: Claim,
+    /// `None` once answered.
+    keeper: Option<Arc<Keeper>>,
+}
+
+impl Responder {
+    /// Like [`Call::reply`].
+    pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
+        self.keeper.take().map_or(Ok(()), |keeper| self.claim.reply(&keeper.conn, reply.into()))
+    }
+
+    /// Fails the call with `status`.
+    pub fn fail(mut self, status: Status) {
+        self.keeper.take().inspect(|keeper| self.claim.fail(&keeper.conn, &status.into()));
+    }
+
+    /// Like [`Call::deadline`].
+    pub fn deadline(&self) -> Option<Instant> {
+        self.claim.deadline()
+    }
+
+    /// Like [`Call::is_cancelled`].
+    pub fn is_cancelled(&self) -> bool {
+        self.keeper.as_ref().is_some_and(|keeper| self.claim.is_cancelled(&keeper.conn))
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.keeper
+            .take()
+            .inspect(|keeper| self.claim.lapse(&keeper.conn, "dropped its responder"));
+    }
+}
+
+impl fmt::Debug for Responder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Responder({})", self.claim.rpc)
+    }
+}
+
+impl Accepted {
+    /// Whether the call ended while it waited for an executor.
+    pub fn is_moot(&self, conn: &Connection) -> bool {
+        self.claim.is_cancelled(conn)
+    }
+}

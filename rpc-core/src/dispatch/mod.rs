@@ -1,0 +1,17 @@
+//! From what arrives on a connection to the application's handlers and hooks.
+
+mod attendant;
+mod call;
+mod dial;
+mod directory;
+mod executor;
+mod service;
+mod worker;
+
+pub use attendant::{Seat, accept};
+pub use call::{Call, Responder};
+pub use dial::Dialer;
+pub use directory::Directory;
+pub use executor::Executor;
+pub use service::Service;
+pub use worker::Worker;

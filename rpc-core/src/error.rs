@@ -1,0 +1,313 @@
+//! Errors, handler statuses and the reasons for which a connection ends.
+//!
+//! Text from a peer is escaped on its way into any of these, so it can be logged as it is.
+
+use std::any::Any;
+use std::time::Duration;
+use std::{fmt, io};
+
+/// The result of anything in coverb that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong, for deciding what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The handler failed with a status of its own: see [`Error::status`].
+    Application,
+    /// The handler panicked, did not reply, or passed on an error that is not a status.
+    Handler,
+    /// The peer has no handler under that id.
+    UnknownRpc,
+    /// No region or stream is published under that name.
+    NotFound,
+    /// The deadline passed.
+    DeadlineExceeded,
+    /// The operation, or the call that this handler serves, was cancelled.
+    Cancelled,
+    /// The connection has ended: see [`Error::close_reason`].
+    Closed,
+    /// The peer or a local queue is at a limit. Try again later.
+    Overloaded,
+    /// The server is shutting down. Try another.
+    ShuttingDown,
+    /// A message is over the size limit.
+    TooLarge,
+    /// A memory access is out of bounds, misaligned, without rights, or to a revoked region.
+    BadAccess,
+    /// The pool is exhausted, or the system refused to allocate or lock memory.
+    OutOfMemory,
+    /// Nothing answered at that address.
+    Unreachable,
+    /// The peer answered and turned the connection down.
+    Refused,
+    /// Something else already listens on that address.
+    AddrInUse,
+    /// This machine or device cannot do that.
+    Unsupported,
+    /// An argument or setting is wrong.
+    InvalidInput,
+    /// A message could not be encoded or decoded.
+    Codec,
+    /// `.wait()` was called where it would freeze a receiver thread.
+    WouldDeadlock,
+    /// The operating system reported another failure.
+    Io,
+}
+
+/// A failure, with its cause and whether the operation may have taken effect.
+pub struct Error(Box<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    may_have_run: bool,
+    bytes_done: u64,
+    status: Option<Status>,
+    close_reason: Option<CloseReason>,
+    returned: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Error {
+    /// An error for an operation that certainly did not run.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error(Box::new(Details {
+            kind,
+            message: message.into(),
+            may_have_run: false,
+            bytes_done: 0,
+            status: None,
+            close_reason: None,
+            returned: None,
+        }))
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// `false` if the operation certainly had no effect at the peer, so a retry cannot run it twice.
+    pub fn may_have_run(&self) -> bool {
+        self.0.may_have_run
+    }
+
+    /// For a one-sided transfer, the bytes known to be done, counted from its first piece.
+    pub fn bytes_done(&self) -> u64 {
+        self.0.bytes_done
+    }
+
+    /// The status with which the handler failed, if it did.
+    pub fn status(&self) -> Option<&Status> {
+        self.0.status.as_ref()
+    }
+
+    /// Why the connection ended, if that is the cause.
+    pub fn close_reason(&self) -> Option<&CloseReason> {
+        self.0.close_reason.as_ref()
+    }
+
+    /// Puts `what` in front of the message and keeps everything else.
+    #[must_use]
+    pub fn context(mut self, what: impl fmt::Display) -> Error {
+        self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Error {
+        Error::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn bad_access(message: impl Into<String>) -> Error {
+        Error::new(ErrorKind::BadAccess, message)
+    }
+
+    /// A failed system or verbs call, named by `what`.
+    pub(crate) fn os(what: impl fmt::Display, cause: impl Into<io::Error>) -> Error {
+        Error::from(cause.into()).context(what)
+    }
+
+    pub(crate) fn closed(reason: &CloseReason) -> Error {
+        let mut error = Error::new(ErrorKind::Closed, format!("the connection ended: {reason}"));
+        error.0.close_reason = Some(reason.clone());
+        error
+    }
+
+    pub(crate) fn having_run(mut self, may_have_run: bool) -> Error {
+        self.0.may_have_run = may_have_run;
+        self
+    }
+
+    pub(crate) fn with_bytes_done(mut self, bytes: u64) -> Error {
+        self.0.bytes_done = bytes;
+        self
+    }
+
+    pub(crate) fn returning(mut self, value: impl Any + Send + Sync) -> Error {
+        self.0.returned = Some(Box::new(value));
+        self
+    }
+
+    pub(crate) fn take_returned<T: Any>(&mut self) -> Option<T> {
+        let value = self.0.returned.take_if(|value| (**value).is::<T>())?;
+        value.downcast().ok().map(|value| *value)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let effect = if self.0.may_have_run { ", may have run" } else { "" };
+        write!(f, "{} ({:?}{effect})", self.0.message, self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Error {
+        let mut error = Error::new(ErrorKind::Application, status.to_string()).having_run(true);
+        error.0.status = Some(status);
+        error
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Error {
+        use io::ErrorKind as Io;
+        let error = match error.downcast::<Error>() {
+            Ok(ours) => return ours,
+            Err(foreign) => foreign,
+        };
+        let kind = match error.kind() {
+            Io::AddrInUse => ErrorKind::AddrInUse,
+            Io::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        let hint = match error.raw_os_error() {
+            Some(libc::EMFILE) => "; raise the limit with `ulimit -n`",
+            _ => "",
+        };
+        Error::new(kind, format!("{error}{hint}"))
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        let kind = match error.kind() {
+            ErrorKind::DeadlineExceeded => io::ErrorKind::TimedOut,
+            ErrorKind::Closed => io::ErrorKind::ConnectionReset,
+            ErrorKind::Unreachable | ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            _ => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, error)
+    }
+}
+
+/// How a handler says that a call failed: a code of the application's choosing, and a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    code: u32,
+    message: String,
+}
+
+impl Status {
+    /// A status. The caller gets the first 900 bytes of `message`.
+    pub fn new(code: u32, message: impl Into<String>) -> Status {
+        Status { code, message: message.into() }
+    }
+
+    /// The application's code.
+    pub fn code(&self) -> u32 {
+        self.code
+    }
+
+    /// The message as it was sent. `Display` shows it with control characters escaped.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "status {}: {}", self.code, escape(self.message.as_bytes()))
+    }
+}
+
+/// Why a connection ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CloseReason {
+    /// This side closed it, or dropped its last handle.
+    Local,
+    /// The peer closed it.
+    Peer,
+    /// The server shut down.
+    Shutdown,
+    /// The peer died, or the transport failed.
+    Lost(String),
+    /// Nothing was heard from the peer for this long.
+    Silent(Duration),
+    /// One side broke the protocol.
+    Protocol(String),
+    /// One side refused a one-sided access by the other.
+    AccessRefused(String),
+    /// The RDMA device went away.
+    DeviceRemoved,
+    /// The handshake ended in a refusal.
+    Refused(String),
+    /// The server is at its limit of connections.
+    Overloaded,
+}
+
+impl fmt::Display for CloseReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local => f.write_str("closed by this side"),
+            Self::Peer => f.write_str("closed by the peer"),
+            Self::Shutdown => f.write_str("the server shut down"),
+            Self::Lost(cause) => write!(f, "peer lost: {cause}"),
+            Self::Silent(limit) => write!(f, "the peer was silent for {limit:?}"),
+            Self::Protocol(cause) => write!(f, "protocol error: {cause}"),
+            Self::AccessRefused(cause) => write!(f, "remote access refused: {cause}"),
+            Self::DeviceRemoved => f.write_str("the RDMA device was removed"),
+            Self::Refused(cause) => write!(f, "refused: {cause}"),
+            Self::Overloaded => f.write_str("the server is at its limit of connections"),
+        }
+    }
+}
+
+/// Text that is safe on one line of a log or a terminal.
+pub fn escape(text: &[u8]) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in String::from_utf8_lossy(text).chars() {
+        match c {
+            '"' | '\'' | '\\' => safe.push(c),
+            _ => safe.extend(c.escape_debug()),
+        }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escaping_removes_line_breaks_terminal_codes_and_direction_marks() {
+        assert_eq!(escape("a\n\x1b[2J\u{202e}é'".as_bytes()), r"a\n\u{1b}[2J\u{202e}é'");
+    }
+
+    #[test]
+    fn an_error_survives_a_trip_through_io_error() {
+        let error = Error::from(io::Error::from(Error::closed(&CloseReason::Peer)));
+        assert_eq!(error.close_reason(), Some(&CloseReason::Peer));
+    }
+}

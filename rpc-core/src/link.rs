@@ -1,0 +1,218 @@
+//! The one interface between a session and a transport, shaped like a reliable queue pair.
+//!
+//! Frames and posted work reach the peer in the order given. A link holds on to every span that
+//! its device may still touch, and dropping the link ends all such access.
+
+use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::memory::{Raw, Span};
+use crate::wire::{Access, Atomic, Grant, Head, Malformed, Serial, Target};
+use smallvec::SmallVec;
+use std::os::fd::RawFd;
+
+/// What a link can do. It does not change.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Abilities {
+    /// The largest payload of one frame.
+    pub payload_bytes: usize,
+    /// The best payload for frames of bulk data.
+    pub chunk_bytes: usize,
+    /// The largest piece of posted work.
+    pub work_bytes: usize,
+    /// A device reads exposed memory, so large messages are worth offering.
+    pub device_reads: bool,
+    /// The device does atomics on exposed memory.
+    pub device_atomics: bool,
+    /// A posted write can carry an immediate.
+    pub immediates: bool,
+    /// A key works on this connection alone.
+    pub isolates_keys: bool,
+}
+
+impl Abilities {
+    /// Those of a link that only carries frames.
+    pub fn frames_only(payload_bytes: usize) -> Abilities {
+        Abilities {
+            payload_bytes,
+            chunk_bytes: payload_bytes.min(128 << 10),
+            work_bytes: 1 << 20,
+            device_reads: false,
+            device_atomics: true,
+            immediates: false,
+            isolates_keys: true,
+        }
+    }
+}
+
+/// Part of a span: what one piece of work reads or writes locally.
+#[derive(Clone, Copy)]
+pub(crate) struct Local<'a> {
+    pub span: &'a Span,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl<'a> Local<'a> {
+    pub fn raw(self) -> Raw<'a> {
+        self.span.raw().slice(self.offset, self.len)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Work<'a> {
+    Write { from: Local<'a>, immediate: Option<u32> },
+    Read { into: Local<'a> },
+    Atomic(Atomic),
+}
+
+pub(crate) enum Posted {
+    /// It is done. The value is an atomic's result.
+    Done(u64),
+    /// [`Sink::completed`] will follow, in the order of posting.
+    Pending,
+    /// There is no room now.
+    Full,
+}
+
+/// Where a link delivers what it finds.
+pub(crate) trait Sink {
+    /// Takes the whole frames at the start of `bytes` and returns their length.
+    fn frames(&mut self, bytes: Raw<'_>) -> Result<usize, CloseReason>;
+    /// The oldest pending work is done. The value is an atomic's result.
+    fn completed(&mut self, value: u64);
+    /// The peer's write with this immediate has landed.
+    fn immediate(&mut self, value: u32) -> Result<(), CloseReason>;
+    /// A pending [`Link::withdraw`] has taken effect.
+    fn withdrawn(&mut self, region: Serial);
+
+    /// Like [`Sink::frames`], for a packet that must hold whole frames only.
+    fn packet(&mut self, bytes: Raw<'_>) -> Result<(), CloseReason> {
+        if self.frames(bytes)? != bytes.len() {
+            return Err(Malformed::new("a frame reaches past the end of its packet").into());
+        }
+        Ok(())
+    }
+}
+
+/// A file descriptor to sleep on. It stays open as long as the link, dial or listener that gave it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Interest {
+    pub(crate) fd: RawFd,
+    /// Wake when it can be written, too.
+    pub(crate) writable: bool,
+}
+
+impl Interest {
+    pub(crate) fn readable(fd: RawFd) -> Interest {
+        Interest { fd, writable: false }
+    }
+}
+
+pub(crate) type Interests = SmallVec<[Interest; 2]>;
+
+pub(crate) trait Link: Send {
+    fn abilities(&self) -> Abilities;
+
+    /// Queues one frame, or returns `false` if there is no room now.
+    fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool;
+
+    /// Whether a frame with this payload is sure to be taken next, even after a [`Link::expose`].
+    fn has_room(&mut self, payload_bytes: usize) -> bool;
+
+    /// Hands what is queued to the peer or the device. A failure shows at the next poll.
+    fn flush(&mut self);
+
+    /// Delivers some of what has arrived, and says whether there was anything.
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason>;
+
+    /// How many polls in a row take about as long as `cheap_polls` that make no system call.
+    fn polls_per_spin(&self, cheap_polls: usize) -> usize {
+        cheap_polls
+    }
+
+    /// Asks for a wake-up on input and, if `wants_room`, on room to send. Poll and flush once more
+    /// afterwards, then sleep on [`Link::interests`].
+    fn arm(&mut self, wants_room: bool);
+
+    /// Stops wake-ups and takes in those that came, along with any news of the peer's end.
+    fn disarm(&mut self);
+
+    fn interests(&self) -> Interests;
+
+    /// Whether [`Link::post`] reaches `target`. If not, the peer's session serves the access.
+    fn reaches(&mut self, _target: &Target) -> bool {
+        false
+    }
+
+    fn post(&mut self, _work: Work<'_>, _target: &Target) -> Result<Posted> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport posts no one-sided work"))
+    }
+
+    /// Holds the next frame or work back until earlier reads and atomics have finished.
+    fn fence(&mut self) {}
+
+    /// Makes `span` fit for [`Link::post`].
+    fn register(&mut self, _span: &Span) -> Result<()> {
+        Ok(())
+    }
+
+    /// Opens `span` to the peer's posted work, from before anything that is sent later.
+    fn expose(&mut self, _region: Serial, span: &Span, _access: Access) -> Result<Grant> {
+        Ok(served_grant(span))
+    }
+
+    /// Undoes [`Link::expose`]. Unless it returns `true`, [`Sink::withdrawn`] will follow.
+    fn withdraw(&mut self, _region: Serial) -> bool {
+        true
+    }
+
+    /// The peer has revoked `region`.
+    fn forget(&mut self, _region: Serial) {}
+
+    /// The packets that may be sent now, on a transport that counts them.
+    fn credits(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// The grant for a region that no device reaches. Its address tells only the alignment.
+pub(crate) fn served_grant(span: &Span) -> Grant {
+    Grant { addr: span.start().addr() as u64 % 8, key: 0, mapped: false }
+}
+
+impl From<Malformed> for CloseReason {
+    #[cold]
+    fn from(fault: Malformed) -> CloseReason {
+        CloseReason::Protocol(fault.0)
+    }
+}
+
+/// What stands in for a link that has been dropped.
+pub(crate) struct Gone;
+
+impl Link for Gone {
+    fn abilities(&self) -> Abilities {
+        Abilities::frames_only(0)
+    }
+
+    fn send(&mut self, _: &Head, _: Raw<'_>) -> bool {
+        false
+    }
+
+    fn has_room(&mut self, _: usize) -> bool {
+        false
+    }
+
+    fn flush(&mut self) {}
+
+    fn poll(&mut self, _: &mut dyn Sink) -> Result<bool, CloseReason> {
+        Ok(false)
+    }
+
+    fn arm(&mut self, _: bool) {}
+
+    fn disarm(&mut self) {}
+
+    fn interests(&self) -> Interests {
+        Interests::new()
+    }
+}

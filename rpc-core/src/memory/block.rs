@@ -1,0 +1,196 @@
+//! One allocation or mapping, and its registrations with devices.
+//!
+//! A block deregisters before it frees, and stays at one address for its whole life.
+#![allow(unsafe_code)]
+
+use crate::error::{Error, ErrorKind, Result};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use std::any::Any;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// A device's record of a block. Dropping it deregisters.
+pub(crate) type Registration = Box<dyn Any + Send + Sync>;
+
+enum Backing {
+    Mapping { memfd: Option<OwnedFd> },
+    Boxed,
+    Owner { _kept: Box<dyn Any + Send> },
+}
+
+pub(crate) struct Block {
+    start: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    registrations: Mutex<Vec<Registration>>,
+    backing: Backing,
+}
+
+// SAFETY: a block only hands out its address; the rules for using that are with `Span`. The owner
+// in `backing` is `Send` and is touched only when the block is dropped.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    fn new(start: NonNull<u8>, len: usize, writable: bool, backing: Backing) -> Block {
+        Block { start, len, writable, registrations: Mutex::default(), backing }
+    }
+
+    fn map(
+        len: usize,
+        writable: bool,
+        file: Option<BorrowedFd<'_>>,
+        flags: MapFlags,
+    ) -> Result<Block> {
+        if len == 0 {
+            return Ok(Block::boxed(Box::default()));
+        }
+        let rights = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: a new mapping at an address of the kernel's choosing replaces nothing.
+        let start = unsafe {
+            match file {
+                Some(file) => rustix::mm::mmap(ptr::null_mut(), len, rights, flags, file, 0),
+                None => rustix::mm::mmap_anonymous(ptr::null_mut(), len, rights, flags),
+            }
+        }
+        .map_err(|cause| Error::os(format_args!("cannot map {len} bytes"), cause))?;
+        let start = NonNull::new(start.cast()).expect("mmap does not return null");
+        Ok(Block::new(start, len, writable, Backing::Mapping { memfd: None }))
+    }
+
+    /// Zeroed private memory, on huge pages if it is large enough and the system has some.
+    pub fn private(len: usize) -> Result<Block> {
+        let reserved_huge_pages = len
+            .is_multiple_of(HUGE_PAGE_BYTES)
+            .then(|| Block::map(len, true, None, MapFlags::PRIVATE | MapFlags::HUGETLB).ok());
+        if let Some(block) = reserved_huge_pages.flatten() {
+            return Ok(block);
+        }
+        let block = Block::map(len, true, None, MapFlags::PRIVATE)?;
+        if len >= HUGE_PAGE_BYTES {
+            // SAFETY: the range is our own mapping, and the advice leaves its contents alone.
+            let _ =
+                unsafe { rustix::mm::madvise(block.start().cast(), len, Advice::LinuxHugepage) };
+        }
+        Ok(block)
+    }
+
+    /// Zeroed memory that can be passed to another process, and that neither can resize.
+    pub fn passable(len: usize) -> Result<Block> {
+        let create = || {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let memfd = rustix::fs::memfd_create("coverb", flags)?;
+            rustix::fs::ftruncate(&memfd, len as u64)?;
+            let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+            rustix::fs::fcntl_add_seals(&memfd, seals).map(|()| memfd)
+        };
+        let fd = create()
+            .map_err(|cause| Error::os(format_args!("cannot allocate {len} bytes"), cause))?;
+        let mut block = Block::file(fd.as_fd(), len, true)?;
+        if let Backing::Mapping { memfd } = &mut block.backing {
+            *memfd = Some(fd);
+        }
+        Ok(block)
+    }
+
+    /// Maps the first `len` bytes of a memfd from a peer, once sure that touching them cannot fault.
+    pub fn passed(memfd: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Block> {
+        let sealed =
+            rustix::fs::fcntl_get_seals(memfd).is_ok_and(|it| it.contains(SealFlags::SHRINK));
+        let ordinary = rustix::fs::fstatfs(memfd).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
+        let whole = rustix::fs::fstat(memfd).is_ok_and(|it| it.st_size as u64 >= len as u64);
+        if !(sealed && ordinary && whole) {
+            let fault = "the peer passed memory that is unsealed or too short";
+            return Err(Error::new(ErrorKind::BadAccess, fault));
+        }
+        Block::file(memfd, len, writable)
+    }
+
+    pub fn file(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Block> {
+        Block::map(len, writable, Some(file), MapFlags::SHARED)
+    }
+
+    pub fn boxed(bytes: Box<[u8]>) -> Block {
+        let len = bytes.len();
+        Block::new(NonNull::from(Box::leak(bytes)).cast(), len, true, Backing::Boxed)
+    }
+
+    pub fn frozen(bytes: Bytes) -> Block {
+        let (start, len) = (NonNull::from(&bytes[..]).cast(), bytes.len());
+        Block::new(start, len, false, Backing::Owner { _kept: Box::new(bytes) })
+    }
+
+    /// # Safety
+    /// As for `Memory::from_raw_parts`.
+    pub unsafe fn foreign(start: NonNull<u8>, len: usize, owner: Box<dyn Any + Send>) -> Block {
+        Block::new(start, len, true, Backing::Owner { _kept: owner })
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
+        match &self.backing {
+            Backing::Mapping { memfd } => memfd.as_ref().map(AsFd::as_fd),
+            _ => None,
+        }
+    }
+
+    /// Frees the descriptor of a block that will not be passed again.
+    pub fn close_memfd(&mut self) {
+        if let Backing::Mapping { memfd } = &mut self.backing {
+            *memfd = None;
+        }
+    }
+
+    /// What `pick` finds among the registrations, after adding one from `register` if need be.
+    pub fn registered<T>(
+        &self,
+        pick: impl Fn(&Registration) -> Option<T>,
+        register: impl FnOnce() -> Result<Registration>,
+    ) -> Result<T> {
+        let mut all = self.registrations.lock();
+        if let Some(found) = all.iter().find_map(&pick) {
+            return Ok(found);
+        }
+        let new = all.push_mut(register()?);
+        Ok(pick(new).expect("the new registration is the one asked for"))
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        self.registrations.get_mut().clear();
+        match self.backing {
+            Backing::Mapping { .. } => {
+                // SAFETY: this is the mapping that `map` made, and its last user is gone.
+                let _ = unsafe { rustix::mm::munmap(self.start().cast(), self.len) };
+            }
+            Backing::Boxed => {
+                // SAFETY: these are the parts of the box that `boxed` leaked.
+                drop(unsafe {
+                    Box::from_raw(ptr::slice_from_raw_parts_mut(self.start(), self.len))
+                });
+            }
+            Backing::Owner { .. } => {}
+        }
+    }
+}

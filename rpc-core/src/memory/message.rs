@@ -1,0 +1,339 @@
+//! The bytes of requests and replies: as they are given to us, kept by us and handed over.
+
+use super::{Block, Buffer, Memory, Pool, Raw, SharedBuffer, Span};
+use crate::error::Result;
+use crate::wire::EAGER_BYTES;
+use bytes::Bytes;
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Deref;
+
+const INLINE_BYTES: usize = 64;
+/// The most that a thread keeps in spare vectors.
+const SPARE_BYTES: usize = 1 << 20;
+
+/// A received request or reply. It derefs to `[u8]`.
+#[derive(Clone)]
+pub struct Message(Repr);
+
+#[derive(Clone)]
+enum Repr {
+    Inline { len: u32, bytes: Aligned },
+    Heap(Recycled),
+    Large(SharedBuffer),
+}
+
+#[derive(Clone)]
+#[repr(align(8))]
+struct Aligned([u8; INLINE_BYTES]);
+
+/// A vector that is used again on this thread, so that steady traffic allocates nothing.
+#[derive(Clone)]
+struct Recycled(Vec<u8>);
+
+struct Spares {
+    vectors: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+thread_local! {
+    static SPARES: RefCell<Spares> = const { RefCell::new(Spares { vectors: Vec::new(), bytes: 0 }) };
+}
+
+impl Recycled {
+    // Not inlined, here and below: a `may` coroutine can change threads, and a caller must not
+    // keep the address of a thread-local across that.
+    #[inline(never)]
+    fn empty() -> Recycled {
+        let spare = SPARES.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            spares.vectors.pop().inspect(|vector| spares.bytes -= vector.capacity())
+        });
+        Recycled(spare.ok().flatten().unwrap_or_default())
+    }
+}
+
+impl Drop for Recycled {
+    #[inline(never)]
+    fn drop(&mut self) {
+        let _ = SPARES.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if self.0.capacity() > 0 && spares.bytes + self.0.capacity() <= SPARE_BYTES {
+                spares.bytes += self.0.capacity();
+                self.0.clear();
+                spares.vectors.push(std::mem::take(&mut self.0));
+            }
+        });
+    }
+}
+
+impl Message {
+    #[inline]
+    pub(crate) fn copy_of(raw: Raw<'_>) -> Message {
+        if raw.len() <= INLINE_BYTES {
+            let mut bytes = Aligned([0; INLINE_BYTES]);
+            raw.copy_to(&mut bytes.0[..raw.len()]);
+            return Message(Repr::Inline { len: raw.len() as u32, bytes });
+        }
+        let mut vector = Recycled::empty();
+        raw.append_to(&mut vector.0);
+        Message(Repr::Heap(vector))
+    }
+
+    /// A message of `len` bytes that `fill` writes in place. They start as zeros.
+    pub(crate) fn build(len: usize, pool: &Pool, fill: impl FnOnce(&mut [u8])) -> Result<Message> {
+        if len > EAGER_BYTES {
+            let mut buffer = Buffer(pool.scratch(len)?);
+            buffer.fill(0);
+            fill(&mut buffer);
+            return Ok(Message::large(buffer.0));
+        }
+        let mut vector = Recycled::empty();
+        vector.0.resize(len, 0);
+        fill(&mut vector.0);
+        Ok(Message(Repr::Heap(vector)))
+    }
+
+    pub(crate) fn from_vec(bytes: Vec<u8>) -> Message {
+        Message(Repr::Heap(Recycled(bytes)))
+    }
+
+    /// Takes over a span that nothing writes any more.
+    pub(crate) fn large(span: Span) -> Message {
+        Message(Repr::Large(SharedBuffer(span)))
+    }
+
+    pub(crate) fn truncate(&mut self, to: usize) {
+        match &mut self.0 {
+            Repr::Inline { len, .. } => *len = (*len).min(to as u32),
+            Repr::Heap(vector) => vector.0.truncate(to),
+            Repr::Large(buffer) => buffer.0.truncate(to),
+        }
+    }
+
+    /// If `payload` is a slice of this large message, the same bytes without a copy.
+    #[inline]
+    pub(crate) fn share<'a>(&self, payload: Payload<'a>) -> Payload<'a> {
+        let (Repr::Large(whole), Form::Slice(part)) = (&self.0, &payload.0) else {
+            return payload;
+        };
+        let offset = part.as_ptr().addr().wrapping_sub(whole.as_ptr().addr());
+        if part.len() <= EAGER_BYTES || offset > whole.len() {
+            return payload;
+        }
+        whole.slice(offset..offset + part.len()).map_or(payload, Payload::from)
+    }
+}
+
+impl Deref for Message {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Repr::Inline { len, bytes } => &bytes.0[..*len as usize],
+            Repr::Heap(vector) => &vector.0,
+            Repr::Large(buffer) => buffer,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Message {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl<T: AsRef<[u8]> + ?Sized> PartialEq<T> for Message {
+    fn eq(&self, other: &T) -> bool {
+        **self == *other.as_ref()
+    }
+}
+
+impl From<Message> for Bytes {
+    fn from(message: Message) -> Bytes {
+        Bytes::from_owner(message)
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = &self[..self.len().min(64)];
+        write!(f, "Message({} bytes: \"{}\")", self.len(), shown.escape_ascii())
+    }
+}
+
+/// The bytes of a request or reply to send.
+///
+/// Slices, arrays and strings convert into it and are copied before the method returns. A `Vec`,
+/// `Bytes`, [`Message`], [`Buffer`], [`SharedBuffer`] or [`Memory`] is kept instead, and a large
+/// one is not copied on its way to the transport.
+pub struct Payload<'a>(Form<'a>);
+
+enum Form<'a> {
+    Slice(&'a [u8]),
+    List(&'a [&'a [u8]]),
+    Owned(Body),
+}
+
+/// An outgoing message that we keep until it has left.
+#[derive(Clone)]
+pub(crate) enum Body {
+    Message(Message),
+    Bytes(Bytes),
+    /// From the application's registered memory.
+    Span(Span),
+}
+
+impl Body {
+    #[inline]
+    pub fn raw(&self) -> Raw<'_> {
+        match self {
+            Body::Message(message) => Raw::from(&message[..]),
+            Body::Bytes(bytes) => Raw::from(&bytes[..]),
+            Body::Span(span) => span.raw(),
+        }
+    }
+
+    /// The same bytes in a form that a device can register.
+    pub fn to_span(&self, pool: &Pool) -> Result<Span> {
+        /// Below this, a copy into registered memory costs less than a registration.
+        const COPY_BELOW_BYTES: usize = 2 << 20;
+        match self {
+            Body::Span(span) | Body::Message(Message(Repr::Large(SharedBuffer(span)))) => {
+                Ok(span.clone())
+            }
+            Body::Bytes(bytes) if bytes.len() >= COPY_BELOW_BYTES => {
+                Ok(Span::whole(Block::frozen(bytes.clone())))
+            }
+            _ => {
+                let span = pool.scratch(self.raw().len())?;
+                span.write(0, self.raw()).map(|()| span)
+            }
+        }
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// One message made of several slices, in order.
+    pub fn gather(slices: &'a [&'a [u8]]) -> Payload<'a> {
+        Payload(Form::List(slices))
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Form::Slice(bytes) => bytes.len(),
+            Form::List(slices) => slices.iter().fold(0, |sum, it| sum.saturating_add(it.len())),
+            Form::Owned(body) => body.raw().len(),
+        }
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A payload that borrows nothing and is cheap to clone, for sending more than once.
+    pub fn into_owned(self) -> Payload<'static> {
+        let bytes = match self.0 {
+            Form::Owned(body) => return Payload(Form::Owned(body)),
+            Form::Slice(bytes) => bytes.to_vec(),
+            Form::List(slices) => slices.concat(),
+        };
+        bytes.into()
+    }
+
+    /// The bytes, if they lie in one piece.
+    #[inline]
+    pub(crate) fn contiguous(&self) -> Option<Raw<'_>> {
+        match &self.0 {
+            Form::Slice(bytes) => Some(Raw::from(*bytes)),
+            Form::List(_) => None,
+            Form::Owned(body) => Some(body.raw()),
+        }
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<u8> {
+        match &self.0 {
+            Form::Slice(bytes) => bytes.to_vec(),
+            Form::List(slices) => slices.concat(),
+            Form::Owned(body) => body.raw().to_vec(),
+        }
+    }
+
+    pub(crate) fn into_body(self, pool: &Pool) -> Result<Body> {
+        let len = self.len();
+        let slices = match self.0 {
+            Form::Slice(bytes) => &[bytes],
+            Form::List(slices) => slices,
+            Form::Owned(body) => return Ok(body),
+        };
+        if len <= EAGER_BYTES {
+            let mut vector = Recycled::empty();
+            slices.iter().for_each(|slice| vector.0.extend_from_slice(slice));
+            return Ok(Body::Message(Message(Repr::Heap(vector))));
+        }
+        let span = pool.scratch(len)?;
+        slices.iter().try_fold(0, |at, &it| span.write(at, it.into()).map(|()| at + it.len()))?;
+        Ok(Body::Message(Message::large(span)))
+    }
+
+    /// Makes the copy of a large borrowed payload now, so that it is not made under a lock.
+    #[inline]
+    pub(crate) fn prepared(self, pool: &Pool) -> Result<Payload<'a>> {
+        if self.len() <= EAGER_BYTES {
+            return Ok(self);
+        }
+        self.into_body(pool).map(|body| Payload(Form::Owned(body)))
+    }
+}
+
+impl Clone for Payload<'_> {
+    fn clone(&self) -> Self {
+        Payload(match &self.0 {
+            Form::Slice(bytes) => Form::Slice(bytes),
+            Form::List(slices) => Form::List(slices),
+            Form::Owned(body) => Form::Owned(body.clone()),
+        })
+    }
+}
+
+impl fmt::Debug for Payload<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.len())
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8; N]) -> Self {
+        Payload(Form::Slice(bytes))
+    }
+}
+
+macro_rules! payload_from {
+    ($($value:ident: $type:ty => $form:expr;)*) => {$(
+        impl<'a> From<$type> for Payload<'a> {
+            #[inline]
+            fn from($value: $type) -> Self {
+                Payload($form)
+            }
+        }
+    )*};
+}
+
+payload_from! {
+    bytes: &'a [u8] => Form::Slice(bytes);
+    bytes: &'a Vec<u8> => Form::Slice(bytes);
+    text: &'a str => Form::Slice(text.as_bytes());
+    text: &'a String => Form::Slice(text.as_bytes());
+    text: String => Form::Owned(Body::Bytes(text.into()));
+    bytes: Vec<u8> => Form::Owned(Body::Bytes(bytes.into()));
+    bytes: Bytes => Form::Owned(Body::Bytes(bytes));
+    message: Message => Form::Owned(Body::Message(message));
+    buffer: Buffer => Form::Owned(Body::Span(buffer.0));
+    buffer: SharedBuffer => Form::Owned(Body::Span(buffer.0));
+    memory: Memory => Form::Owned(Body::Span(memory.0));
+}

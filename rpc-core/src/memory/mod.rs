@@ -1,0 +1,28 @@
+//! Memory that devices and peers can reach.
+//!
+//! A [`Span`] keeps its bytes allocated and registered, so whoever may still touch them holds a
+//! clone. Only [`Buffer`] and [`SharedBuffer`] lend their bytes as slices. Their spans are never
+//! mapped by a peer, and a `Buffer` is rebuilt from its span only once every writer has finished.
+
+mod block;
+mod budget;
+mod buffer;
+mod message;
+mod pool;
+mod raw;
+mod shared;
+mod span;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use block::{Block, Registration};
+pub use budget::{Budget, locked_memory_limit};
+pub(crate) use budget::{Hold, hold_locked_memory};
+pub use buffer::{Buffer, Destination, SharedBuffer, Source};
+pub(crate) use message::Body;
+pub use message::{Message, Payload};
+pub use pool::{Pool, PoolStats};
+pub(crate) use raw::Raw;
+pub use shared::Memory;
+pub(crate) use shared::copy_methods;
+pub(crate) use span::Span;

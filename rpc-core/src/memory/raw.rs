@@ -1,0 +1,124 @@
+//! A view of bytes that someone else may be writing.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+
+/// Readable bytes that a NIC or a peer may change at any time. They can only be copied out, so
+/// whatever is checked afterwards stays as it was checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Raw<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Raw<'a> {
+    pub const EMPTY: Raw<'static> =
+        Raw { start: ptr::NonNull::dangling().as_ptr(), len: 0, borrow: PhantomData };
+
+    /// # Safety
+    /// `len` bytes at `start` stay initialised and readable for `'a`.
+    #[inline]
+    pub unsafe fn new(start: *const u8, len: usize) -> Raw<'a> {
+        Raw { start, len, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Raw<'a> {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Raw { start: self.start.wrapping_add(offset), len, ..self }
+    }
+
+    #[inline]
+    pub fn skip(self, bytes: usize) -> Raw<'a> {
+        self.slice(bytes, self.len.wrapping_sub(bytes))
+    }
+
+    /// The first `N` bytes, if there are as many.
+    #[inline]
+    pub fn first<const N: usize>(self) -> Option<[u8; N]> {
+        const { assert!(N.is_multiple_of(4)) };
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Unaligned(u32);
+
+        if self.len < N {
+            return None;
+        }
+        let mut bytes = [0; N];
+        for (index, chunk) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            // SAFETY: the word is in bounds, and the packed type asks for no alignment. The read is
+            // volatile so that the compiler cannot repeat it after the value has been checked.
+            let word = unsafe { self.start.cast::<Unaligned>().add(index).read_volatile() };
+            *chunk = { word.0 }.to_ne_bytes();
+        }
+        Some(bytes)
+    }
+
+    /// All the bytes, if there are exactly `N`.
+    pub fn exactly<const N: usize>(self) -> Option<[u8; N]> {
+        self.first().filter(|_| self.len == N)
+    }
+
+    /// # Safety
+    /// `self.len()` bytes at `to` are writable. They may overlap the source.
+    #[inline]
+    pub unsafe fn copy_to_ptr(self, to: *mut u8) {
+        if (16..=64).contains(&self.len) {
+            // Four overlapping moves beat a call to memmove at the size of a typical small call.
+            let last = self.len - 16;
+            let offsets = [0, last.min(16), last.min(32), last];
+            // SAFETY: every offset is at most `len - 16`, and all loads come before any store.
+            unsafe {
+                let words = offsets.map(|at| self.start.add(at).cast::<u128>().read_unaligned());
+                for (at, word) in offsets.into_iter().zip(words) {
+                    to.add(at).cast::<u128>().write_unaligned(word);
+                }
+            }
+        } else {
+            // SAFETY: the source is readable by our invariant, the destination by the caller's.
+            unsafe { ptr::copy(self.start, to, self.len) };
+        }
+    }
+
+    #[inline]
+    pub fn copy_to(self, to: &mut [u8]) {
+        assert_eq!(self.len, to.len());
+        // SAFETY: `to` is writable and as long as we are.
+        unsafe { self.copy_to_ptr(to.as_mut_ptr()) };
+    }
+
+    #[inline]
+    pub fn append_to(self, to: &mut Vec<u8>) {
+        to.reserve(self.len);
+        // SAFETY: the spare capacity was just reserved, and the copy initialises it.
+        unsafe {
+            self.copy_to_ptr(to.as_mut_ptr().add(to.len()));
+            to.set_len(to.len() + self.len);
+        }
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+impl<'a> From<&'a [u8]> for Raw<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Raw<'a> {
+        Raw { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}

@@ -1,0 +1,104 @@
+//! The call on whose behalf code runs. Its deadline and cancellation reach whatever that code waits
+//! for, without being passed along.
+//!
+//! Nothing here is inlined: a `may` coroutine can change threads, and its code must not keep the
+//! address of a thread-local across that.
+#![allow(unsafe_code)]
+
+use super::Reactor;
+use crate::error::{Error, ErrorKind};
+use crate::time::Time;
+use std::cell::Cell;
+use std::ptr::NonNull;
+use std::task::Waker;
+
+pub(crate) trait Scope {
+    fn deadline(&self) -> Time;
+    /// Why the call has ended, if it has. Otherwise `waker` is woken when it does.
+    fn ending(&self, waker: Option<&Waker>) -> Option<Error>;
+}
+
+#[derive(Clone, Copy)]
+struct Current(Option<NonNull<dyn Scope>>);
+
+// SAFETY: only the coroutine that entered a scope reads it, on whichever thread that runs.
+unsafe impl Send for Current {}
+
+thread_local! {
+    static OF_THREAD: Cell<Current> = const { Cell::new(Current(None)) };
+}
+
+#[cfg(feature = "may")]
+may::coroutine_local!(static OF_COROUTINE: Cell<Current> = Cell::new(Current(None)));
+
+/// Set once a handler may run on `may`, so that other programs skip the question.
+#[cfg(feature = "may")]
+pub(crate) static MAY_HANDLERS: std::sync::atomic::AtomicBool =
+    std::sync::atomic::AtomicBool::new(false);
+
+#[inline(always)]
+fn with_cell<R>(access: impl FnOnce(&Cell<Current>) -> R) -> R {
+    #[cfg(feature = "may")]
+    if MAY_HANDLERS.load(std::sync::atomic::Ordering::Relaxed) && may::coroutine::is_coroutine() {
+        return OF_COROUTINE.with(access);
+    }
+    OF_THREAD.with(access)
+}
+
+#[inline(never)]
+fn replace(scope: Current) -> Current {
+    with_cell(|cell| cell.replace(scope))
+}
+
+#[inline(never)]
+fn current() -> Current {
+    with_cell(Cell::get)
+}
+
+#[inline]
+fn within<R>(scope: Current, body: impl FnOnce() -> R) -> R {
+    struct Restore(Current);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            replace(self.0);
+        }
+    }
+    let _restore = Restore(replace(scope));
+    body()
+}
+
+/// Runs `body` on behalf of `scope`.
+#[inline]
+pub(crate) fn enter<'a, R>(scope: &'a (dyn Scope + 'a), body: impl FnOnce() -> R) -> R {
+    // SAFETY: this only erases the lifetime. The pointer is gone from the cell when `body` ends, and
+    // a fiber takes it out while it is suspended.
+    let erased =
+        unsafe { std::mem::transmute::<NonNull<dyn Scope + 'a>, NonNull<dyn Scope>>(scope.into()) };
+    within(Current(Some(erased)), body)
+}
+
+/// Runs `body` on nobody's behalf.
+#[inline]
+pub(crate) fn set_aside<R>(body: impl FnOnce() -> R) -> R {
+    within(Current(None), body)
+}
+
+#[inline]
+fn ask<R>(question: impl FnOnce(&dyn Scope) -> R) -> Option<R> {
+    // SAFETY: a scope is in the cell only while `enter` borrows it further down this stack.
+    current().0.map(|scope| question(unsafe { scope.as_ref() }))
+}
+
+/// The deadline that new operations inherit.
+#[inline]
+pub(crate) fn deadline() -> Time {
+    ask(|scope| scope.deadline()).unwrap_or(Time::NEVER)
+}
+
+/// Why a wait should end early, if so. Otherwise `waker` is woken when that changes.
+pub(crate) fn interruption(waker: Option<&Waker>) -> Option<Error> {
+    if Reactor::current().is_some_and(|reactor| reactor.is_stopping()) {
+        return Some(Error::new(ErrorKind::Cancelled, "the server has shut down"));
+    }
+    ask(|scope| scope.ending(waker)).flatten()
+}

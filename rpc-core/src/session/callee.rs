@@ -1,0 +1,405 @@
+//! The peer's calls and immediates.
+//!
+//! Every request gets exactly one last word: a whole reply, or the end of a large one.
+
+use super::Session;
+use super::caller::too_large;
+use super::ops::{cancelled, timed_out};
+use super::output::Step;
+use crate::error::{Error, Result};
+use crate::link::Link;
+use crate::memory::{Body, Hold, Message, Payload, Raw};
+use crate::time::Time;
+use crate::wire::{Frame, Malformed, Part, RequestKind, Size, Slot, Verdict, clip};
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::Duration;
+
+/// The right to answer one call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ticket {
+    slot: Slot,
+    turn: u32,
+}
+
+/// A request that is ready for its handler.
+pub(crate) struct Incoming {
+    pub ticket: Ticket,
+    pub kind: RequestKind,
+    pub deadline: Time,
+    pub request: Message,
+    /// The part of the message budget that `request` takes.
+    pub _hold: Option<Box<Hold>>,
+}
+
+/// Something for a handler or a hook.
+pub(crate) enum Arrival {
+    Call(Incoming),
+    Immediate(u32),
+    /// The peer has passed the handshake and waits for the connect hook's word.
+    Admission,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stage {
+    #[default]
+    Idle,
+    Arriving(RequestKind),
+    /// Queued for its handler, or in it.
+    Unanswered,
+    Replying,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Cancelled,
+    Expired,
+}
+
+#[derive(Default)]
+struct Call {
+    stage: Stage,
+    turn: u32,
+    one_way: bool,
+    ending: Option<Ending>,
+    deadline: Time,
+    handler: Option<Waker>,
+}
+
+struct Reply {
+    slot: Slot,
+    verdict: Verdict,
+    code: u32,
+    body: Body,
+    /// The position in the ordered lane that must have left first.
+    after: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Callee {
+    calls: Vec<Call>,
+    pub busy_slots: usize,
+    pub arrivals: VecDeque<Arrival>,
+    replies: VecDeque<Reply>,
+    /// Replies in `replies` and among the large messages.
+    pub unsent_bytes: usize,
+    pub refusing: bool,
+    open_immediates: usize,
+    finished_immediates: usize,
+}
+
+impl Callee {
+    pub fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+}
+
+impl Session {
+    #[inline]
+    pub(super) fn on_request(
+        &mut self,
+        slot: Slot,
+        kind: RequestKind,
+        size: Size,
+        time_left: Option<Duration>,
+        payload: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        if slot.index() >= self.callee.calls.len() {
+            if slot.index() >= self.own.call_slots {
+                let most = self.own.call_slots;
+                return Err(Malformed(format!("slot {} is not among the {most} granted", slot.0)));
+            }
+            self.callee.calls.resize_with(slot.index() + 1, Call::default);
+        }
+        let deadline = self.clock.deadline(time_left.filter(|_| !kind.one_way));
+        let call = &mut self.callee.calls[slot.index()];
+        if call.stage != Stage::Idle {
+            return Err(Malformed(format!("a request came for slot {}, which is busy", slot.0)));
+        }
+        call.stage = Stage::Arriving(kind);
+        (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.one_way);
+        (call.ending, call.deadline) = (None, deadline);
+        self.callee.busy_slots += 1;
+        self.ops.expire_by(deadline);
+        match size {
+            _ if self.callee.refusing => self.refuse_for_shutdown(slot),
+            Size::Whole => self.request_arrived(slot, Message::copy_of(payload), None),
+            Size::Announced(bytes) => {
+                self.on_announcement(Part::Request(slot), bytes, payload, true)?
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn request_arrived(&mut self, slot: Slot, request: Message, hold: Option<Hold>) {
+        let call = &mut self.callee.calls[slot.index()];
+        let Stage::Arriving(kind) = call.stage else { return };
+        call.stage = Stage::Unanswered;
+        let (ticket, deadline) = (Ticket { slot, turn: call.turn }, call.deadline);
+        let incoming = Incoming { ticket, kind, deadline, request, _hold: hold.map(Box::new) };
+        self.callee.arrivals.push_back(Arrival::Call(incoming));
+    }
+
+    pub(super) fn on_immediate(&mut self, value: u32) -> Result<(), Malformed> {
+        if self.callee.open_immediates == self.own.call_slots {
+            return Err(Malformed::new("more immediates came than slots were granted"));
+        }
+        self.callee.open_immediates += 1;
+        self.callee.arrivals.push_back(Arrival::Immediate(value));
+        Ok(())
+    }
+
+    /// The hook for one immediate has finished.
+    pub fn finish_immediate(&mut self) {
+        self.callee.finished_immediates += 1;
+        if self.callee.finished_immediates >= self.own.call_slots.div_ceil(2) {
+            let finished = std::mem::take(&mut self.callee.finished_immediates);
+            self.callee.open_immediates -= finished;
+            self.send_control(Frame::ImmediatesDone(finished as u32));
+            self.active = true;
+        }
+    }
+
+    #[inline]
+    pub fn has_arrivals(&self) -> bool {
+        !self.callee.arrivals.is_empty()
+    }
+
+    /// Whether a peer that does not read its replies has made us hold too many. It gets no more
+    /// handlers until that has eased.
+    #[inline]
+    fn is_clogged(&self) -> bool {
+        self.callee.unsent_bytes > self.settings.message_budget_bytes / 16
+    }
+
+    /// The next thing to run. Without `room` for another handler, calls are turned away, while
+    /// what cannot be told so waits.
+    #[inline]
+    pub fn next_arrival(&mut self, room: bool) -> Option<Arrival> {
+        while !self.is_clogged() {
+            let Arrival::Call(Incoming { ticket, kind, .. }) = self.callee.arrivals.front()? else {
+                return self.callee.arrivals.pop_front_if(|_| room);
+            };
+            let (slot, one_way) = (ticket.slot, kind.one_way);
+            if self.callee.calls[slot.index()].ending.is_some() {
+                self.drop_request(slot);
+            } else if room || one_way {
+                return self.callee.arrivals.pop_front_if(|_| room);
+            } else {
+                self.queue_text(
+                    slot,
+                    Verdict::Overloaded,
+                    0,
+                    "the peer is at its limit of handlers",
+                );
+            }
+            self.callee.arrivals.pop_front();
+        }
+        None
+    }
+
+    pub(super) fn drop_request(&mut self, slot: Slot) {
+        self.queue_text(
+            slot,
+            Verdict::Dropped,
+            0,
+            "the deadline passed before the handler started",
+        );
+    }
+
+    fn refuse_for_shutdown(&mut self, slot: Slot) {
+        self.queue_text(slot, Verdict::ShuttingDown, 0, "the peer is shutting down");
+    }
+
+    /// Turns away every request that comes from now on.
+    pub fn refuse_calls(&mut self) {
+        self.callee.refusing = true;
+    }
+
+    /// Whether every call of the peer has had its last word.
+    pub fn has_answered_all(&self) -> bool {
+        self.callee.busy_slots == 0
+    }
+
+    #[inline]
+    fn unanswered(&mut self, ticket: Ticket) -> Option<&mut Call> {
+        let call = self.callee.calls.get_mut(ticket.slot.index())?;
+        (call.turn == ticket.turn && call.stage == Stage::Unanswered).then_some(call)
+    }
+
+    /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
+    pub fn watch_call(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<Error> {
+        let call = self.unanswered(ticket).filter(|call| !call.one_way)?;
+        match (call.ending, waker) {
+            (Some(Ending::Expired), _) => return Some(timed_out().context("the caller's call")),
+            (Some(Ending::Cancelled), _) => return Some(cancelled().context("the caller's call")),
+            (None, Some(waker)) if !call.handler.as_ref().is_some_and(|it| it.will_wake(waker)) => {
+                call.handler = Some(waker.clone());
+            }
+            (None, _) => {}
+        }
+        None
+    }
+
+    /// Answers a call. A reply that is refused still ends the call, with the same error.
+    #[inline]
+    pub fn reply(
+        &mut self,
+        link: &mut dyn Link,
+        ticket: Ticket,
+        payload: Payload<'_>,
+    ) -> Result<()> {
+        let Some(call) = self.unanswered(ticket) else { return Ok(()) };
+        let payload = if call.one_way { Payload::from(&[]) } else { payload };
+        let (slot, limit) = (ticket.slot, self.peer.max_message_bytes);
+        self.active = true;
+        if payload.len() > limit {
+            let error = too_large("reply", payload.len(), limit);
+            self.queue_text(slot, Verdict::ReplyTooLarge, 0, &error.to_string());
+            return Err(error);
+        }
+        let frame = Frame::Reply { slot, verdict: Verdict::Ok, size: Size::Whole, code: 0 };
+        if let Some(bytes) = payload.contiguous()
+            && bytes.len() <= self.peer.message_buffer_bytes
+            && self.way_is_clear()
+            && self.output.has_passed(self.output.last_write)
+            && self.output.emit(link, frame, bytes)
+        {
+            self.reply_left(slot);
+            return Ok(());
+        }
+        match payload.into_body(&self.settings.pool) {
+            Ok(body) => self.queue_reply(slot, Verdict::Ok, 0, body),
+            Err(error) => {
+                self.queue_text(slot, Verdict::Failed, 0, &error.to_string());
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a call without a reply.
+    pub fn reject(&mut self, ticket: Ticket, verdict: Verdict, code: u32, text: &str) {
+        let Some(call) = self.unanswered(ticket) else { return };
+        let verdict = match (verdict, call.ending) {
+            (Verdict::Failed, Some(Ending::Expired)) => Verdict::Expired,
+            (Verdict::Failed, Some(Ending::Cancelled)) => Verdict::Cancelled,
+            _ => verdict,
+        };
+        self.queue_text(ticket.slot, verdict, code, text);
+    }
+
+    pub(super) fn queue_text(&mut self, slot: Slot, verdict: Verdict, code: u32, text: &str) {
+        self.queue_reply(slot, verdict, code, Body::Message(Message::copy_of(clip(text).into())));
+    }
+
+    fn queue_reply(&mut self, slot: Slot, verdict: Verdict, code: u32, body: Body) {
+        if self.has_ended() {
+            return self.reply_left(slot);
+        }
+        let call = &mut self.callee.calls[slot.index()];
+        (call.stage, call.handler) = (Stage::Replying, None);
+        self.callee.unsent_bytes += body.raw().len();
+        let after = self.output.last_write;
+        self.callee.replies.push_back(Reply { slot, verdict, code, body, after });
+        self.output.note_backlog();
+        self.active = true;
+    }
+
+    #[inline]
+    pub(super) fn reply_left(&mut self, slot: Slot) {
+        let call = &mut self.callee.calls[slot.index()];
+        (call.stage, call.handler) = (Stage::Idle, None);
+        self.callee.busy_slots -= 1;
+    }
+
+    pub(super) fn step_replies(&mut self, link: &mut dyn Link) -> Step {
+        let mut outcome = Step::Idle;
+        while let Some(reply) =
+            self.callee.replies.pop_front_if(|it| self.output.has_passed(it.after))
+        {
+            let Reply { slot, verdict, code, body, .. } = reply;
+            let bytes = body.raw().len();
+            let unwanted = self.callee.calls[slot.index()].ending == Some(Ending::Cancelled);
+            if unwanted && bytes > self.peer.message_buffer_bytes {
+                // Its `Cancel` has come and gone, so nothing would end this transfer.
+                self.callee.unsent_bytes -= bytes;
+                self.queue_text(slot, Verdict::Cancelled, 0, "");
+                continue;
+            }
+            let frame = |size| Frame::Reply { slot, verdict, size, code };
+            match self.send_message(link, Part::Reply(slot), body, frame) {
+                Ok(Size::Whole) => {
+                    self.callee.unsent_bytes -= bytes;
+                    self.reply_left(slot);
+                }
+                Ok(Size::Announced(_)) => {}
+                Err(body) => {
+                    self.callee.replies.push_front(Reply { body, ..reply });
+                    break;
+                }
+            }
+            outcome = Step::Moved;
+        }
+        if outcome == Step::Idle && self.callee.has_replies() { Step::Blocked } else { outcome }
+    }
+
+    pub(super) fn on_cancel(&mut self, slot: Slot) {
+        self.end_incoming(slot, Ending::Cancelled);
+    }
+
+    fn end_incoming(&mut self, slot: Slot, ending: Ending) {
+        let Some(call) = self.callee.calls.get_mut(slot.index()) else { return };
+        // A one-way request that has arrived whole runs, whatever becomes of its sender.
+        if call.stage == Stage::Idle || (call.one_way && call.stage == Stage::Unanswered) {
+            return;
+        }
+        call.ending = Some(ending);
+        self.ops.woken.extend(call.handler.take());
+        let stage = call.stage;
+        match stage {
+            Stage::Arriving(_) => drop(self.give_up_arrival(Part::Request(slot))),
+            Stage::Replying if self.drop_outgoing(Part::Reply(slot)) => {
+                self.queue_text(slot, Verdict::Cancelled, 0, "");
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends the calls that are overdue, and returns how many slots were looked at.
+    pub(super) fn expire_incoming(&mut self, now: Time) -> usize {
+        for index in 0..self.callee.calls.len() {
+            let call = &self.callee.calls[index];
+            if matches!(call.stage, Stage::Idle | Stage::Replying) || call.ending.is_some() {
+                continue;
+            }
+            match call.deadline {
+                deadline if deadline > now => self.ops.expire_by(deadline),
+                _ => self.end_incoming(Slot(index as u16), Ending::Expired),
+            }
+        }
+        self.callee.calls.len()
+    }
+
+    /// Tells the running handlers that nobody waits for them any more.
+    pub(super) fn cancel_incoming(&mut self) {
+        for index in 0..self.callee.calls.len() {
+            let call = &self.callee.calls[index];
+            if call.stage == Stage::Unanswered && call.ending.is_none() {
+                self.end_incoming(Slot(index as u16), Ending::Cancelled);
+            }
+        }
+    }
+
+    /// Forgets what can no longer leave. Queued one-way calls and immediates still run.
+    pub(super) fn drop_replies(&mut self) {
+        self.callee.replies.clear();
+        self.callee.unsent_bytes = 0;
+        for index in 0..self.callee.calls.len() {
+            if matches!(self.callee.calls[index].stage, Stage::Arriving(_) | Stage::Replying) {
+                self.reply_left(Slot(index as u16));
+            }
+        }
+    }
+}

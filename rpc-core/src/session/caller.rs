@@ -1,0 +1,253 @@
+//! This side's calls.
+//!
+//! A call holds a slot from before its request leaves until the callee's last word on it, even if
+//! the operation has long ended. So a late reply always finds the call that it belongs to.
+
+use super::Session;
+use super::ops::{OpId, Output, State, Terms};
+use super::output::Step;
+use crate::error::{Error, ErrorKind, Result, Status, escape};
+use crate::link::Link;
+use crate::memory::{Message, Payload, Raw};
+use crate::wire::{Frame, Malformed, Part, RequestKind, Size, Slot, Verdict};
+use std::collections::VecDeque;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Free,
+    /// Its request is in the ordered lane.
+    Reserved,
+    Awaited {
+        op: OpId,
+        one_way: bool,
+    },
+    /// A one-way request has left in full.
+    Delivered,
+    Cancelled,
+}
+
+#[derive(Default)]
+pub(super) struct Caller {
+    slots: Vec<Use>,
+    free: Vec<Slot>,
+    /// Requests without a slot, each with its fence.
+    pub waiting: VecDeque<(OpId, bool)>,
+}
+
+impl Caller {
+    #[inline]
+    pub fn busy_slots(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    #[inline]
+    fn reserve(&mut self, limit: usize) -> Option<Slot> {
+        if self.free.is_empty() && self.slots.len() < limit {
+            self.free.push(Slot(self.slots.len() as u16));
+            self.slots.push(Use::Free);
+        }
+        self.free.pop().inspect(|slot| self.slots[slot.index()] = Use::Reserved)
+    }
+}
+
+pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Error {
+    let fault = format!("a {what} of {bytes} bytes is over the limit of {limit} bytes");
+    Error::new(ErrorKind::TooLarge, fault)
+}
+
+impl Session {
+    /// Submits a request. Without an id, it was one-way and has left.
+    #[inline]
+    pub fn call(
+        &mut self,
+        link: &mut dyn Link,
+        kind: RequestKind,
+        payload: Payload<'_>,
+        terms: Terms,
+    ) -> Result<Option<OpId>> {
+        let deadline = self.admit_op(terms)?;
+        if payload.len() > self.peer.max_message_bytes {
+            return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
+        }
+        if let Some(bytes) = payload.contiguous()
+            && bytes.len() <= self.peer.message_buffer_bytes
+            && terms.batch.is_none()
+            && self.way_is_clear()
+            && self.output.is_empty()
+            && let Some(slot) = self.caller.reserve(self.peer.call_slots)
+        {
+            let time_left = terms.timeout.filter(|_| !kind.one_way);
+            if self.output.emit(
+                link,
+                Frame::Request { slot, kind, size: Size::Whole, time_left },
+                bytes,
+            ) {
+                let op = (!kind.one_way).then(|| self.ops.insert(deadline, State::Sent(slot)));
+                self.caller.slots[slot.index()] =
+                    op.map_or(Use::Delivered, |op| Use::Awaited { op, one_way: false });
+                return Ok(op);
+            }
+            self.release(slot);
+        }
+        let body = payload.into_body(&self.settings.pool)?;
+        let op = self.ops.insert(deadline, State::Request { kind, body });
+        self.submit(op, terms);
+        Ok(Some(op))
+    }
+
+    /// Whether replies are outstanding, so that reading on is likely to find more.
+    #[inline]
+    pub fn expects_replies(&self) -> bool {
+        self.caller.busy_slots() > 0
+    }
+
+    pub(super) fn enqueue_request(&mut self, op: OpId, fenced: bool) {
+        match self.caller.reserve(self.peer.call_slots) {
+            Some(slot) => self.output.push_request(op, slot, fenced),
+            None => {
+                self.output.stalls += 1;
+                self.caller.waiting.push_back((op, fenced));
+            }
+        }
+    }
+
+    /// Hands the slot to the next waiting request, so none waits while a slot is free.
+    #[inline]
+    fn release(&mut self, slot: Slot) {
+        while let Some((op, fenced)) = self.caller.waiting.pop_front() {
+            if self.ops.live(op).is_some() {
+                self.caller.slots[slot.index()] = Use::Reserved;
+                return self.output.push_request(op, slot, fenced);
+            }
+        }
+        self.caller.slots[slot.index()] = Use::Free;
+        self.caller.free.push(slot);
+    }
+
+    pub(super) fn release_if_unsent(&mut self, slot: Slot) {
+        if self.caller.slots[slot.index()] == Use::Reserved {
+            self.release(slot);
+        }
+    }
+
+    /// Sends a queued request. It is `Idle` once nothing of it is left in the ordered lane.
+    pub(super) fn send_request(&mut self, link: &mut dyn Link, op: OpId, slot: Slot) -> Step {
+        let Some(entry) = self.ops.live(op) else { return Step::Idle };
+        let deadline = entry.deadline;
+        let State::Request { kind, body } = std::mem::replace(&mut entry.state, State::Sent(slot))
+        else {
+            unreachable!("only requests are given slots")
+        };
+        let time_left = (deadline != crate::time::Time::NEVER && !kind.one_way)
+            .then(|| deadline.since(self.clock.now()));
+        let frame = |size| Frame::Request { slot, kind, size, time_left };
+        match self.send_message(link, Part::Request(slot), body, frame) {
+            Ok(size) => {
+                self.caller.slots[slot.index()] = Use::Awaited { op, one_way: kind.one_way };
+                if size == Size::Whole {
+                    self.request_left(slot);
+                }
+                Step::Idle
+            }
+            Err(body) => {
+                if let Some(entry) = self.ops.live(op) {
+                    entry.state = State::Request { kind, body };
+                }
+                Step::Blocked
+            }
+        }
+    }
+
+    /// The last byte of a request has left, which is all that a one-way call waits for.
+    pub(super) fn request_left(&mut self, slot: Slot) {
+        if let Use::Awaited { op, one_way: true } = self.caller.slots[slot.index()] {
+            self.caller.slots[slot.index()] = Use::Delivered;
+            self.ops.finish(op, Ok(Output::Nothing));
+        }
+    }
+
+    pub(super) fn cancel_call(&mut self, slot: Slot) {
+        self.caller.slots[slot.index()] = Use::Cancelled;
+        self.stop_streaming(Part::Request(slot));
+        // A reply that we are reading must be left alone by the peer until our reads have ended.
+        if !self.give_up_arrival(Part::Reply(slot)) {
+            self.send_control(Frame::Cancel(slot));
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_reply(
+        &mut self,
+        slot: Slot,
+        verdict: Verdict,
+        size: Size,
+        code: u32,
+        payload: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        let using = self.caller.slots.get(slot.index()).copied().unwrap_or(Use::Free);
+        if matches!(using, Use::Free | Use::Reserved) {
+            return Err(Malformed(format!("a reply came for slot {}, which is idle", slot.0)));
+        }
+        if self.large.count() > 0 {
+            self.drop_outgoing(Part::Request(slot));
+            self.drop_discarded(Part::Reply(slot))?;
+        }
+        match (size, verdict) {
+            (Size::Whole, Verdict::Ok) => self.end_call(slot, Ok(Message::copy_of(payload))),
+            (Size::Whole, _) => self.end_call(slot, Err(failure(verdict, code, &payload.to_vec()))),
+            (Size::Announced(bytes), Verdict::Ok) => {
+                let wanted = matches!(using, Use::Awaited { one_way: false, .. });
+                if !wanted && using != Use::Cancelled {
+                    return Err(Malformed::new("a one-way call got a large reply"));
+                }
+                self.on_announcement(Part::Reply(slot), bytes, payload, wanted)?;
+            }
+            (Size::Announced(_), _) => {
+                return Err(Malformed::new("a failure was announced as large"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The callee has finished with the slot.
+    #[inline]
+    pub(super) fn end_call(&mut self, slot: Slot, reply: Result<Message>) {
+        if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
+            self.ops.finish(op, reply.map(Output::Reply));
+        }
+        self.release(slot);
+    }
+
+    pub(super) fn fail_call(&mut self, slot: Slot, error: Error) {
+        if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
+            self.fail(op, error);
+        }
+    }
+
+    /// Whether the operation is a call that waits for its reply, or will.
+    pub(super) fn awaits_reply(&self, state: &State) -> bool {
+        match state {
+            State::Request { kind, .. } => !kind.one_way,
+            State::Sent(slot) => {
+                matches!(self.caller.slots[slot.index()], Use::Awaited { one_way: false, .. })
+            }
+            _ => false,
+        }
+    }
+}
+
+#[cold]
+fn failure(verdict: Verdict, code: u32, text: &[u8]) -> Error {
+    let (kind, may_have_run) = match verdict {
+        Verdict::Status => return Status::new(code, String::from_utf8_lossy(text)).into(),
+        Verdict::Ok | Verdict::Failed => (ErrorKind::Handler, true),
+        Verdict::Cancelled => (ErrorKind::Cancelled, true),
+        Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
+        Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
+        Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
+        Verdict::Overloaded => (ErrorKind::Overloaded, false),
+        Verdict::ShuttingDown => (ErrorKind::ShuttingDown, false),
+        Verdict::Dropped => (ErrorKind::DeadlineExceeded, false),
+    };
+    Error::new(kind, escape(text)).having_run(may_have_run)
+}

@@ -1,0 +1,77 @@
+//! Messages that do not fit one frame.
+//!
+//! The sender announces the length. Up to `EAGER_BYTES`, data frames follow at once, and the
+//! receiver's memory grows only as they arrive. Above that the receiver sets the pace: when its
+//! budget allows, it reads the offered bytes by RDMA READ, or asks for data frames. Whichever side
+//! cannot register its memory falls back to data frames.
+
+mod receive;
+mod send;
+
+use super::Session;
+use super::output::Step;
+use crate::link::Link;
+use crate::memory::Budget;
+use crate::time::Time;
+use crate::wire::Part;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+
+pub(super) struct Large {
+    outgoing: FxHashMap<Part, send::Outgoing>,
+    to_stream: VecDeque<Part>,
+    arriving: FxHashMap<Part, receive::Arriving>,
+    to_admit: VecDeque<Part>,
+    to_read: VecDeque<Part>,
+    reads_in_flight: usize,
+    budget: Budget,
+    /// What this connection's unfinished arrivals take of the budget.
+    admitted_bytes: usize,
+    admission_due: bool,
+    pub retry_at: Time,
+}
+
+impl Large {
+    pub fn new(budget: Budget) -> Large {
+        Large {
+            outgoing: FxHashMap::default(),
+            to_stream: VecDeque::new(),
+            arriving: FxHashMap::default(),
+            to_admit: VecDeque::new(),
+            to_read: VecDeque::new(),
+            reads_in_flight: 0,
+            budget,
+            admitted_bytes: 0,
+            admission_due: false,
+            retry_at: Time::NEVER,
+        }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.outgoing.len() + self.arriving.len()
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        *self = Large::new(self.budget.clone());
+    }
+}
+
+impl Session {
+    pub(super) fn step_large(&mut self, link: &mut dyn Link) -> Step {
+        if std::mem::take(&mut self.large.admission_due) && self.admit_arrivals(link) {
+            return Step::Moved;
+        }
+        match self.step_reads(link) {
+            Step::Moved => Step::Moved,
+            reads => match self.step_streams(link) {
+                Step::Idle => reads,
+                streams => streams,
+            },
+        }
+    }
+}

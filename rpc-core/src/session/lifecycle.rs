@@ -1,0 +1,247 @@
+//! The phases of a connection, its heartbeats and its end.
+//!
+//! The side that ends a connection says goodbye and waits for the other to drop its link, so that
+//! what was sent before is not lost to a reset.
+
+use super::Session;
+use super::ops::{Milestone, Ops, State};
+use crate::error::{CloseReason, Error, Result, escape};
+use crate::time::Time;
+use crate::wire::{Farewell, Frame, clip};
+use std::time::Duration;
+
+/// How long a goodbye waits for the peer to hang up.
+const LINGER: Duration = Duration::from_secs(1);
+const BEATS_PER_LIMIT: u32 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Phase {
+    Handshake,
+    Open,
+    /// Closed to new work; what is queued still leaves.
+    Draining,
+    /// The goodbye is queued or sent, and input is ignored.
+    Parting,
+    /// The link is of no more use.
+    Closed,
+    Gone,
+}
+
+pub(super) struct Life {
+    /// The next heartbeat while open, else the end of the phase.
+    pub next_timer: Time,
+    pub heard: bool,
+    silent_beats: u32,
+    reason: Option<CloseReason>,
+    /// No handle is left, so the connection closes with its last operation.
+    orphaned: bool,
+}
+
+impl Life {
+    pub fn new(handshake_deadline: Time) -> Life {
+        let next_timer = handshake_deadline;
+        Life { next_timer, heard: true, silent_beats: 0, reason: None, orphaned: false }
+    }
+}
+
+impl Session {
+    /// Why the connection ends, from the moment that it takes no new work.
+    #[inline]
+    pub fn close_reason(&self) -> Option<&CloseReason> {
+        self.life.reason.as_ref()
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        self.phase >= Phase::Parting
+    }
+
+    /// Whether the link should now be dropped, and [`Session::link_dropped`] called.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.phase == Phase::Closed
+    }
+
+    pub(super) fn milestone_result(&self, milestone: Milestone) -> Option<Result<()>> {
+        match (milestone, self.close_reason()) {
+            (Milestone::Open, Some(reason)) => Some(Err(Error::closed(reason))),
+            (Milestone::Open, None) => (self.phase == Phase::Open).then_some(Ok(())),
+            (Milestone::Gone, _) => (self.phase == Phase::Gone).then_some(Ok(())),
+        }
+    }
+
+    fn beat(&self) -> Duration {
+        self.own.silence_limit.min(self.peer.silence_limit) / BEATS_PER_LIMIT
+    }
+
+    fn enter(&mut self, phase: Phase, for_at_most: Option<Duration>) {
+        self.phase = phase;
+        self.life.next_timer = for_at_most.map_or(Time::NEVER, |it| self.clock.now().after(it));
+        self.output.note_backlog();
+        self.active = true;
+    }
+
+    pub(super) fn open(&mut self) {
+        self.enter(Phase::Open, Some(self.beat()));
+        self.ops.reach(Milestone::Open);
+    }
+
+    pub(super) fn tick_life(&mut self, now: Time) {
+        match self.phase {
+            Phase::Handshake => {
+                let limit = self.settings.handshake_timeout;
+                self.lose(CloseReason::Lost(format!("the handshake took longer than {limit:?}")));
+            }
+            Phase::Open => self.heartbeat(now),
+            Phase::Draining => self.say_goodbye(),
+            Phase::Parting => self.enter(Phase::Closed, None),
+            Phase::Closed | Phase::Gone => {}
+        }
+    }
+
+    /// Silence is counted in our own beats, not in time, so a stall of ours is not held against
+    /// the peer.
+    fn heartbeat(&mut self, now: Time) {
+        let (limit, beat) = (self.own.silence_limit, self.beat());
+        let beats = (limit.as_nanos() / beat.as_nanos()) as u32;
+        self.life.next_timer = now.after(beat);
+        self.life.silent_beats = if self.life.heard { 0 } else { self.life.silent_beats + 1 };
+        self.life.heard = false;
+        if self.life.silent_beats + 1 >= beats {
+            self.lose(CloseReason::Silent(limit));
+        } else if self.has_stalled_arrival(2 * beats) {
+            self.end(CloseReason::Protocol("a large message was announced and not sent".into()));
+        } else if self.control.is_empty() {
+            self.send_control(Frame::Ping);
+        }
+    }
+
+    pub fn orphan(&mut self) {
+        self.life.orphaned = true;
+        self.close_if_unused();
+    }
+
+    #[inline]
+    pub fn close_if_unused(&mut self) {
+        if self.life.orphaned && self.ops.pending == 0 {
+            self.close(CloseReason::Local);
+        }
+    }
+
+    /// Closes in good order: calls in flight fail, and what else is queued still leaves.
+    pub fn close(&mut self, reason: CloseReason) {
+        if self.phase != Phase::Open {
+            return if self.phase == Phase::Handshake {
+                self.end(reason)
+            };
+        }
+        let patience =
+            if reason == CloseReason::Shutdown { LINGER } else { self.own.silence_limit };
+        let doomed = self.ops.select(|it| self.awaits_reply(&it.state) && !Ops::is_detached(it));
+        doomed.into_iter().for_each(|op| self.fail(op, Error::closed(&reason)));
+        self.life.reason = Some(reason);
+        self.refuse_calls();
+        self.cancel_incoming();
+        self.enter(Phase::Draining, Some(patience));
+    }
+
+    /// Says goodbye if everything has left, and returns whether it did.
+    pub(super) fn finish_draining(&mut self) -> bool {
+        let drained = self.output.is_empty()
+            && self.caller.waiting.is_empty()
+            && self.transfers.is_idle()
+            && !(self.callee.has_replies()
+                || self.regions.has_answers()
+                || self.large.is_sending());
+        if drained {
+            self.say_goodbye();
+        }
+        drained
+    }
+
+    /// Ends at once, and tells the peer why.
+    pub fn end(&mut self, reason: CloseReason) {
+        if !self.has_ended() {
+            self.life.reason.get_or_insert(reason);
+            self.say_goodbye();
+        }
+    }
+
+    fn say_goodbye(&mut self) {
+        let (farewell, text) = match &self.life.reason {
+            Some(CloseReason::Shutdown) if self.has_answered_all() => (Farewell::Drained, ""),
+            Some(CloseReason::Shutdown) => (Farewell::Shutdown, ""),
+            Some(CloseReason::Protocol(text)) => (Farewell::Protocol, &text[..]),
+            Some(CloseReason::AccessRefused(text)) => (Farewell::AccessRefused, &text[..]),
+            Some(CloseReason::Refused(text)) => (Farewell::Refused, &text[..]),
+            Some(CloseReason::Overloaded) => (Farewell::Overloaded, ""),
+            _ => (Farewell::Closed, ""),
+        };
+        self.handshake.outbox.push_back((Frame::Goodbye(farewell), clip(text).to_vec()));
+        self.enter(Phase::Parting, Some(LINGER));
+        self.fail_everything();
+    }
+
+    pub(super) fn on_goodbye(&mut self, farewell: Farewell, text: &[u8]) {
+        let reason = match farewell {
+            Farewell::Closed => CloseReason::Peer,
+            Farewell::Shutdown | Farewell::Drained => CloseReason::Shutdown,
+            Farewell::Protocol => CloseReason::Protocol(format!("the peer says: {}", escape(text))),
+            Farewell::AccessRefused => CloseReason::AccessRefused(escape(text)),
+            Farewell::Refused => CloseReason::Refused(escape(text)),
+            Farewell::Overloaded => CloseReason::Overloaded,
+        };
+        if farewell == Farewell::Drained {
+            // A reply that is still arriving was answered, so its call is not among these.
+            for op in self
+                .ops
+                .select(|it| matches!(it.state, State::Sent(slot) if !self.is_answered(slot)))
+            {
+                self.ops.finish(op, Err(Error::closed(&reason)));
+            }
+        }
+        self.lose(reason);
+    }
+
+    /// Takes a failure that a poll of the link reported.
+    pub fn on_link_error(&mut self, reason: CloseReason) {
+        use CloseReason::{AccessRefused, Protocol, Refused};
+        match reason {
+            // The link may still carry the reason to the peer. If not, the next poll says so.
+            Protocol(_) | AccessRefused(_) | Refused(_) if !self.has_ended() => self.end(reason),
+            _ => self.lose(reason),
+        }
+    }
+
+    /// Ends at once, without a word.
+    pub fn lose(&mut self, reason: CloseReason) {
+        if self.phase < Phase::Closed {
+            self.life.reason.get_or_insert(reason);
+            self.handshake.outbox.clear();
+            self.enter(Phase::Closed, None);
+            self.fail_everything();
+        }
+    }
+
+    fn fail_everything(&mut self) {
+        let Some(reason) = self.life.reason.clone() else { return };
+        self.large.clear();
+        for op in self.ops.select(|it| !matches!(it.state, State::Until(Milestone::Gone))) {
+            self.fail(op, Error::closed(&reason));
+        }
+        self.cancel_incoming();
+        self.drop_replies();
+        self.drop_answers();
+        self.output.clear();
+        self.control.clear();
+        self.caller = Default::default();
+        self.transfers = Default::default();
+    }
+
+    /// The driver has dropped the link, which ends all access by the device and the peer.
+    pub fn link_dropped(&mut self) {
+        self.enter(Phase::Gone, None);
+        self.drop_regions();
+        self.ops.reach(Milestone::Gone);
+    }
+}

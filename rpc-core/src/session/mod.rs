@@ -1,0 +1,173 @@
+//! The protocol of one connection, for every transport and both directions.
+//!
+//! A session does no I/O and waits for nothing. Input comes through [`Sink`]; output goes to the
+//! link that a method is given; time comes from its [`Clock`]. Input only changes state and fills
+//! queues, which [`Session::pump`] empties.
+
+mod callee;
+mod caller;
+mod handshake;
+mod input;
+mod large;
+mod lifecycle;
+mod ops;
+mod output;
+mod regions;
+#[cfg(any(test, fuzzing))]
+pub mod sim;
+mod transfer;
+
+pub(crate) use callee::{Arrival, Incoming, Ticket};
+pub(crate) use caller::too_large;
+pub(crate) use handshake::Side;
+pub(crate) use ops::{BatchId, Milestone, OpId, Output, Terms, cancelled, timed_out};
+pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
+
+use crate::link::{Abilities, Link};
+use crate::memory::Budget;
+use crate::settings::Settings;
+use crate::time::{Clock, Time};
+use crate::wire::{Frame, Greeting, Tag};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+
+/// What one connection has done, and what it holds at present.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectionStats {
+    /// Bytes of frames sent and of one-sided writes.
+    pub bytes_sent: u64,
+    /// Bytes of frames received and of one-sided reads.
+    pub bytes_received: u64,
+    /// How often something had to wait for credits, a call slot or room in a queue.
+    pub stalls: u64,
+    /// Calls that this side has sent and the peer has not finished with.
+    pub calls_out: usize,
+    /// Calls of the peer that this side has not finished with.
+    pub calls_in: usize,
+    /// Operations of this side that have not ended.
+    pub operations: usize,
+    /// Large messages on their way, in either direction.
+    pub large_messages: usize,
+    /// Regions that the peer can reach.
+    pub regions: usize,
+    /// On RDMA, the packets that may be sent before the peer returns credits.
+    pub credits: Option<u32>,
+}
+
+pub(crate) struct Session {
+    settings: Arc<Settings>,
+    clock: Clock,
+    abilities: Abilities,
+    own: Greeting,
+    /// The peer's greeting, with each size limit lowered to ours.
+    peer: Greeting,
+    phase: lifecycle::Phase,
+    life: lifecycle::Life,
+    handshake: handshake::Handshake,
+    ops: ops::Ops,
+    caller: caller::Caller,
+    callee: callee::Callee,
+    large: large::Large,
+    transfers: transfer::Transfers,
+    regions: regions::Regions,
+    /// Frames without payload that pass everything else. That a `Cancel` or `Taken` leaves before
+    /// the next request in its slot is why slots need no generation on the wire.
+    control: VecDeque<Frame>,
+    output: output::Output,
+    /// Something other than a heartbeat has happened since [`Session::take_activity`].
+    active: bool,
+}
+
+impl Session {
+    pub fn new(
+        side: Side,
+        settings: Arc<Settings>,
+        budget: Budget,
+        abilities: Abilities,
+        clock: Clock,
+    ) -> Session {
+        let own = Greeting {
+            tag: Tag(u32::from_le_bytes(handshake::random())),
+            message_buffer_bytes: settings.message_buffer_bytes.min(abilities.payload_bytes),
+            max_message_bytes: settings.max_message_bytes,
+            silence_limit: settings.silence_limit,
+            call_slots: settings.call_slots,
+            keyed: settings.shared_key.is_some(),
+        };
+        let mut session = Session {
+            phase: lifecycle::Phase::Handshake,
+            life: lifecycle::Life::new(clock.now().after(settings.handshake_timeout)),
+            handshake: handshake::Handshake::new(side),
+            ops: ops::Ops::default(),
+            caller: caller::Caller::default(),
+            callee: callee::Callee::default(),
+            large: large::Large::new(budget),
+            transfers: transfer::Transfers::default(),
+            regions: regions::Regions::default(),
+            control: VecDeque::new(),
+            output: output::Output::default(),
+            active: true,
+            peer: own,
+            own,
+            settings,
+            clock,
+            abilities,
+        };
+        session.start_handshake();
+        session
+    }
+
+    /// Whether anything but heartbeats has happened since this was last asked.
+    #[inline]
+    pub fn take_activity(&mut self) -> bool {
+        std::mem::take(&mut self.active)
+    }
+
+    /// The tasks to wake. The driver does that once it has let go of the session.
+    #[inline]
+    pub fn woken(&mut self) -> &mut smallvec::SmallVec<[Waker; 2]> {
+        &mut self.ops.woken
+    }
+
+    /// When [`Session::tick`] is next due.
+    #[inline]
+    pub fn next_timer(&self) -> Time {
+        self.ops.next_expiry.min(self.life.next_timer).min(self.large.retry_at)
+    }
+
+    /// Does what is due by now. Drain the link first, so that a peer is not judged silent for
+    /// want of reading.
+    pub fn tick(&mut self) {
+        let now = self.clock.now();
+        if now >= self.ops.next_expiry {
+            self.ops.next_expiry = Time::NEVER;
+            let scanned =
+                self.expire_ops(now) + self.expire_incoming(now) + self.expire_revocations(now);
+            // Each scan visits everything, so many distinct deadlines must share scans.
+            let pause = std::time::Duration::from_nanos(100 * scanned as u64);
+            self.ops.next_expiry = self.ops.next_expiry.max(now.after(pause));
+        }
+        if now >= self.large.retry_at {
+            self.retry_admission();
+        }
+        if now >= self.life.next_timer {
+            self.tick_life(now);
+        }
+    }
+
+    pub fn stats(&self, link: &dyn Link) -> ConnectionStats {
+        ConnectionStats {
+            bytes_sent: self.output.bytes_sent,
+            bytes_received: self.output.bytes_received,
+            stalls: self.output.stalls,
+            calls_out: self.caller.busy_slots(),
+            calls_in: self.callee.busy_slots,
+            operations: self.ops.pending,
+            large_messages: self.large.count(),
+            regions: self.regions.count(),
+            credits: link.credits(),
+        }
+    }
+}

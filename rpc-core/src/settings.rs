@@ -1,0 +1,213 @@
+//! The settings that both ends of a connection have, with their defaults and ranges.
+
+use crate::error::{Error, Result};
+use crate::memory::Pool;
+use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES};
+use std::fmt::Debug;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// What a thread does while it has nothing to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PollMode {
+    /// Spin for 100 µs after the last work, then sleep.
+    #[default]
+    Adaptive,
+    /// Never sleep: the lowest latency, at the price of a core.
+    Spin,
+    /// Sleep at once: the least CPU time.
+    Sleep,
+}
+
+impl PollMode {
+    pub(crate) fn spin_time(self) -> Duration {
+        match self {
+            PollMode::Adaptive => Duration::from_micros(100),
+            PollMode::Spin => Duration::MAX,
+            PollMode::Sleep => Duration::ZERO,
+        }
+    }
+}
+
+/// See the setters in [`crate::common_setters`] for what each one means.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub poll_mode: PollMode,
+    pub message_buffer_bytes: usize,
+    pub max_message_bytes: usize,
+    pub message_budget_bytes: usize,
+    pub call_slots: usize,
+    pub max_handlers: usize,
+    pub stack_bytes: usize,
+    pub timeout: Option<Duration>,
+    pub handshake_timeout: Duration,
+    pub silence_limit: Duration,
+    pub pool: Pool,
+    pub shared_key: Option<Vec<u8>>,
+    pub credential: Vec<u8>,
+    pub allow_other_users: bool,
+    pub source: Option<IpAddr>,
+    pub device: Option<String>,
+    pub device_port: Option<u8>,
+    pub resolve_timeout: Duration,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub ack_timeout: u8,
+    pub send_queue_depth: usize,
+    pub receive_queue_depth: usize,
+    pub read_depth: u8,
+    pub traffic_class: Option<u8>,
+}
+
+impl Settings {
+    /// The defaults, with buffers from `pool`.
+    pub fn new(pool: Pool) -> Settings {
+        Settings {
+            poll_mode: PollMode::Adaptive,
+            message_buffer_bytes: 8 << 10,
+            max_message_bytes: 64 << 20,
+            message_budget_bytes: 1 << 30,
+            call_slots: 1024,
+            max_handlers: 16_384,
+            stack_bytes: 256 << 10,
+            timeout: Some(Duration::from_secs(30)),
+            handshake_timeout: Duration::from_secs(10),
+            silence_limit: Duration::from_secs(10),
+            pool,
+            shared_key: None,
+            credential: Vec::new(),
+            allow_other_users: false,
+            source: None,
+            device: None,
+            device_port: None,
+            resolve_timeout: Duration::from_secs(2),
+            // Soft-RoCE reads 7 as endless, so 6 is the most that fails alike everywhere.
+            retry_count: 6,
+            rnr_retry_count: 6,
+            ack_timeout: 17,
+            send_queue_depth: 128,
+            receive_queue_depth: 14,
+            read_depth: 16,
+            traffic_class: None,
+        }
+    }
+
+    /// Refuses the first setting that is out of range.
+    pub fn check(&self) -> Result<()> {
+        let day = Duration::from_secs(86_400);
+        let millis = Duration::from_millis;
+        check_range("message_buffer_size", self.message_buffer_bytes, MESSAGE_BUFFER_BYTES)?;
+        check_range("max_message_size", self.max_message_bytes, 1024..=MAX_MESSAGE_BYTES)?;
+        check_range("message_budget", self.message_budget_bytes, 1 << 20..=1 << 40)?;
+        check_range("max_calls_per_connection", self.call_slots, 1..=u16::MAX.into())?;
+        check_range("max_handlers", self.max_handlers, 1..=1 << 20)?;
+        check_range("stack_size", self.stack_bytes, 32 << 10..=1 << 30)?;
+        check_range("handshake_timeout", self.handshake_timeout, millis(1)..=day)?;
+        check_range("silence_limit", self.silence_limit, millis(100)..=day)?;
+        check_range("resolve_timeout", self.resolve_timeout, millis(1)..=day)?;
+        check_range("the credential's length", self.credential.len(), 0..=MAX_CREDENTIAL_BYTES)?;
+        if let Some(key) = &self.shared_key {
+            check_range("the shared key's length", key.len(), 16..=1024)?;
+        }
+        check_range("retry_count", self.retry_count, 0..=7)?;
+        check_range("rnr_retry_count", self.rnr_retry_count, 0..=7)?;
+        check_range("ack_timeout", self.ack_timeout, 1..=31)?;
+        check_range("send_queue_depth", self.send_queue_depth, 1..=8192)?;
+        check_range("receive_queue_depth", self.receive_queue_depth, 1..=4096)?;
+        check_range("read_depth", self.read_depth, 1..=254)
+    }
+}
+
+/// Refuses a setting called `name` unless it lies in `range`.
+pub fn check_range<T: PartialOrd + Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = range.into_inner();
+    Err(Error::invalid(format!("{name} is {value:?}; it must be from {least:?} to {most:?}")))
+}
+
+/// The setters that the server's and the client's builder share. The builder has a field
+/// `settings: Settings`.
+#[macro_export]
+macro_rules! common_setters {
+    () => {
+        $crate::setters! { settings:
+            /// What a thread does while it waits for the peer. Default: adaptive.
+            poll_mode(mode: $crate::PollMode) => poll_mode = mode;
+            /// The most bytes that travel as one frame; larger messages are split or pulled. A
+            /// connection uses the smaller of its two ends' values. Default 8 KiB; 1 KiB to 1 MiB.
+            message_buffer_size(bytes: usize) => message_buffer_bytes = bytes;
+            /// The largest request or reply. A connection uses the smaller of its two ends'
+            /// values. Default 64 MiB; 1 KiB to 2 GiB.
+            max_message_size(bytes: usize) => max_message_bytes = bytes;
+            /// The bytes of large messages that may be arriving or in handlers' hands at once.
+            /// Past it, senders wait. One message is always let in. Default 1 GiB.
+            message_budget(bytes: usize) => message_budget_bytes = bytes;
+            /// The calls that one peer may have in flight here. Past it, the peer waits.
+            /// Default 1,024; at most 65,535.
+            max_calls_per_connection(calls: usize) => call_slots = calls;
+            /// The handlers that may be unfinished at once, divided evenly among the receiver
+            /// threads. Past it, calls fail as overloaded. Default 16,384.
+            max_handlers(handlers: usize) => max_handlers = handlers;
+            /// The stack of each coroutine. Only touched pages take memory, and an overflow ends
+            /// the process. Default 256 KiB; at least 32 KiB.
+            stack_size(bytes: usize) => stack_bytes = bytes;
+            /// The deadline of operations that this side starts, or `None` for none. Default 30 s.
+            timeout(timeout: impl Into<Option<::std::time::Duration>>) => timeout = timeout.into();
+            /// How long a connection may take from its first step to admission. Default 10 s.
+            handshake_timeout(timeout: ::std::time::Duration) => handshake_timeout = timeout;
+            /// How long the peer may be silent before the connection ends. Heartbeats go five
+            /// times as often. Default 10 s; at least 100 ms.
+            silence_limit(limit: ::std::time::Duration) => silence_limit = limit;
+            /// The pool behind `Connection::buffer` and large messages. By default each server
+            /// has its own and clients share one, of 256 MiB.
+            pool(pool: $crate::Pool) => pool = pool;
+            /// A secret of 16 to 1,024 bytes that both ends must prove they hold. It does not
+            /// cross the wire, and it does not encrypt anything.
+            shared_key(key: impl Into<Vec<u8>>) => shared_key = Some(key.into());
+            /// On shm, whether the peer may belong to another user. Default: no.
+            allow_other_users(allow: bool) => allow_other_users = allow;
+            /// The RDMA device to use, such as `mlx5_0`. Default: the route decides.
+            device(name: impl Into<String>) => device = Some(name.into());
+            /// The port of the RDMA device to use, counted from 1. Default: any.
+            device_port(port: u8) => device_port = Some(port);
+            /// How often the NIC resends an unacknowledged packet. The client's value holds for
+            /// both ends. Default 6; 0 to 7.
+            retry_count(count: u8) => retry_count = count;
+            /// How often the peer's NIC resends to an empty receive queue, which flow control
+            /// prevents. Default 6; 0 to 7, where 7 is endless.
+            rnr_retry_count(count: u8) => rnr_retry_count = count;
+            /// The NIC resends after 4.096 µs × 2^`exponent`. Default 17 (0.5 s); 1 to 31.
+            ack_timeout(exponent: u8) => ack_timeout = exponent;
+            /// RDMA work requests in flight on a connection. Default 128; 1 to 8,192.
+            send_queue_depth(depth: usize) => send_queue_depth = depth;
+            /// RDMA message buffers that the peer may fill ahead. Default 14; 1 to 4,096.
+            receive_queue_depth(depth: usize) => receive_queue_depth = depth;
+            /// RDMA reads and atomics in flight each way, if both devices allow as many.
+            /// Default 16; 1 to 254.
+            read_depth(depth: u8) => read_depth = depth;
+            /// The type-of-service byte of RDMA and TCP packets. Default: the system's.
+            traffic_class(class: u8) => traffic_class = Some(class);
+        }
+    };
+}
+
+/// Builder methods that each store one value in a field of `self.$group`.
+#[macro_export]
+macro_rules! setters {
+    ($group:ident: $($(#[$doc:meta])* $name:ident($arg:ident: $type:ty) => $field:ident = $value:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $arg: $type) -> Self {
+            self.$group.$field = $value;
+            self
+        }
+    )*};
+}

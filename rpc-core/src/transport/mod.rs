@@ -1,0 +1,187 @@
+//! The transports, and how a link on each comes about. Nothing here blocks.
+
+mod shm;
+mod tcp;
+pub mod verbs;
+
+use crate::address::{Address, Transport};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Interest, Link};
+use crate::settings::Settings;
+use crate::time::Time;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// One step in setting up a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SetupStep {
+    /// Creating the RDMA identifier.
+    CreateId,
+    /// Binding it to the source address.
+    BindAddr,
+    /// Finding the device and the peer's hardware address.
+    ResolveAddr,
+    /// Finding the path.
+    ResolveRoute,
+    /// Creating the queues and registering their buffers.
+    CreateQp,
+    /// Reaching the listener, on any transport.
+    Connect,
+    /// Exchanging limits and being admitted.
+    Handshake,
+}
+
+impl fmt::Display for SetupStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::CreateId => "create id",
+            Self::BindAddr => "bind addr",
+            Self::ResolveAddr => "resolve addr",
+            Self::ResolveRoute => "resolve route",
+            Self::CreateQp => "create qp",
+            Self::Connect => "connect",
+            Self::Handshake => "handshake",
+        })
+    }
+}
+
+/// The time that each finished step took.
+#[derive(Clone, Debug)]
+pub(crate) struct Stopwatch {
+    pub steps: Vec<(SetupStep, Duration)>,
+    last: Time,
+}
+
+impl Stopwatch {
+    pub fn start() -> Stopwatch {
+        Stopwatch { steps: Vec::new(), last: Time::now() }
+    }
+
+    pub fn lap(&mut self, step: SetupStep) {
+        let now = Time::now();
+        self.steps.push((step, now.since(std::mem::replace(&mut self.last, now))));
+    }
+}
+
+/// Where a link runs.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub transport: Transport,
+    pub local: Address,
+    pub peer: Address,
+    pub device: Option<String>,
+    /// Why a bare address did not get RDMA.
+    pub fallback: Option<String>,
+}
+
+impl Route {
+    fn inet(transport: Transport, local: SocketAddr, peer: SocketAddr) -> Route {
+        let (local, peer) = (Address::inet(transport, local), Address::inet(transport, peer));
+        Route { transport, local, peer, device: None, fallback: None }
+    }
+}
+
+/// A link on which the handshake can start.
+pub struct Established {
+    pub(crate) link: Box<dyn Link>,
+    pub(crate) route: Route,
+    pub(crate) stopwatch: Stopwatch,
+}
+
+/// A connect in progress.
+pub(crate) trait Dial: Send {
+    /// Goes on as far as it can. Without a link, call it again once its interest is ready.
+    fn advance(&mut self) -> Result<Option<Established>>;
+    fn interest(&self) -> Interest;
+}
+
+/// A source of links.
+pub trait Listener: Send {
+    /// The next link, if a peer waits. An error concerns that peer, or passes with time.
+    fn accept(&mut self) -> Result<Option<Established>>;
+    /// What becomes readable when a peer waits.
+    fn interest(&self) -> Interest;
+    /// Where it listens, with the port that it got.
+    fn address(&self) -> Address;
+}
+
+/// One place to connect to or listen on.
+#[derive(Clone, Debug)]
+pub(crate) enum Endpoint {
+    Rdma(SocketAddr),
+    Tcp(SocketAddr),
+    Shm(String),
+}
+
+impl Endpoint {
+    /// What `address` stands for, best first. This blocks if the host is a name.
+    pub fn all(address: &Address) -> Result<Vec<Endpoint>> {
+        if address.transport() == Some(Transport::Shm) {
+            return Ok(vec![Endpoint::Shm(address.name().to_owned())]);
+        }
+        let hosts = address.resolve()?;
+        let on = |transport| {
+            hosts.iter().filter(move |_| address.transport().is_none_or(|it| it == transport))
+        };
+        let rdma = on(Transport::Rdma).copied().map(Endpoint::Rdma);
+        Ok(rdma.chain(on(Transport::Tcp).copied().map(Endpoint::Tcp)).collect())
+    }
+
+    pub fn dial(&self, settings: &Arc<Settings>) -> Result<Box<dyn Dial>> {
+        match self {
+            Endpoint::Rdma(peer) => verbs::dial(*peer, settings),
+            Endpoint::Tcp(peer) => tcp::dial(*peer, settings),
+            Endpoint::Shm(name) => shm::dial(name, settings),
+        }
+    }
+
+    fn listen(&self, settings: &Arc<Settings>) -> Result<Box<dyn Listener>> {
+        match self {
+            Endpoint::Rdma(local) => verbs::listen(*local, settings),
+            Endpoint::Tcp(local) => tcp::listen(*local, settings),
+            Endpoint::Shm(name) => shm::listen(name, settings),
+        }
+    }
+}
+
+/// Listens on `address`: for a bare one, on TCP and, if that can be, on the same RDMA port.
+pub fn listen(address: &Address, settings: &Arc<Settings>) -> Result<Vec<Box<dyn Listener>>> {
+    listen_on_any(address, settings)
+        .map_err(|error| error.context(format_args!("cannot listen on {address}")))
+}
+
+fn listen_on_any(address: &Address, settings: &Arc<Settings>) -> Result<Vec<Box<dyn Listener>>> {
+    let bare = address.transport().is_none();
+    let mut outcome = Err(Error::new(ErrorKind::Unreachable, "the host has no address"));
+    for endpoint in
+        Endpoint::all(address)?.iter().filter(|it| !bare || matches!(it, Endpoint::Tcp(_)))
+    {
+        outcome = endpoint.listen(settings);
+        if !outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::AddrInUse) {
+            break;
+        }
+    }
+    let mut listeners = vec![outcome?];
+    if let Some(local) = listeners[0].address().socket_addr().filter(|_| bare) {
+        match verbs::listen(local, settings) {
+            Ok(rdma) => listeners.insert(0, rdma),
+            // Clients would try RDMA first and reach whoever holds the port.
+            Err(error) if error.kind() == ErrorKind::AddrInUse && verbs::has_own_ports() => {
+                return Err(error);
+            }
+            Err(error) => tracing::info!(%address, "listening on TCP only: {error}"),
+        }
+    }
+    Ok(listeners)
+}
+
+fn unreachable(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Unreachable, cause.to_string())
+}
+
+fn nobody_listens() -> Error {
+    unreachable("nobody is listening there")
+}

@@ -1,0 +1,249 @@
+//! Frames over a TCP stream. The peer's session serves all one-sided operations.
+#![allow(unsafe_code)]
+
+use super::{
+    Dial, Established, Listener, Route, SetupStep, Stopwatch, nobody_listens, unreachable,
+};
+use crate::address::{Address, Transport};
+use crate::error::{CloseReason, Error, Result};
+use crate::link::{Abilities, Interest, Interests, Link, Sink};
+use crate::memory::Raw;
+use crate::settings::Settings;
+use crate::wire::{Head, MESSAGE_BUFFER_BYTES};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+/// Frames are refused while this much waits for the kernel.
+const OUTPUT_BYTES: usize = 64 << 10;
+/// From this size a payload goes to the kernel from where it lies.
+const DIRECT_BYTES: usize = 16 << 10;
+const FIRST_INPUT_BYTES: usize = 4 << 10;
+/// The input buffer grows past this only to fit one frame.
+const INPUT_BYTES: usize = 256 << 10;
+
+struct TcpLink {
+    socket: TcpStream,
+    input: Vec<u8>,
+    unread: std::ops::Range<usize>,
+    output: Vec<u8>,
+    write_failure: Option<io::Error>,
+}
+
+impl TcpLink {
+    /// Writes the queued output and then `payload`, and queues what the kernel does not take.
+    fn write(&mut self, payload: Raw<'_>) {
+        let part = |raw: Raw<'_>| libc::iovec { iov_base: raw.as_ptr() as _, iov_len: raw.len() };
+        let mut parts = [part(self.output[..].into()), part(payload)];
+        // SAFETY: zero is a valid `msghdr`, and both parts stay readable during the call.
+        let written = unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+        };
+        let written =
+            usize::try_from(written).unwrap_or_else(|_| match io::Error::last_os_error() {
+                error if is_passing(&error) => 0,
+                error => {
+                    self.write_failure = Some(error);
+                    self.output.len() + payload.len()
+                }
+            });
+        let of_output = written.min(self.output.len());
+        self.output.drain(..of_output);
+        payload.skip(written - of_output).append_to(&mut self.output);
+    }
+
+    fn make_input_room(&mut self) {
+        let filled = self.unread.end == self.input.len();
+        if filled && (self.input.len() < INPUT_BYTES || self.unread.len() > self.input.len() / 2) {
+            // The session refuses a frame over the limit at its header, which bounds this.
+            self.input.resize(2 * self.input.len(), 0);
+        }
+        if filled || self.unread.is_empty() {
+            self.input.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+        }
+    }
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+impl Link for TcpLink {
+    fn abilities(&self) -> Abilities {
+        Abilities::frames_only(*MESSAGE_BUFFER_BYTES.end())
+    }
+
+    fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        if !self.has_room(payload.len()) {
+            return false;
+        }
+        self.output.extend_from_slice(head);
+        match payload.len() {
+            ..DIRECT_BYTES => payload.append_to(&mut self.output),
+            _ => self.write(payload),
+        }
+        true
+    }
+
+    fn has_room(&mut self, payload_bytes: usize) -> bool {
+        // A large payload behind unsent output would be copied whole, so it waits instead.
+        let most = if payload_bytes < DIRECT_BYTES { OUTPUT_BYTES } else { DIRECT_BYTES };
+        if self.output.len() >= most {
+            self.flush();
+        }
+        self.output.len() < most
+    }
+
+    fn flush(&mut self) {
+        if !self.output.is_empty() {
+            self.write(Raw::EMPTY);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        self.make_input_room();
+        match net::recv(&self.socket, &mut self.input[self.unread.end..], RecvFlags::empty()) {
+            Ok((0, _)) => return Err(CloseReason::Lost("the socket was closed".into())),
+            Ok((read, _)) => self.unread.end += read,
+            // What the peer sent before it went away is read first, above.
+            Err(Errno::AGAIN | Errno::INTR) => match &self.write_failure {
+                Some(error) => return Err(CloseReason::Lost(error.to_string())),
+                None => return Ok(false),
+            },
+            Err(error) => return Err(CloseReason::Lost(error.to_string())),
+        }
+        self.unread.start += sink.frames(self.input[self.unread.clone()].into())?;
+        Ok(true)
+    }
+
+    fn polls_per_spin(&self, _: usize) -> usize {
+        1
+    }
+
+    fn arm(&mut self, _: bool) {}
+
+    fn disarm(&mut self) {}
+
+    fn interests(&self) -> Interests {
+        [Interest { fd: self.socket.as_raw_fd(), writable: !self.output.is_empty() }]
+            .into_iter()
+            .collect()
+    }
+}
+
+fn establish(socket: TcpStream, mut stopwatch: Stopwatch) -> io::Result<Established> {
+    socket.set_nonblocking(true)?;
+    socket.set_nodelay(true)?;
+    let route = Route::inet(Transport::Tcp, socket.local_addr()?, socket.peer_addr()?);
+    let input = vec![0; FIRST_INPUT_BYTES];
+    let link = TcpLink { socket, input, unread: 0..0, output: Vec::new(), write_failure: None };
+    stopwatch.lap(SetupStep::Connect);
+    Ok(Established { link: Box::new(link), route, stopwatch })
+}
+
+fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)
+        .map_err(|cause| Error::os("socket", cause))?;
+    match settings.traffic_class {
+        Some(class) if address.is_ipv4() => sockopt::set_ip_tos(&socket, class),
+        Some(class) => sockopt::set_ipv6_tclass(&socket, class.into()),
+        None => Ok(()),
+    }
+    .map_err(|cause| Error::os("cannot set the traffic class", cause))?;
+    Ok(socket)
+}
+
+struct TcpDial {
+    socket: TcpStream,
+    stopwatch: Stopwatch,
+}
+
+fn connect_failure(cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::ConnectionRefused => nobody_listens(),
+        _ => unreachable(cause),
+    }
+}
+
+pub(super) fn dial(peer: SocketAddr, settings: &Settings) -> Result<Box<dyn Dial>> {
+    let stopwatch = Stopwatch::start();
+    let socket = open_socket(peer, settings)?;
+    if let Some(source) = settings.source {
+        net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|cause| {
+            Error::os(format_args!("cannot bind to the source {source}"), cause)
+        })?;
+    }
+    match net::connect(&socket, &peer) {
+        Ok(()) | Err(Errno::INPROGRESS) => {
+            Ok(Box::new(TcpDial { socket: socket.into(), stopwatch }))
+        }
+        Err(cause) => Err(connect_failure(cause.into())),
+    }
+}
+
+impl Dial for TcpDial {
+    fn advance(&mut self) -> Result<Option<Established>> {
+        if let Some(cause) = self.socket.take_error()? {
+            return Err(connect_failure(cause));
+        }
+        match self.socket.peer_addr() {
+            // With nobody on a local port, TCP can pick that port as the source and meet itself.
+            Ok(peer) if self.socket.local_addr()? == peer => Err(nobody_listens()),
+            Ok(_) => Ok(Some(establish(self.socket.try_clone()?, self.stopwatch.clone())?)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn interest(&self) -> Interest {
+        Interest { fd: self.socket.as_raw_fd(), writable: true }
+    }
+}
+
+struct Acceptor {
+    socket: TcpListener,
+    local: SocketAddr,
+}
+
+pub(super) fn listen(local: SocketAddr, settings: &Settings) -> Result<Box<dyn Listener>> {
+    let socket = open_socket(local, settings)?;
+    sockopt::set_socket_reuseaddr(&socket, true)
+        .and_then(|()| net::bind(&socket, &local))
+        .and_then(|()| net::listen(&socket, i32::MAX))
+        .map_err(io::Error::from)?;
+    let socket = TcpListener::from(socket);
+    Ok(Box::new(Acceptor { local: socket.local_addr()?, socket }))
+}
+
+impl Listener for Acceptor {
+    fn accept(&mut self) -> Result<Option<Established>> {
+        loop {
+            match self.socket.accept().and_then(|(socket, _)| establish(socket, Stopwatch::start()))
+            {
+                Ok(established) => return Ok(Some(established)),
+                Err(error) if is_passing(&error) => return Ok(None),
+                // That peer has gone again already.
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::ENOTCONN | libc::ECONNABORTED)
+                    ) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn interest(&self) -> Interest {
+        Interest::readable(self.socket.as_raw_fd())
+    }
+
+    fn address(&self) -> Address {
+        Address::inet(Transport::Tcp, self.local)
+    }
+}

@@ -1,0 +1,157 @@
+//! Opens rdma-core, and explains why RDMA cannot be used where it cannot.
+#![allow(unsafe_code)]
+
+use super::sys::{self, Api};
+use crate::error::{Error, ErrorKind, Result};
+use rustix::fs::Access;
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, OnceLock};
+
+static API: OnceLock<Api> = OnceLock::new();
+
+fn unsupported(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unsupported, cause)
+}
+
+/// The functions of both libraries. Every verbs object proves that [`load`] has succeeded.
+#[inline]
+pub(super) fn api() -> &'static Api {
+    API.get().expect("rdma-core was loaded before its first object was made")
+}
+
+pub(super) fn load() -> Result<&'static Api> {
+    static LOADED: LazyLock<Result<&Api, String>> = LazyLock::new(|| {
+        // SAFETY: librdmacm's initialisers are harmless, and the bindings match its stable ABI.
+        // It links libibverbs, so one handle finds the functions of both.
+        let loaded = unsafe { Api::new("librdmacm.so.1") };
+        loaded.map(|api| API.get_or_init(|| api)).map_err(|cause| cause.to_string())
+    });
+    LOADED.clone().map_err(|cause| {
+        unsupported(format!(
+            "rdma-core is not installed ({cause}); install librdmacm1 and ibverbs-providers \
+             (Debian) or librdmacm and libibverbs (RHEL), or use shm:// or tcp://"
+        ))
+    })
+}
+
+/// Succeeds if this process can use at least one device.
+pub(super) fn require_device() -> Result<()> {
+    static SEEN: AtomicBool = AtomicBool::new(false);
+    if !SEEN.load(Ordering::Relaxed) {
+        load()?;
+        check_permission()?;
+        if DeviceList::get().devices().is_empty() {
+            return Err(unsupported(match entries("/sys/class/infiniband").next() {
+                None => "there is no RDMA device; `coverb doctor` shows how to add a software one",
+                Some(_) => {
+                    "there is no RDMA device that rdma-core can use, though the kernel has one; \
+                     install ibverbs-providers, and in a container pass in /dev/infiniband"
+                }
+            }));
+        }
+        SEEN.store(true, Ordering::Relaxed);
+    }
+    Ok(())
+}
+
+fn entries(directory: &str) -> impl Iterator<Item = std::fs::DirEntry> {
+    std::fs::read_dir(directory).into_iter().flatten().flatten()
+}
+
+fn check_permission() -> Result<()> {
+    let denied = |node: &Path| {
+        rustix::fs::access(node, Access::READ_OK | Access::WRITE_OK)
+            == Err(rustix::io::Errno::ACCESS)
+    };
+    let verbs: Vec<_> = entries("/dev/infiniband")
+        .filter(|node| node.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+        .map(|node| denied(&node.path()))
+        .collect();
+    if denied(Path::new("/dev/infiniband/rdma_cm")) || !(verbs.is_empty() || verbs.contains(&false))
+    {
+        return Err(unsupported(
+            "no permission to use RDMA: this user needs to read and write /dev/infiniband/uverbs* \
+             and /dev/infiniband/rdma_cm",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) struct DeviceList {
+    list: *mut *mut sys::ibv_device,
+    len: c_int,
+}
+
+impl DeviceList {
+    pub fn get() -> DeviceList {
+        let mut len = 0;
+        // SAFETY: `len` is writable.
+        DeviceList { list: unsafe { api().ibv_get_device_list(&mut len) }, len }
+    }
+
+    pub fn devices(&self) -> &[*mut sys::ibv_device] {
+        if self.list.is_null() {
+            return &[];
+        }
+        // SAFETY: the list has `len` entries until it is freed.
+        unsafe { std::slice::from_raw_parts(self.list, self.len as usize) }
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.list.is_null() {
+            // SAFETY: the list came from `ibv_get_device_list`, and is freed once.
+            unsafe { api().ibv_free_device_list(self.list) };
+        }
+    }
+}
+
+/// The result of a constructor, which sets errno and returns null if it fails.
+pub(super) fn created<T>(verb: &str, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| failure(verb, io::Error::last_os_error()))
+}
+
+/// The result of an `rdma_*` call, which sets errno.
+pub(super) fn cm_result(verb: &str, code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(verb, io::Error::last_os_error())) }
+}
+
+/// The result of an `ibv_*` call, which returns the errno.
+pub(super) fn verbs_result(verb: &str, code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(verb, io::Error::from_raw_os_error(code.abs()))) }
+}
+
+fn failure(verb: &str, cause: io::Error) -> Error {
+    let error = Error::os(verb, cause);
+    match crate::memory::locked_memory_limit() {
+        Some(limit) if error.kind() == ErrorKind::OutOfMemory => Error::new(
+            ErrorKind::OutOfMemory,
+            format!(
+                "{error}; the locked-memory limit is {limit} bytes: raise it with `ulimit -l \
+                 unlimited`, memlock in /etc/security/limits.conf, or systemd's LimitMEMLOCK"
+            ),
+        ),
+        _ => error,
+    }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+pub(super) unsafe fn text(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+/// Makes a channel's descriptor non-blocking.
+pub(super) fn unblock(fd: c_int) -> Result<()> {
+    // SAFETY: this sets a flag on a descriptor and touches no memory.
+    cm_result("fcntl", unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+}

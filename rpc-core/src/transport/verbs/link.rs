@@ -1,0 +1,517 @@
+//! A link over one reliable queue pair. Frames that are queued together share a SEND.
+#![allow(unsafe_code)]
+
+use super::cm::Id;
+use super::credits::{Credits, RESERVED_RECEIVES};
+use super::device::{Domain, query_port};
+use super::keys::{Keys, device_rights};
+use super::library::{api, text};
+use super::queue::Queue;
+use super::sender::{Purpose, Sender};
+use super::sys;
+use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::link::{Abilities, Interests, Link, Local, Posted, Sink, Work, served_grant};
+use crate::memory::{Block, Pool, Raw, Span};
+use crate::settings::Settings;
+use crate::wire::{
+    Access, Atomic, Grant, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Reader,
+    Serial, Target, packet_header,
+};
+use std::mem::MaybeUninit;
+
+/// Marks the `wr_id` of a receive. After a failure, nothing else tells it from a send.
+const RECEIVE: u64 = 1 << 63;
+/// The packet buffer holds this many full packets, and has a margin for one more.
+const PACKETS_IN_FLIGHT: usize = 3;
+const WORK_BYTES: usize = 1 << 20;
+
+/// The connection's own registered memory, which no remote key covers: atomics' results, receive
+/// buffers, and packets to send.
+struct Buffers {
+    block: Block,
+    lkey: u32,
+    stride: usize,
+    receives_at: usize,
+    packets_at: usize,
+}
+
+impl Buffers {
+    fn new(
+        domain: &'static Domain,
+        settings: &Settings,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Buffers> {
+        let stride = packet_bytes(settings.message_buffer_bytes).next_multiple_of(64);
+        let receives_at = (8 * sends).next_multiple_of(64);
+        let packets_at = receives_at + receives * stride;
+        let block = Block::private(packets_at + (PACKETS_IN_FLIGHT + 1) * stride)?;
+        let lkey = domain.local_key(&block, &settings.pool)?.lkey;
+        Ok(Buffers { block, lkey, stride, receives_at, packets_at })
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.block.start().wrapping_add(offset)
+    }
+
+    #[inline]
+    fn element(&self, offset: usize, bytes: usize) -> sys::ibv_sge {
+        sys::ibv_sge {
+            addr: self.at(offset).expose_provenance() as u64,
+            length: bytes as u32,
+            lkey: self.lkey,
+        }
+    }
+
+    #[inline]
+    fn receive_offset(&self, index: usize) -> usize {
+        self.receives_at + index * self.stride
+    }
+
+    #[inline]
+    fn ring_bytes(&self) -> usize {
+        PACKETS_IN_FLIGHT * self.stride
+    }
+}
+
+fn packet_bytes(payload_bytes: usize) -> usize {
+    PACKET_HEADER_BYTES + HEADER_BYTES + payload_bytes
+}
+
+pub(super) struct VerbsLink {
+    // The queue drops first, which ends the device's access to all the rest.
+    pub queue: Queue,
+    keys: Keys,
+    sender: Sender,
+    buffers: Buffers,
+    pool: Pool,
+    credits: Credits,
+    pub own: QueueSetup,
+    abilities: Abilities,
+    /// Positions in the packet buffer, in bytes since the first packet.
+    open_at: u64,
+    free_to: u64,
+    signalled_at: u64,
+    /// Where `open_at` lies in the block.
+    open_offset: usize,
+    /// The open packet's length with its header, or 0.
+    open_bytes: usize,
+    /// [`Link::has_room`] has promised to take the next frame.
+    promised: bool,
+    completions: Box<[MaybeUninit<sys::ibv_wc>]>,
+    /// Reported once the completion queue is empty.
+    failure: Option<CloseReason>,
+}
+
+impl VerbsLink {
+    /// Builds the queues and posts the receives. On failure the id comes back if it still exists.
+    pub fn new(id: Id, settings: &Settings) -> Result<VerbsLink, (Option<Id>, Error)> {
+        let prepare = || {
+            let domain = Domain::of(&id)?;
+            let device = &domain.limits.attributes;
+            let most = device.max_qp_wr.min(device.max_cqe / 2) as usize;
+            let sends = settings.send_queue_depth.min(most);
+            let receives = (settings.receive_queue_depth + RESERVED_RECEIVES).min(most);
+            // SAFETY: a domain's context stays open.
+            let port = unsafe { query_port(domain.context, id.port()) }?;
+            Ok((domain, sends, receives, port, Buffers::new(domain, settings, sends, receives)?))
+        };
+        let (domain, sends, receives, port, buffers) = match prepare() {
+            Ok(parts) => parts,
+            Err(error) => return Err((Some(id), error)),
+        };
+        let queue =
+            Queue::create(id, domain, sends, receives).map_err(|(id, error)| (Some(id), error))?;
+        let limits = &domain.limits;
+        let own = QueueSetup {
+            message_buffer_bytes: settings.message_buffer_bytes,
+            credits: (receives - RESERVED_RECEIVES) as u32,
+            // Some iWARP devices have them, but no attribute says which.
+            immediates: !limits.iwarp,
+        };
+        let mut link = VerbsLink {
+            queue,
+            keys: Keys::default(),
+            sender: Sender::new(sends),
+            pool: settings.pool.clone(),
+            credits: Credits::new(own.credits, 0),
+            own,
+            abilities: Abilities {
+                work_bytes: WORK_BYTES.min(port.max_msg_sz as usize),
+                // On iWARP each read needs a registration of its own, which costs more than a copy.
+                device_reads: !limits.iwarp,
+                device_atomics: limits.has_atomics(),
+                isolates_keys: limits.windows,
+                ..Abilities::frames_only(0)
+            },
+            open_at: 0,
+            free_to: 0,
+            signalled_at: 0,
+            open_offset: buffers.packets_at,
+            open_bytes: 0,
+            promised: false,
+            completions: vec![MaybeUninit::zeroed(); 16].into(),
+            failure: None,
+            buffers,
+        };
+        (0..receives)
+            .try_for_each(|index| link.post_receive(index))
+            .map_err(|error| (None, error))?;
+        Ok(link)
+    }
+
+    /// Takes in what the peer said about its queues.
+    pub fn meet(&mut self, peer: QueueSetup) {
+        self.credits = Credits::new(self.own.credits, peer.credits);
+        let payload_bytes = peer.message_buffer_bytes.min(self.own.message_buffer_bytes);
+        (self.abilities.payload_bytes, self.abilities.chunk_bytes) = (payload_bytes, payload_bytes);
+        self.abilities.immediates = self.own.immediates && peer.immediates;
+    }
+
+    #[inline]
+    fn post_receive(&mut self, index: usize) -> Result<()> {
+        let buffer = self.buffers.element(self.buffers.receive_offset(index), self.buffers.stride);
+        // SAFETY: the buffer is ours, outlives the queue, and is not read until its completion.
+        unsafe { self.queue.post_receive(RECEIVE | index as u64, buffer) }
+    }
+
+    #[inline]
+    fn fits(&self, packet_bytes: usize) -> bool {
+        (self.open_at - self.free_to) as usize + packet_bytes <= self.buffers.ring_bytes()
+    }
+
+    #[inline]
+    fn can_open(&self, payload_bytes: usize) -> bool {
+        self.credits.available() > 0
+            && (self.sender.has_slot() || self.promised)
+            && self.fits(packet_bytes(payload_bytes))
+    }
+
+    #[inline]
+    fn close_packet(&mut self) {
+        if self.open_bytes == 0 {
+            return;
+        }
+        let (offset, bytes) = (self.open_offset, std::mem::take(&mut self.open_bytes));
+        self.open_at += bytes.next_multiple_of(64) as u64;
+        self.open_offset += bytes.next_multiple_of(64);
+        if self.open_offset >= self.buffers.packets_at + self.buffers.ring_bytes() {
+            self.open_offset -= self.buffers.ring_bytes();
+        }
+        let heavy = self.open_at - self.signalled_at >= self.buffers.stride as u64;
+        if heavy {
+            self.signalled_at = self.open_at;
+        }
+        let send_flags = u32::from(bytes <= self.queue.inline_bytes) * sys::IBV_SEND_INLINE;
+        let request =
+            sys::ibv_send_wr { opcode: sys::IBV_WR_SEND, send_flags, ..Default::default() };
+        // SAFETY: the packet lies in the packet buffer, which keeps it until `free_to` has passed it.
+        unsafe {
+            let header = packet_header(self.credits.take_owed());
+            self.buffers.at(offset).cast::<[u8; PACKET_HEADER_BYTES]>().write(header);
+            self.sender.stage(
+                request,
+                self.buffers.element(offset, bytes),
+                Purpose::Packet { end: self.open_at },
+                heavy,
+            );
+        }
+    }
+
+    fn stage_key_request(&mut self, request: sys::ibv_send_wr, purpose: Purpose) {
+        self.close_packet();
+        // SAFETY: `keys` holds the window and its memory until the invalidation has completed.
+        unsafe { self.sender.stage(request, sys::ibv_sge::default(), purpose, false) };
+    }
+
+    fn describe_transfer(
+        &self,
+        local: Local<'_>,
+        reads: bool,
+    ) -> Result<(sys::ibv_sge, Purpose, u32)> {
+        let (domain, start) = (self.queue.domain, local.raw().as_ptr().cast_mut());
+        let inline = !reads && local.len <= self.queue.inline_bytes;
+        let writable = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+        // An iWARP read arrives as a remote write, so its target gets that right for the time.
+        // SAFETY: the purpose holds the span for longer than the registration.
+        let target = (reads && domain.limits.iwarp)
+            .then(|| unsafe { domain.register(start, local.len, writable) });
+        let target = target.transpose()?;
+        let lkey = match &target {
+            Some(mr) => mr.local().lkey,
+            None if inline => 0,
+            None => domain.local_key(local.span.block(), &self.pool)?.lkey,
+        };
+        let buffer =
+            sys::ibv_sge { addr: start.expose_provenance() as u64, length: local.len as u32, lkey };
+        let purpose =
+            Purpose::Transfer { _target: target, _span: local.span.clone(), bytes: local.len };
+        Ok((buffer, purpose, u32::from(inline) * sys::IBV_SEND_INLINE))
+    }
+
+    #[inline]
+    fn on_receive(
+        &mut self,
+        completion: &sys::ibv_wc,
+        sink: &mut dyn Sink,
+    ) -> Result<(), CloseReason> {
+        let index = (completion.wr_id & !RECEIVE) as usize;
+        let took_credit = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+            // SAFETY: this opcode makes `imm_data` the valid member.
+            sink.immediate(u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data }))?;
+            true
+        } else {
+            let bytes = (completion.byte_len as usize).min(self.buffers.stride);
+            // SAFETY: the receive has completed, and its buffer is posted again only below.
+            let packet =
+                unsafe { Raw::new(self.buffers.at(self.buffers.receive_offset(index)), bytes) };
+            let header: [u8; PACKET_HEADER_BYTES] =
+                packet.first().ok_or_else(|| Malformed::new("a packet has no header"))?;
+            self.credits.regain(Reader(&header).u32()?)?;
+            sink.packet(packet.skip(PACKET_HEADER_BYTES))?;
+            bytes > PACKET_HEADER_BYTES
+        };
+        self.post_receive(index).map_err(lost)?;
+        Ok(if took_credit {
+            self.credits.owe()?
+        })
+    }
+
+    fn on_send(&mut self, wr_id: u64, sink: &mut dyn Sink) {
+        while let Some(purpose) = self.sender.retire(wr_id) {
+            match purpose {
+                Purpose::Packet { end } => self.free_to = end,
+                Purpose::Transfer { .. } => {
+                    drop(purpose);
+                    sink.completed(0);
+                }
+                // SAFETY: the slot is aligned and in the block, and the device has finished with it.
+                Purpose::Atomic { result } => {
+                    sink.completed(unsafe { self.buffers.at(result).cast::<u64>().read_volatile() })
+                }
+                Purpose::Bind => {}
+                Purpose::Invalidate(region) => {
+                    self.keys.closed(region);
+                    sink.withdrawn(region);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn on_failure(&mut self, status: sys::ibv_wc_status) -> CloseReason {
+        self.read_events();
+        // SAFETY: `ibv_wc_status_str` returns a static string for any number.
+        let name = unsafe { text(api().ibv_wc_status_str(status)) };
+        let reason = match status {
+            _ if self.failure == Some(CloseReason::DeviceRemoved) => CloseReason::DeviceRemoved,
+            sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_INV_REQ_ERR => {
+                CloseReason::AccessRefused(name)
+            }
+            sys::IBV_WC_WR_FLUSH_ERR => self.failure.take().unwrap_or_else(|| {
+                CloseReason::Lost(
+                    "the queue pair failed, as it does when it refuses an access".into(),
+                )
+            }),
+            _ => CloseReason::Lost(name),
+        };
+        self.failure.insert(reason).clone()
+    }
+
+    fn read_events(&mut self) {
+        while let Some(event) = self.queue.id.next_event() {
+            let reason = match event.kind {
+                sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                    return self.failure = Some(CloseReason::DeviceRemoved);
+                }
+                sys::RDMA_CM_EVENT_DISCONNECTED => "it disconnected, or its process ended".into(),
+                sys::RDMA_CM_EVENT_REJECTED
+                | sys::RDMA_CM_EVENT_CONNECT_ERROR
+                | sys::RDMA_CM_EVENT_UNREACHABLE => event.describe(),
+                _ => continue,
+            };
+            self.failure.get_or_insert(CloseReason::Lost(reason));
+        }
+    }
+
+    #[inline]
+    fn note(&mut self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.read_events();
+            self.failure.get_or_insert(lost(error));
+        }
+    }
+}
+
+fn lost(error: Error) -> CloseReason {
+    CloseReason::Lost(error.to_string())
+}
+
+impl Link for VerbsLink {
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        assert!(payload.len() <= self.abilities.payload_bytes);
+        let grown = self.open_bytes + HEADER_BYTES + payload.len();
+        if self.open_bytes == 0
+            || grown > packet_bytes(self.abilities.payload_bytes)
+            || !self.fits(grown)
+        {
+            self.close_packet();
+            if !self.can_open(payload.len()) {
+                return false;
+            }
+            self.credits.spend();
+            (self.open_bytes, self.promised) = (PACKET_HEADER_BYTES, false);
+        }
+        // SAFETY: the packet stays within one stride, which the margin covers from any start, and
+        // `fits` has shown that the device is done with these bytes.
+        unsafe {
+            let frame = self.buffers.at(self.open_offset + self.open_bytes);
+            frame.cast::<Head>().write(*head);
+            payload.copy_to_ptr(frame.add(HEADER_BYTES));
+        }
+        self.open_bytes += HEADER_BYTES + payload.len();
+        true
+    }
+
+    fn has_room(&mut self, payload_bytes: usize) -> bool {
+        self.close_packet();
+        self.promised = self.can_open(payload_bytes);
+        self.promised
+    }
+
+    fn flush(&mut self) {
+        if self.open_bytes == 0
+            && self.credits.must_travel_alone()
+            && self.fits(PACKET_HEADER_BYTES)
+        {
+            self.open_bytes = PACKET_HEADER_BYTES;
+        }
+        self.close_packet();
+        let outcome = self.sender.ring(&mut self.queue);
+        self.note(outcome);
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        let mut space = std::mem::take(&mut self.completions);
+        let outcome = self.queue.poll(&mut space).map_err(lost).and_then(|completions| {
+            for completion in completions {
+                match completion.status {
+                    sys::IBV_WC_SUCCESS if completion.wr_id & RECEIVE != 0 => {
+                        self.on_receive(completion, sink)?
+                    }
+                    sys::IBV_WC_SUCCESS => self.on_send(completion.wr_id, sink),
+                    status => return Err(self.on_failure(status)),
+                }
+            }
+            match &self.failure {
+                Some(reason) if completions.is_empty() => Err(reason.clone()),
+                _ => Ok(!completions.is_empty()),
+            }
+        });
+        self.completions = space;
+        outcome
+    }
+
+    fn arm(&mut self, _: bool) {
+        let outcome = self.queue.arm();
+        self.note(outcome);
+    }
+
+    fn disarm(&mut self) {
+        // If both have news, the next sleep ends at once and reads the other.
+        if !self.queue.take_event() {
+            self.read_events();
+        }
+    }
+
+    fn interests(&self) -> Interests {
+        [self.queue.interest(), self.queue.id.interest()].into()
+    }
+
+    fn reaches(&mut self, _: &Target) -> bool {
+        true
+    }
+
+    fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
+        self.close_packet();
+        let signals = matches!(work, Work::Write { immediate: Some(_), .. });
+        if !self.sender.takes_work() || (signals && self.credits.available() == 0) {
+            return Ok(Posted::Full);
+        }
+        let (remote_addr, rkey) = (target.grant.addr, target.grant.key);
+        let mut request = sys::ibv_send_wr::default();
+        request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
+        let (buffer, purpose);
+        (request.opcode, (buffer, purpose, request.send_flags)) = match work {
+            Work::Read { into } => (sys::IBV_WR_RDMA_READ, self.describe_transfer(into, true)?),
+            Work::Write { from, immediate: None } => {
+                (sys::IBV_WR_RDMA_WRITE, self.describe_transfer(from, false)?)
+            }
+            Work::Write { from, immediate: Some(value) } => {
+                let described = self.describe_transfer(from, false)?;
+                request.__bindgen_anon_1.imm_data = value.to_be();
+                self.credits.spend();
+                (sys::IBV_WR_RDMA_WRITE_WITH_IMM, described)
+            }
+            Work::Atomic(_) if !self.abilities.device_atomics => {
+                let fault =
+                    "this RDMA device has no atomics; the owner can grant Access::HOST_ATOMIC";
+                return Err(Error::new(ErrorKind::Unsupported, fault));
+            }
+            Work::Atomic(update) => {
+                let (opcode, compare_add, swap) = match update {
+                    Atomic::FetchAdd(addend) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
+                    Atomic::CompareSwap { expected, new } => {
+                        (sys::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
+                    }
+                };
+                request.wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+                    remote_addr,
+                    compare_add,
+                    swap,
+                    rkey,
+                };
+                let result = 8 * self.sender.next_slot();
+                (opcode, (self.buffers.element(result, 8), Purpose::Atomic { result }, 0))
+            }
+        };
+        // SAFETY: the purpose holds the local span, and an atomic's result lands in our own block.
+        unsafe {
+            self.sender.stage(request, buffer, purpose, buffer.length as usize >= WORK_BYTES / 4)
+        };
+        Ok(Posted::Pending)
+    }
+
+    fn fence(&mut self) {
+        self.sender.fence_next = true;
+    }
+
+    fn register(&mut self, span: &Span) -> Result<()> {
+        self.queue.domain.local_key(span.block(), &self.pool).map(drop)
+    }
+
+    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<Grant> {
+        let rights = device_rights(access);
+        if rights == 0 || span.len() == 0 {
+            return Ok(served_grant(span));
+        }
+        let (key, bind) = self.keys.open(self.queue.domain, &self.pool, region, span, rights)?;
+        bind.into_iter().for_each(|bind| self.stage_key_request(bind, Purpose::Bind));
+        Ok(Grant { addr: span.start().expose_provenance() as u64, key, mapped: false })
+    }
+
+    fn withdraw(&mut self, region: Serial) -> bool {
+        let Some(invalidate) = self.keys.close(region) else { return true };
+        self.stage_key_request(invalidate, Purpose::Invalidate(region));
+        false
+    }
+
+    fn credits(&self) -> Option<u32> {
+        Some(self.credits.available())
+    }
+}

@@ -1,0 +1,191 @@
+//! A queue pair with its completion queue and that queue's channel.
+#![allow(unsafe_code)]
+
+use super::cm::Id;
+use super::device::{Domain, expect_released};
+use super::library::{api, cm_result, created, unblock, verbs_result};
+use super::sys;
+use crate::error::Result;
+use crate::link::Interest;
+use std::mem::MaybeUninit;
+use std::ptr::{self, NonNull};
+
+/// No attribute gives a device's limit, so these are tried in turn.
+const INLINE_BYTES: [u32; 3] = [128, 64, 0];
+
+struct CompletionChannel(NonNull<sys::ibv_comp_channel>);
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: its completion queue is dropped first.
+        unsafe { api().ibv_destroy_comp_channel(self.0.as_ptr()) };
+    }
+}
+
+struct CompletionQueue(NonNull<sys::ibv_cq>);
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair is destroyed first, and every event was acknowledged when taken.
+        unsafe { api().ibv_destroy_cq(self.0.as_ptr()) };
+    }
+}
+
+/// Dropping it ends all access to memory through it, by either end.
+pub(super) struct Queue {
+    // The fields drop in this order.
+    cq: CompletionQueue,
+    channel: CompletionChannel,
+    pub id: Id,
+    pub domain: &'static Domain,
+    pub inline_bytes: usize,
+    armed: bool,
+}
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for Queue {}
+
+impl Queue {
+    /// Gives `id` a queue pair. On failure the id comes back, so that a request can be rejected.
+    pub fn create(
+        id: Id,
+        domain: &'static Domain,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Queue, (Id, crate::Error)> {
+        match Queue::create_parts(&id, domain, sends, receives) {
+            Ok((cq, channel, inline_bytes)) => {
+                Ok(Queue { cq, channel, id, domain, inline_bytes, armed: false })
+            }
+            Err(error) => Err((id, error)),
+        }
+    }
+
+    fn create_parts(
+        id: &Id,
+        domain: &Domain,
+        sends: usize,
+        receives: usize,
+    ) -> Result<(CompletionQueue, CompletionChannel, usize)> {
+        let context = domain.context.as_ptr();
+        // SAFETY: the context is open, and each object is passed on only once it exists.
+        unsafe {
+            let channel =
+                created("ibv_create_comp_channel", api().ibv_create_comp_channel(context))?;
+            let channel = CompletionChannel(channel);
+            unblock(channel.0.as_ref().fd)?;
+            // Unsignalled sends complete too when they fail, so every slot needs an entry.
+            let entries = (sends + receives) as _;
+            let cq = api().ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), 0);
+            let cq = CompletionQueue(created("ibv_create_cq", cq)?);
+            let mut outcome = Ok(0);
+            for max_inline_data in INLINE_BYTES {
+                let mut attributes = sys::ibv_qp_init_attr {
+                    send_cq: cq.0.as_ptr(),
+                    recv_cq: cq.0.as_ptr(),
+                    cap: sys::ibv_qp_cap {
+                        max_send_wr: sends as _,
+                        max_recv_wr: receives as _,
+                        max_send_sge: 1,
+                        max_recv_sge: 1,
+                        max_inline_data,
+                    },
+                    qp_type: sys::IBV_QPT_RC,
+                    ..Default::default()
+                };
+                let code = api().rdma_create_qp(id.raw(), domain.pd.as_ptr(), &mut attributes);
+                outcome =
+                    cm_result("rdma_create_qp", code).map(|()| attributes.cap.max_inline_data);
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            let inline_bytes = outcome? as usize;
+            Ok((cq, channel, inline_bytes))
+        }
+    }
+
+    #[inline]
+    fn qp(&self) -> *mut sys::ibv_qp {
+        // SAFETY: the id is live.
+        unsafe { (*self.id.raw()).qp }
+    }
+
+    /// # Safety
+    /// The chain is valid, and the memory that it names stays registered and is left to the device
+    /// until its completion is polled or this queue is dropped.
+    #[inline]
+    pub unsafe fn post_sends(&mut self, chain: *mut sys::ibv_send_wr) -> Result<()> {
+        let post = self.domain.operations().post_send.expect("every provider can send");
+        // SAFETY: the queue pair is live, and the caller vouches for the chain.
+        verbs_result("ibv_post_send", unsafe { post(self.qp(), chain, &mut ptr::null_mut()) })
+    }
+
+    /// # Safety
+    /// As for [`Queue::post_sends`].
+    #[inline]
+    pub unsafe fn post_receive(&mut self, wr_id: u64, mut buffer: sys::ibv_sge) -> Result<()> {
+        let post = self.domain.operations().post_recv.expect("every provider can receive");
+        let mut request =
+            sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &mut buffer, num_sge: 1 };
+        // SAFETY: the queue pair is live, and the caller vouches for the buffer.
+        verbs_result("ibv_post_recv", unsafe {
+            post(self.qp(), &mut request, &mut ptr::null_mut())
+        })
+    }
+
+    #[inline]
+    pub fn poll<'a>(
+        &mut self,
+        space: &'a mut [MaybeUninit<sys::ibv_wc>],
+    ) -> Result<&'a [sys::ibv_wc]> {
+        let poll = self.domain.operations().poll_cq.expect("every provider can poll");
+        // SAFETY: the completion queue is live, and `space` has room for as many entries as we ask for.
+        let count =
+            unsafe { poll(self.cq.0.as_ptr(), space.len() as _, space.as_mut_ptr().cast()) };
+        verbs_result("ibv_poll_cq", count.min(0))?;
+        // SAFETY: the provider filled the first `count`, and the caller zeroed `space` once, which
+        // covers the fields that a provider leaves alone.
+        Ok(unsafe { space[..count as usize].assume_init_ref() })
+    }
+
+    /// Asks for one event, at the next new completion.
+    pub fn arm(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.armed, true) {
+            return Ok(());
+        }
+        let notify = self.domain.operations().req_notify_cq.expect("every provider can notify");
+        // SAFETY: the completion queue is live.
+        verbs_result("ibv_req_notify_cq", unsafe { notify(self.cq.0.as_ptr(), 0) })
+    }
+
+    /// Takes the event if it has come, and says whether it had.
+    pub fn take_event(&mut self) -> bool {
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and the event that it returns is for our live queue.
+        unsafe {
+            let came = api().ibv_get_cq_event(self.channel.0.as_ptr(), &mut cq, &mut context) == 0;
+            if came {
+                api().ibv_ack_cq_events(cq, 1);
+                self.armed = false;
+            }
+            came
+        }
+    }
+
+    pub fn interest(&self) -> Interest {
+        // SAFETY: the channel is live.
+        Interest::readable(unsafe { self.channel.0.as_ref().fd })
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.id.disconnect();
+        // SAFETY: the queue pair is live, and the id forgets it. `rdma_destroy_qp` would hide a failure.
+        unsafe {
+            expect_released("ibv_destroy_qp", api().ibv_destroy_qp(self.qp()));
+            (*self.id.raw()).qp = ptr::null_mut();
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Descriptors of exposed memory, and the checks that an access must pass before it is posted.
+
+use super::{Malformed, Reader, join};
+use crate::error::{Error, Result};
+use std::fmt;
+use std::ops::BitOr;
+
+const FORMAT: u8 = 1;
+const MAPPED: u8 = 1;
+
+/// The rights that a peer has over a region. Combine them with `|`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Access(u8);
+
+impl Access {
+    /// The peer may read.
+    pub const READ: Access = Access(1);
+    /// The peer may write.
+    pub const WRITE: Access = Access(2);
+    /// The peer may fetch-add and compare-swap. On RDMA the NIC does these, and most NICs are
+    /// atomic only against themselves: not against the owner's CPU or another device.
+    pub const ATOMIC: Access = Access(4);
+    /// Like [`Access::ATOMIC`], but the owner's CPU does the peer's atomics. They are slower on
+    /// RDMA, and atomic against every transport and device and against the owner's own.
+    pub const HOST_ATOMIC: Access = Access(4 | 8);
+
+    /// Whether every right in `other` is among these.
+    pub const fn contains(self, other: Access) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(crate) fn modifies(self) -> bool {
+        self != Access::READ
+    }
+}
+
+impl BitOr for Access {
+    type Output = Access;
+
+    fn bitor(self, other: Access) -> Access {
+        Access(self.0 | other.0)
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let atomic = if self.contains(Access::HOST_ATOMIC) { "HOST_ATOMIC" } else { "ATOMIC" };
+        let all = [(Access::READ, "READ"), (Access::WRITE, "WRITE"), (Access::ATOMIC, atomic)];
+        let held: Vec<_> = all.iter().filter(|it| self.contains(it.0)).map(|it| it.1).collect();
+        f.write_str(&held.join(" | "))
+    }
+}
+
+/// A random number that tells one end of one connection from the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tag(pub u32);
+
+/// A region's number on its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Serial(pub u32);
+
+impl Serial {
+    /// No region has it.
+    pub const NONE: Serial = Serial(0);
+}
+
+/// How the transport reaches an exposed region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Grant {
+    pub addr: u64,
+    pub key: u32,
+    /// The memory itself was passed to the peer, on shm.
+    pub mapped: bool,
+}
+
+/// The descriptor of a region that the peer exposed. It is valid on that connection alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion {
+    pub(crate) owner: Tag,
+    pub(crate) serial: Serial,
+    pub(crate) access: Access,
+    pub(crate) grant: Grant,
+    pub(crate) len: u64,
+}
+
+impl RemoteRegion {
+    /// The length of an encoded descriptor.
+    pub const BYTES: usize = 32;
+
+    /// The descriptor in a form that can be sent.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        join(&[
+            &[FORMAT, self.access.0, u8::from(self.grant.mapped) * MAPPED, 0],
+            &self.grant.key.to_le_bytes(),
+            &self.owner.0.to_le_bytes(),
+            &self.serial.0.to_le_bytes(),
+            &self.grant.addr.to_le_bytes(),
+            &self.len.to_le_bytes(),
+        ])
+    }
+
+    /// Reads what [`RemoteRegion::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<RemoteRegion> {
+        Self::decode(bytes).map_err(|fault| Error::invalid(format!("bad descriptor: {}", fault.0)))
+    }
+
+    fn decode(bytes: &[u8]) -> Result<RemoteRegion, Malformed> {
+        if bytes.len() != Self::BYTES {
+            return Err(Malformed(format!("it has {} bytes, not {}", bytes.len(), Self::BYTES)));
+        }
+        let mut fields = Reader(bytes);
+        let [format, access, flags, _] = fields.array()?;
+        let (key, owner, serial) = (fields.u32()?, Tag(fields.u32()?), Serial(fields.u32()?));
+        let (addr, len) = (fields.u64()?, fields.u64()?);
+        if format != FORMAT {
+            return Err(Malformed(format!("it has format {format}, not {FORMAT}")));
+        }
+        if addr.checked_add(len).is_none() {
+            return Err(Malformed::new("it reaches past the end of the address space"));
+        }
+        let grant = Grant { addr, key, mapped: flags & MAPPED != 0 };
+        Ok(RemoteRegion { owner, serial, access: Access(access & 15), grant, len })
+    }
+
+    /// The region's length in bytes.
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The rights that this side has.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The place `offset` bytes into the region. The operation that uses it checks the bounds.
+    pub fn at(&self, offset: usize) -> RemoteAddr {
+        RemoteAddr { region: *self, offset: offset as u64 }
+    }
+
+    /// Checks an access of `bytes` at `offset` that needs `right`.
+    pub(crate) fn target(&self, offset: u64, bytes: usize, right: Access) -> Result<Target> {
+        if !self.access.contains(right) {
+            let held = self.access;
+            return Err(Error::bad_access(format!("the region allows {held:?}, not {right:?}")));
+        }
+        if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
+            return Err(Error::bad_access(format!(
+                "{bytes} bytes at offset {offset} are out of bounds of a region of {} bytes",
+                self.len
+            )));
+        }
+        let addr = self.grant.addr + offset;
+        if right == Access::ATOMIC && !addr.is_multiple_of(8) {
+            return Err(Error::bad_access(format!(
+                "an atomic at offset {offset} is misaligned: it needs an 8-byte boundary"
+            )));
+        }
+        Ok(Target {
+            region: self.serial,
+            grant: Grant { addr, ..self.grant },
+            by_host: right == Access::ATOMIC && self.access.contains(Access::HOST_ATOMIC),
+        })
+    }
+}
+
+/// A place in a peer's region, from [`RemoteRegion::at`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddr {
+    pub(crate) region: RemoteRegion,
+    pub(crate) offset: u64,
+}
+
+/// A place in a peer's region that has passed the checks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub region: Serial,
+    pub grant: Grant,
+    /// The owner's CPU must do this access.
+    pub by_host: bool,
+}
+
+impl Target {
+    pub fn advanced(mut self, bytes: usize) -> Target {
+        self.grant.addr += bytes as u64;
+        self
+    }
+}
+
+/// Ends a request with the descriptors of lent buffers, and their count.
+pub(crate) fn append_lent(message: &mut Vec<u8>, lent: &[RemoteRegion]) {
+    message.extend(lent.iter().flat_map(RemoteRegion::to_bytes));
+    message.extend((lent.len() as u16).to_le_bytes());
+}
+
+/// Undoes [`append_lent`]: the length of the request proper, and the descriptors.
+pub(crate) fn split_lent(message: &[u8]) -> Result<(usize, Vec<RemoteRegion>), Malformed> {
+    let cut_short = || Malformed::new("the descriptors of lent buffers are cut short");
+    let (rest, count) = message.split_last_chunk().ok_or_else(cut_short)?;
+    let lent_bytes = usize::from(u16::from_le_bytes(*count)) * RemoteRegion::BYTES;
+    let start = rest.len().checked_sub(lent_bytes).ok_or_else(cut_short)?;
+    let lent = rest[start..].chunks(RemoteRegion::BYTES).map(RemoteRegion::decode);
+    Ok((start, lent.collect::<Result<_, _>>()?))
+}

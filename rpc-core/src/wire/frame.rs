@@ -1,0 +1,348 @@
+//! The frame header: `kind u8, flags u8, slot u16, payload length u32, a u32, b u32, c u64`.
+
+use super::{Malformed, Reader, Serial, VERSION, join};
+use crate::time::nanos;
+use std::fmt;
+use std::time::Duration;
+
+pub(crate) const HEADER_BYTES: usize = 24;
+pub(crate) type Head = [u8; HEADER_BYTES];
+
+const MAGIC: u64 = u64::from_le_bytes(*b"coverb\r\n");
+
+const ONE_WAY: u8 = 1;
+const SYSTEM: u8 = 2;
+const LENDS: u8 = 4;
+const ANNOUNCED: u8 = 8;
+const OF_REPLY: u8 = 16;
+
+/// A call's number on its connection, chosen by the caller and free again with the last reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slot(pub u16);
+
+impl Slot {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// One of the two messages of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Request(Slot),
+    Reply(Slot),
+}
+
+/// What a request asks for. coverb's own calls have a separate space of ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Rpc {
+    /// A function that the application registered.
+    App(u32),
+    /// One of coverb's own.
+    System(u32),
+}
+
+impl fmt::Display for Rpc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Rpc::App(id) => write!(f, "RPC {id}"),
+            Rpc::System(id) => write!(f, "built-in RPC {id}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RequestKind {
+    pub rpc: Rpc,
+    /// The caller wants no reply, only its slot back.
+    pub one_way: bool,
+    /// The message ends in descriptors of lent buffers.
+    pub lends: bool,
+}
+
+/// Where the message of a request or reply is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Size {
+    /// In this frame's payload.
+    Whole,
+    /// Still to come, this many bytes. The payload is empty or an [`Offer`].
+    Announced(u32),
+}
+
+/// Where an announced message can be fetched by RDMA READ.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Offer {
+    pub addr: u64,
+    pub key: u32,
+}
+
+impl Offer {
+    pub const BYTES: usize = 12;
+
+    pub fn encode(self) -> [u8; Self::BYTES] {
+        join(&[&self.addr.to_le_bytes(), &self.key.to_le_bytes()])
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Offer, Malformed> {
+        let mut fields = Reader(bytes);
+        Ok(Offer { addr: fields.u64()?, key: fields.u32()? })
+    }
+}
+
+/// An update of one 8-byte word.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+impl Atomic {
+    pub fn encode(self) -> [u8; 20] {
+        let (operation, first, second) = match self {
+            Atomic::FetchAdd(addend) => (0u32, addend, 0),
+            Atomic::CompareSwap { expected, new } => (1, expected, new),
+        };
+        join(&[&operation.to_le_bytes(), &first.to_le_bytes(), &second.to_le_bytes()])
+    }
+
+    pub fn decode(bytes: Option<[u8; 20]>) -> Result<Atomic, Malformed> {
+        let mut fields = Reader(bytes.as_ref().map_or(&[], |bytes| &bytes[..]));
+        match (fields.u32()?, fields.u64()?, fields.u64()?) {
+            (0, addend, _) => Ok(Atomic::FetchAdd(addend)),
+            (1, expected, new) => Ok(Atomic::CompareSwap { expected, new }),
+            _ => Err(Malformed::new("an atomic is neither fetch-add nor compare-swap")),
+        }
+    }
+}
+
+macro_rules! codes {
+    ($(#[$doc:meta])* $name:ident, else $other:ident { $($(#[$note:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum $name { $($(#[$note])* $variant = $code,)* }
+
+        impl $name {
+            /// A code from a later version reads as the most general one.
+            #[inline]
+            fn from_code(code: u32) -> $name {
+                match code { $($code => $name::$variant,)* _ => $name::$other }
+            }
+        }
+    };
+}
+
+codes! {
+    /// How a call ended at the callee. Unless it is `Ok`, the payload is text.
+    Verdict, else Failed {
+        Ok = 0,
+        Status = 1,
+        Failed = 2,
+        Cancelled = 3,
+        Expired = 4,
+        ReplyTooLarge = 5,
+        // From here on, the handler did not run.
+        UnknownRpc = 16,
+        Overloaded = 17,
+        ShuttingDown = 18,
+        Dropped = 19,
+    }
+}
+
+codes! {
+    /// Why the sender ends the connection. The payload is text.
+    Farewell, else Closed {
+        Closed = 0,
+        Shutdown = 1,
+        Protocol = 2,
+        AccessRefused = 3,
+        Refused = 4,
+        Overloaded = 5,
+        /// A shutdown after answering every call that was started.
+        Drained = 6,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Frame {
+    Hello,
+    Challenge,
+    Proof,
+    Welcome,
+    Goodbye(Farewell),
+    Ping,
+    Request {
+        slot: Slot,
+        kind: RequestKind,
+        size: Size,
+        time_left: Option<Duration>,
+    },
+    Reply {
+        slot: Slot,
+        verdict: Verdict,
+        size: Size,
+        code: u32,
+    },
+    Cancel(Slot),
+    /// Asks for an announced message as `Data` frames.
+    Pull(Part),
+    Data(Part),
+    /// An offered message has been read.
+    Taken(Part),
+    Write {
+        region: Serial,
+        addr: u64,
+    },
+    Read {
+        region: Serial,
+        addr: u64,
+        bytes: u32,
+    },
+    /// The payload is an [`Atomic`].
+    Atomic {
+        region: Serial,
+        addr: u64,
+    },
+    Written {
+        frames: u32,
+    },
+    ReadData,
+    OldValue(u64),
+    Immediate(u32),
+    /// The hooks of this many immediates have finished.
+    ImmediatesDone(u32),
+    Revoke(Serial),
+    Revoked(Serial),
+}
+
+#[derive(Default)]
+struct Fields {
+    kind: u8,
+    flags: u8,
+    slot: u16,
+    a: u32,
+    b: u32,
+    c: u64,
+}
+
+impl Fields {
+    #[inline(always)]
+    fn sized(self, size: Size) -> Fields {
+        match size {
+            Size::Whole => self,
+            Size::Announced(b) => Fields { flags: self.flags | ANNOUNCED, b, ..self },
+        }
+    }
+
+    fn about(self, part: Part) -> Fields {
+        match part {
+            Part::Request(Slot(slot)) => Fields { slot, ..self },
+            Part::Reply(Slot(slot)) => Fields { slot, flags: OF_REPLY, ..self },
+        }
+    }
+}
+
+impl Frame {
+    #[inline(always)]
+    pub fn encode(self, payload_bytes: usize) -> Head {
+        let of = |kind| Fields { kind, ..Fields::default() };
+        let at = |kind, region: Serial, c| Fields { a: region.0, c, ..of(kind) };
+        let Fields { kind, flags, slot, a, b, c } = match self {
+            Frame::Hello => Fields { a: VERSION, c: MAGIC, ..of(1) },
+            Frame::Challenge => of(2),
+            Frame::Proof => of(3),
+            Frame::Welcome => of(4),
+            Frame::Goodbye(why) => Fields { a: why as u32, ..of(5) },
+            Frame::Ping => of(6),
+            Frame::Request { slot: Slot(slot), kind, size, time_left } => {
+                let (a, space) = match kind.rpc {
+                    Rpc::App(id) => (id, 0),
+                    Rpc::System(id) => (id, SYSTEM),
+                };
+                let flags =
+                    space | (u8::from(kind.one_way) * ONE_WAY) | (u8::from(kind.lends) * LENDS);
+                let c = time_left.map_or(0, |left| nanos(left).max(1));
+                Fields { flags, slot, a, c, ..of(7) }.sized(size)
+            }
+            Frame::Reply { slot: Slot(slot), verdict, size, code } => {
+                Fields { slot, a: verdict as u32, c: code.into(), ..of(8) }.sized(size)
+            }
+            Frame::Cancel(Slot(slot)) => Fields { slot, ..of(9) },
+            Frame::Pull(part) => of(10).about(part),
+            Frame::Data(part) => of(11).about(part),
+            Frame::Taken(part) => of(12).about(part),
+            Frame::Write { region, addr } => at(13, region, addr),
+            Frame::Read { region, addr, bytes } => Fields { b: bytes, ..at(14, region, addr) },
+            Frame::Atomic { region, addr } => at(15, region, addr),
+            Frame::Written { frames } => Fields { a: frames, ..of(16) },
+            Frame::ReadData => of(17),
+            Frame::OldValue(c) => Fields { c, ..of(18) },
+            Frame::Immediate(a) => Fields { a, ..of(19) },
+            Frame::ImmediatesDone(a) => Fields { a, ..of(20) },
+            Frame::Revoke(region) => at(21, region, 0),
+            Frame::Revoked(region) => at(22, region, 0),
+        };
+        join(&[
+            &[kind, flags],
+            &slot.to_le_bytes(),
+            &(payload_bytes as u32).to_le_bytes(),
+            &a.to_le_bytes(),
+            &b.to_le_bytes(),
+            &c.to_le_bytes(),
+        ])
+    }
+
+    /// The frame and the length of its payload.
+    #[inline(always)]
+    pub fn decode(head: &Head) -> Result<(Frame, usize), Malformed> {
+        let mut fields = Reader(head);
+        let [kind, flags] = fields.array()?;
+        let (slot, payload_bytes) = (Slot(fields.u16()?), fields.u32()?);
+        let (a, b, c) = (fields.u32()?, fields.u32()?, fields.u64()?);
+        let size = if flags & ANNOUNCED == 0 { Size::Whole } else { Size::Announced(b) };
+        let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
+        let region = Serial(a);
+        let frame = match kind {
+            1 if c != MAGIC => return Err(Malformed::new("the peer does not speak coverb")),
+            1 if a != VERSION => return Err(Malformed::version(a)),
+            1 => Frame::Hello,
+            2 => Frame::Challenge,
+            3 => Frame::Proof,
+            4 => Frame::Welcome,
+            5 => Frame::Goodbye(Farewell::from_code(a)),
+            6 => Frame::Ping,
+            7 => {
+                let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
+                let kind =
+                    RequestKind { rpc, one_way: flags & ONE_WAY != 0, lends: flags & LENDS != 0 };
+                let time_left = (c != 0).then(|| Duration::from_nanos(c));
+                Frame::Request { slot, kind, size, time_left }
+            }
+            8 => Frame::Reply { slot, verdict: Verdict::from_code(a), size, code: c as u32 },
+            9 => Frame::Cancel(slot),
+            10 => Frame::Pull(part),
+            11 => Frame::Data(part),
+            12 => Frame::Taken(part),
+            13 => Frame::Write { region, addr: c },
+            14 => Frame::Read { region, addr: c, bytes: b },
+            15 => Frame::Atomic { region, addr: c },
+            16 => Frame::Written { frames: a },
+            17 => Frame::ReadData,
+            18 => Frame::OldValue(c),
+            19 => Frame::Immediate(a),
+            20 => Frame::ImmediatesDone(a),
+            21 => Frame::Revoke(region),
+            22 => Frame::Revoked(region),
+            _ => return Err(unknown(kind, flags)),
+        };
+        if flags >= OF_REPLY << 1 {
+            return Err(unknown(kind, flags));
+        }
+        Ok((frame, payload_bytes as usize))
+    }
+}
+
+#[cold]
+fn unknown(kind: u8, flags: u8) -> Malformed {
+    Malformed(format!("not a coverb frame (kind {kind}, flags {flags:#04x})"))
+}

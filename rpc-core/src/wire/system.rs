@@ -1,0 +1,86 @@
+//! coverb's own calls and their payloads.
+
+use super::{Malformed, Reader, Rpc};
+use crate::error::{Error, Result};
+use std::fmt;
+
+/// The reply is the region's descriptor, or empty if there is none.
+pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
+
+const MAX_NAME_BYTES: usize = 255;
+
+/// What a published region is known by: a number, or a string of up to 255 bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RegionName(Name);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Name {
+    Number(u64),
+    Text(String),
+}
+
+impl RegionName {
+    pub(crate) fn check(&self) -> Result<()> {
+        match &self.0 {
+            Name::Text(text) => crate::settings::check_range(
+                "a region name's length",
+                text.len(),
+                0..=MAX_NAME_BYTES,
+            ),
+            Name::Number(_) => Ok::<(), Error>(()),
+        }
+    }
+}
+
+impl From<u64> for RegionName {
+    fn from(number: u64) -> RegionName {
+        RegionName(Name::Number(number))
+    }
+}
+
+impl From<&str> for RegionName {
+    fn from(text: &str) -> RegionName {
+        text.to_owned().into()
+    }
+}
+
+impl From<String> for RegionName {
+    fn from(text: String) -> RegionName {
+        RegionName(Name::Text(text))
+    }
+}
+
+impl fmt::Display for RegionName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Name::Number(number) => write!(f, "{number}"),
+            Name::Text(text) => write!(f, "{text:?}"),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct OpenRegion {
+    pub name: RegionName,
+    pub wait: bool,
+}
+
+impl OpenRegion {
+    pub fn encode(&self) -> Vec<u8> {
+        match &self.name.0 {
+            Name::Number(number) => [&[self.wait.into(), 0][..], &number.to_le_bytes()].concat(),
+            Name::Text(text) => [&[self.wait.into(), 1], text.as_bytes()].concat(),
+        }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<OpenRegion, Malformed> {
+        let mut fields = Reader(bytes);
+        let [wait, form] = fields.array()?;
+        let name = match (form, str::from_utf8(fields.0)) {
+            (0, _) => fields.u64()?.into(),
+            (1, Ok(text)) if text.len() <= MAX_NAME_BYTES => text.into(),
+            _ => return Err(Malformed::new("a region's name is neither a number nor short text")),
+        };
+        Ok(OpenRegion { name, wait: wait != 0 })
+    }
+}

@@ -1,0 +1,109 @@
+//! The thread that accepts connections and conducts the shutdown.
+//!
+//! Accepting an RDMA connection takes milliseconds in the kernel, which a receiver thread must
+//! not lose.
+
+use crate::builder::Plan;
+use crate::receiver::Receiver;
+use crate::server::ServerHandle;
+use coverb_core::reactor::{Handle, Reactor, Watch, sleep_until};
+use coverb_core::transport::Listener;
+use coverb_core::{CloseReason, ErrorKind, PollMode, Result, Time, within, yield_now};
+use futures_lite::future::or;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+/// After running out of descriptors or memory, accepting again at once would only spin.
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+const DRAIN_CHECK: Duration = Duration::from_millis(1);
+/// What closing connections and disconnect hooks get even when the drain has used all its time.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
+
+pub(crate) struct Acceptor {
+    plan: Arc<Plan>,
+    server: ServerHandle,
+    receivers: Vec<Receiver>,
+}
+
+impl Acceptor {
+    pub fn start(
+        plan: Arc<Plan>,
+        server: ServerHandle,
+        receivers: Vec<Receiver>,
+        listeners: Vec<Box<dyn Listener>>,
+    ) -> Result<JoinHandle<()>> {
+        let reactor = Handle::new()?;
+        let run = move || {
+            let acceptor = Rc::new(Acceptor { plan, server: server.clone(), receivers });
+            Reactor::run(reactor, PollMode::Sleep, |reactor| {
+                for listener in listeners {
+                    let (acceptor, watch) = (acceptor.clone(), Watch::new(reactor));
+                    reactor.spawn(async move {
+                        or(
+                            acceptor.server.0.asked_to_stop.raised(),
+                            acceptor.accept(listener, watch),
+                        )
+                        .await;
+                    });
+                }
+                let (acceptor, own) = (acceptor.clone(), reactor.handle().clone());
+                reactor.spawn(async move {
+                    acceptor.shut_down_when_asked().await;
+                    own.stop();
+                });
+            });
+            acceptor.receivers.iter().for_each(Receiver::stop);
+            drop(acceptor);
+            server.0.stopped.raise();
+        };
+        Ok(std::thread::Builder::new().name("coverb-accept".into()).spawn(run)?)
+    }
+
+    async fn accept(&self, mut listener: Box<dyn Listener>, mut watch: Watch) {
+        let (roll, options) = (&self.server.0.roll, &self.plan.options);
+        loop {
+            roll.until(|state| state.handshakes < options.max_handshakes).await;
+            let outcome = match listener.accept() {
+                Ok(Some(link)) => {
+                    let idlest = self
+                        .receivers
+                        .iter()
+                        .min_by_key(|receiver| Arc::strong_count(&receiver.load));
+                    let receiver = idlest.expect("a server has a receiver thread");
+                    drop(receiver.links.try_send((
+                        link,
+                        roll.seat(options.max_connections, receiver.load.clone()),
+                    )));
+                    yield_now().await
+                }
+                Ok(None) => watch.ready(listener.interest()).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = outcome {
+                tracing::warn!(address = %listener.address(), "a connection was not accepted: {error}");
+                let pause =
+                    if error.kind() == ErrorKind::Refused { Duration::ZERO } else { ACCEPT_RETRY };
+                let _ = sleep_until(Time::now().after(pause), false).await.and(yield_now().await);
+            }
+        }
+    }
+
+    async fn shut_down_when_asked(&self) {
+        let shared = &self.server.0;
+        shared.asked_to_stop.raised().await;
+        shared.roll.close();
+        let deadline = Time::now().after(self.plan.options.drain_timeout);
+        let mut busy = shared.roll.connections();
+        while !busy.is_empty() {
+            let overdue = Time::now() >= deadline;
+            for conn in busy.extract_if(.., |conn| conn.drain() || overdue) {
+                conn.close_as(CloseReason::Shutdown);
+            }
+            let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;
+        }
+        let deadline = deadline.max(Time::now().after(CLOSING_TIME));
+        let _ = within(deadline, shared.roll.until(|state| state.connections.is_empty())).await;
+    }
+}

@@ -1,0 +1,159 @@
+//! A server's settings, and starting it.
+
+use crate::acceptor::Acceptor;
+use crate::receiver::{Receiver, StateMaker, check_cores};
+use crate::server::{Server, ServerHandle};
+use coverb_core::dispatch::Service;
+use coverb_core::settings::{Settings, check_range};
+use coverb_core::{Address, Budget, Connection, Error, ErrorKind, Pool, Result, transport};
+use std::any::Any;
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The settings that only a server has.
+pub(crate) struct Options {
+    threads: Option<usize>,
+    pub cores: Option<Vec<usize>>,
+    pub max_connections: usize,
+    pub max_handshakes: usize,
+    pub drain_timeout: Duration,
+    pub state_makers: Vec<StateMaker>,
+}
+
+/// What the threads of a running server share, and nothing changes.
+pub(crate) struct Plan {
+    pub options: Options,
+    pub settings: Arc<Settings>,
+    pub service: Arc<Service>,
+    pub budget: Budget,
+    pub threads: usize,
+}
+
+/// Builds a [`Server`].
+#[must_use]
+pub struct ServerBuilder {
+    settings: Settings,
+    #[doc(hidden)]
+    pub service: Service,
+    options: Options,
+    handle: ServerHandle,
+}
+
+impl ServerBuilder {
+    pub(crate) fn new() -> ServerBuilder {
+        let options = Options {
+            threads: None,
+            cores: None,
+            max_connections: 16_384,
+            max_handshakes: 256,
+            drain_timeout: Duration::from_secs(5),
+            state_makers: Vec::new(),
+        };
+        let settings = Settings::new(Pool::default());
+        ServerBuilder {
+            settings,
+            service: Service::default(),
+            options,
+            handle: ServerHandle::new(),
+        }
+    }
+
+    coverb_core::service_setters!();
+
+    /// Runs `hook` as a coroutine for each client that has passed the handshake, before any of its
+    /// calls. An error refuses the client, which is shown the message. Until the hook returns, the
+    /// client answers nothing, so the hook cannot wait for it.
+    pub fn on_connect(
+        mut self,
+        hook: impl Fn(&Connection) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.service.on_connect = Some(Arc::new(hook));
+        self
+    }
+
+    /// Has each receiver thread build a value for [`Call::thread_state`](coverb_core::Call) before
+    /// it serves. `make` gets the thread's number and runs as a coroutine, so it can connect to
+    /// other servers; calls on those connections cross no thread. The value need not be `Send`.
+    pub fn thread_state<T: Any>(
+        mut self,
+        make: impl Fn(usize) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.options
+            .state_makers
+            .push(Box::new(move |thread| make(thread).map(|it| Rc::new(it) as Rc<dyn Any>)));
+        self
+    }
+
+    coverb_core::setters! { options:
+        /// The number of receiver threads. A new connection goes to the one that has the fewest.
+        /// Default: one for each core of `pin_to`, or else one. At most 1,024.
+        recv_threads(count: usize) => threads = Some(count);
+        /// Pins the receiver threads to these cores, in turn. Default: unpinned.
+        pin_to(cores: impl IntoIterator<Item = usize>) => cores = Some(cores.into_iter().take(1025).collect());
+        /// The most connections. Past it, clients are turned away as overloaded. Default 16,384.
+        max_connections(count: usize) => max_connections = count;
+        /// The most handshakes in progress. Past it, clients wait. Default 256.
+        max_handshakes(count: usize) => max_handshakes = count;
+        /// How long a shutdown lets calls finish before it cancels them. Default 5 s.
+        drain_timeout(timeout: Duration) => drain_timeout = timeout;
+    }
+
+    coverb_core::common_setters!();
+
+    /// A handle to the server that this will start, for its handlers to hold or to publish with.
+    pub fn handle(&self) -> ServerHandle {
+        self.handle.clone()
+    }
+
+    /// Starts the server on `address`: see [`Address`]. Port 0 picks a free port.
+    pub fn listen(self, address: impl fmt::Display) -> Result<Server> {
+        self.listen_all([address])
+    }
+
+    /// Starts the server on several addresses, of any transports, with the same handlers.
+    pub fn listen_all(
+        mut self,
+        addresses: impl IntoIterator<Item = impl fmt::Display>,
+    ) -> Result<Server> {
+        self.handle.0.directory.serve(&mut self.service);
+        let (handle, plan) = (self.handle.clone(), Arc::new(self.plan()?));
+        let mut listeners = Vec::new();
+        for address in addresses {
+            listeners.extend(transport::listen(
+                &address.to_string().parse::<Address>()?,
+                &plan.settings,
+            )?);
+        }
+        if listeners.is_empty() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a server needs an address to listen on",
+            ));
+        }
+        let addresses = listeners.iter().map(|listener| listener.address()).collect();
+        let receivers =
+            (0..plan.threads).map(|index| Receiver::start(index, &plan)).collect::<Result<_>>()?;
+        let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;
+        Ok(Server { handle, addresses, thread: Some(thread) })
+    }
+
+    fn plan(self) -> Result<Plan> {
+        let ServerBuilder { settings, service, options, .. } = self;
+        settings.check().and(service.check())?;
+        options.cores.as_deref().map_or(Ok(()), check_cores)?;
+        let threads = options.threads.or(options.cores.as_ref().map(Vec::len)).unwrap_or(1);
+        check_range("recv_threads", threads, 1..=1024)?;
+        check_range("max_connections", options.max_connections, 1..=1 << 24)?;
+        check_range("max_handshakes", options.max_handshakes, 1..=1 << 24)?;
+        let budget = Budget::new(settings.message_budget_bytes);
+        Ok(Plan { options, settings: settings.into(), service: service.into(), budget, threads })
+    }
+}
+
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,14 @@
+//! The server of coverb. Nothing here is supported except through the `coverb` crate.
+//!
+//! One thread accepts and, at the end, conducts the shutdown. Each connection then lives on one of
+//! the receiver threads.
+
+mod acceptor;
+mod admission;
+mod builder;
+mod receiver;
+mod server;
+
+pub use builder::ServerBuilder;
+pub use receiver::pin_this_thread;
+pub use server::{Server, ServerHandle};

@@ -1,0 +1,152 @@
+//! A running server, and the handle that steers it.
+
+use crate::ServerBuilder;
+use crate::admission::Roll;
+use coverb_core::dispatch::Directory;
+use coverb_core::reactor::{Reactor, interruptible};
+use coverb_core::{Access, Address, Connection, Memory, Op, RegionName, Result};
+use event_listener::Event;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+/// Something that happens once, and that any number of tasks can wait for.
+#[derive(Default)]
+pub(crate) struct Latch {
+    raised: AtomicBool,
+    changed: Event,
+}
+
+impl Latch {
+    pub fn raise(&self) {
+        self.raised.store(true, Ordering::SeqCst);
+        self.changed.notify(usize::MAX);
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::SeqCst)
+    }
+
+    pub async fn raised(&self) {
+        let changed = self.changed.listen();
+        if !self.is_raised() {
+            changed.await;
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Shared {
+    pub directory: Arc<Directory>,
+    pub roll: Arc<Roll>,
+    pub asked_to_stop: Latch,
+    pub stopped: Latch,
+}
+
+/// Steers a server from anywhere, its own handlers included. It does not keep the server running.
+#[derive(Clone)]
+pub struct ServerHandle(pub(crate) Arc<Shared>);
+
+impl ServerHandle {
+    pub(crate) fn new() -> ServerHandle {
+        ServerHandle(Arc::default())
+    }
+
+    /// Asks the server to stop, and returns at once. Asking again does nothing.
+    ///
+    /// The server stops accepting and turns new calls away. Calls in flight get until the drain
+    /// timeout, and are then cancelled. Then the connections close, the disconnect hooks run, and
+    /// the threads end.
+    pub fn shutdown(&self) {
+        self.0.asked_to_stop.raise();
+    }
+
+    /// Ends when the server has stopped. It does not ask for that.
+    pub fn stopped(&self) -> Op<()> {
+        let shared = self.0.clone();
+        Op::from_future(async move { interruptible(shared.stopped.raised()).await })
+    }
+
+    /// Lets every client open `memory` as `name`, a number or a string, with the rights in
+    /// `access`. This works before and after the server starts. It fails if the name is taken.
+    pub fn publish(
+        &self,
+        name: impl Into<RegionName>,
+        memory: Memory,
+        access: Access,
+    ) -> Result<()> {
+        self.0.directory.publish(name.into(), memory, access)
+    }
+
+    /// Withdraws a published region. The operation ends when no client has access any more, and
+    /// withdrawing goes on if it is dropped.
+    pub fn withdraw(&self, name: impl Into<RegionName>) -> Op<Memory> {
+        self.0.directory.withdraw(name.into())
+    }
+
+    /// The connections that are open, oldest first.
+    pub fn connections(&self) -> Vec<Connection> {
+        let mut all = self.0.roll.connections();
+        all.retain(|conn| conn.close_reason().is_none());
+        all
+    }
+}
+
+impl fmt::Debug for ServerHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerHandle").finish_non_exhaustive()
+    }
+}
+
+/// A running server. Dropping it shuts it down and, except on a receiver thread, waits for that.
+#[must_use = "dropping a server shuts it down"]
+pub struct Server {
+    pub(crate) handle: ServerHandle,
+    pub(crate) addresses: Vec<Address>,
+    pub(crate) thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    /// A builder with the default settings and no handlers.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder::new()
+    }
+
+    /// The first of [`Server::local_addrs`].
+    pub fn local_addr(&self) -> &Address {
+        &self.addresses[0]
+    }
+
+    /// Where the server listens, with the ports that it got. A bare `host:port` shows once for each
+    /// transport that it got.
+    pub fn local_addrs(&self) -> &[Address] {
+        &self.addresses
+    }
+
+    /// The way to shut the server down, publish regions and list connections.
+    pub fn handle(&self) -> &ServerHandle {
+        &self.handle
+    }
+
+    /// Serves until something calls [`ServerHandle::shutdown`], and returns when the server has
+    /// stopped.
+    pub fn wait(self) -> Result<()> {
+        self.handle.stopped().wait()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.handle.shutdown();
+        if let Some(thread) = self.thread.take().filter(|_| Reactor::current().is_none()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Server({})", self.local_addr())
+    }
+}

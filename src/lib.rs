@@ -1,0 +1,13 @@
+//! RPC and one-sided operations over RDMA, shared memory and TCP.
+
+pub use coverb_client::*;
+pub use coverb_core::reactor::{spawn_local, wait};
+pub use coverb_core::transport::SetupStep;
+pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
+pub use coverb_core::{
+    Access, Address, Buffer, Call, CloseReason, Connection, ConnectionStats, Destination, Error,
+    ErrorKind, Executor, Lent, Memory, Message, Op, Payload, PollMode, Pool, PoolStats, Region,
+    RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status,
+    Transport, sleep, yield_now,
+};
+pub use coverb_server::{Server, ServerBuilder, ServerHandle, pin_this_thread};

@@ -1,0 +1,56 @@
+//! The behaviour suite. Each test runs on every transport, as `TRANSPORT::module::name`.
+//!
+//! RDMA tests show as ignored unless there is a device. `scripts/test` supplies one.
+//!
+//! | variable | meaning |
+//! |---|---|
+//! | `COVERB_TEST_RDMA` | the local address of the RDMA device to use |
+//! | `COVERB_TEST_TINY` | if set, queues and message buffers are as small as they can be |
+//! | `COVERB_MODEL_PROFILE` | the device is the in-process model, so no test may start a process |
+
+#[macro_use]
+mod support;
+
+mod admission;
+mod bad_bytes;
+mod bulk;
+mod calls;
+mod channel;
+mod completion_set;
+mod errors;
+mod examples;
+mod executors;
+mod faults;
+mod hooks;
+mod large;
+mod locked_memory;
+mod named;
+mod one_sided;
+mod overload;
+mod shutdown;
+mod streams;
+mod typed;
+
+fn main() -> std::process::ExitCode {
+    support::run([
+        admission::tests(),
+        bad_bytes::tests(),
+        bulk::tests(),
+        calls::tests(),
+        channel::tests(),
+        completion_set::tests(),
+        errors::tests(),
+        examples::tests(),
+        executors::tests(),
+        faults::tests(),
+        hooks::tests(),
+        large::tests(),
+        locked_memory::tests(),
+        named::tests(),
+        one_sided::tests(),
+        overload::tests(),
+        shutdown::tests(),
+        streams::tests(),
+        typed::tests(),
+    ])
+}

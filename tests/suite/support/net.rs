@@ -1,0 +1,111 @@
+//! One transport, as a test sees it.
+
+use coverb::{Client, ClientBuilder, Connection, Server, ServerBuilder, Transport};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Net(pub Transport);
+
+/// With no retry on an empty receive queue, a fault in flow control fails instead of hiding.
+macro_rules! tuned {
+    ($builder:expr) => {{
+        let builder =
+            $builder.rnr_retry_count(0).timeout(super::PATIENCE).handshake_timeout(super::PATIENCE);
+        match Net::is_tiny() {
+            true => builder
+                .send_queue_depth(2)
+                .receive_queue_depth(1)
+                .read_depth(1)
+                .message_buffer_size(1024),
+            false => builder,
+        }
+    }};
+}
+
+impl Net {
+    pub const ALL: [Net; 3] = [Net(Transport::Shm), Net(Transport::Tcp), Net(Transport::Rdma)];
+    /// Every server from [`Net::server`] replies to this id with the request.
+    pub const ECHO: u32 = 999;
+
+    pub fn rdma_ip() -> Option<IpAddr> {
+        static IP: LazyLock<Option<IpAddr>> =
+            LazyLock::new(|| match std::env::var("COVERB_TEST_RDMA") {
+                Ok(ip) => Some(ip.parse().expect("COVERB_TEST_RDMA is an IP address")),
+                Err(_) => {
+                    let ports = coverb::devices().ok()?.into_iter().flat_map(|device| device.ports);
+                    ports
+                        .filter(|port| port.active)
+                        .flat_map(|port| port.addresses)
+                        .find(IpAddr::is_ipv4)
+                }
+            });
+        *IP
+    }
+
+    pub fn is_tiny() -> bool {
+        std::env::var_os("COVERB_TEST_TINY").is_some()
+    }
+
+    pub fn is_guest() -> bool {
+        std::env::var_os("RDMA_GUEST").is_some()
+    }
+
+    /// A count for a test, smaller where the CPUs are emulated.
+    pub fn scale(native: usize, emulated: usize) -> usize {
+        if Net::is_guest() { emulated } else { native }
+    }
+
+    /// An address to listen on that nothing else uses.
+    pub fn address(self) -> String {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        match self.0 {
+            Transport::Shm => format!(
+                "shm://test-{}-{}",
+                std::process::id(),
+                NEXT.fetch_add(1, Ordering::Relaxed)
+            ),
+            Transport::Tcp => "tcp://127.0.0.1:0".into(),
+            _ => {
+                format!("rdma://{}", SocketAddr::new(Net::rdma_ip().expect("there is a device"), 0))
+            }
+        }
+    }
+
+    /// An address on which nothing listens yet, and which a server can take later.
+    pub fn vacant_address(self) -> String {
+        self.serve(self.server()).local_addr().to_string()
+    }
+
+    pub fn server(self) -> ServerBuilder {
+        tuned!(Server::builder()).register_rpc_func(Net::ECHO, |call| call.reply(call.request()))
+    }
+
+    pub fn client(self) -> ClientBuilder {
+        tuned!(Client::builder())
+    }
+
+    #[track_caller]
+    pub fn serve(self, server: ServerBuilder) -> Server {
+        server.listen(self.address()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn connect(self, server: &Server) -> Connection {
+        self.client().connect(server.local_addr()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn pair(self, server: ServerBuilder) -> (Server, Connection) {
+        let server = self.serve(server);
+        let conn = self.connect(&server);
+        (server, conn)
+    }
+
+    /// Asserts that the connection still works.
+    #[track_caller]
+    pub fn echoes(conn: &Connection) {
+        assert_eq!(conn.call(Net::ECHO, b"still there").wait().unwrap(), b"still there");
+    }
+}

@@ -1,0 +1,113 @@
+//! Runs each test on each transport that it applies to, within a time limit.
+
+use super::{Net, process};
+use coverb::Transport;
+use libtest_mimic::{Arguments, Trial};
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
+
+const TIME_LIMIT: Duration = Duration::from_secs(240);
+
+/// What a test needs. One that names transports exists only on those; one that lacks anything else
+/// shows as ignored.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Rdma,
+    Shm,
+    Tcp,
+    /// It starts processes, which cannot reach the in-process device model.
+    Processes,
+    /// It runs in the guest of `scripts/rdma-guest -w`, and may use the wire there.
+    Guest,
+    /// It disturbs other tests, so it runs only when `COVERB_TEST_ALONE` says that none is running.
+    Alone,
+    /// It acts as another user, so it needs root.
+    Root,
+    /// The RDMA device has type 2 memory windows.
+    Windows,
+    /// The RDMA device is the model.
+    Model,
+}
+
+pub struct Test {
+    pub module: &'static str,
+    pub name: &'static str,
+    pub needs: &'static [Need],
+    pub body: fn(Net),
+}
+
+impl Need {
+    fn transport(self) -> Option<Transport> {
+        match self {
+            Need::Rdma => Some(Transport::Rdma),
+            Need::Shm => Some(Transport::Shm),
+            Need::Tcp => Some(Transport::Tcp),
+            _ => None,
+        }
+    }
+
+    fn is_met(self, net: Net) -> bool {
+        let (rdma, model) =
+            (net.0 == Transport::Rdma, std::env::var_os("COVERB_MODEL_PROFILE").is_some());
+        match self {
+            Need::Rdma | Need::Shm | Need::Tcp => true,
+            Need::Processes => !(rdma && model),
+            Need::Guest => Net::is_guest() && std::env::var_os("RDMA_ADDR_A").is_some(),
+            Need::Alone => std::env::var_os("COVERB_TEST_ALONE").is_some(),
+            Need::Root => rustix::process::geteuid().is_root(),
+            Need::Windows => {
+                !rdma || coverb::devices().is_ok_and(|all| all.iter().all(|it| it.windows))
+            }
+            Need::Model => model,
+        }
+    }
+}
+
+fn trial(test: &Test, net: Net) -> Option<Trial> {
+    let named: Vec<_> = test.needs.iter().filter_map(|need| need.transport()).collect();
+    if !(named.is_empty() || named.contains(&net.0)) {
+        return None;
+    }
+    let runnable = (net.0 != Transport::Rdma || Net::rdma_ip().is_some())
+        && test.needs.iter().all(|it| it.is_met(net));
+    let alone = if test.needs.contains(&Need::Alone) { "alone::" } else { "" };
+    let (name, body) = (
+        format!("{}::{alone}{}::{}", net.0, test.module.trim_start_matches("suite::"), test.name),
+        test.body,
+    );
+    let thread = std::thread::Builder::new().name(name.clone());
+    let run = move || {
+        let (done, outcome) = mpsc::channel();
+        thread.spawn(move || {
+            body(net);
+            done.send(())
+        })?;
+        match outcome.recv_timeout(TIME_LIMIT) {
+            Ok(()) => Ok(()),
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                Err(format!("still running after {TIME_LIMIT:?}").into())
+            }
+            Err(mpsc::RecvTimeoutError::Disconnected) => Err("it panicked; see above".into()),
+        }
+    };
+    Some(Trial::test(name, run).with_ignored_flag(!runnable))
+}
+
+pub fn run(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    // Panics that tests provoke on purpose say so, and would only bury the real ones.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panic.payload_as_str().is_some_and(|text| text.starts_with("on purpose")) {
+            report(panic);
+        }
+    }));
+    process::raise_descriptor_limit();
+    if let Some(code) = process::play_role() {
+        return code;
+    }
+    let tests: Vec<_> = modules.into_iter().flatten().collect();
+    let trials =
+        Net::ALL.iter().flat_map(|&net| tests.iter().filter_map(move |test| trial(test, net)));
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}
