@@ -112,6 +112,10 @@ impl Gate {
         let _ = self.receiver.recv_blocking();
     }
 
+    pub async fn opened(&self) {
+        let _ = self.receiver.recv().await;
+    }
+
     pub fn open(&self) {
         self.sender.close();
     }
