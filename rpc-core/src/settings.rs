@@ -148,8 +148,8 @@ macro_rules! common_setters {
             /// The largest request or reply. A connection uses the smaller of its two ends'
             /// values. Default 64 MiB; 1 KiB to 2 GiB.
             max_message_size(bytes: usize) => max_message_bytes = bytes;
-            /// The bytes of large messages that may be arriving or in handlers' hands at once.
-            /// Past it, senders wait. One message is always let in. Default 1 GiB.
+            /// The bytes of large requests that may be arriving or in handlers' hands at once.
+            /// Replies get as much again. Past it, senders wait. One message is always let in. Default 1 GiB.
             message_budget(bytes: usize) => message_budget_bytes = bytes;
             /// The calls that one peer may have in flight here. Past it, the peer waits.
             /// Default 1,024; at most 65,535.

@@ -217,11 +217,8 @@ fn missing_rdma_core_is_named(net: Net) {
 fn failure_after(net: Net, script: &str, user: u32) -> String {
     let mut command = std::process::Command::new("unshare");
     let become_user = format!("exec setpriv --reuid {user} \"$0\"");
-    command
-        .args(["--mount", "sh", "-ec", &format!("{script}; {become_user}")])
-        .arg(std::env::current_exe().unwrap());
-    let role = Process::command(net, failing_client, &net.address());
-    Process::spawn(command.envs(role.get_envs().map(|(name, value)| (name, value.unwrap())))).line()
+    command.args(["--mount", "sh", "-ec", &format!("{script}; {become_user}")]);
+    Process::spawn(Process::under(&mut command, net, failing_client, &net.address())).line()
 }
 
 fn missing_permission_is_named(net: Net) {

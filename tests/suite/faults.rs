@@ -208,7 +208,7 @@ fn holdings(net: Net, process: &Process) -> [usize; 4] {
     ]
 }
 
-fn resident_bytes(process: &Process) -> usize {
+pub fn resident_bytes(process: &Process) -> usize {
     let pages = std::fs::read_to_string(format!("/proc/{}/statm", process.id())).unwrap();
     pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
 }

@@ -6,6 +6,9 @@
 //! |---|---|
 //! | `COVERB_TEST_RDMA` | the local address of the RDMA device to use |
 //! | `COVERB_TEST_TINY` | if set, queues and message buffers are as small as they can be |
+//! | `COVERB_TEST_ALONE` | if set, the tests named `alone::` run; pass `--test-threads 1` |
+//! | `COVERB_TEST_SOAK` | the seconds for which the soak test runs |
+//! | `COVERB_TEST_WAKE_UPS` | the calls in the test of lost wake-ups, which has fewer in the guest |
 //! | `COVERB_MODEL_PROFILE` | the device is the in-process model, so no test may start a process |
 
 #[macro_use]
@@ -17,6 +20,7 @@ mod bulk;
 mod calls;
 mod channel;
 mod completion_set;
+mod counts;
 mod errors;
 mod examples;
 mod executors;
@@ -28,6 +32,7 @@ mod named;
 mod one_sided;
 mod overload;
 mod shutdown;
+mod soak;
 mod streams;
 mod typed;
 
@@ -39,6 +44,7 @@ fn main() -> std::process::ExitCode {
         calls::tests(),
         channel::tests(),
         completion_set::tests(),
+        counts::tests(),
         errors::tests(),
         examples::tests(),
         executors::tests(),
@@ -50,6 +56,7 @@ fn main() -> std::process::ExitCode {
         one_sided::tests(),
         overload::tests(),
         shutdown::tests(),
+        soak::tests(),
         streams::tests(),
         typed::tests(),
     ])

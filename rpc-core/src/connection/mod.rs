@@ -5,6 +5,8 @@ mod drive;
 mod duty;
 mod engine;
 mod home;
+#[cfg(test)]
+mod interleavings;
 mod one_sided;
 mod op;
 mod region;

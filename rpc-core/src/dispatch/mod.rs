@@ -8,6 +8,8 @@ mod executor;
 mod service;
 mod worker;
 
+#[cfg(fuzzing)]
+pub use crate::session::sim::fuzz;
 pub use attendant::{Seat, accept};
 pub use call::{Call, Responder};
 pub use dial::Dialer;

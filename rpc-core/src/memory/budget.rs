@@ -6,28 +6,44 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
-/// An allowance that many connections draw on.
+/// The memory that large messages may take at one server or client.
+///
+/// Replies have an allowance apart. Requests hold theirs until their handlers finish, and a
+/// handler may be waiting for a reply.
 #[derive(Clone)]
 pub struct Budget {
-    limit_bytes: usize,
-    held_bytes: Arc<AtomicUsize>,
-}
-
-/// Part of a budget, given back when dropped.
-pub(crate) struct Hold {
-    budget: Budget,
-    bytes: usize,
+    pub(crate) requests: Allowance,
+    pub(crate) replies: Allowance,
 }
 
 impl Budget {
-    /// An unused allowance.
+    /// An unused budget of `limit_bytes` for requests, and as much for replies.
     pub fn new(limit_bytes: usize) -> Budget {
-        Budget { limit_bytes, held_bytes: Arc::default() }
+        Budget { requests: Allowance::new(limit_bytes), replies: Allowance::new(limit_bytes) }
     }
 
     /// What is drawn at present.
     pub fn held_bytes(&self) -> usize {
-        self.held_bytes.load(Relaxed)
+        self.requests.held_bytes.load(Relaxed) + self.replies.held_bytes.load(Relaxed)
+    }
+}
+
+/// An allowance that many connections draw on.
+#[derive(Clone)]
+pub(crate) struct Allowance {
+    limit_bytes: usize,
+    held_bytes: Arc<AtomicUsize>,
+}
+
+/// Part of an allowance, given back when dropped.
+pub(crate) struct Hold {
+    allowance: Allowance,
+    bytes: usize,
+}
+
+impl Allowance {
+    pub fn new(limit_bytes: usize) -> Allowance {
+        Allowance { limit_bytes, held_bytes: Arc::default() }
     }
 
     pub(crate) fn limit_bytes(&self) -> usize {
@@ -40,13 +56,13 @@ impl Budget {
             held.checked_add(bytes).filter(|&total| held == 0 || total <= self.limit_bytes)
         };
         self.held_bytes.fetch_update(Relaxed, Relaxed, draw).ok()?;
-        Some(Hold { budget: self.clone(), bytes })
+        Some(Hold { allowance: self.clone(), bytes })
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.budget.held_bytes.fetch_sub(self.bytes, Relaxed);
+        self.allowance.held_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -63,7 +79,7 @@ pub fn locked_memory_limit() -> Option<usize> {
 /// Leave to register a message for the time of its transfer. All of these together take at most
 /// a quarter of the locked-memory limit, so that they cannot make a connect fail.
 pub(crate) fn hold_locked_memory(bytes: usize) -> Option<Hold> {
-    static PASSING: LazyLock<Budget> =
-        LazyLock::new(|| Budget::new(locked_memory_limit().map_or(usize::MAX, |all| all / 4)));
+    static PASSING: LazyLock<Allowance> =
+        LazyLock::new(|| Allowance::new(locked_memory_limit().map_or(usize::MAX, |all| all / 4)));
     (bytes <= PASSING.limit_bytes).then(|| PASSING.try_hold(bytes)).flatten()
 }

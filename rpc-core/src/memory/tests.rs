@@ -1,1 +1,90 @@
+use super::*;
+use crate::ErrorKind;
 
+#[test]
+fn pool_buffers_never_overlap_and_never_pass_the_limit() {
+    let (pool, mut random) = (Pool::new(8 << 20), fastrand::Rng::with_seed(1));
+    let (mut held, mut refusals) = (Vec::<(u8, Buffer)>::new(), 0);
+    for round in 0..3000 {
+        let len = random.usize(..3 << 20) >> random.u32(..16);
+        match pool.try_alloc(len) {
+            Ok(mut buffer) => {
+                assert!(*buffer == vec![0; len]);
+                buffer.fill(round as u8);
+                held.push((round as u8, buffer));
+            }
+            Err(error) => refusals += usize::from(error.kind() == ErrorKind::OutOfMemory),
+        }
+        while held.len() > random.usize(..400) {
+            let (mark, buffer) = held.swap_remove(random.usize(..held.len()));
+            assert!(*buffer == vec![mark; buffer.len()]);
+        }
+        assert!(
+            pool.stats().used_bytes <= pool.stats().reserved_bytes
+                && pool.stats().reserved_bytes <= 8 << 20
+        );
+    }
+    held.clear();
+    assert!(refusals > 0 && pool.try_alloc(8 << 20).is_ok() && pool.try_alloc(usize::MAX).is_err());
+    pool.trim();
+    assert_eq!(pool.stats().reserved_bytes, 0);
+}
+
+#[test]
+fn a_split_buffer_returns_with_its_last_part() {
+    let pool = Pool::new(1 << 20);
+    let mut front = pool.try_alloc(8).unwrap();
+    front.copy_from_slice(b"abcdefgh");
+    assert!(front.split_off(9).is_err());
+    let back = front.split_off(3).unwrap().freeze();
+    assert_eq!((&*front, &*back.slice(1..3).unwrap()), (&b"abc"[..], &b"ef"[..]));
+    drop(front);
+    assert_eq!(pool.stats().used_bytes, 64);
+    drop(back);
+    assert_eq!(pool.stats().used_bytes, 0);
+}
+
+#[test]
+fn copies_within_memory_match_a_vector_and_check_their_bounds() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut model: Vec<u8> = (0..200).collect();
+    let memory = Memory::from(model.clone());
+    for _ in 0..5000 {
+        let (from, to, len) = (random.usize(..210), random.usize(..210), random.usize(..80));
+        let fits = from.max(to) + len <= 200;
+        assert_eq!(memory.copy_within(from, to, len).is_ok(), fits);
+        if fits {
+            model.copy_within(from..from + len, to);
+            model[from.min(199)] = random.u8(..);
+            memory.copy_in(from.min(199), &model[from.min(199)..][..1]).unwrap();
+        }
+        assert_eq!(memory.to_vec(), model);
+    }
+    assert!(
+        memory.copy_out(usize::MAX, &mut [0; 2]).is_err() && memory.slice(..=usize::MAX).is_err()
+    );
+}
+
+#[test]
+fn a_writable_file_mapping_writes_through() {
+    use std::os::unix::fs::FileExt;
+    let file = std::fs::File::from(
+        rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap(),
+    );
+    assert!(Memory::map_file(&file).unwrap().is_empty());
+    file.set_len(16).unwrap();
+    Memory::map_file_mut(&file).unwrap().copy_in(4, b"here").unwrap();
+    let mut read = [0; 4];
+    file.read_exact_at(&mut read, 4).unwrap();
+    assert_eq!(&read, b"here");
+}
+
+#[test]
+fn a_budget_lets_one_oversized_hold_in_alone() {
+    let budget = Allowance::new(10);
+    let large = budget.try_hold(11).unwrap();
+    assert!(budget.try_hold(1).is_none());
+    drop(large);
+    let _small = (budget.try_hold(6).unwrap(), budget.try_hold(4).unwrap());
+    assert!(budget.try_hold(1).is_none());
+}

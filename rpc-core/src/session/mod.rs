@@ -14,7 +14,7 @@ mod ops;
 mod output;
 mod regions;
 #[cfg(any(test, fuzzing))]
-pub mod sim;
+pub(crate) mod sim;
 mod transfer;
 
 pub(crate) use callee::{Arrival, Incoming, Ticket};

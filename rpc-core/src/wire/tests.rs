@@ -1,1 +1,187 @@
+//! Version 1, pinned to the byte. A change here breaks every released peer.
 
+use super::*;
+use proptest::prelude::*;
+use std::time::Duration;
+
+fn hex(text: &str) -> Vec<u8> {
+    let digits: Vec<_> = text.chars().filter_map(|c| c.to_digit(16)).collect();
+    digits.chunks(2).map(|pair| (pair[0] * 16 + pair[1]) as u8).collect()
+}
+
+const GREETING: Greeting = Greeting {
+    tag: Tag(0x0403_0201),
+    message_buffer_bytes: 8192,
+    max_message_bytes: 64 << 20,
+    silence_limit: Duration::from_secs(10),
+    call_slots: 1024,
+    keyed: true,
+};
+const GREETING_HEX: &str = "01020304 00200000 00000004 10270000 0004 0100 00000000";
+
+const REGION: RemoteRegion = RemoteRegion {
+    owner: Tag(0x0403_0201),
+    serial: Serial(9),
+    access: Access::HOST_ATOMIC,
+    grant: Grant { addr: 0x1000, key: 0xaabb, mapped: true },
+    len: 0x20,
+};
+const REGION_HEX: &str = "01 0c 01 00 bbaa0000 01020304 09000000 0010000000000000 2000000000000000";
+
+#[test]
+fn every_frame_has_its_bytes() {
+    let (slot, region, addr) = (Slot(0x0201), Serial(9), 0x1122);
+    let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false, lends: false };
+    let flagged = RequestKind { rpc: Rpc::System(1), one_way: true, lends: true };
+    let time_left = Some(Duration::from_micros(1));
+    for (frame, bytes) in [
+        (Frame::Hello, "01 00 0000 05000000 01000000 00000000 636f766572620d0a"),
+        (Frame::Challenge, "02 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Proof, "03 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Welcome, "04 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Goodbye(Farewell::Drained),
+            "05 00 0000 05000000 06000000 00000000 0000000000000000",
+        ),
+        (Frame::Ping, "06 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Request { slot, kind: plain, size: Size::Whole, time_left },
+            "07 00 0102 05000000 0b0a0000 00000000 e803000000000000",
+        ),
+        (
+            Frame::Request { slot, kind: flagged, size: Size::Announced(1 << 16), time_left: None },
+            "07 0f 0102 05000000 01000000 00000100 0000000000000000",
+        ),
+        (
+            Frame::Reply { slot, verdict: Verdict::Status, size: Size::Whole, code: 404 },
+            "08 00 0102 05000000 01000000 00000000 9401000000000000",
+        ),
+        (Frame::Cancel(slot), "09 00 0102 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Pull(Part::Request(slot)),
+            "0a 00 0102 05000000 00000000 00000000 0000000000000000",
+        ),
+        (Frame::Data(Part::Reply(slot)), "0b 10 0102 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Taken(Part::Reply(slot)), "0c 10 0102 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Write { region, addr }, "0d 00 0000 05000000 09000000 00000000 2211000000000000"),
+        (
+            Frame::Read { region, addr, bytes: 7 },
+            "0e 00 0000 05000000 09000000 07000000 2211000000000000",
+        ),
+        (Frame::Atomic { region, addr }, "0f 00 0000 05000000 09000000 00000000 2211000000000000"),
+        (Frame::Written { frames: 3 }, "10 00 0000 05000000 03000000 00000000 0000000000000000"),
+        (Frame::ReadData, "11 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (Frame::OldValue(addr), "12 00 0000 05000000 00000000 00000000 2211000000000000"),
+        (Frame::Immediate(0x123), "13 00 0000 05000000 23010000 00000000 0000000000000000"),
+        (Frame::ImmediatesDone(2), "14 00 0000 05000000 02000000 00000000 0000000000000000"),
+        (Frame::Revoke(region), "15 00 0000 05000000 09000000 00000000 0000000000000000"),
+        (Frame::Revoked(region), "16 00 0000 05000000 09000000 00000000 0000000000000000"),
+    ] {
+        assert_eq!(frame.encode(5).to_vec(), hex(bytes), "{frame:?}");
+        assert_eq!(Frame::decode(&frame.encode(5)), Ok((frame, 5)));
+    }
+}
+
+#[test]
+fn every_code_has_its_number() {
+    use {Farewell as F, Verdict as V};
+    let ran = [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge];
+    assert!(ran.map(|it| it as u32).into_iter().eq(0..6));
+    assert!(
+        [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped]
+            .map(|it| it as u32)
+            .into_iter()
+            .eq(16..20)
+    );
+    let farewells = [
+        F::Closed,
+        F::Shutdown,
+        F::Protocol,
+        F::AccessRefused,
+        F::Refused,
+        F::Overloaded,
+        F::Drained,
+    ];
+    assert!(farewells.map(|it| it as u32).into_iter().eq(0..7));
+}
+
+#[test]
+fn every_payload_has_its_bytes() {
+    let hello = Hello { greeting: GREETING, nonce: [0xee; 16], credential: b"me".to_vec() };
+    assert_eq!(hello.encode(), hex(&format!("{GREETING_HEX} {} 0200 6d65", "ee".repeat(16))));
+    assert_eq!(
+        Hello::decode(&[hello.encode(), b"from a later version".to_vec()].concat()),
+        Ok(hello)
+    );
+    let welcome = Welcome { greeting: GREETING, proof: [0xdd; 32] };
+    assert_eq!(welcome.encode(), hex(&format!("{GREETING_HEX} {}", "dd".repeat(32))));
+    assert_eq!(Welcome::decode(&welcome.encode()), Ok(welcome));
+    assert_eq!(
+        Offer { addr: 0x1122, key: 0x33 }.encode().to_vec(),
+        hex("2211000000000000 33000000")
+    );
+    assert_eq!(
+        Atomic::FetchAdd(2).encode().to_vec(),
+        hex("00000000 0200000000000000 0000000000000000")
+    );
+    let swap = Atomic::CompareSwap { expected: 2, new: 3 };
+    assert_eq!(swap.encode().to_vec(), hex("01000000 0200000000000000 0300000000000000"));
+    assert_eq!(REGION.to_bytes().to_vec(), hex(REGION_HEX));
+    assert_eq!(RemoteRegion::from_bytes(&hex(REGION_HEX)).unwrap(), REGION);
+    let mut lending = b"x".to_vec();
+    append_lent(&mut lending, &[REGION]);
+    assert_eq!(lending, hex(&format!("78 {REGION_HEX} 0100")));
+    assert_eq!(split_lent(&lending), Ok((1, vec![REGION])));
+    assert_eq!(OpenRegion { name: 104.into(), wait: true }.encode(), hex("01 00 6800000000000000"));
+    assert_eq!(OpenRegion { name: "ab".into(), wait: false }.encode(), hex("00 01 6162"));
+}
+
+#[test]
+fn the_transports_setup_has_its_bytes() {
+    let setup = QueueSetup { message_buffer_bytes: 8192, credits: 14, immediates: true };
+    assert_eq!(setup.encode().to_vec(), hex("63767262 01000000 00200000 0e000000 01000000"));
+    assert_eq!(QueueSetup::decode(&[&setup.encode()[..], &[0; 36]].concat()), Ok(setup));
+    assert_eq!(QueueSetup::decode(&hex("63767262 02000000")), Err(Malformed::version(2)));
+    assert_eq!(packet_header(3), [3, 0, 0, 0]);
+    for (notice, bytes) in [
+        (ShmNotice::Wake, "00"),
+        (ShmNotice::Rings { ring_bytes: 1 << 16 }, "01 63767262 01000000 00000100"),
+        (ShmNotice::WrongUser, "02"),
+        (
+            ShmNotice::Map { region: Serial(9), offset: 1, bytes: 2, writable: true },
+            "03 01 09000000 0100000000000000 0200000000000000",
+        ),
+    ] {
+        assert_eq!(notice.encode().to_vec(), hex(bytes));
+        assert_eq!(ShmNotice::decode(&hex(bytes)), Ok(notice));
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_cases())]
+
+    #[test]
+    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..24u8, flags in 0..40u8) {
+        (head[0], head[1]) = (kind, flags);
+        match Frame::decode(&head) {
+            Ok((frame, len)) => prop_assert_eq!(Frame::decode(&frame.encode(len)), Ok((frame, len))),
+            Err(_) => prop_assert!(kind == 23 || flags >= 32),
+        }
+    }
+
+    #[test]
+    fn a_checked_access_lies_inside_its_region(mut bytes: [u8; 32], short: Option<u8>, offset: u8, len: u8) {
+        bytes[0] = 1;
+        short.inspect(|&len| bytes[24..].copy_from_slice(&u64::from(len).to_le_bytes()));
+        let Ok(region) = RemoteRegion::from_bytes(&bytes) else { return Ok(()) };
+        prop_assert_eq!(RemoteRegion::from_bytes(&region.to_bytes()).unwrap(), region);
+        let allowed = region.access.contains(Access::WRITE) && u64::from(offset) + u64::from(len) <= region.len;
+        prop_assert_eq!(region.target(offset.into(), len.into(), Access::WRITE).is_ok(), allowed);
+    }
+
+    #[test]
+    fn a_payload_that_is_cut_short_is_refused(credential: Vec<u8>, cut: prop::sample::Index) {
+        let hello = Hello { greeting: GREETING, nonce: [1; 16], credential }.encode();
+        prop_assert!(Hello::decode(&hello[..cut.index(hello.len())]).is_err());
+    }
+}

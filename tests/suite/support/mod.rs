@@ -5,7 +5,7 @@ pub mod process;
 mod runner;
 
 pub use net::Net;
-pub use runner::{Need, Test, run};
+pub use runner::{Need, Test, run, soak_time};
 
 use coverb::{Connection, Error, ErrorKind, Result};
 use std::fmt::Debug;

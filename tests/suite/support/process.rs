@@ -53,6 +53,18 @@ impl Process {
         command
     }
 
+    /// Makes `wrapper`, a program that runs its last argument, start the role.
+    pub fn under<'a>(
+        wrapper: &'a mut Command,
+        net: Net,
+        role: Role,
+        argument: &str,
+    ) -> &'a mut Command {
+        let command = Process::command(net, role, argument);
+        let variables = command.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        wrapper.arg(std::env::current_exe().unwrap()).envs(variables)
+    }
+
     pub fn spawn(command: &mut Command) -> Process {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Process { output: BufReader::new(child.stdout.take().unwrap()), child }

@@ -28,6 +28,14 @@ pub enum Need {
     Windows,
     /// The RDMA device is the model.
     Model,
+    /// It runs only when `COVERB_TEST_SOAK` gives it a time.
+    Soak,
+}
+
+pub fn soak_time() -> Option<Duration> {
+    std::env::var("COVERB_TEST_SOAK")
+        .ok()
+        .map(|seconds| Duration::from_secs(seconds.parse().unwrap()))
 }
 
 pub struct Test {
@@ -60,6 +68,7 @@ impl Need {
                 !rdma || coverb::devices().is_ok_and(|all| all.iter().all(|it| it.windows))
             }
             Need::Model => model,
+            Need::Soak => soak_time().is_some(),
         }
     }
 }
@@ -83,7 +92,7 @@ fn trial(test: &Test, net: Net) -> Option<Trial> {
             body(net);
             done.send(())
         })?;
-        match outcome.recv_timeout(TIME_LIMIT) {
+        match outcome.recv_timeout(TIME_LIMIT + soak_time().unwrap_or_default()) {
             Ok(()) => Ok(()),
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 Err(format!("still running after {TIME_LIMIT:?}").into())
@@ -105,6 +114,10 @@ pub fn run(modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     process::raise_descriptor_limit();
     if let Some(code) = process::play_role() {
         return code;
+    }
+    if std::env::args().any(|argument| argument == "--rdma-address") {
+        Net::rdma_ip().inspect(|ip| println!("{ip}"));
+        return ExitCode::SUCCESS;
     }
     let tests: Vec<_> = modules.into_iter().flatten().collect();
     let trials =

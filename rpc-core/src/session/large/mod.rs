@@ -11,22 +11,29 @@ mod send;
 use super::Session;
 use super::output::Step;
 use crate::link::Link;
-use crate::memory::Budget;
+use crate::memory::{Allowance, Budget};
 use crate::time::Time;
 use crate::wire::Part;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
+/// The announced messages that draw on one allowance.
+struct Intake {
+    allowance: Allowance,
+    waiting: VecDeque<Part>,
+    /// What this connection's unfinished arrivals take of it.
+    admitted_bytes: usize,
+}
+
 pub(super) struct Large {
     outgoing: FxHashMap<Part, send::Outgoing>,
     to_stream: VecDeque<Part>,
     arriving: FxHashMap<Part, receive::Arriving>,
-    to_admit: VecDeque<Part>,
+    /// For requests, then replies.
+    intakes: [Intake; 2],
     to_read: VecDeque<Part>,
     reads_in_flight: usize,
     budget: Budget,
-    /// What this connection's unfinished arrivals take of the budget.
-    admitted_bytes: usize,
     admission_due: bool,
     pub retry_at: Time,
 }
@@ -37,11 +44,14 @@ impl Large {
             outgoing: FxHashMap::default(),
             to_stream: VecDeque::new(),
             arriving: FxHashMap::default(),
-            to_admit: VecDeque::new(),
+            intakes: [&budget.requests, &budget.replies].map(|allowance| Intake {
+                allowance: allowance.clone(),
+                waiting: VecDeque::new(),
+                admitted_bytes: 0,
+            }),
             to_read: VecDeque::new(),
             reads_in_flight: 0,
             budget,
-            admitted_bytes: 0,
             admission_due: false,
             retry_at: Time::NEVER,
         }
@@ -50,6 +60,10 @@ impl Large {
     #[inline]
     pub fn count(&self) -> usize {
         self.outgoing.len() + self.arriving.len()
+    }
+
+    fn intake(&mut self, part: Part) -> &mut Intake {
+        &mut self.intakes[usize::from(matches!(part, Part::Reply(_)))]
     }
 
     pub fn is_sending(&self) -> bool {

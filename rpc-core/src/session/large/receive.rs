@@ -64,7 +64,7 @@ impl Session {
             false => Stage::Discarding,
             true if bytes <= EAGER_BYTES => Stage::Eager(Vec::new()),
             true => {
-                self.large.to_admit.push_back(part);
+                self.large.intake(part).waiting.push_back(part);
                 self.retry_admission();
                 Stage::AwaitingBudget(
                     offer.filter(|it| it.addr.checked_add(bytes as u64).is_some()),
@@ -78,7 +78,7 @@ impl Session {
 
     pub(in crate::session) fn retry_admission(&mut self) {
         self.large.retry_at = Time::NEVER;
-        if !self.large.to_admit.is_empty() {
+        if self.large.intakes.iter().any(|intake| !intake.waiting.is_empty()) {
             self.large.admission_due = true;
             self.output.note_backlog();
         }
@@ -87,32 +87,37 @@ impl Session {
     /// Starts the waiting messages that the budget has room for, and says whether there were any.
     pub(super) fn admit_arrivals(&mut self, link: &mut dyn Link) -> bool {
         let mut any = false;
-        while let Some(&part) = self.large.to_admit.front() {
-            let (large, bytes) = (&self.large, self.large.arriving[&part].bytes);
-            // One connection gets a quarter, so a peer that announces and stalls starves no other.
-            if large.admitted_bytes > 0
-                && large.admitted_bytes + bytes > large.budget.limit_bytes() / 4
-            {
-                break;
-            }
-            let Some(hold) = large.budget.try_hold(bytes) else {
-                self.large.retry_at = self.clock.now().after(BUDGET_RETRY);
-                break;
-            };
-            self.large.to_admit.pop_front();
-            any = true;
-            if let Err(error) = self.admit(link, part, hold) {
-                self.fail_arrival(part, error);
+        for index in 0..self.large.intakes.len() {
+            while let Some((part, hold)) = self.next_admissible(index) {
+                any = true;
+                if let Err(error) = self.admit(link, part, hold) {
+                    self.fail_arrival(part, error);
+                }
             }
         }
         any
     }
 
+    fn next_admissible(&mut self, index: usize) -> Option<(Part, Hold)> {
+        let intake = &mut self.large.intakes[index];
+        let bytes = self.large.arriving[intake.waiting.front()?].bytes;
+        // One connection gets a quarter, so a peer that announces and stalls starves no other.
+        let share = intake.allowance.limit_bytes() / 4;
+        if intake.admitted_bytes > 0 && intake.admitted_bytes + bytes > share {
+            return None;
+        }
+        let Some(hold) = intake.allowance.try_hold(bytes) else {
+            self.large.retry_at = self.clock.now().after(BUDGET_RETRY);
+            return None;
+        };
+        intake.waiting.pop_front().map(|part| (part, hold))
+    }
+
     fn admit(&mut self, link: &mut dyn Link, part: Part, hold: Hold) -> Result<()> {
+        let into = self.settings.pool.scratch(self.large.arriving[&part].bytes)?;
+        self.large.intake(part).admitted_bytes += into.len();
         let arriving = self.large.arriving.get_mut(&part).expect("only live messages wait");
-        let into = self.settings.pool.scratch(arriving.bytes)?;
         arriving.hold = Some(hold);
-        self.large.admitted_bytes += arriving.bytes;
         let locked = (!into.is_pooled()).then(|| hold_locked_memory(into.len()));
         arriving.stage = match (&arriving.stage, locked) {
             (&Stage::AwaitingBudget(Some(offer)), locked @ (None | Some(Some(_))))
@@ -228,9 +233,9 @@ impl Session {
     fn remove_arrival(&mut self, part: Part) -> Option<Arriving> {
         let arriving = self.large.arriving.remove(&part)?;
         if arriving.hold.is_some() {
-            self.large.admitted_bytes -= arriving.bytes;
+            self.large.intake(part).admitted_bytes -= arriving.bytes;
         } else if let Stage::AwaitingBudget(_) = arriving.stage {
-            self.large.to_admit.retain(|&it| it != part);
+            self.large.intake(part).waiting.retain(|&it| it != part);
         }
         self.retry_admission();
         Some(arriving)

@@ -3,10 +3,7 @@
 //! The sleeper raises its flag and then looks at the ring again; the other end changes the ring
 //! and then looks at the flag. A full fence on each side means that one of them sees the other.
 
-#[cfg(loom)]
-use loom::sync::atomic::{AtomicU32, Ordering, fence};
-#[cfg(not(loom))]
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use super::atomic::{AtomicU32, Ordering, fence};
 
 /// What a sleeper wants to be woken for.
 #[derive(Clone, Copy)]

@@ -1,6 +1,8 @@
 //! Shared memory: the server passes a sealed memfd with two rings over a Unix socket.
 
 mod bell;
+#[cfg(test)]
+mod interleavings;
 mod link;
 mod ring;
 mod socket;
@@ -20,7 +22,7 @@ use rustix::io::Errno;
 use rustix::net;
 use socket::Socket;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
+use std::sync::{Arc, atomic};
 
 fn is_allowed(peer: &libc::ucred, settings: &Settings) -> bool {
     settings.allow_other_users || peer.uid == rustix::process::geteuid().as_raw()

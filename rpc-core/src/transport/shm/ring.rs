@@ -239,7 +239,7 @@ fn prefetch(_line: *const u8) {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -1,0 +1,467 @@
+//! What the two ends do, and what must be true of it.
+
+use super::fabric::{Fabric, Plant, SimLink};
+use crate::error::{CloseReason, ErrorKind, Result};
+use crate::link::{Gone, Link};
+use crate::memory::{Budget, Memory, Pool, Span};
+use crate::session::{
+    Arrival, Incoming, OpId, Output, Piece, Session, Side, Terms, Transfer, Verb,
+};
+use crate::settings::Settings;
+use crate::time::Clock;
+use crate::wire::{Access, Atomic, RemoteRegion, RequestKind, Rpc, Verdict};
+use fastrand::Rng;
+use parking_lot::Mutex;
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+const SIZES: [usize; 8] = [0, 1, 64, 1024, 1025, 20_000, 65_536, 65_537];
+/// A counter, and then one cell that writes fill whole.
+const CELL: usize = 20_000;
+
+/// The bytes of message `number`, which all others lack at the same place.
+fn pattern(number: u32, len: usize) -> &'static [u8] {
+    static NOISE: LazyLock<Vec<u8>> =
+        LazyLock::new(|| (0..80_000).map(|at| Rng::with_seed(at).u8(..)).collect());
+    &NOISE[number as usize % 10_000..][..len]
+}
+
+/// A call's id is its number, and fixes the sizes of both messages.
+fn sizes(number: u32) -> (usize, usize) {
+    let mut random = Rng::with_seed(number.into());
+    (SIZES[random.usize(..8)], SIZES[random.usize(..8)])
+}
+
+enum Expect {
+    Reply(u32),
+    Notified(u32),
+    Written,
+    /// The cell as this write left it, if nothing can have come between.
+    Cell(Option<u32>),
+    Added,
+    Revoked,
+}
+
+struct End {
+    session: Session,
+    link: Box<dyn Link>,
+    ops: Vec<(OpId, Expect)>,
+    handlers: Vec<Incoming>,
+    hooks: usize,
+    /// The peer's region, and one of this end's that is being revoked or may be.
+    remote: Option<RemoteRegion>,
+    exposed: Option<RemoteRegion>,
+    last_small_call: u32,
+    counts_seen: BTreeSet<u64>,
+}
+
+struct World {
+    random: Rng,
+    now: Arc<AtomicU64>,
+    fabric: Arc<Mutex<Fabric>>,
+    ends: [End; 2],
+    pool: Pool,
+    budget: Budget,
+    calls: u32,
+    ran: BTreeSet<u32>,
+    not_run: BTreeSet<u32>,
+    delivered: BTreeSet<u32>,
+    /// Something has happened that may end the connection.
+    troubled: bool,
+}
+
+impl World {
+    fn new(seed: u64, plant: Option<Plant>) -> World {
+        let mut random = Rng::with_seed(seed);
+        let (now, pool, budget) = (
+            Arc::<AtomicU64>::default(),
+            Pool::new(64 << 20),
+            Budget::new(100_000 << random.u8(..4)),
+        );
+        let mut fabric = Fabric::default();
+        (fabric.window, fabric.has_device, fabric.plant) =
+            (1 << random.u8(..6), random.bool(), plant);
+        let fabric = Arc::new(Mutex::new(fabric));
+        let ends = [(0, Side::Client), (1, Side::Server)].map(|(end, side)| {
+            let mut settings = Settings::new(pool.clone());
+            (settings.call_slots, settings.message_buffer_bytes) = (1 << random.u8(..4), 1024);
+            (settings.message_budget_bytes, settings.silence_limit) =
+                (1 << 20, Duration::from_secs(100));
+            let link = Box::new(SimLink { fabric: fabric.clone(), end, promised: false });
+            let session = Session::new(
+                side,
+                settings.into(),
+                budget.clone(),
+                link.abilities(),
+                Clock::Virtual(now.clone()),
+            );
+            let (ops, handlers, counts_seen) = Default::default();
+            End {
+                session,
+                link,
+                ops,
+                handlers,
+                hooks: 0,
+                remote: None,
+                exposed: None,
+                last_small_call: 0,
+                counts_seen,
+            }
+        });
+        let (ran, not_run, delivered) = Default::default();
+        let calls = random.u32(..1 << 30);
+        World {
+            random,
+            now,
+            fabric,
+            ends,
+            pool,
+            budget,
+            calls,
+            ran,
+            not_run,
+            delivered,
+            troubled: false,
+        }
+    }
+
+    fn terms(&mut self) -> Terms {
+        Terms {
+            timeout: (self.random.u8(..4) == 0)
+                .then(|| Duration::from_micros(self.random.u64(..400))),
+            batch: None,
+        }
+    }
+
+    fn call(&mut self, at: usize) {
+        self.calls += 1;
+        let (number, terms, one_way) = (self.calls, self.terms(), self.random.u8(..5) == 0);
+        let (end, kind) =
+            (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way, lends: false });
+        match end.session.call(&mut *end.link, kind, pattern(number, sizes(number).0).into(), terms)
+        {
+            Ok(Some(op)) => end
+                .ops
+                .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
+            Ok(None) => _ = self.delivered.insert(number),
+            Err(_) => _ = self.not_run.insert(number),
+        }
+    }
+
+    fn transfer(
+        &mut self,
+        at: usize,
+        verb: Verb,
+        local: Option<Span>,
+        terms: Terms,
+        expect: Expect,
+    ) {
+        let (end, immediate) =
+            (&mut self.ends[at], (local.is_some() && self.random.u8(..4) == 0).then_some(1));
+        let Some(remote) = end.remote.map(|it| it.at(if local.is_some() { 8 } else { 0 })) else {
+            return;
+        };
+        let transfer = Transfer::new(verb, [Piece { local, remote }].into(), immediate, false);
+        end.ops.extend(end.session.transfer(transfer, terms).ok().map(|op| (op, expect)));
+    }
+
+    fn write(&mut self, at: usize, terms: Terms, detached: bool) -> u32 {
+        let (number, span, before) =
+            (self.random.u32(..), self.pool.unzeroed(CELL).unwrap(), self.ends[at].ops.len());
+        span.write(0, pattern(number, CELL).into()).unwrap();
+        self.transfer(at, Verb::Write, Some(span), terms, Expect::Written);
+        let end = &mut self.ends[at];
+        if detached && end.ops.len() > before {
+            end.session.detach(end.ops.remove(before).0).unwrap();
+        }
+        number
+    }
+
+    /// A write, a read that must see it, and a write that the read must not see.
+    fn batch(&mut self, at: usize) {
+        let batch = self.ends[at].session.open_batch();
+        let terms = Terms { timeout: None, batch: Some(batch) };
+        let number = self.write(at, terms, true);
+        self.transfer(
+            at,
+            Verb::Read,
+            self.pool.unzeroed(CELL).ok(),
+            terms,
+            Expect::Cell(Some(number)),
+        );
+        self.write(at, terms, true);
+        self.ends[at].session.submit_batch(batch);
+    }
+
+    fn expose_or_revoke(&mut self, at: usize) {
+        let end = &mut self.ends[at];
+        if let Some(region) = end.exposed.take() {
+            end.session.revoke(region.serial);
+            return end.ops.push((end.session.until_revoked(region.serial), Expect::Revoked));
+        }
+        let rights = Access::READ
+            | Access::WRITE
+            | if self.random.bool() { Access::ATOMIC } else { Access::HOST_ATOMIC };
+        let memory = Memory::from(vec![0; 8 + CELL]);
+        // No two regions' counters meet, so no two fetch-adds may see the same value.
+        memory.fetch_add(0, self.random.u64(..) << 16).unwrap();
+        end.exposed = end.session.expose(&mut *end.link, &memory.0, rights).ok();
+        self.ends[1 - at].remote = self.ends[at].exposed;
+    }
+
+    fn check(&mut self, at: usize, expect: Expect, result: Result<Output>) {
+        match (expect, result) {
+            (Expect::Reply(number), Ok(Output::Reply(reply))) => {
+                assert!(self.ran.contains(&number) && reply == pattern(!number, sizes(number).1));
+            }
+            (Expect::Notified(number), Ok(_)) => _ = self.delivered.insert(number),
+            (Expect::Cell(Some(number)), Ok(Output::Transfer { pieces, .. })) => {
+                assert!(pieces[0].local.as_ref().unwrap().raw().to_vec() == pattern(number, CELL));
+            }
+            (Expect::Added, Ok(Output::Transfer { value, .. })) => {
+                assert!(self.ends[at].counts_seen.insert(value))
+            }
+            (Expect::Written | Expect::Cell(None), Ok(Output::Transfer { .. }))
+            | (Expect::Revoked, Ok(_)) => {}
+            (_, Ok(_)) => panic!("an operation ended with another's kind of result"),
+            (expect, Err(error)) => {
+                assert!(self.troubled || error.kind() != ErrorKind::Closed, "{error}");
+                if let (Expect::Reply(number) | Expect::Notified(number), false) =
+                    (expect, error.may_have_run())
+                {
+                    self.not_run.insert(number);
+                }
+            }
+        }
+    }
+
+    /// One turn of a driver. It starts at most `arrivals` handlers.
+    fn turn(&mut self, at: usize, arrivals: usize) {
+        let end = &mut self.ends[at];
+        if let Err(reason) = end.link.poll(&mut end.session) {
+            end.session.on_link_error(reason);
+        }
+        end.session.tick();
+        for _ in 0..arrivals {
+            match end.session.next_arrival(end.handlers.len() < 6) {
+                Some(Arrival::Call(call)) => {
+                    let Rpc::App(number) = call.kind.rpc else { unreachable!() };
+                    assert!(self.ran.insert(number), "a call ran twice");
+                    assert!(call.request == pattern(number, sizes(number).0));
+                    if call.request.len() <= 1024 {
+                        assert!(
+                            std::mem::replace(&mut end.last_small_call, number) < number,
+                            "out of order"
+                        );
+                    }
+                    end.handlers.push(call);
+                }
+                Some(Arrival::Immediate(_)) => end.hooks += 1,
+                Some(Arrival::Admission) => end.session.welcome(),
+                None => break,
+            }
+        }
+        end.session.pump(&mut *end.link);
+        end.link.flush();
+        if end.session.is_closed() {
+            end.link = Box::new(Gone);
+            self.fabric.lock().unplug(at);
+            end.session.link_dropped();
+        }
+        for (op, expect) in std::mem::take(&mut end.ops) {
+            match self.ends[at].session.collect(op) {
+                Some(result) => self.check(at, expect, result),
+                None => self.ends[at].ops.push((op, expect)),
+            }
+        }
+    }
+
+    fn finish_handler(&mut self, at: usize) {
+        let end = &mut self.ends[at];
+        if end.hooks > 0 {
+            end.hooks -= 1;
+            end.session.finish_immediate();
+        }
+        let Some(index) = self.random.choice(0..end.handlers.len()) else { return };
+        let Incoming { ticket, kind, .. } = end.handlers.swap_remove(index);
+        let Rpc::App(number) = kind.rpc else { unreachable!() };
+        match self.random.u8(..6) {
+            0 => end.session.reject(ticket, Verdict::Status, 1, "no"),
+            _ => end
+                .session
+                .reply(&mut *end.link, ticket, pattern(!number, sizes(number).1).into())
+                .unwrap(),
+        }
+    }
+
+    fn act(&mut self) {
+        let at = self.random.usize(..2);
+        match self.random.u16(..1000) {
+            0..70 => self.call(at),
+            70..80 => self.batch(at),
+            80..100 => {
+                let terms = self.terms();
+                match self.random.u8(..3) {
+                    0 => _ = self.write(at, terms, false),
+                    1 => self.transfer(
+                        at,
+                        Verb::Read,
+                        self.pool.unzeroed(CELL).ok(),
+                        terms,
+                        Expect::Cell(None),
+                    ),
+                    _ => self.transfer(
+                        at,
+                        Verb::Atomic(Atomic::FetchAdd(1)),
+                        None,
+                        terms,
+                        Expect::Added,
+                    ),
+                }
+            }
+            100..106 => self.expose_or_revoke(at),
+            106..130 => {
+                let end = &mut self.ends[at];
+                let Some(index) = self.random.choice(0..end.ops.len()) else { return };
+                let (op, expect) = end.ops.swap_remove(index);
+                let result = end.session.abandon(op).expect("an abandoned operation ends");
+                self.check(at, expect, result);
+            }
+            130..210 => self.finish_handler(at),
+            210..250 => _ = self.now.fetch_add(self.random.u64(..50_000), Relaxed),
+            250..600 => self.fabric.lock().execute(at),
+            600..660 => _ = self.fabric.lock().fetch(at),
+            _ => {
+                let arrivals = self.random.usize(..3);
+                self.turn(at, arrivals);
+            }
+        }
+    }
+
+    fn cause_trouble(&mut self) {
+        self.troubled = true;
+        let at = self.random.usize(..2);
+        match self.random.u8(..4) {
+            0 => _ = self.fabric.lock().failure.get_or_insert(CloseReason::Lost("cut".into())),
+            1 => self.ends[at].session.close(CloseReason::Local),
+            2 => self.ends[at].session.close(CloseReason::Shutdown),
+            // Long enough for a revocation to give up on the peer.
+            _ => _ = self.now.fetch_add(2_000_000_000, Relaxed),
+        }
+    }
+
+    /// Runs without delays until nothing is left to do. A handler that has been cancelled finishes;
+    /// with `all`, so do the others.
+    fn settle(&mut self, all: bool) {
+        let mut quiet_rounds = 0;
+        for _ in 0..100_000 {
+            for at in 0..2 {
+                self.fabric.lock().execute(at);
+                self.fabric.lock().fetch(at);
+                self.turn(at, 8);
+                let end = &mut self.ends[at];
+                for call in end
+                    .handlers
+                    .extract_if(.., |call| end.session.watch_call(call.ticket, None).is_some())
+                    .collect::<Vec<_>>()
+                {
+                    end.session.reject(call.ticket, Verdict::Failed, 0, "");
+                }
+                if all {
+                    self.finish_handler(at);
+                }
+            }
+            let fabric = self.fabric.lock();
+            let active = self
+                .ends
+                .iter_mut()
+                .fold(false, |any, end| any | end.session.take_activity() | (all && end.hooks > 0));
+            quiet_rounds = if !active && (fabric.is_quiet() || fabric.failure.is_some()) {
+                quiet_rounds + 1
+            } else {
+                0
+            };
+            // Time passes only when nothing else does, so no timer can cover up a stuck queue.
+            match quiet_rounds {
+                0 | 1 => {}
+                2..4 => {
+                    _ = self
+                        .now
+                        .fetch_add(if self.troubled { 1_100_000_000 } else { 1_100_000 }, Relaxed)
+                }
+                4..8 => {}
+                _ => return,
+            }
+        }
+        panic!("the sessions never came to rest");
+    }
+}
+
+pub(super) fn run(seed: u64, plant: Option<Plant>) {
+    let mut world = World::new(seed, plant);
+    world.settle(true);
+    (0..2).for_each(|at| world.expose_or_revoke(at));
+    let (steps, trouble_at) = (world.random.usize(..600), world.random.usize(..1500));
+    for step in 0..steps {
+        if step == trouble_at {
+            world.cause_trouble();
+        }
+        world.act();
+    }
+
+    world.settle(false);
+    let quiet = world.budget.held_bytes() == 0 && !world.troubled;
+    for (at, end) in world.ends.iter().enumerate().filter(|_| quiet) {
+        let awaited = |number| {
+            world.ends[1 - at]
+                .ops
+                .iter()
+                .any(|it| matches!(it.1, Expect::Reply(it) if it == number))
+        };
+        for call in end.handlers.iter().filter(|call| !call.kind.one_way) {
+            assert!(
+                matches!(call.kind.rpc, Rpc::App(number) if awaited(number)),
+                "a handler runs on for nobody"
+            );
+        }
+    }
+    for at in 0..2 {
+        if world.ends[at].exposed.is_some() {
+            world.expose_or_revoke(at);
+        }
+    }
+    world.settle(true);
+
+    for end in &world.ends {
+        let stats = end.session.stats(&*end.link);
+        assert!(
+            end.ops.is_empty() && !end.session.has_results(),
+            "an operation never ended: {stats:?}"
+        );
+        assert_eq!(
+            [
+                stats.calls_in,
+                stats.calls_out,
+                stats.operations,
+                stats.large_messages,
+                stats.regions
+            ],
+            [0; 5]
+        );
+        assert_eq!(end.session.callee.unsent_bytes, 0);
+        let reason = end.session.close_reason();
+        assert!(
+            !matches!(reason, Some(CloseReason::Protocol(_)))
+                && (world.troubled || reason.is_none()),
+            "{reason:?}"
+        );
+    }
+    assert!(world.ran.is_disjoint(&world.not_run), "a call ran that certainly did not");
+    assert!(world.troubled || world.delivered.is_subset(&world.ran), "a notification was lost");
+    assert_eq!(
+        [world.pool.stats().used_bytes, world.budget.held_bytes(), world.fabric.lock().key_count()],
+        [0; 3]
+    );
+}

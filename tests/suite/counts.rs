@@ -1,0 +1,138 @@
+//! What one small call costs in things that can be counted: allocations, system calls and work
+//! requests. Each count is taken in a process of its own, over both ends together.
+#![allow(unsafe_code)]
+
+use crate::support::Net;
+use crate::support::process::Process;
+use coverb::{Connection, PollMode, Server};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+tests![
+    steady_calls_allocate_nothing[Alone],
+    steady_calls_make_no_system_call[Shm, Alone],
+    lone_call_is_one_send_each_way_and_a_batch_one_doorbell[Rdma, Model, Alone],
+];
+
+struct Counting;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: everything is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller's duties are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: as above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn spinning_pair(net: Net) -> (Server, Connection) {
+    let server = net.serve(net.server().poll_mode(PollMode::Spin));
+    let conn = net.client().poll_mode(PollMode::Spin).connect(server.local_addr()).unwrap();
+    echo(&conn, 1000, 100);
+    (server, conn)
+}
+
+fn echo(conn: &Connection, len: usize, calls: usize) {
+    (0..calls).for_each(|_| {
+        assert_eq!(conn.call(Net::ECHO, &[7; 1000][..len]).wait().unwrap().len(), len)
+    });
+}
+
+fn steady_calls_allocate_nothing(net: Net) {
+    fn count(net: Net, _: &str) {
+        let (_server, conn) = spinning_pair(net);
+        // The background thread's timers allocate now and then, by the clock and not by the call.
+        let quietest = |len| {
+            let round = |_| {
+                let before = ALLOCATIONS.load(Relaxed);
+                echo(&conn, len, 20);
+                ALLOCATIONS.load(Relaxed) - before
+            };
+            (0..50).map(round).min()
+        };
+        assert_eq!([quietest(32), quietest(1000)], [Some(0); 2]);
+    }
+    Process::start(net, count, "").succeeds();
+}
+
+fn steady_calls_make_no_system_call(net: Net) {
+    fn calls(net: Net, _: &str) {
+        echo(&spinning_pair(net).1, 32, 300_000);
+    }
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut strace = std::process::Command::new("strace");
+    strace.args(["--follow-forks", "-o"]).arg(log.path());
+    Process::spawn(Process::under(&mut strace, net, calls, "")).succeeds();
+    // Start-up takes a few hundred, and the background thread's timer a few per millisecond.
+    let system_calls = std::fs::read_to_string(log.path()).unwrap().lines().count();
+    assert!((100..30_000).contains(&system_calls), "{system_calls} system calls for 300,000 calls");
+}
+
+/// Send work requests, doorbells and send completions so far.
+fn model_counts() -> [u64; 3] {
+    let mut counts = [0u64; 8];
+    // SAFETY: the model is loaded under this name, and the function has this signature.
+    unsafe {
+        let model = libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW);
+        let read: extern "C" fn(*mut [u64; 8]) =
+            std::mem::transmute(libc::dlsym(model, c"coverb_model_counts".as_ptr()));
+        read(&mut counts);
+    }
+    [counts[0], counts[1], counts[2]]
+}
+
+fn lone_call_is_one_send_each_way_and_a_batch_one_doorbell(net: Net) {
+    fn count(net: Net, _: &str) {
+        let server = net.serve(net.server().silence_limit(std::time::Duration::from_secs(3600)));
+        server.handle().publish(1, vec![0; 64].into(), coverb::Access::WRITE).unwrap();
+        let conn = net
+            .client()
+            .silence_limit(std::time::Duration::from_secs(3600))
+            .connect(server.local_addr())
+            .unwrap();
+        let remote = conn.open_region(1).wait().unwrap();
+        let during = |work: &dyn Fn()| {
+            let before = model_counts();
+            work();
+            let after = model_counts();
+            [0, 1, 2].map(|index| after[index] - before[index])
+        };
+        let [requests, doorbells, completions] = during(&|| echo(&conn, 32, 1000));
+        assert!(
+            [requests, doorbells] == [2000; 2] && completions <= 2000 / 30,
+            "{requests} {doorbells} {completions}"
+        );
+
+        let writes = |batch: &Connection| {
+            [0, 8, 16].map(|at| batch.write(batch.buffer_from(b"12345678").unwrap(), remote.at(at)))
+        };
+        let [requests, doorbells, _] = during(&|| {
+            let (writes, call) = conn.batch(|batch| (writes(batch), batch.call(Net::ECHO, &[])));
+            assert!(call.wait().is_ok() && writes.into_iter().all(|write| write.wait().is_ok()));
+        });
+        assert_eq!([requests, doorbells], [3 + 1 + 1, 2]);
+
+        let [requests, ..] = during(&|| {
+            let calls = conn.batch(|batch| [(); 64].map(|()| batch.call(Net::ECHO, &[0; 32])));
+            assert!(calls.into_iter().all(|call| call.wait().is_ok()));
+        });
+        assert!(requests <= 6, "64 calls took {requests} work requests");
+    }
+    Process::start(net, count, "").succeeds();
+}
