@@ -166,8 +166,9 @@ fn gated(net: Net) -> (coverb::ServerBuilder, Gate, Events<Result<(), Error>>) {
     let server = net.server().register_rpc_func(1, move |call| {
         let ending = own_gate.pass();
         assert_eq!(call.is_cancelled(), ending.is_err());
+        let outcome = ending.as_ref().map_err(|it| Error::new(it.kind(), it.to_string())).copied();
         own_endings.send(ending);
-        call.reply("late")
+        outcome.and_then(|()| call.reply("late"))
     });
     (server, gate, endings)
 }

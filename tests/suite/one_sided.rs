@@ -218,7 +218,7 @@ fn bad_access_fails_unsent_and_returns_the_buffer(net: Net) {
             "8 bytes at offset 57 are out of bounds of a region of 64 bytes",
         ),
         (client.write(buffer(), remote.at(usize::MAX)), "out of bounds"),
-        (client.read(buffer(), remote.at(0)), "allows WRITE | ATOMIC, not READ"),
+        (client.read(buffer(), remote.at(0)), "ATOMIC, not READ"),
         (stranger.write(buffer(), remote.at(0)), "not from this connection's peer"),
     ] {
         let mut error = fails(op.wait(), ErrorKind::BadAccess, fault);

@@ -43,7 +43,7 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         let free = self.domain.operations().dealloc_mw.expect("the device has windows");
-        // SAFETY: a window is dropped after its invalidation has completed or its queue pair is gone.
+        // SAFETY: a window is dropped after its invalidation has completed or its queue pair has stopped.
         expect_released("ibv_dealloc_mw", unsafe { free(self.raw.as_ptr()) });
     }
 }
@@ -51,6 +51,7 @@ impl Drop for Window {
 enum Key {
     Window(Window),
     Own { _registration: Mr },
+    Freed,
 }
 
 struct Opening {
@@ -128,6 +129,12 @@ impl Keys {
             sys::ibv_send_wr { opcode: sys::IBV_WR_LOCAL_INV, ..Default::default() };
         invalidate.__bindgen_anon_1.invalidate_rkey = window.rkey;
         Some(invalidate)
+    }
+
+    /// Frees the windows of a queue pair that has stopped, which cannot be destroyed while one is
+    /// bound to it. Their memory is kept until it has been.
+    pub fn free_windows(&mut self) {
+        self.open.values_mut().for_each(|opening| opening.key = Key::Freed);
     }
 
     pub fn closed(&mut self, region: Serial) {

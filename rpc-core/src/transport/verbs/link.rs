@@ -344,6 +344,16 @@ impl VerbsLink {
     }
 }
 
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        let id = self.queue.id.raw();
+        let mut stopped = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        // SAFETY: the id and its queue pair are live. This fails only if the device is gone.
+        unsafe { api().ibv_modify_qp((*id).qp, &mut stopped, sys::IBV_QP_STATE as _) };
+        self.keys.free_windows();
+    }
+}
+
 fn lost(error: Error) -> CloseReason {
     CloseReason::Lost(error.to_string())
 }

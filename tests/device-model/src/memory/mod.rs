@@ -119,7 +119,7 @@ impl Memory {
                 (region.span, region.span.addr(), region.rights)
             }
             Owner::Window(mw) => {
-                let binding = self.windows[mw].binding.as_ref().filter(|b| b.qp == Some(qp))?;
+                let binding = self.windows[mw].binding.as_ref().filter(|b| b.qp == qp)?;
                 (binding.span, binding.first_addr, binding.rights)
             }
         };

@@ -15,8 +15,7 @@ pub(crate) struct Window {
 #[derive(Clone, Copy)]
 pub(super) struct Binding {
     mr: *mut ibv_mr,
-    /// A binding outlives its queue pair, and then serves nobody.
-    pub qp: Option<*mut ibv_qp>,
+    pub qp: *mut ibv_qp,
     pub span: Span,
     /// The address by which a peer names the first byte.
     pub first_addr: u64,
@@ -60,7 +59,7 @@ impl Memory {
             violation!(Window, "{length} bytes at {addr:#x} leave the region {}", region.span)
         })?;
         let first_addr = if rights & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { addr };
-        Ok(Bind { mw, key, binding: Binding { mr, qp: Some(qp), span, first_addr, rights } })
+        Ok(Bind { mw, key, binding: Binding { mr, qp, span, first_addr, rights } })
     }
 
     pub fn bind(&mut self, Bind { mw, key, binding }: Bind) -> Result {
@@ -77,16 +76,14 @@ impl Memory {
         let Some(Owner::Window(mw)) = self.keys.owner(key) else {
             return Err(violation!(Window, "invalidated {key:#x}, which is no window's key"));
         };
-        let ours = self.windows[mw].binding.is_none_or(|binding| binding.qp == Some(qp));
+        let ours = self.windows[mw].binding.is_none_or(|binding| binding.qp == qp);
         require!(ours, Window, "invalidated {key:#x}, which another queue pair bound");
         self.unbind(mw);
         Ok(())
     }
 
-    pub fn orphan_windows(&mut self, qp: *mut ibv_qp) {
-        for binding in self.windows.values_mut().filter_map(|window| window.binding.as_mut()) {
-            binding.qp.take_if(|bound| *bound == qp);
-        }
+    pub fn has_window_on(&self, qp: *mut ibv_qp) -> bool {
+        self.windows.values().any(|window| window.binding.is_some_and(|binding| binding.qp == qp))
     }
 
     fn unbind(&mut self, mw: *mut ibv_mw) {

@@ -150,11 +150,11 @@ impl Device {
 
     pub fn destroy_qp(&mut self, qp: *mut ibv_qp) -> Result {
         self.qps.get(qp)?;
+        require!(!self.memory.has_window_on(qp), DestroyOrder, "a window is bound to the queue pair");
         self.retire_through(qp, Slot::Send(Serial::MAX))?;
         self.retire_through(qp, Slot::Receive(Serial::MAX))?;
         self.unlink_qp(qp);
         self.schedule.cancel(|task| matches!(task, Task::Qp(owner, _) if owner == qp));
-        self.memory.orphan_windows(qp);
         let state = self.qps.remove(qp)?;
         for cq in [state.send_cq, state.recv_cq] {
             self.cqs[cq].forget(qp, self.profile.erases_completions);

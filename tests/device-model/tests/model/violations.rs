@@ -210,6 +210,7 @@ fn a_window_is_bound_once_within_a_willing_region() {
     rig.breaks(Rule::Window, || bind(a.memory, MEMORY_BYTES + 1));
     bind(a.memory, 8);
     rig.breaks(Rule::Window, || rig.device().settle());
+    rig.breaks(Rule::DestroyOrder, || ibv_destroy_qp(a.qp));
 }
 
 #[test]
