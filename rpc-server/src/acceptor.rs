@@ -36,7 +36,8 @@ impl Acceptor {
     ) -> Result<JoinHandle<()>> {
         let reactor = Handle::new()?;
         let run = move || {
-            let acceptor = Rc::new(Acceptor { plan, server: server.clone(), receivers });
+            let acceptor =
+                Rc::new(Acceptor { plan: plan.clone(), server: server.clone(), receivers });
             Reactor::run(reactor, PollMode::Sleep, |reactor| {
                 for listener in listeners {
                     let (acceptor, watch) = (acceptor.clone(), Watch::new(reactor));
@@ -57,6 +58,8 @@ impl Acceptor {
             acceptor.receivers.iter().for_each(Receiver::stop);
             drop(acceptor);
             server.0.stopped.raise();
+            // This joins the threads of an executor that only the handlers hold.
+            drop(plan);
         };
         Ok(std::thread::Builder::new().name("coverb-accept".into()).spawn(run)?)
     }

@@ -2,8 +2,8 @@
 
 use crate::ServerBuilder;
 use crate::admission::Roll;
-use coverb_core::dispatch::Directory;
-use coverb_core::reactor::{Reactor, interruptible};
+use coverb_core::dispatch::{Directory, runs_handlers};
+use coverb_core::reactor::interruptible;
 use coverb_core::{Access, Address, Connection, Memory, Op, RegionName, Result};
 use event_listener::Event;
 use std::fmt;
@@ -99,7 +99,7 @@ impl fmt::Debug for ServerHandle {
     }
 }
 
-/// A running server. Dropping it shuts it down and, except on a receiver thread, waits for that.
+/// A running server. Dropping it shuts it down and, except in a handler, waits for that.
 #[must_use = "dropping a server shuts it down"]
 pub struct Server {
     pub(crate) handle: ServerHandle,
@@ -139,7 +139,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.handle.shutdown();
-        if let Some(thread) = self.thread.take().filter(|_| Reactor::current().is_none()) {
+        if let Some(thread) = self.thread.take().filter(|_| !runs_handlers()) {
             let _ = thread.join();
         }
     }

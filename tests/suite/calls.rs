@@ -27,6 +27,7 @@ tests![
     calls_cancelled_in_the_queue_do_not_run,
     close_fails_calls_in_flight_and_later_ones,
     operation_keeps_its_connection_open,
+    waiting_for_the_end_does_not_keep_a_connection_open,
 ];
 
 fn echo_returns_every_small_size(net: Net) {
@@ -368,4 +369,10 @@ fn operation_keeps_its_connection_open(net: Net) {
     gate.open();
     assert_eq!(call.wait().unwrap(), "late");
     assert_eq!(other_end.closed().wait().unwrap(), CloseReason::Peer);
+}
+
+fn waiting_for_the_end_does_not_keep_a_connection_open(net: Net) {
+    let server = net.serve(net.server());
+    let closed = net.connect(&server).closed();
+    assert_eq!(closed.wait().unwrap(), CloseReason::Local);
 }

@@ -20,6 +20,9 @@ tests![
     nested_calls_inherit_deadline_and_cancellation,
     cycle_of_nested_calls_ends_at_its_deadline,
     local_tasks_run_beside_handlers,
+    responder_kept_in_the_context_does_not_keep_the_connection,
+    async_handler_that_panics_before_its_future_fails_that_call_alone,
+    cancellation_reaches_every_branch_of_a_fan_out,
     handlers_hold_a_yielding_mutex_across_nested_calls,
     backtrace_fits_the_default_stack_and_a_larger_one_can_be_set,
 ];
@@ -279,4 +282,41 @@ fn backtrace_fits_the_default_stack_and_a_larger_one_can_be_set(net: Net) {
         call.reply(&std::hint::black_box(&large)[1 << 19..][..1])
     }));
     assert_eq!(conn.call(1, &[3]).wait().unwrap(), [3]);
+}
+
+fn responder_kept_in_the_context_does_not_keep_the_connection(net: Net) {
+    let (server, conn) = net.pair(net.server().max_connections(1).register_rpc_func(1, |call| {
+        call.conn().set_context(call.responder()?);
+        Ok(())
+    }));
+    conn.call(1, &[]).detach().unwrap();
+    Net::echoes(&conn);
+    conn.close().wait().unwrap();
+    crate::support::eventually("its place is free", || {
+        net.client().connect(server.local_addr()).is_ok()
+    });
+}
+
+fn async_handler_that_panics_before_its_future_fails_that_call_alone(net: Net) {
+    let eager = |_: &mut coverb::Call<'_>| -> std::future::Ready<coverb::Result<()>> {
+        panic!("on purpose")
+    };
+    let (_server, conn) = net.pair(net.server().register_async_rpc_func(1, eager));
+    fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "panicked");
+    Net::echoes(&conn);
+}
+
+fn cancellation_reaches_every_branch_of_a_fan_out(net: Net) {
+    let started = Counter::default();
+    let own = started.clone();
+    let (_server, conn) = net.pair(net.server().register_async_rpc_func(1, async move |_| {
+        own.add();
+        // So many that each gets a waker of its own.
+        futures_util::future::join_all((0..100).map(|_| coverb::sleep(Duration::MAX))).await;
+        Ok(())
+    }));
+    let call = conn.with_timeout(None).call(1, &[]);
+    started.reaches(1);
+    drop(call);
+    settles(&conn);
 }

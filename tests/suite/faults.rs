@@ -1,7 +1,7 @@
 //! Processes that die or freeze, wires that lose packets, and devices that vanish.
 
 use crate::support::process::Process;
-use crate::support::{Counter, Events, Gate, Net, eventually, noise};
+use crate::support::{Events, Gate, Net, eventually, noise};
 use coverb::{Access, CloseReason, Connection, Memory, PollMode, Server};
 use rustix::process::Signal;
 use std::time::{Duration, Instant};
@@ -290,14 +290,20 @@ fn over_the_wire(net: Net, reasons: &Events<CloseReason>) -> (Server, Connection
 }
 
 fn traffic_survives_loss_and_a_cut_wire_ends_the_connection(net: Net) {
-    let (reasons, echoed) = (Events::new(), Counter::default());
+    let reasons = Events::new();
     let ((_server, conn), (_healthy_server, healthy)) =
         (over_the_wire(net, &reasons), net.pair(net.server()));
-    shell("tc qdisc add dev va root netem loss 10%; tc qdisc add dev vb root netem loss 10%");
-    for len in (0..40).map(|round| [32, 5000, 20_000, 70_000][round % 4]) {
+    shell(
+        "tc qdisc replace dev va root netem loss 10%; tc qdisc replace dev vb root netem loss 10%",
+    );
+    for round in 0..40 {
+        let request = noise(round, [32, 5000, 20_000, 70_000][round as usize % 4]);
+        let reply = conn.call(Net::ECHO, &request).wait();
         assert!(
-            conn.call(Net::ECHO, noise(echoed.add() as u64, len)).wait().unwrap()
-                == noise(echoed.get() as u64 - 1, len)
+            reply.unwrap_or_else(|it| panic!(
+                "round {round}: {it}; the server says {}",
+                reasons.next()
+            )) == request
         );
     }
     shell(

@@ -17,6 +17,7 @@ tests![
     read_only_memory_is_never_written,
     scatter_and_gather_report_progress,
     failed_scatter_says_how_much_is_done,
+    operation_whose_callback_panicked_takes_no_other_result,
     revoked_region_fails_cleanly_and_returns_its_buffer,
     regions_can_be_exposed_and_revoked_without_end,
     key_fails_on_another_connection[Windows],
@@ -398,4 +399,18 @@ fn forged_length_ends_the_connection(net: Net) {
 /// Soft-RoCE holds a write to the registration's bounds but not the window's, so the model shows this.
 fn window_bounds_hold_inside_a_larger_registration(net: Net) {
     forged_length_ends_the_connection(net);
+}
+
+fn operation_whose_callback_panicked_takes_no_other_result(net: Net) {
+    let (_server, client, other_end) = ends(net, net.server());
+    let (_region, remote) = share(&other_end, &client, Memory::alloc(8).unwrap(), Access::WRITE);
+    let write = client.write(client.buffer_from(b"x").unwrap(), remote.at(0));
+    settles(&client);
+    let mut write = write.on_progress(|_| panic!("on purpose"));
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| coverb::wait(&mut write)))
+        .unwrap_err();
+    let other = client.write(Memory::from(vec![1]), remote.at(0));
+    settles(&client);
+    fails(write.wait(), ErrorKind::InvalidInput, "taken already");
+    other.wait().unwrap();
 }

@@ -8,6 +8,7 @@ tests![
     calls_past_the_handler_limit_fail_at_once_and_notifications_wait,
     flood_of_parked_calls_is_bounded_and_all_end,
     greedy_client_does_not_starve_another,
+    pipeline_of_hogs_gives_way_between_them,
     client_that_takes_no_replies_is_made_to_wait,
 ];
 
@@ -85,4 +86,25 @@ fn client_that_takes_no_replies_is_made_to_wait(net: Net) {
     gate.open();
     all.wait().unwrap();
     eventually("the pool is unused", || pool.stats().used_bytes == 0);
+}
+
+fn pipeline_of_hogs_gives_way_between_them(net: Net) {
+    let (turns, hogged) = (crate::support::Events::<()>::new(), Counter::default());
+    let (own_turns, own_hogged, seen) = (turns.clone(), hogged.clone(), hogged.clone());
+    let server = net.server().register_rpc_func(2, move |call| call.reply(&[seen.get() as u8]));
+    let (server, greedy) = net.pair(server.register_rpc_func(1, move |call| {
+        own_hogged.add();
+        own_turns.next();
+        // Long enough to show on the kernel's coarse clock.
+        std::thread::sleep(Duration::from_millis(25));
+        call.reply(&[])
+    }));
+    let modest = net.connect(&server);
+    let mut hogs: Vec<_> = greedy.batch(|batch| (0..12).map(|_| batch.call(1, &[])).collect());
+    hogged.reaches(1);
+    let other = modest.call(2, &[]);
+    turns.send(());
+    hogs.remove(0).wait().unwrap();
+    (1..12).for_each(|_| turns.send(()));
+    assert!(other.wait().unwrap()[0] < 12);
 }

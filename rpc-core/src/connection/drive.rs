@@ -111,6 +111,8 @@ impl<'a> Caller<'a> {
         engine.keep_time(now);
         if mode != PollMode::Sleep {
             engine.spin();
+            // The link may hold bytes that the kernel had no room for.
+            engine.link.flush();
         }
         if std::mem::replace(&mut self.activity, engine.activity()) != self.activity {
             self.idle_since = now;

@@ -192,7 +192,7 @@ impl Core {
         }
     }
 
-    /// Runs `body` under the lock, then wakes whoever that concerns. No code of the application
+    /// Runs `body` under the lock, then wakes whoever that concerns. No handler, hook or waker
     /// runs under the lock.
     #[inline]
     pub fn with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {

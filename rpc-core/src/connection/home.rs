@@ -62,11 +62,20 @@ impl Poller {
         }
     }
 
-    /// Takes a turn, or takes it further. `overran` says that the last handler took long.
+    /// Ends the turn early, after a handler that took long. The other connections get theirs, and
+    /// what has been cancelled meanwhile is seen before it starts.
+    #[cold]
+    pub fn give_way(&mut self, core: &Core) {
+        core.with(Engine::transmit);
+        (self.started, self.last_poll_found) = (0, true);
+        self.reactor.again(true);
+    }
+
+    /// Takes a turn, or takes it further.
     #[inline]
-    pub fn turn(&mut self, core: &Core, waker: &Waker, room: bool, overran: bool) -> Turn {
+    pub fn turn(&mut self, core: &Core, waker: &Waker, room: bool) -> Turn {
         core.with(|engine| {
-            if self.started == 0 || overran {
+            if self.started == 0 {
                 self.poll_link(engine, waker);
             }
             if self.started < ARRIVALS_PER_TURN

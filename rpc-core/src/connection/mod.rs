@@ -241,7 +241,8 @@ impl Connection {
     }
 
     /// Whether the keys of this side's regions work on this connection alone. On an RDMA device
-    /// without memory windows, any peer on the device could use them.
+    /// without memory windows, any peer on the device could use them. Regions over 2 GiB and read-only
+    /// file mappings never get a window.
     pub fn isolates_keys(&self) -> bool {
         self.core.isolates_keys
     }

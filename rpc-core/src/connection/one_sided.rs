@@ -2,7 +2,7 @@
 
 use super::op::Convert;
 use super::{Connection, Op};
-use crate::memory::{Destination, Source};
+use crate::memory::{Destination, Source, from_span};
 use crate::session::{MAX_PIECES, Output, Piece, Pieces, Transfer, Verb};
 use crate::wire::{Atomic, RemoteAddr};
 
@@ -16,7 +16,7 @@ fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
     let Output::Transfer { pieces, .. } = output else {
         unreachable!("a transfer ends with its pieces")
     };
-    pieces.into_iter().filter_map(|piece| piece.local).map(S::from_span)
+    pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
 }
 
 fn one<S: Source>(output: Output) -> S {

@@ -29,11 +29,19 @@ pub struct Op<T>(State<T>);
 
 enum State<T> {
     Submitted(Submitted, Convert<T>),
-    /// A future of several steps, the connection that a waiting thread should poll for it, and
-    /// the step whose end cancels it in good order.
-    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Arc<Core>>, Option<OpId>),
+    /// A future of several steps, and its first.
+    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Anchor>),
     Ready(Result<T>),
     Taken,
+}
+
+/// The step whose end cancels an operation in good order.
+#[derive(Clone)]
+struct Anchor {
+    core: Arc<Core>,
+    id: OpId,
+    /// A waiting thread may poll the connection, since it runs no code of the application's.
+    drives: bool,
 }
 
 /// An entry in a session's table. Whoever voids the id clears `live`.
@@ -57,6 +65,10 @@ impl Drop for Submitted {
 
 impl Submitted {
     fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Output>> {
+        // After a panic in a callback, the id may be another operation's by now.
+        if !self.live {
+            return Poll::Ready(Err(taken()));
+        }
         let mut result = self.core.with(|engine| {
             engine.collect(self.id).or_else(|| {
                 engine.session.watch(self.id, context.waker());
@@ -75,6 +87,10 @@ impl Submitted {
         self.live = result.is_none();
         result.map_or(Poll::Pending, Poll::Ready)
     }
+}
+
+fn taken() -> Error {
+    Error::invalid("the operation's result was taken already")
 }
 
 pub(crate) enum Convert<T> {
@@ -120,7 +136,7 @@ impl<T> Op<T> {
 
     #[doc(hidden)]
     pub fn from_future(future: impl Future<Output = Result<T>> + Send + 'static) -> Op<T> {
-        Op(State::Composed(Box::pin(future), None, None))
+        Op(State::Composed(Box::pin(future), None))
     }
 
     /// An operation that waits for this one in `rest`, and is polled and cancelled as this one is.
@@ -129,15 +145,17 @@ impl<T> Op<T> {
     where
         F: Future<Output = Result<U>> + Send + 'static,
     {
-        let (core, first) = self.anchor();
-        Op(State::Composed(Box::pin(rest(self)), core, first))
+        let anchor = self.anchor();
+        Op(State::Composed(Box::pin(rest(self)), anchor))
     }
 
-    fn anchor(&self) -> (Option<Arc<Core>>, Option<OpId>) {
+    fn anchor(&self) -> Option<Anchor> {
         match &self.0 {
-            State::Submitted(submitted, _) => (Some(submitted.core.clone()), Some(submitted.id)),
-            State::Composed(_, core, first) => (core.clone(), *first),
-            _ => (None, None),
+            State::Submitted(Submitted { core, id, .. }, _) => {
+                Some(Anchor { core: core.clone(), id: *id, drives: core.callers_drive })
+            }
+            State::Composed(_, anchor) => anchor.clone(),
+            _ => None,
         }
     }
 
@@ -162,8 +180,8 @@ impl<T> Op<T> {
     #[inline(never)]
     fn wait_long(mut self, blocker: Result<Blocker>) -> Result<T> {
         let blocker = blocker.map_err(|error| error.having_run(true))?;
-        match self.anchor().0.filter(|core| core.callers_drive && blocker == Blocker::Thread) {
-            Some(core) => core.drive(Pin::<&mut Self>::new(&mut self)),
+        match self.anchor().filter(|anchor| anchor.drives && blocker == Blocker::Thread) {
+            Some(anchor) => anchor.core.drive(Pin::<&mut Self>::new(&mut self)),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
         }
     }
@@ -172,7 +190,9 @@ impl<T> Op<T> {
     /// for, which says whether it may have run and gives back what it borrowed.
     pub fn cancel(&mut self) {
         match (self.anchor(), &self.0) {
-            ((Some(core), Some(id)), _) => core.submit(|session, _| session.fail(id, cancelled())),
+            (Some(Anchor { core, id, .. }), _) => {
+                core.submit(|session, _| session.fail(id, cancelled()))
+            }
             (_, State::Composed(..)) => self.0 = State::Ready(Err(cancelled().having_run(true))),
             _ => {}
         }
@@ -233,7 +253,7 @@ impl<T: Send + 'static> Op<T> {
             }
             poll.map(|result| convert.apply(result))
         });
-        Op(State::Composed(Box::pin(future), Some(core), Some(id)))
+        Op(State::Composed(Box::pin(future), Some(Anchor { core, id, drives: false })))
     }
 }
 
@@ -265,7 +285,7 @@ impl<T> Future for Op<T> {
             State::Composed(future, ..) => future.as_mut().poll(context),
             state => match std::mem::replace(state, State::Taken) {
                 State::Ready(result) => Poll::Ready(result),
-                _ => Poll::Ready(Err(Error::invalid("the operation's result was taken already"))),
+                _ => Poll::Ready(Err(taken())),
             },
         };
         if poll.is_ready() {

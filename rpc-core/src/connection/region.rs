@@ -3,7 +3,7 @@
 use super::op::Convert;
 use super::{Connection, Core, Op};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, copy_methods};
+use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, copy_methods, from_span};
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc, append_lent};
 use std::fmt;
 use std::marker::PhantomData;
@@ -38,7 +38,7 @@ impl<S: Source> Region<S> {
         drop(self);
         let id = core.with(|engine| engine.session.until_revoked(region));
         let revoked = Op::submitted(&core, Ok(id), Convert::Output(drop)).shielded();
-        revoked.then(|revoked| async { revoked.await.map(|()| S::from_span(span)) })
+        revoked.then(|revoked| async { revoked.await.map(|()| from_span::<S>(span)) })
     }
 
     fn span(&self) -> &Span {
@@ -83,7 +83,7 @@ impl Connection {
     /// revoked or the connection ends. A connection holds up to 16,384 regions.
     pub fn expose<S: Source>(&self, source: S, access: Access) -> Result<Region<S>> {
         self.expose_span(source.into_span(), access)
-            .map_err(|(error, span)| returning(error, vec![S::from_span(span)]))
+            .map_err(|(error, span)| returning(error, vec![from_span::<S>(span)]))
     }
 
     fn expose_span<S: Source>(
@@ -127,7 +127,7 @@ impl Connection {
             }
             match self.expose_span::<S>(buffer.into_span(), access) {
                 Ok(region) => regions.push(region),
-                Err((error, span)) => (failure, unlent) = (Some(error), vec![S::from_span(span)]),
+                Err((error, span)) => (failure, unlent) = (Some(error), vec![from_span::<S>(span)]),
             }
         }
         let call = failure.map_or_else(

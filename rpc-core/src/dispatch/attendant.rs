@@ -113,34 +113,33 @@ struct Attendant {
 impl Attendant {
     #[inline]
     fn poll(&mut self, waker: &Waker) -> Poll<()> {
-        let (peer, mut overran) = (&self.stay.peer, false);
+        let peer = &self.stay.peer;
         loop {
-            let label = match self.poller.turn(
-                &peer.keeper.conn.core,
-                waker,
-                peer.worker.has_room(),
-                overran,
-            ) {
-                Turn::Over => return Poll::Pending,
-                Turn::Run(Arrival::Call(incoming)) => {
-                    let rpc = incoming.kind.rpc;
-                    peer.dispatch(incoming);
-                    Some(rpc)
-                }
-                Turn::Run(Arrival::Immediate(value)) => {
-                    peer.dispatch_immediate(value);
-                    None
-                }
-                Turn::Run(Arrival::Admission) => {
-                    self.stay.consider();
-                    None
-                }
-                Turn::Gone(reason) => {
-                    self.stay.end(reason);
-                    return Poll::Ready(());
-                }
-            };
-            overran = peer.worker.reactor.overran(Label(label));
+            let label =
+                match self.poller.turn(&peer.keeper.conn.core, waker, peer.worker.has_room()) {
+                    Turn::Over => return Poll::Pending,
+                    Turn::Run(Arrival::Call(incoming)) => {
+                        let rpc = incoming.kind.rpc;
+                        peer.dispatch(incoming);
+                        Some(rpc)
+                    }
+                    Turn::Run(Arrival::Immediate(value)) => {
+                        peer.dispatch_immediate(value);
+                        None
+                    }
+                    Turn::Run(Arrival::Admission) => {
+                        self.stay.consider();
+                        None
+                    }
+                    Turn::Gone(reason) => {
+                        self.stay.end(reason);
+                        return Poll::Ready(());
+                    }
+                };
+            if peer.worker.reactor.overran(Label(label)) {
+                self.poller.give_way(&peer.keeper.conn.core);
+                return Poll::Pending;
+            }
         }
     }
 }

@@ -1,6 +1,5 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
-use super::attendant::Keeper;
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
 use crate::error::{Error, Result, Status, escape};
@@ -17,7 +16,7 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
+
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -114,7 +113,6 @@ enum Answer {
 /// One run of a handler.
 struct Run<'a> {
     conn: &'a Connection,
-    keeper: &'a Arc<Keeper>,
     worker: Option<&'a Worker>,
     accepted: &'a Accepted,
     answer: Cell<Answer>,
@@ -134,8 +132,8 @@ type Outcome = std::thread::Result<Result<()>>;
 
 impl<'a> Run<'a> {
     #[inline]
-    fn new(keeper: &'a Arc<Keeper>, worker: Option<&'a Worker>, accepted: &'a Accepted) -> Run<'a> {
-        Run { conn: &keeper.conn, keeper, worker, accepted, answer: Cell::new(Answer::Owed) }
+    fn new(conn: &'a Connection, worker: Option<&'a Worker>, accepted: &'a Accepted) -> Run<'a> {
+        Run { conn, worker, accepted, answer: Cell::new(Answer::Owed) }
     }
 
     #[inline]
@@ -174,11 +172,11 @@ pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
 #[inline]
 pub(super) fn run(
     handler: &super::service::Function,
-    keeper: &Arc<Keeper>,
+    conn: &Connection,
     worker: Option<&Worker>,
     accepted: &Accepted,
 ) {
-    let run = Run::new(keeper, worker, accepted);
+    let run = Run::new(conn, worker, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
         scope::enter(&run, || handler(&mut Call { run: &run }))
     })));
@@ -189,9 +187,9 @@ pub(super) async fn run_async(
     visit: Visit,
     accepted: Accepted,
 ) {
-    let run = Run::new(&visit.keeper, Some(&visit.worker), &accepted);
+    let run = Run::new(&visit.keeper.conn, Some(&visit.worker), &accepted);
     let mut call = Call { run: &run };
-    let mut future = pin!(handler(&mut call));
+    let mut future = pin!(async { handler(&mut call).await });
     let outcome = poll_fn(|context| {
         let poll =
             catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
@@ -286,7 +284,7 @@ impl<'a> Call<'a> {
     /// Takes over the duty to answer, so that it can be done later and from any thread.
     pub fn responder(&mut self) -> Result<Responder> {
         let claim = *self.take_answer(Answer::HandedOver)?;
-        Ok(Responder { claim, keeper: Some(self.run.keeper.clone()) })
+        Ok(Responder { claim, conn: Some(self.run.conn.clone()) })
     }
 
     /// When the caller stops waiting, if it has set a deadline.
@@ -332,19 +330,19 @@ impl fmt::Debug for Call<'_> {
 /// The duty to answer a call, from [`Call::responder`]. Dropping it fails the call.
 pub struct Responder {
     claim: Claim,
-    /// `None` once answered.
-    keeper: Option<Arc<Keeper>>,
+    /// `None` once answered. It does not keep the context, in which a responder may well be kept.
+    conn: Option<Connection>,
 }
 
 impl Responder {
     /// Like [`Call::reply`].
     pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.keeper.take().map_or(Ok(()), |keeper| self.claim.reply(&keeper.conn, reply.into()))
+        self.conn.take().map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into()))
     }
 
     /// Fails the call with `status`.
     pub fn fail(mut self, status: Status) {
-        self.keeper.take().inspect(|keeper| self.claim.fail(&keeper.conn, &status.into()));
+        self.conn.take().inspect(|conn| self.claim.fail(conn, &status.into()));
     }
 
     /// Like [`Call::deadline`].
@@ -354,15 +352,13 @@ impl Responder {
 
     /// Like [`Call::is_cancelled`].
     pub fn is_cancelled(&self) -> bool {
-        self.keeper.as_ref().is_some_and(|keeper| self.claim.is_cancelled(&keeper.conn))
+        self.conn.as_ref().is_some_and(|conn| self.claim.is_cancelled(conn))
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        self.keeper
-            .take()
-            .inspect(|keeper| self.claim.lapse(&keeper.conn, "dropped its responder"));
+        self.conn.take().inspect(|conn| self.claim.lapse(conn, "dropped its responder"));
     }
 }
 

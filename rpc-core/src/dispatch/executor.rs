@@ -31,12 +31,19 @@ struct Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.jobs.close();
-        // A reactor must not wait for a handler, nor a thread for itself.
-        let here = std::thread::current().id();
-        if Reactor::current().is_none() && self.threads.iter().all(|it| it.thread().id() != here) {
+        if !runs_handlers() {
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
         }
     }
+}
+
+thread_local! {
+    static IN_POOL: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether this thread runs handlers, and so must not wait for a thread that waits for them.
+pub fn runs_handlers() -> bool {
+    Reactor::current().is_some() || IN_POOL.get()
 }
 
 fn full() -> Error {
@@ -54,6 +61,7 @@ impl Executor {
         for index in 0..threads {
             let queued = queued.clone();
             let work = move || {
+                IN_POOL.set(true);
                 while let Ok(job) = queued.recv_blocking() {
                     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job));
                 }

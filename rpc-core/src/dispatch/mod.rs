@@ -14,6 +14,6 @@ pub use attendant::{Seat, accept};
 pub use call::{Call, Responder};
 pub use dial::Dialer;
 pub use directory::Directory;
-pub use executor::Executor;
+pub use executor::{Executor, runs_handlers};
 pub use service::Service;
 pub use worker::Worker;

@@ -94,7 +94,7 @@ impl Job for Errand {
         match self {
             Errand::Call(ref visit, index, ref accepted) => {
                 if let Handler::Coroutine(function) = &visit.worker.service.handlers[index].1 {
-                    call::run(&**function, &visit.keeper, Some(&visit.worker), accepted);
+                    call::run(&**function, &visit.keeper.conn, Some(&visit.worker), accepted);
                 }
             }
             Errand::Immediate(visit, value) => {
@@ -214,7 +214,7 @@ impl Peer {
                         0,
                         "the deadline passed in the queue",
                     ),
-                    false => call::run(&*function, &keeper, None, &accepted),
+                    false => call::run(&*function, &keeper.conn, None, &accepted),
                 };
                 if let Err(error) = executor.spawn(Box::new(job), conn.core.settings.stack_bytes) {
                     claim.reject(conn, Verdict::Overloaded, 0, &error.to_string());

@@ -72,6 +72,16 @@ impl Deref for SharedBuffer {
     }
 }
 
+/// Proof that the caller is this crate. Sealing a trait stops others from implementing it, but not
+/// from calling its methods through a bound.
+///
+/// ```compile_fail,E0061
+/// fn forge<A: coverb_core::Source, B: coverb_core::Source>(a: A) -> B {
+///     B::from_span(a.into_span())
+/// }
+/// ```
+pub struct Sealed(pub(crate) ());
+
 mod sealed {
     pub trait Registered: Sized + Send + Sync + 'static {
         /// Whether the bytes may be written once the value has been given up.
@@ -79,8 +89,7 @@ mod sealed {
         /// Whether the value is the only way to its bytes.
         const EXCLUSIVE: bool;
         fn into_span(self) -> super::Span;
-        /// Undoes `into_span`, once no operation or peer can touch the bytes.
-        fn from_span(span: super::Span) -> Self;
+        fn from_span(span: super::Span, _: super::Sealed) -> Self;
     }
 }
 
@@ -100,7 +109,7 @@ macro_rules! registered {
                 self.0
             }
 
-            fn from_span(span: Span) -> Self {
+            fn from_span(span: Span, _: Sealed) -> Self {
                 $type(span)
             }
         }
@@ -113,6 +122,11 @@ registered! {
     Buffer: writable true, exclusive true;
     SharedBuffer: writable false, exclusive false;
     Memory: writable true, exclusive false;
+}
+
+/// Undoes `into_span`, once no operation or peer can touch the bytes.
+pub(crate) fn from_span<S: Source>(span: Span) -> S {
+    S::from_span(span, Sealed(()))
 }
 
 impl Destination for Buffer {}

@@ -167,7 +167,8 @@ impl fmt::Debug for Message {
 ///
 /// Slices, arrays and strings convert into it and are copied before the method returns. A `Vec`,
 /// `Bytes`, [`Message`], [`Buffer`], [`SharedBuffer`] or [`Memory`] is kept instead, and a large
-/// one is not copied on its way to the transport.
+/// one is not copied on its way to the transport. It may be dropped under the connection's lock, so
+/// the owner behind a `Bytes` must not use the connection in its destructor.
 pub struct Payload<'a>(Form<'a>);
 
 enum Form<'a> {

@@ -18,6 +18,7 @@ mod tests;
 pub(crate) use block::{Block, Registration};
 pub(crate) use budget::{Allowance, Hold, hold_locked_memory};
 pub use budget::{Budget, locked_memory_limit};
+pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};
 pub(crate) use message::Body;
 pub use message::{Message, Payload};

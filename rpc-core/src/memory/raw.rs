@@ -6,6 +6,9 @@ use std::ptr;
 
 /// Readable bytes that a NIC or a peer may change at any time. They can only be copied out, so
 /// whatever is checked afterwards stays as it was checked.
+///
+/// Rust has no atomic `memcpy`, so a copy that races with another thread's is outside its memory
+/// model, as one with a NIC's is. We rely on such a copy giving some mix of old and new bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Raw<'a> {
     start: *const u8,
@@ -90,6 +93,8 @@ impl<'a> Raw<'a> {
             // SAFETY: the source is readable by our invariant, the destination by the caller's.
             unsafe { ptr::copy(self.start, to, self.len) };
         }
+        // The source may have changed by now, so the compiler must not read it again for the copy.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
     }
 
     #[inline]

@@ -159,15 +159,15 @@ impl Handle {
         self.0.has_mail.load(Relaxed)
     }
 
-    pub(super) fn take_mail(&self) -> Vec<Mail> {
+    pub(super) fn take_mail(&self, empty: &mut Vec<Mail>) {
         let mut inbox = self.0.inbox.lock();
         self.0.has_mail.store(false, Relaxed);
-        std::mem::take(&mut inbox.mail)
+        std::mem::swap(&mut inbox.mail, empty);
     }
 
     pub(super) fn close(&self) {
         self.0.inbox.lock().closed = true;
-        drop(self.take_mail());
+        self.take_mail(&mut Vec::new());
     }
 
     /// Arranges to be woken `lead` before `at`, or by mail. Returns `false` if there is mail already.

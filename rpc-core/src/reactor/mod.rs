@@ -76,6 +76,8 @@ pub struct Reactor {
     mode: PollMode,
     tasks: RefCell<Tasks>,
     watches: RefCell<watch::Watches>,
+    /// Empty. It takes turns with the inbox's vector, so that mail allocates nothing.
+    letters: Cell<Vec<Mail>>,
     now: Cell<Time>,
     /// The running task has asked for another turn.
     again: Cell<bool>,
@@ -97,6 +99,7 @@ impl Reactor {
             mode,
             tasks: RefCell::default(),
             watches: RefCell::default(),
+            letters: Cell::default(),
             now: Cell::new(Time::now()),
             again: Cell::new(false),
             worked: Cell::new(false),
@@ -168,7 +171,9 @@ impl Reactor {
 
     fn read_mail(self: &Rc<Self>) {
         self.worked.set(true);
-        for mail in self.handle.take_mail() {
+        let mut letters = self.letters.take();
+        self.handle.take_mail(&mut letters);
+        for mail in letters.drain(..) {
             match mail {
                 Mail::Wake(key) => self.wake(key),
                 Mail::Run(job) => job(self),
@@ -180,6 +185,7 @@ impl Reactor {
                 }
             }
         }
+        self.letters.set(letters);
     }
 
     /// Gives each ready task one turn, and says whether any is ready afterwards.
@@ -224,7 +230,8 @@ impl Reactor {
     pub(crate) fn start(&self, begin: impl FnOnce(&Waker) -> Option<Task>) {
         let vacant = self.tasks.borrow_mut().vacant.pop();
         let mut place = vacant.unwrap_or_else(|| self.new_place());
-        place.task = begin(&place.waker);
+        // Even after a panic the place must come back, or the reactor could never stop.
+        place.task = catch_unwind(AssertUnwindSafe(|| begin(&place.waker))).unwrap_or(None);
         Self::put_back(&mut self.tasks.borrow_mut(), place);
     }
 

@@ -85,5 +85,7 @@ pub async fn interruptible<F: Future>(future: F) -> Result<F::Output> {
 /// coroutine it parks that, and on a plain thread it blocks. It fails, and drops the future, if
 /// the handler's call is cancelled or its deadline passes.
 pub fn wait<F: IntoFuture>(future: F) -> Result<F::Output> {
-    blocker()?.block_on(pin!(interruptible(future.into_future())))
+    let outcome = blocker().and_then(|it| it.block_on(pin!(interruptible(future.into_future()))));
+    // Nothing is known of what the future has done.
+    outcome.map_err(|error| error.having_run(true))
 }

@@ -15,6 +15,8 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
+const MOST_WAITERS: usize = 4096;
+
 /// The right to answer one call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Ticket {
@@ -63,7 +65,8 @@ struct Call {
     one_way: bool,
     ending: Option<Ending>,
     deadline: Time,
-    handler: Option<Waker>,
+    /// One for the handler, or one for each of the futures that it waits for at once.
+    waiters: Vec<Waker>,
 }
 
 struct Reply {
@@ -84,7 +87,8 @@ pub(super) struct Callee {
     /// Replies in `replies` and among the large messages.
     pub unsent_bytes: usize,
     pub refusing: bool,
-    open_immediates: usize,
+    /// Those that the peer has not been told are finished.
+    pub open_immediates: usize,
     finished_immediates: usize,
 }
 
@@ -155,7 +159,7 @@ impl Session {
         self.callee.finished_immediates += 1;
         if self.callee.finished_immediates >= self.own.call_slots.div_ceil(2) {
             let finished = std::mem::take(&mut self.callee.finished_immediates);
-            self.callee.open_immediates -= finished;
+
             self.send_control(Frame::ImmediatesDone(finished as u32));
             self.active = true;
         }
@@ -200,6 +204,9 @@ impl Session {
     }
 
     pub(super) fn drop_request(&mut self, slot: Slot) {
+        if self.callee.refusing {
+            return self.refuse_for_shutdown(slot);
+        }
         self.queue_text(
             slot,
             Verdict::Dropped,
@@ -234,8 +241,14 @@ impl Session {
         match (call.ending, waker) {
             (Some(Ending::Expired), _) => return Some(timed_out().context("the caller's call")),
             (Some(Ending::Cancelled), _) => return Some(cancelled().context("the caller's call")),
-            (None, Some(waker)) if !call.handler.as_ref().is_some_and(|it| it.will_wake(waker)) => {
-                call.handler = Some(waker.clone());
+            (None, Some(waker))
+                if !call.waiters.iter().rev().take(8).any(|it| it.will_wake(waker)) =>
+            {
+                if call.waiters.len() == MOST_WAITERS {
+                    // The oldest have most likely finished. Any other still has its deadline.
+                    call.waiters.drain(..MOST_WAITERS / 2);
+                }
+                call.waiters.push(waker.clone());
             }
             (None, _) => {}
         }
@@ -299,7 +312,7 @@ impl Session {
             return self.reply_left(slot);
         }
         let call = &mut self.callee.calls[slot.index()];
-        (call.stage, call.handler) = (Stage::Replying, None);
+        call.stage = Stage::Replying;
         self.callee.unsent_bytes += body.raw().len();
         let after = self.output.last_write;
         self.callee.replies.push_back(Reply { slot, verdict, code, body, after });
@@ -310,7 +323,8 @@ impl Session {
     #[inline]
     pub(super) fn reply_left(&mut self, slot: Slot) {
         let call = &mut self.callee.calls[slot.index()];
-        (call.stage, call.handler) = (Stage::Idle, None);
+        call.stage = Stage::Idle;
+        call.waiters.clear();
         self.callee.busy_slots -= 1;
     }
 
@@ -356,7 +370,7 @@ impl Session {
             return;
         }
         call.ending = Some(ending);
-        self.ops.woken.extend(call.handler.take());
+        self.ops.woken.extend(call.waiters.drain(..));
         let stage = call.stage;
         match stage {
             Stage::Arriving(_) => drop(self.give_up_arrival(Part::Request(slot))),

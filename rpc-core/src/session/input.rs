@@ -23,6 +23,7 @@ impl Session {
         self.active |= frame != Frame::Ping;
         match frame {
             Frame::Goodbye(farewell) => self.on_goodbye(farewell, &payload.to_vec()),
+            _ if self.phase == Phase::Parting => {}
             _ if self.phase == Phase::Handshake => self.on_handshake(frame, &payload.to_vec())?,
             Frame::Request { slot, kind, size, time_left } => {
                 self.on_request(slot, kind, size, time_left, payload)?;
@@ -57,7 +58,7 @@ impl Sink for Session {
     fn frames(&mut self, bytes: Raw<'_>) -> Result<usize, CloseReason> {
         self.life.heard = true;
         let mut rest = bytes;
-        while !self.has_ended() {
+        while self.phase < Phase::Parting || self.parts_in_peace() {
             let Some(head) = rest.first() else { return Ok(bytes.len() - rest.len()) };
             let (frame, payload_bytes) = Frame::decode(&head)?;
             let limit = self.payload_limit(&frame);

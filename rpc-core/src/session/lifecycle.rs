@@ -20,7 +20,7 @@ pub(super) enum Phase {
     Open,
     /// Closed to new work; what is queued still leaves.
     Draining,
-    /// The goodbye is queued or sent, and input is ignored.
+    /// The goodbye is queued or sent, and all input but the peer's goodbye is ignored.
     Parting,
     /// The link is of no more use.
     Closed,
@@ -54,6 +54,12 @@ impl Session {
     #[inline]
     pub(super) fn has_ended(&self) -> bool {
         self.phase >= Phase::Parting
+    }
+
+    /// Whether we have said goodbye for no fault, so that the peer's own goodbye may be crossing ours.
+    pub(super) fn parts_in_peace(&self) -> bool {
+        self.phase == Phase::Parting
+            && matches!(self.life.reason, Some(CloseReason::Local | CloseReason::Shutdown))
     }
 
     /// Whether the link should now be dropped, and [`Session::link_dropped`] called.
@@ -123,7 +129,7 @@ impl Session {
 
     #[inline]
     pub fn close_if_unused(&mut self) {
-        if self.life.orphaned && self.ops.pending == 0 {
+        if self.life.orphaned && self.phase <= Phase::Open && self.ops.only_await_the_end() {
             self.close(CloseReason::Local);
         }
     }

@@ -155,6 +155,12 @@ impl Ops {
         }
     }
 
+    pub fn only_await_the_end(&self) -> bool {
+        self.table
+            .iter()
+            .all(|(_, it)| matches!(it.state, State::Done(_) | State::Until(Milestone::Gone)))
+    }
+
     pub fn is_detached(entry: &Entry) -> bool {
         entry.detached
     }

@@ -163,6 +163,9 @@ impl Session {
                 return false;
             }
             self.control.pop_front();
+            if let Frame::ImmediatesDone(count) = frame {
+                self.callee.open_immediates -= count as usize;
+            }
         }
         true
     }

@@ -29,6 +29,8 @@ struct TcpLink {
     input: Vec<u8>,
     unread: std::ops::Range<usize>,
     output: Vec<u8>,
+    /// A frame was refused since the link was armed. A flush may have made room for it since.
+    refused: bool,
     write_failure: Option<io::Error>,
 }
 
@@ -96,6 +98,7 @@ impl Link for TcpLink {
         if self.output.len() >= most {
             self.flush();
         }
+        self.refused |= self.output.len() >= most;
         self.output.len() < most
     }
 
@@ -125,14 +128,19 @@ impl Link for TcpLink {
         1
     }
 
-    fn arm(&mut self, _: bool) {}
+    fn arm(&mut self, _: bool) {
+        self.refused = false;
+    }
 
     fn disarm(&mut self) {}
 
     fn interests(&self) -> Interests {
-        [Interest { fd: self.socket.as_raw_fd(), writable: !self.output.is_empty() }]
-            .into_iter()
-            .collect()
+        [Interest {
+            fd: self.socket.as_raw_fd(),
+            writable: self.refused || !self.output.is_empty(),
+        }]
+        .into_iter()
+        .collect()
     }
 }
 
@@ -141,7 +149,14 @@ fn establish(socket: TcpStream, mut stopwatch: Stopwatch) -> io::Result<Establis
     socket.set_nodelay(true)?;
     let route = Route::inet(Transport::Tcp, socket.local_addr()?, socket.peer_addr()?);
     let input = vec![0; FIRST_INPUT_BYTES];
-    let link = TcpLink { socket, input, unread: 0..0, output: Vec::new(), write_failure: None };
+    let link = TcpLink {
+        socket,
+        input,
+        unread: 0..0,
+        output: Vec::new(),
+        refused: false,
+        write_failure: None,
+    };
     stopwatch.lap(SetupStep::Connect);
     Ok(Established { link: Box::new(link), route, stopwatch })
 }

@@ -43,6 +43,10 @@ impl Limits {
         }
     }
 
+    pub fn is_soft_roce(&self) -> bool {
+        self.attributes.vendor_id == 0xff_ffff
+    }
+
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
     }
@@ -94,9 +98,23 @@ impl Domain {
         // SAFETY: the context is open while `id` is bound to it.
         let (limits, pd) =
             unsafe { (Limits::query(context)?, api().ibv_alloc_pd(context.as_ptr())) };
-        let domain =
+        let mut domain =
             Domain { context, pd: created("ibv_alloc_pd", pd)?, limits, _keeper: keeper.ok() };
+        // Some drivers advertise windows that their provider cannot allocate.
+        domain.limits.windows = domain.limits.windows && domain.can_allocate_window();
         Ok(open.push_mut(Box::leak(Box::new(domain))))
+    }
+
+    fn can_allocate_window(&self) -> bool {
+        let Some((allocate, free)) = self.operations().alloc_mw.zip(self.operations().dealloc_mw)
+        else {
+            return false;
+        };
+        // SAFETY: the domain is live, and the window is freed once, unbound.
+        unsafe {
+            NonNull::new(allocate(self.pd.as_ptr(), sys::IBV_MW_TYPE_2))
+                .is_some_and(|it| free(it.as_ptr()) == 0)
+        }
     }
 
     pub fn operations(&self) -> &sys::ibv_context_ops {

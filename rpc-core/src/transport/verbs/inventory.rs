@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use super::cm::Id;
-use super::device::{Limits, query_port};
-use super::library::{DeviceList, api, created, require_device, text};
+use super::device::{Domain, Limits, query_port};
+use super::library::{DeviceList, api, created, require_device};
 use super::sys;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
@@ -139,7 +139,7 @@ unsafe fn describe(context: NonNull<sys::ibv_context>, bindings: &[Binding]) -> 
         max_registrations: device.max_mr as usize,
         max_registration_bytes: device.max_mr_size,
         atomics: limits.has_atomics(),
-        windows: limits.windows,
+        windows: limits.windows && bindings.iter().all(|it| it.device != limits.name || it.windows),
         name: limits.name,
     })
 }
@@ -148,6 +148,8 @@ struct Binding {
     address: IpAddr,
     device: String,
     port: u8,
+    /// A window could be allocated there.
+    windows: bool,
 }
 
 /// Asks the connection manager where each local address leads, which holds for every link layer.
@@ -155,9 +157,13 @@ fn bindings() -> Vec<Binding> {
     let bind = |address: IpAddr| {
         let mut id = Id::new().ok()?;
         id.bind(SocketAddr::new(address, 0)).ok()?;
-        // SAFETY: the context is open while the id is bound to it.
-        let device = unsafe { text(api().ibv_get_device_name(id.context()?.as_ref().device)) };
-        Some(Binding { address, device, port: id.port() })
+        let limits = &Domain::of(&id).ok()?.limits;
+        Some(Binding {
+            address,
+            device: limits.name.clone(),
+            port: id.port(),
+            windows: limits.windows,
+        })
     };
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     interfaces.iter().filter(|it| !it.is_loopback()).filter_map(|it| bind(it.ip())).collect()

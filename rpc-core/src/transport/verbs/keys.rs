@@ -1,8 +1,8 @@
 //! The remote keys of one connection.
 //!
 //! A type 2 window gives a key that works on one queue pair alone, and costs no registration.
-//! Without windows, and for read-only mappings, the region gets a registration of its own, whose
-//! key any peer on the device could use.
+//! Without windows, for read-only mappings and above 2 GiB, the region gets a registration of its
+//! own, whose key any peer on the device could use.
 #![allow(unsafe_code)]
 
 use super::device::{Domain, Mr, expect_released};
@@ -18,6 +18,9 @@ use std::ptr::NonNull;
 const SPARE_WINDOWS: usize = 16;
 /// A key has 8 bits that change with each bind. The window retires before a revoked key recurs.
 const BINDS_PER_WINDOW: u8 = u8::MAX;
+
+/// mlx5 refuses to bind more.
+const WINDOW_BYTES: usize = 1 << 31;
 
 struct Window {
     raw: NonNull<sys::ibv_mw>,
@@ -84,8 +87,9 @@ impl Keys {
         span: &Span,
         rights: u32,
     ) -> Result<(u32, Option<sys::ibv_send_wr>)> {
-        let shared =
-            domain.limits.windows.then(|| domain.local_key(span.block(), pool)).transpose()?;
+        let shared = (domain.limits.windows && span.len() <= WINDOW_BYTES)
+            .then(|| domain.local_key(span.block(), pool))
+            .transpose()?;
         let (key, rkey, bind) = match shared.and_then(|it| it.bindable) {
             Some(mr) => {
                 let mut window = self.spare.pop().map_or_else(|| Window::allocate(domain), Ok)?;

@@ -290,7 +290,7 @@ impl VerbsLink {
                 Purpose::Atomic { result } => {
                     sink.completed(unsafe { self.buffers.at(result).cast::<u64>().read_volatile() })
                 }
-                Purpose::Bind => {}
+                Purpose::Bind | Purpose::Barrier => {}
                 Purpose::Invalidate(region) => {
                     self.keys.closed(region);
                     sink.withdrawn(region);
@@ -511,7 +511,17 @@ impl Link for VerbsLink {
             return Ok(served_grant(span));
         }
         let (key, bind) = self.keys.open(self.queue.domain, &self.pool, region, span, rights)?;
-        bind.into_iter().for_each(|bind| self.stage_key_request(bind, Purpose::Bind));
+        if let Some(bind) = bind {
+            self.close_packet();
+            // When Soft-RoCE resends a lost packet it repeats the binds behind it, and a second bind
+            // fails the queue pair. It checks no key on an empty write, which serves as the barrier.
+            if self.queue.domain.limits.is_soft_roce() && !self.sender.ends_in_bind() {
+                let empty =
+                    sys::ibv_send_wr { opcode: sys::IBV_WR_RDMA_WRITE, ..Default::default() };
+                self.stage_key_request(empty, Purpose::Barrier);
+            }
+            self.stage_key_request(bind, Purpose::Bind);
+        }
         Ok(Grant { addr: span.start().expose_provenance() as u64, key, mapped: false })
     }
 

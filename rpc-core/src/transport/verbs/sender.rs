@@ -31,6 +31,9 @@ pub(super) enum Purpose {
         result: usize,
     },
     Bind,
+    /// What follows is posted only once this has completed, and so everything before it.
+    Barrier,
+
     Invalidate(Serial),
 }
 
@@ -41,6 +44,7 @@ struct Staged {
     awaited: bool,
     /// It frees enough to be worth a completion of its own.
     heavy: bool,
+    barrier: bool,
 }
 
 pub(super) struct Sender {
@@ -53,6 +57,8 @@ pub(super) struct Sender {
     unsignalled: usize,
     transfer_bytes: usize,
     pub fence_next: bool,
+    /// A post has failed. The completion of any later request would pass the lost ones off as done.
+    broken: bool,
 }
 
 // SAFETY: the pointers in staged requests lead to memory and verbs objects that no thread owns.
@@ -69,6 +75,7 @@ impl Sender {
             unsignalled: 0,
             transfer_bytes: 0,
             fence_next: false,
+            broken: false,
         }
     }
 
@@ -79,6 +86,11 @@ impl Sender {
 
     pub fn takes_work(&self) -> bool {
         self.has_slot() && self.transfer_bytes < BYTES_IN_FLIGHT
+    }
+
+    /// Whether the last request, if any is unfinished, needs no answer from the peer.
+    pub fn ends_in_bind(&self) -> bool {
+        self.entries.back().is_none_or(|last| matches!(last, Purpose::Bind))
     }
 
     /// A number below the depth that no other unfinished request shares with the next, if that
@@ -109,7 +121,8 @@ impl Sender {
             self.transfer_bytes += bytes;
         }
         let awaited = !matches!(purpose, Purpose::Packet { .. } | Purpose::Bind);
-        self.staged.push(Staged { request, buffer, awaited, heavy });
+        let barrier = matches!(purpose, Purpose::Barrier);
+        self.staged.push(Staged { request, buffer, awaited, heavy, barrier });
         self.entries.push_back(purpose);
     }
 
@@ -118,9 +131,14 @@ impl Sender {
     pub fn ring(&mut self, queue: &mut Queue) -> Result<()> {
         let posted = self.entries.len() - self.staged.len();
         let count = self.staged.len().min(self.depth - posted);
-        if count == 0 {
+        if count == 0
+            || self.broken
+            || (posted > 0 && matches!(self.entries[posted - 1], Purpose::Barrier))
+        {
             return Ok(());
         }
+        let count =
+            self.staged[..count].iter().position(|it| it.barrier).map_or(count, |at| at + 1);
         let last_awaited = self.staged[..count].iter().rposition(|it| it.awaited);
         let chain = self.staged.as_mut_ptr();
         // SAFETY: the first `count` elements exist and do not move during the call, and `stage`'s
@@ -145,6 +163,7 @@ impl Sender {
         };
         // After a failure part of the chain may be live, so all of it is held until the queue is gone.
         self.staged.drain(..count);
+        self.broken = outcome.is_err();
         outcome
     }
 

@@ -150,7 +150,11 @@ impl Device {
 
     pub fn destroy_qp(&mut self, qp: *mut ibv_qp) -> Result {
         self.qps.get(qp)?;
-        require!(!self.memory.has_window_on(qp), DestroyOrder, "a window is bound to the queue pair");
+        require!(
+            !self.memory.has_window_on(qp),
+            DestroyOrder,
+            "a window is bound to the queue pair"
+        );
         self.retire_through(qp, Slot::Send(Serial::MAX))?;
         self.retire_through(qp, Slot::Receive(Serial::MAX))?;
         self.unlink_qp(qp);
