@@ -7,7 +7,7 @@ pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
 pub use coverb_core::{
     Access, Address, Buffer, Call, CloseReason, Connection, ConnectionStats, Destination, Error,
     ErrorKind, Executor, Lent, Memory, Message, Op, Payload, PollMode, Pool, PoolStats, Region,
-    RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status,
-    Transport, sleep, yield_now,
+    RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status, Stream,
+    Transport, TypedService, sleep, yield_now,
 };
 pub use coverb_server::{Server, ServerBuilder, ServerHandle, pin_this_thread};

@@ -1,7 +1,7 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
 //! Imports point one way: `wire`, `memory` ← `link` ← `transport`, `session` ← `reactor` ←
-//! `connection` ← `dispatch`.
+//! `connection` ← `dispatch`, `stream` ← `typed`.
 
 mod address;
 mod connection;
@@ -12,8 +12,10 @@ mod memory;
 pub mod reactor;
 mod session;
 pub mod settings;
+mod stream;
 mod time;
 pub mod transport;
+pub mod typed;
 mod wire;
 
 pub use address::{Address, Transport};
@@ -26,7 +28,9 @@ pub use memory::{
 };
 pub use session::ConnectionStats;
 pub use settings::PollMode;
+pub use stream::Stream;
 pub use time::Time;
+pub use typed::TypedService;
 pub use wire::{Access, RemoteAddr, RemoteRegion, Rpc};
 
 /// Property tests run the same cases every time.

@@ -1,12 +1,14 @@
 //! The handlers and hooks of one server or client.
 
-use super::call::{Accepted, Call, run_async};
+use super::call::{Accepted, Call, run, run_async};
 use super::executor::Executor;
 use super::worker::Visit;
 use crate::connection::Connection;
 use crate::error::{CloseReason, Error, Result};
 use crate::reactor::Task;
+use crate::stream::{self, Stream, StreamHandler};
 use crate::wire::Rpc;
+use crate::wire::stream::{CHUNK, OPEN, UPDATE};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,22 +28,65 @@ pub(super) enum Handler {
     Elsewhere(Executor, Arc<Function>),
 }
 
+/// What a handler is registered under. Calls and streams have separate spaces of ids.
+#[derive(Clone, Copy, PartialEq)]
+enum Id {
+    Call(Rpc),
+    Stream(u32),
+}
+
 /// A table of handlers, and the hooks.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 #[allow(missing_docs)]
 pub struct Service {
     pub(super) handlers: Vec<(Rpc, Handler)>,
     pub(super) index: FxHashMap<Rpc, usize>,
-    clash: Option<Rpc>,
+    streams: FxHashMap<u32, Arc<StreamHandler>>,
+    /// The ids of typed methods, with their names.
+    names: Vec<(Id, &'static str)>,
+    clash: Option<Id>,
     pub on_connect: Option<Arc<ConnectHook>>,
     pub on_disconnect: Option<Arc<DisconnectHook>>,
     pub on_write_imm: Option<Arc<ImmediateHook>>,
 }
 
+impl Default for Service {
+    /// A table with only what streams need, since either side may open one.
+    fn default() -> Service {
+        let mut service = Service {
+            handlers: Vec::new(),
+            index: FxHashMap::default(),
+            streams: FxHashMap::default(),
+            names: Vec::new(),
+            clash: None,
+            on_connect: None,
+            on_disconnect: None,
+            on_write_imm: None,
+        };
+        service.insert(OPEN, Handler::Async(Arc::new(|| Box::new(start_stream))));
+        service.add_async(CHUNK, async |call| stream::on_chunk(call));
+        service.add_async(UPDATE, async |call| stream::on_update(call));
+        service
+    }
+}
+
+/// Runs the handler of a new stream as a coroutine. It never gets the thread's last place for a
+/// handler, because the chunks that it waits for need one.
+fn start_stream(visit: Visit, accepted: Accepted) -> Task {
+    let (worker, room) = (visit.worker.clone(), visit.worker.has_room());
+    let service = worker.service.clone();
+    let open = move |call: &mut Call<'_>| {
+        stream::on_open(call, room, |id| service.streams.get(&id).cloned())
+    };
+    let body = move || run(&open, &visit.keeper, Some(&visit.worker), &accepted);
+    worker.run_hook("a stream's handler", body, drop);
+    Box::pin(std::future::ready(()))
+}
+
 impl Service {
     fn insert(&mut self, rpc: Rpc, handler: Handler) {
         if self.index.insert(rpc, self.handlers.len()).is_some() {
-            self.clash.get_or_insert(rpc);
+            self.clash.get_or_insert(Id::Call(rpc));
         }
         self.handlers.push((rpc, handler));
     }
@@ -79,9 +124,34 @@ impl Service {
         self.insert(rpc, Handler::Async(Arc::new(make_starter)));
     }
 
+    /// Adds the handler of streams that are opened as `id`.
+    pub fn add_stream(
+        &mut self,
+        id: u32,
+        handler: impl Fn(Stream) -> Result<()> + Send + Sync + 'static,
+    ) {
+        if self.streams.insert(id, Arc::new(handler)).is_some() {
+            self.clash.get_or_insert(Id::Stream(id));
+        }
+    }
+
+    /// Notes the typed method that has `id`, to name it if there is a clash.
+    pub fn name_method(&mut self, id: u32, streams: bool, name: &'static str) {
+        self.names.push((if streams { Id::Stream(id) } else { Id::Call(Rpc::App(id)) }, name));
+    }
+
     /// Refuses a table in which an id was registered twice.
     pub fn check(&self) -> Result<()> {
-        self.clash.map_or(Ok(()), |rpc| Err(Error::invalid(format!("{rpc} is registered twice"))))
+        let Some(clash) = self.clash else { return Ok(()) };
+        let mut fault = match clash {
+            Id::Call(rpc) => format!("{rpc} is registered twice"),
+            Id::Stream(id) => format!("stream {id} is registered twice"),
+        };
+        let names: Vec<_> = self.names.iter().filter(|it| it.0 == clash).map(|it| it.1).collect();
+        if !names.is_empty() {
+            fault += &format!("; it is the id of {}", names.join(" and "));
+        }
+        Err(Error::invalid(fault))
     }
 }
 
@@ -124,6 +194,39 @@ macro_rules! service_setters {
             handler: impl AsyncFn(&mut $crate::Call<'_>) -> $crate::Result<()> + Send + Sync + 'static,
         ) -> Self {
             self.service.add_async($crate::Rpc::App(id), handler);
+            self
+        }
+
+        /// Registers the handler of streams that a peer opens as `id`. Streams and calls have
+        /// separate ids.
+        ///
+        /// The handler runs as a coroutine, like that of [`Self::register_rpc_func`]. It closes
+        /// the stream, or moves it elsewhere. Its error or panic aborts the stream, and the peer
+        /// is told why.
+        pub fn register_stream_func(
+            mut self,
+            id: u32,
+            handler: impl Fn($crate::Stream) -> $crate::Result<()> + Send + Sync + 'static,
+        ) -> Self {
+            self.service.add_stream(id, handler);
+            self
+        }
+
+        /// Registers the methods of a `#[coverb::service]` trait. An id that is taken is an error
+        /// when the builder finishes.
+        pub fn register_service(mut self, service: $crate::TypedService) -> Self {
+            self.service.add_typed(service, None);
+            self
+        }
+
+        /// Like [`Self::register_service`], with the methods on `executor`. Those that are `async`
+        /// or stream their replies stay on the thread that owns the connection.
+        pub fn register_service_on(
+            mut self,
+            executor: &$crate::Executor,
+            service: $crate::TypedService,
+        ) -> Self {
+            self.service.add_typed(service, Some(executor));
             self
         }
 

@@ -6,6 +6,7 @@ mod descriptor;
 mod frame;
 mod handshake;
 mod setup;
+pub(crate) mod stream;
 mod system;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,72 @@
+//! The handlers of the built-in calls that carry streams. Only the application's own ever waits.
+
+use super::Stream;
+use super::end::{End, violation};
+use super::pump::Pump;
+use crate::dispatch::Call;
+use crate::error::{ErrorKind, Result};
+use crate::wire::stream::{Abort, Chunk, Open, Opened, Receipt, Update};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+pub(crate) type StreamHandler = dyn Fn(Stream) -> Result<()> + Send + Sync;
+
+/// Accepts a stream and runs the handler that `find` gives for its id, if there is `room` for one.
+pub(crate) fn on_open(
+    call: &mut Call<'_>,
+    room: bool,
+    find: impl FnOnce(u32) -> Option<Arc<StreamHandler>>,
+) -> Result<()> {
+    let conn = call.conn();
+    let Open { key, id, intake } =
+        Open::decode(call.request()).map_err(|it| violation(conn, it))?;
+    let Some(handler) = find(id) else { return call.reply(Opened::UnknownId.encode()) };
+    let end = match room.then(|| End::register(conn, Some(key))) {
+        Some(Ok(end)) => end,
+        Some(Err(error)) if error.kind() != ErrorKind::Overloaded => return Err(error),
+        _ => return call.reply(Opened::TooMany.encode()),
+    };
+    end.start(intake);
+    Pump::spawn(end.clone(), conn)?;
+    // This handle outlives the handler's, so that the peer hears of its error and not of a drop.
+    let stream = Stream::new(end.clone(), conn.clone());
+    call.reply(Opened::Accepted(end.intake).encode())?;
+    let abort = match catch_unwind(AssertUnwindSafe(|| handler(stream.clone()))) {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) => {
+            tracing::debug!(peer = %conn.peer_addr(), "the handler of stream {id} failed: {error}");
+            let failed = || Abort::HandlerFailed(format!("its handler failed: {error}"));
+            error.status().cloned().map_or_else(failed, Abort::Status)
+        }
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            Abort::HandlerFailed(format!("its handler panicked: {text}"))
+        }
+    };
+    end.change(|state| state.abort(abort));
+    Ok(())
+}
+
+pub(crate) fn on_chunk(call: &mut Call<'_>) -> Result<()> {
+    let conn = call.conn();
+    let chunk = Chunk::decode(call.request()).map_err(|it| violation(conn, it))?;
+    let Some(end) = End::find(conn, chunk.key) else {
+        return call.reply(&Receipt::Discarded.encode());
+    };
+    let receipt = end.with(|state| state.on_chunk(&chunk)).map_err(|it| violation(conn, it))?;
+    // The answer goes first, since a reader that has all it wants may close the connection.
+    let replied = call.reply(&receipt.encode());
+    end.announce();
+    replied
+}
+
+pub(crate) fn on_update(call: &mut Call<'_>) -> Result<()> {
+    let conn = call.conn();
+    let update = Update::decode(call.request()).map_err(|it| violation(conn, it))?;
+    let Some(end) = End::find(conn, update.key) else { return call.reply(&[]) };
+    end.with(|state| state.on_update(&update)).map_err(|it| violation(conn, it))?;
+    let replied = call.reply(&[]);
+    end.announce();
+    replied
+}

@@ -1,0 +1,65 @@
+//! What typed services need from inside this crate. The rest of them is in `coverb`.
+
+use crate::connection::Connection;
+use crate::dispatch::{Executor, Service};
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+use crate::wire::RemoteRegion;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::fmt;
+
+type Install = dyn FnOnce(&mut Service, Option<&Executor>) + Send;
+
+/// The handlers of a `#[coverb::service]` trait, from its `into_service` method. Give it to
+/// `register_service` on a server's or a client's builder.
+#[must_use = "a service does nothing until it is registered"]
+pub struct TypedService {
+    name: &'static str,
+    install: Box<Install>,
+}
+
+/// The service `name`, whose handlers `install` adds to a table.
+pub fn service(
+    name: &'static str,
+    install: impl FnOnce(&mut Service, Option<&Executor>) + Send + 'static,
+) -> TypedService {
+    TypedService { name, install: Box::new(install) }
+}
+
+impl Service {
+    /// Adds a typed service. Its plain methods run on `executor`, if there is one.
+    pub fn add_typed(&mut self, typed: TypedService, executor: Option<&Executor>) {
+        (typed.install)(self, executor);
+    }
+}
+
+impl fmt::Debug for TypedService {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TypedService({})", self.name)
+    }
+}
+
+/// Marks an error that arose after the handler ran, and attaches the buffers that were lent.
+pub fn after_reply(error: Error, lent: Vec<Buffer>) -> Error {
+    error.having_run(true).returning(lent)
+}
+
+/// Refuses a message of `bytes` that is over this side's size limit.
+pub fn check_size(conn: &Connection, bytes: usize) -> Result<()> {
+    let limit = conn.core.settings.max_message_bytes;
+    if bytes <= limit { Ok(()) } else { Err(crate::session::too_large("message", bytes, limit)) }
+}
+
+/// As the array that [`RemoteRegion::to_bytes`] gives.
+impl Serialize for RemoteRegion {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bytes().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RemoteRegion {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = <[u8; RemoteRegion::BYTES]>::deserialize(deserializer)?;
+        RemoteRegion::from_bytes(&bytes).map_err(serde::de::Error::custom)
+    }
+}
