@@ -39,6 +39,11 @@ impl fmt::Debug for TypedService {
     }
 }
 
+/// Attaches the buffers that were to be lent to an error that kept the request from leaving.
+pub fn before_sending(error: Error, lent: Vec<Buffer>) -> Error {
+    error.returning(lent)
+}
+
 /// Marks an error that arose after the handler ran, and attaches the buffers that were lent.
 pub fn after_reply(error: Error, lent: Vec<Buffer>) -> Error {
     error.having_run(true).returning(lent)

@@ -1,0 +1,79 @@
+//! The typed client.
+
+use crate::model::{Argument, Method, Role, Service, local};
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+
+pub fn client(service: &Service) -> TokenStream {
+    let (visibility, client) = (&service.visibility, format_ident!("{}Client", service.ident));
+    let summary = format!("Calls the methods of [`{}`] on a connection.", service.ident);
+    let methods = service.methods.iter().map(|it| method(service, it));
+    quote! {
+        #[doc = #summary]
+        #[derive(::core::clone::Clone, ::core::fmt::Debug)]
+        #visibility struct #client(::coverb::Connection);
+
+        #[allow(dead_code, clippy::type_complexity, clippy::too_many_arguments)]
+        impl #client {
+            /// A client whose calls go over `conn`, with its deadline.
+            pub fn new(conn: ::coverb::Connection) -> Self {
+                Self(conn)
+            }
+
+            /// The connection that the calls go over.
+            pub fn conn(&self) -> &::coverb::Connection {
+                &self.0
+            }
+
+            #(#methods)*
+        }
+    }
+}
+
+fn method(service: &Service, method: &Method) -> TokenStream {
+    let Method { docs, ident, name, id, .. } = method;
+    let (output, request, reply) = (local("output"), local("request"), local("reply"));
+    let parameters =
+        method.arguments.iter().filter_map(|Argument { ident, ty, role }| match role {
+            Role::Value => Some(quote!(#ident: #ty)),
+            Role::Lent(_) => Some(quote!(#ident: ::coverb::Buffer)),
+            Role::Call | Role::Replies(_) => None,
+        });
+    let puts = method.values().map(|Argument { ident, ty, .. }| {
+        let put = service.encoder(ty);
+        quote!(#put(&#ident, #output)?;)
+    });
+    let lent: Vec<_> = method
+        .lent()
+        .map(|(ident, rights)| quote!((#ident, #(::coverb::Access::#rights)|*)))
+        .collect();
+    let (value, take) =
+        service.reply_decoder(method, method.streamed().unwrap_or(&method.output.value));
+    let (result, send) = if method.streamed().is_some() {
+        (
+            quote!(::coverb::Replies<#value>),
+            quote!(call_streaming(&self.0, #id, #name, #request, #take)),
+        )
+    } else if let count @ 1.. = lent.len() {
+        (
+            quote!((#value, [::coverb::Buffer; #count])),
+            quote!(call_lending(&self.0, #id, #name, #request, [#(#lent),*], #take)),
+        )
+    } else {
+        let decode = quote!(|#reply| ::coverb::__private::decode_reply(#name, &#reply, #take));
+        (value, quote!(call(&self.0, #id, #name, #request, #decode)))
+    };
+    let fallback = docs.is_empty().then(|| format!("Calls `{name}`.")).into_iter();
+    quote! {
+        #(#docs)*
+        #(#[doc = #fallback])*
+        #[inline]
+        pub fn #ident(&self, #(#parameters),*) -> ::coverb::Op<#result> {
+            let #request = |#output: &mut ::coverb::__private::Encoder| {
+                #(#puts)*
+                ::core::result::Result::Ok(())
+            };
+            ::coverb::__private::#send
+        }
+    }
+}

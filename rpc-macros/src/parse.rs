@@ -1,0 +1,197 @@
+//! From a trait to a [`Service`], or to errors that say what to write instead.
+
+use crate::model::{Argument, Method, Role, Service, derived_id};
+use crate::types;
+use proc_macro2::TokenStream;
+use quote::{ToTokens, format_ident, quote};
+use syn::ext::IdentExt;
+use syn::parse::Parser;
+use syn::punctuated::Punctuated;
+use syn::{
+    Attribute, Error, FnArg, Ident, ItemTrait, LitInt, LitStr, Pat, PatType, Result, Token,
+    TraitItem, TraitItemFn,
+};
+
+/// The methods that the generated code defines.
+const RESERVED: [&str; 3] = ["new", "conn", "into_service"];
+const RIGHTS: [&str; 4] = ["READ", "WRITE", "ATOMIC", "HOST_ATOMIC"];
+
+fn refuse<T>(at: impl ToTokens, fault: impl std::fmt::Display) -> Result<T> {
+    Err(Error::new_spanned(at, fault))
+}
+
+pub fn service(options: TokenStream, item: &ItemTrait) -> Result<Service> {
+    let (mut name, mut codec) =
+        (item.ident.unraw().to_string(), quote!(::coverb::__private::Postcard));
+    let parser = syn::meta::parser(|option| {
+        if option.path.is_ident("name") {
+            name = option.value()?.parse::<LitStr>()?.value();
+        } else if option.path.is_ident("codec") {
+            let choice: LitStr = option.value()?.parse()?;
+            match &*choice.value() {
+                "postcard" => {}
+                "prost" => codec = quote!(::coverb::__prost_codec!()),
+                _ => return refuse(choice, r#"the codecs are "postcard" and "prost""#),
+            }
+        } else {
+            return Err(option.error("a service's options are `name` and `codec`"));
+        }
+        Ok(())
+    });
+    parser.parse2(options)?;
+    if !item.generics.params.is_empty() {
+        return refuse(&item.generics, "a service cannot be generic");
+    }
+    let (mut methods, mut errors) = (Vec::<Method>::new(), Vec::new());
+    for member in &item.items {
+        let parsed = match member {
+            TraitItem::Fn(function) => method(&name, function),
+            _ => refuse(member, "a service has methods and nothing else"),
+        };
+        match parsed.and_then(|method| check_id(&method, &methods).map(|()| method)) {
+            Ok(method) => methods.push(method),
+            Err(error) => errors.push(error),
+        }
+    }
+    let mut errors = errors.into_iter();
+    if let Some(mut all) = errors.next() {
+        all.extend(errors);
+        return Err(all);
+    }
+    Ok(Service { visibility: item.vis.clone(), ident: item.ident.clone(), name, codec, methods })
+}
+
+fn check_id(method: &Method, earlier: &[Method]) -> Result<()> {
+    let Some(other) = earlier.iter().find(|other| other.id == method.id) else { return Ok(()) };
+    let (ident, other, id) = (&method.ident, &other.ident, method.id);
+    refuse(
+        ident,
+        format!("`{ident}` and `{other}` both have id {id}; change one with `#[rpc(id = …)]`"),
+    )
+}
+
+fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
+    let signature = &function.sig;
+    let ident = &signature.ident;
+    if RESERVED.iter().any(|reserved| ident == reserved) {
+        return refuse(
+            ident,
+            format!("`{ident}` is taken by the generated code; rename the method"),
+        );
+    }
+    if !signature.generics.params.is_empty() {
+        return refuse(&signature.generics, "a service's method cannot be generic");
+    }
+    if let Some(keyword) = &signature.unsafety {
+        return refuse(keyword, "a service's method cannot be `unsafe`");
+    }
+    if let Some(condition) = function.attrs.iter().find(|it| it.path().is_ident("cfg")) {
+        return refuse(condition, "a service's method cannot be conditional; use a second service");
+    }
+    if !signature.receiver().is_some_and(|it| matches!(types::referent(&it.ty), Some((_, false)))) {
+        return refuse(ident, "a service's method takes `&self`, since calls run concurrently");
+    }
+    let typed = signature.inputs.iter().filter_map(|input| match input {
+        FnArg::Typed(typed) => Some(typed),
+        FnArg::Receiver(_) => None,
+    });
+    let name = format!("{service}.{}", ident.unraw());
+    let method = Method {
+        docs: function.attrs.iter().filter(|it| it.path().is_ident("doc")).cloned().collect(),
+        ident: ident.clone(),
+        id: explicit_id(&function.attrs)?.unwrap_or_else(|| derived_id(&name)),
+        name,
+        is_async: signature.asyncness.is_some(),
+        arguments: typed.enumerate().map(argument).collect::<Result<_>>()?,
+        output: types::output(&signature.output),
+    };
+    let value = &method.output.value;
+    if types::referent(value).is_some() || types::is_impl(value) {
+        return refuse(value, "a reply is a value that the caller owns; name its type");
+    }
+    check_streaming(&method).map(|()| method)
+}
+
+fn check_streaming(method: &Method) -> Result<()> {
+    let mut special = method.arguments.iter().filter(|it| !matches!(it.role, Role::Value));
+    match (method.streamed(), special.nth(1)) {
+        (None, _) => Ok(()),
+        (_, Some(second)) => refuse(
+            &second.ty,
+            "a method with a `ReplySender` takes no `Call`, lent buffer or second sender",
+        ),
+        _ if !types::is_unit(&method.output.value) => refuse(
+            &method.output.value,
+            "a method with a `ReplySender` replies through that, so this must be `()`",
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn explicit_id(attributes: &[Attribute]) -> Result<Option<u32>> {
+    let mut id = None;
+    for attribute in attributes.iter().filter(|it| it.path().is_ident("rpc")) {
+        attribute.parse_nested_meta(|option| {
+            if !option.path.is_ident("id") || id.is_some() {
+                return Err(option.error("a method's one option is `id`, as in `#[rpc(id = 7)]`"));
+            }
+            let number: LitInt = option.value()?.parse()?;
+            id = Some(number.base10_parse().or_else(|_| refuse(&number, "an id is a `u32`"))?);
+            Ok(())
+        })?;
+    }
+    Ok(id)
+}
+
+fn argument((position, typed): (usize, &PatType)) -> Result<Argument> {
+    let ty = &*typed.ty;
+    let (target, is_shared) = match types::referent(ty) {
+        Some((_, true)) => return refuse(ty, "an argument cannot be `&mut`; use `&` or a value"),
+        Some((target, false)) => (target, true),
+        None => (ty, false),
+    };
+    let role = if let Some(lent) = typed.attrs.iter().find(|it| it.path().is_ident("lent")) {
+        if !types::is_named(ty, "RemoteRegion") {
+            return refuse(ty, "a lent buffer reaches the handler as a `RemoteRegion`");
+        }
+        Role::Lent(rights(lent)?)
+    } else if let Some(item) = types::arguments_of(target, "ReplySender") {
+        match item[..] {
+            [item] if is_shared => Role::Replies(item.clone().into()),
+            _ => return refuse(ty, "write this as `&ReplySender<T>`"),
+        }
+    } else if is_shared && types::is_named(target, "Call") {
+        Role::Call
+    } else if types::is_impl(target) {
+        return refuse(ty, "an argument cannot be `impl Trait`; name its type");
+    } else {
+        Role::Value
+    };
+    let ident = match &*typed.pat {
+        Pat::Ident(pattern) => pattern.ident.clone(),
+        _ => format_ident!("argument_{position}"),
+    };
+    Ok(Argument { ident, ty: ty.clone(), role })
+}
+
+fn rights(lent: &Attribute) -> Result<Vec<Ident>> {
+    match lent.parse_args_with(Punctuated::<Ident, Token![|]>::parse_separated_nonempty) {
+        Ok(rights) if rights.iter().all(|it| RIGHTS.iter().any(|known| it == known)) => {
+            Ok(rights.into_iter().collect())
+        }
+        _ => refuse(lent, "name the handler's rights, as in `#[lent(READ | WRITE)]`"),
+    }
+}
+
+/// Removes the attributes that only this macro knows.
+pub fn strip_attributes(item: &mut ItemTrait) {
+    for member in &mut item.items {
+        let TraitItem::Fn(function) = member else { continue };
+        function.attrs.retain(|it| !it.path().is_ident("rpc"));
+        for input in &mut function.sig.inputs {
+            if let FnArg::Typed(typed) = input {
+                typed.attrs.retain(|it| !it.path().is_ident("lent"));
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The handlers, which decode a request, run the trait's method and encode its reply.
+
+use crate::model::{Argument, Method, Role, Service, local};
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::{TraitItem, parse_quote};
+
+pub fn into_service(service: &Service) -> TraitItem {
+    let (this, table, executor) = (local("this"), local("table"), local("executor"));
+    let name = &service.name;
+    let registrations = service.methods.iter().map(|method| {
+        let Method { id, name, .. } = method;
+        let (streams, rpc) =
+            (method.streamed().is_some(), quote!(::coverb::__private::Rpc::App(#id)));
+        let (call, stream) = (local("call"), local("stream"));
+        let body = if streams { streaming(service, method) } else { unary(service, method) };
+        let add = match (streams, method.is_async) {
+            (true, _) => quote!(add_stream(#id, move |#stream| { #body })),
+            (_, true) => quote!(add_async(#rpc, async move |#call| { #body })),
+            _ => quote!(add(#rpc, #executor, move |#call| { #body })),
+        };
+        quote!({
+            let #this = ::std::sync::Arc::clone(&#this);
+            #table.name_method(#id, #streams, #name);
+            #table.#add;
+        })
+    });
+    parse_quote! {
+        /// The handlers of this service, for a builder's `register_service`.
+        fn into_service(self) -> ::coverb::TypedService
+        where
+            Self: ::core::marker::Sized + ::core::marker::Send + ::core::marker::Sync + 'static,
+        {
+            let #this = ::std::sync::Arc::new(self);
+            ::coverb::__private::service(#name, move |#table, #executor| { #(#registrations)* })
+        }
+    }
+}
+
+/// Binds the method's values from the bytes of `request`.
+fn decode(service: &Service, method: &Method, request: TokenStream) -> TokenStream {
+    let (name, input) = (&method.name, local("input"));
+    let idents = method.values().map(|argument| &argument.ident);
+    let takes = method.values().map(|argument| service.decoder(&argument.ty));
+    quote! {
+        let (#(#idents,)*) = ::coverb::__private::decode_request(#name, #request, |#input| {
+            ::core::result::Result::Ok((#(#takes(#input)?,)*))
+        })?;
+    }
+}
+
+fn invoke(service: &Service, method: &Method) -> TokenStream {
+    let (this, call, sender) = (local("this"), local("call"), local("sender"));
+    let arguments = method.arguments.iter().map(|Argument { ident, role, .. }| match role {
+        Role::Value | Role::Lent(_) => quote!(#ident),
+        Role::Call => quote!(&*#call),
+        Role::Replies(_) => quote!(#sender),
+    });
+    let (service, ident) = (&service.ident, &method.ident);
+    quote!(<Self as #service>::#ident(&*#this, #(#arguments),*))
+}
+
+fn unary(service: &Service, method: &Method) -> TokenStream {
+    let (call, reply, output) = (local("call"), local("reply"), local("output"));
+    let (name, invoke) = (&method.name, invoke(service, method));
+    let decode = decode(service, method, quote!(#call.request()));
+    let lent: Vec<_> = method.lent().map(|(ident, _)| ident).collect();
+    let lent = (!lent.is_empty())
+        .then(|| quote!(let [#(#lent),*] = ::coverb::__private::lent(#name, #call)?;));
+    let wait = method.is_async.then(|| quote!(.await));
+    let check = method.output.fallible.then(|| quote!(?));
+    let put_value = service.encoder(&method.output.value);
+    let put = match method.output.error.as_ref().map(|error| service.encoder(error)) {
+        None => quote!(#put_value(&#reply, #output)),
+        Some(put_error) => {
+            quote!(::coverb::__private::put_either(#reply.as_ref(), #output, #put_value, #put_error))
+        }
+    };
+    quote! {
+        #decode
+        #lent
+        let #reply = #invoke #wait #check;
+        ::coverb::__private::reply(#name, #call, |#output| #put)
+    }
+}
+
+fn streaming(service: &Service, method: &Method) -> TokenStream {
+    let [stream, request, sender, item, output, outcome] =
+        ["stream", "request", "sender", "item", "output", "outcome"].map(local);
+    let (name, invoke) = (&method.name, invoke(service, method));
+    let decode = decode(service, method, quote!(#request));
+    let run = if method.is_async { quote!(::coverb::wait(#invoke)?) } else { invoke };
+    let check = method.output.fallible.then(|| quote!(?));
+    let put_item = service.encoder(method.streamed().expect("the method streams"));
+    let (put, conclude) = match method.output.error.as_ref().map(|error| service.encoder(error)) {
+        None => (quote!(#put_item(#item, #output)), quote!(::core::result::Result::Ok(#outcome))),
+        Some(put_error) => (
+            quote!(::coverb::__private::put_either(::core::result::Result::Ok(#item), #output, #put_item, #put_error)),
+            quote!(::coverb::__private::send_error(#sender, #outcome, #put_error)),
+        ),
+    };
+    quote! {
+        ::coverb::__private::serve_streaming(#name, #stream, |#item, #output| #put, |#request, #sender| {
+            #decode
+            let #outcome = #run #check;
+            #conclude
+        })
+    }
+}

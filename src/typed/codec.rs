@@ -1,0 +1,145 @@
+//! Values to bytes and back. A message is its values one after another, so each delimits itself.
+
+use coverb_core::{Error, ErrorKind, Payload};
+use postcard::ser_flavors::Flavor;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use std::fmt::Display;
+
+/// A message up to this size is built on the stack.
+const INLINE_BYTES: usize = 512;
+
+/// Why a value could not be encoded or decoded.
+pub struct Fault(Box<str>);
+
+pub type Coded<T = ()> = Result<T, Fault>;
+
+impl Fault {
+    #[cold]
+    pub(super) fn new(cause: impl Display) -> Fault {
+        Fault(cause.to_string().into())
+    }
+
+    /// The error of `method`, which could not do `what`.
+    #[cold]
+    pub(super) fn of(self, method: &str, what: &str) -> Error {
+        Error::new(ErrorKind::Codec, format!("{method}: cannot {what}: {}", self.0))
+    }
+}
+
+/// A message that is being built.
+#[derive(Default)]
+pub struct Encoder(pub(super) SmallVec<[u8; INLINE_BYTES]>);
+
+impl Encoder {
+    /// Gives up what is on the heap, so that a large message is not copied.
+    #[inline]
+    pub(super) fn payload(&mut self) -> Payload<'_> {
+        match self.0.spilled() {
+            true => std::mem::take(&mut self.0).into_vec().into(),
+            false => self.0[..].into(),
+        }
+    }
+}
+
+#[diagnostic::on_unimplemented(message = "`{T}` cannot be sent with the codec `{Self}`")]
+pub trait Encode<T> {
+    fn encode(value: &T, output: &mut Encoder) -> Coded;
+}
+
+#[diagnostic::on_unimplemented(message = "`{T}` cannot be received with the codec `{Self}`")]
+pub trait Decode<'de, T> {
+    /// Takes a value off the front of `input`.
+    fn decode(input: &mut &'de [u8]) -> Coded<T>;
+}
+
+#[inline]
+pub fn put<C: Encode<T>, T>(value: &T, output: &mut Encoder) -> Coded {
+    C::encode(value, output)
+}
+
+#[inline]
+pub fn take<'de, C: Decode<'de, T>, T>(input: &mut &'de [u8]) -> Coded<T> {
+    C::decode(input)
+}
+
+/// A reply or the application's error, behind a byte that says which.
+#[inline]
+pub fn put_either<T, E>(
+    either: Result<&T, &E>,
+    output: &mut Encoder,
+    put_value: impl FnOnce(&T, &mut Encoder) -> Coded,
+    put_error: impl FnOnce(&E, &mut Encoder) -> Coded,
+) -> Coded {
+    output.0.push(either.is_err().into());
+    match either {
+        Ok(value) => put_value(value, output),
+        Err(error) => put_error(error, output),
+    }
+}
+
+#[inline]
+pub fn take_either<'de, T, E>(
+    input: &mut &'de [u8],
+    take_value: impl FnOnce(&mut &'de [u8]) -> Coded<T>,
+    take_error: impl FnOnce(&mut &'de [u8]) -> Coded<E>,
+) -> Coded<Result<T, E>> {
+    match input.split_off_first() {
+        Some(0) => take_value(input).map(Ok),
+        Some(1) => take_error(input).map(Err),
+        _ => Err(Fault::new("it is marked as neither a value nor an error")),
+    }
+}
+
+/// Runs `take`, which must use up `bytes`.
+#[inline]
+pub(super) fn take_all<'de, T>(
+    mut bytes: &'de [u8],
+    take: impl FnOnce(&mut &'de [u8]) -> Coded<T>,
+) -> Coded<T> {
+    let value = take(&mut bytes)?;
+    match bytes.len() {
+        0 => Ok(value),
+        left => Err(Fault::new(format_args!("{left} bytes are left over"))),
+    }
+}
+
+/// The default codec.
+pub struct Postcard;
+
+impl Flavor for &mut Encoder {
+    type Output = ();
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
+}
+
+impl<T: Serialize> Encode<T> for Postcard {
+    #[inline]
+    fn encode(value: &T, output: &mut Encoder) -> Coded {
+        postcard::serialize_with_flavor(value, output).map_err(Fault::new)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Decode<'de, T> for Postcard {
+    #[inline]
+    fn decode(input: &mut &'de [u8]) -> Coded<T> {
+        let (value, rest) = postcard::take_from_bytes(input).map_err(Fault::new)?;
+        *input = rest;
+        Ok(value)
+    }
+}

@@ -1,0 +1,33 @@
+//! What the code from `#[coverb::service]` calls. None of it is a supported API.
+
+mod codec;
+#[cfg(feature = "prost")]
+mod protobuf;
+mod streaming;
+mod unary;
+
+pub use codec::{Encoder, Postcard, put, put_either, take, take_either};
+pub use coverb_core::Rpc;
+pub use coverb_core::typed::service;
+#[cfg(feature = "prost")]
+pub use protobuf::Prost;
+pub use streaming::{Replies, ReplySender, call_streaming, send_error, serve_streaming};
+pub use unary::{call, call_lending, decode_reply, decode_request, lent, reply};
+
+#[cfg(feature = "prost")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __prost_codec {
+    () => {
+        $crate::__private::Prost
+    };
+}
+
+#[cfg(not(feature = "prost"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __prost_codec {
+    () => {
+        ::core::compile_error!("this codec needs coverb's feature `prost`")
+    };
+}

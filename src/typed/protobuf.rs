@@ -1,0 +1,23 @@
+//! The protobuf codec. Each value is a message behind its length as a varint.
+
+use super::codec::{Coded, Decode, Encode, Encoder, Fault};
+use prost::Message;
+
+/// The codec of `#[coverb::service(codec = "prost")]`.
+pub struct Prost;
+
+impl<T: Message> Encode<T> for Prost {
+    #[inline]
+    fn encode(value: &T, output: &mut Encoder) -> Coded {
+        let (start, len) = (output.0.len(), value.encoded_len());
+        output.0.resize(start + prost::length_delimiter_len(len) + len, 0);
+        value.encode_length_delimited(&mut &mut output.0[start..]).map_err(Fault::new)
+    }
+}
+
+impl<T: Message + Default> Decode<'_, T> for Prost {
+    #[inline]
+    fn decode(input: &mut &[u8]) -> Coded<T> {
+        T::decode_length_delimited(input).map_err(Fault::new)
+    }
+}

@@ -1,0 +1,185 @@
+//! Both ends of a typed method that streams its replies, as records on a byte stream.
+//!
+//! A record is a length and a message. The caller sends one; the handler sends any number, and then
+//! [`END`] in place of a length.
+
+use super::codec::{Coded, Encoder, Fault, put_either};
+use super::unary::decode_reply;
+use coverb_core::typed::check_size;
+use coverb_core::{Connection, Op, Result, Stream};
+use std::fmt;
+use std::io::Write;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+const END: [u8; 4] = [0xff; 4];
+
+type Put<T> = fn(&T, &mut Encoder) -> Coded;
+type Take<T> = fn(&mut &[u8]) -> Coded<T>;
+
+fn record(
+    conn: &Connection,
+    (method, what): (&str, &str),
+    put: impl FnOnce(&mut Encoder) -> Coded,
+) -> Result<Encoder> {
+    let mut record = Encoder::default();
+    record.0.extend_from_slice(&END);
+    put(&mut record).map_err(|fault| fault.of(method, what))?;
+    let len = record.0.len() - END.len();
+    check_size(conn, len).map_err(|error| error.context(method))?;
+    record.0[..END.len()].copy_from_slice(&(len as u32).to_le_bytes());
+    Ok(record)
+}
+
+async fn read_record(stream: &Stream, method: &str) -> Result<Option<Vec<u8>>> {
+    let header = stream.post_read(END.len()).await?;
+    let len = match header.try_into().expect("a posted read is exact") {
+        END => return Ok(None),
+        len => u32::from_le_bytes(len) as usize,
+    };
+    check_size(stream.conn(), len).map_err(|error| error.context(method))?;
+    stream.post_read(len).await.map(Some)
+}
+
+/// The replies of a typed method that streams them.
+///
+/// In `async` code it is a `futures::Stream`; elsewhere use [`Replies::iter`]. It ends after the
+/// last reply or the first error, and each reply has the connection's deadline. Dropping it makes
+/// the handler's next sends fail.
+#[must_use = "dropping the replies stops the handler"]
+pub struct Replies<T> {
+    method: &'static str,
+    take: Take<T>,
+    /// `None` after the end.
+    stream: Option<Stream>,
+    next: Option<Op<Option<Vec<u8>>>>,
+}
+
+impl<T> Replies<T> {
+    /// An iterator that waits for each reply as [`Op::wait`] does.
+    pub fn iter(&mut self) -> impl Iterator<Item = Result<T>> {
+        std::iter::from_fn(|| {
+            let record = self.next_record()?.wait();
+            self.decode(record)
+        })
+    }
+
+    fn next_record(&mut self) -> Option<Op<Option<Vec<u8>>>> {
+        self.next.take().or_else(|| {
+            let (stream, method) = (self.stream.clone()?, self.method);
+            Some(Op::from_future(async move { read_record(&stream, method).await }))
+        })
+    }
+
+    fn decode(&mut self, record: Result<Option<Vec<u8>>>) -> Option<Result<T>> {
+        let reply = record.transpose().map(|record| {
+            let record =
+                record.map_err(|error| coverb_core::typed::after_reply(error, Vec::new()))?;
+            decode_reply(self.method, &record, self.take)
+        });
+        if !matches!(reply, Some(Ok(_))) {
+            self.stream = None;
+        }
+        reply
+    }
+}
+
+impl<T> futures_core::Stream for Replies<T> {
+    type Item = Result<T>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
+        let Some(next) = self.next_record() else { return Poll::Ready(None) };
+        let record = ready!(Pin::new(self.next.insert(next)).poll(context));
+        self.next = None;
+        Poll::Ready(self.decode(record))
+    }
+}
+
+impl<T> fmt::Debug for Replies<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Replies({})", self.method)
+    }
+}
+
+/// How a typed method streams its replies. The stream ends when the method returns.
+pub struct ReplySender<T> {
+    method: &'static str,
+    put: Put<T>,
+    stream: Stream,
+}
+
+impl<T> ReplySender<T> {
+    /// Sends a reply, even if the operation is dropped. That ends when there is room for another,
+    /// so waiting for it keeps the handler to the caller's pace. It fails if the caller has gone,
+    /// or has read nothing by the deadline.
+    pub fn send(&self, reply: &T) -> Op<()> {
+        self.send_with(|output| (self.put)(reply, output))
+    }
+
+    fn send_with(&self, put: impl FnOnce(&mut Encoder) -> Coded) -> Op<()> {
+        match record(self.conn(), (self.method, "encode a reply"), put) {
+            Ok(record) => self.stream.write_whole(&record.0),
+            Err(error) => Op::ready(Err(error)),
+        }
+    }
+
+    /// The connection that the call came on.
+    pub fn conn(&self) -> &Connection {
+        self.stream.conn()
+    }
+}
+
+impl<T> fmt::Debug for ReplySender<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ReplySender({})", self.method)
+    }
+}
+
+/// Opens stream `id` and sends it the request that `put` encodes.
+pub fn call_streaming<T: 'static>(
+    conn: &Connection,
+    id: u32,
+    method: &'static str,
+    put: impl FnOnce(&mut Encoder) -> Coded,
+    take: Take<T>,
+) -> Op<Replies<T>> {
+    let request = match record(conn, (method, "encode the request"), put) {
+        Ok(request) => request.0.into_vec(),
+        Err(error) => return Op::ready(Err(error)),
+    };
+    conn.open_stream(id).then(|open| async move {
+        let stream = open.await.map_err(|error| error.context(method))?;
+        // A failure of either shows in the replies.
+        drop((stream.write_whole(&request), stream.finish()));
+        Ok(Replies { method, take, stream: Some(stream), next: None })
+    })
+}
+
+/// Reads the request from `stream`, and ends the stream once `handle` has sent its replies.
+pub fn serve_streaming<T>(
+    method: &'static str,
+    stream: Stream,
+    put: Put<T>,
+    handle: impl FnOnce(&[u8], &ReplySender<T>) -> Result<()>,
+) -> Result<()> {
+    let missing = || Fault::new("there is none").of(method, "decode the request");
+    let request = crate::wait(read_record(&stream, method))??.ok_or_else(missing)?;
+    let mut sender = ReplySender { method, put, stream };
+    if let Err(error) = handle(&request, &sender) {
+        // The error aborts the stream, which would discard the replies that have not left.
+        let _ = sender.stream.flush();
+        return Err(error);
+    }
+    sender.stream.write_whole(&END).wait()?;
+    sender.stream.close().wait()
+}
+
+/// Sends the application's error, if there is one, as the last reply.
+pub fn send_error<T, E>(
+    sender: &ReplySender<T>,
+    outcome: Result<(), E>,
+    put_error: Put<E>,
+) -> Result<()> {
+    let Err(error) = outcome else { return Ok(()) };
+    sender.send_with(|output| put_either(Err(&error), output, |(), _| Ok(()), put_error)).wait()
+}
