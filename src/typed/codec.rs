@@ -42,12 +42,18 @@ impl Encoder {
     }
 }
 
-#[diagnostic::on_unimplemented(message = "`{T}` cannot be sent with the codec `{Self}`")]
+#[diagnostic::on_unimplemented(
+    message = "`{T}` cannot be sent by this service's codec",
+    label = "this needs `serde::Serialize`, or `prost::Message` in a protobuf service"
+)]
 pub trait Encode<T> {
     fn encode(value: &T, output: &mut Encoder) -> Coded;
 }
 
-#[diagnostic::on_unimplemented(message = "`{T}` cannot be received with the codec `{Self}`")]
+#[diagnostic::on_unimplemented(
+    message = "`{T}` cannot be received by this service's codec",
+    label = "this needs `serde::Deserialize`, or `prost::Message` in a protobuf service"
+)]
 pub trait Decode<'de, T> {
     /// Takes a value off the front of `input`.
     fn decode(input: &mut &'de [u8]) -> Coded<T>;
@@ -128,6 +134,7 @@ impl Flavor for &mut Encoder {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Serialize> Encode<T> for Postcard {
     #[inline]
     fn encode(value: &T, output: &mut Encoder) -> Coded {
@@ -135,6 +142,7 @@ impl<T: Serialize> Encode<T> for Postcard {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<'de, T: Deserialize<'de>> Decode<'de, T> for Postcard {
     #[inline]
     fn decode(input: &mut &'de [u8]) -> Coded<T> {

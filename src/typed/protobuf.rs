@@ -6,6 +6,7 @@ use prost::Message;
 /// The codec of `#[coverb::service(codec = "prost")]`.
 pub struct Prost;
 
+#[diagnostic::do_not_recommend]
 impl<T: Message> Encode<T> for Prost {
     #[inline]
     fn encode(value: &T, output: &mut Encoder) -> Coded {
@@ -15,6 +16,7 @@ impl<T: Message> Encode<T> for Prost {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Message + Default> Decode<'_, T> for Prost {
     #[inline]
     fn decode(input: &mut &[u8]) -> Coded<T> {
