@@ -1,1 +1,71 @@
-fn main() {}
+//! The `coverb` command. It exits with 0 on success, 1 on failure and 2 for a bad command line.
+#![forbid(unsafe_code)]
+
+mod bench;
+mod call;
+mod demo;
+mod flags;
+mod output;
+mod process;
+mod serve;
+mod service;
+mod table;
+mod units;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use std::process::ExitCode;
+
+const ABOUT: &str = "RPC and one-sided operations over RDMA, shared memory and TCP";
+const EXAMPLES: &str = "\
+Addresses:
+  rdma://HOST:PORT, tcp://HOST:PORT, shm://NAME, or HOST:PORT for RDMA where it works, else TCP
+
+Examples:
+  coverb demo
+  coverb serve shm://test &
+  coverb call shm://test 2 --data hello
+  coverb bench shm://test --size 4k --depth 16";
+
+#[derive(Parser)]
+#[command(name = "coverb", version, about = ABOUT, after_help = EXAMPLES)]
+enum Command {
+    /// Start a server, then narrate and check every kind of operation against it
+    Demo(demo::Demo),
+    /// Run the standard service
+    Serve(serve::Serve),
+    /// Make one call and print the raw reply
+    Call(call::Call),
+    /// Measure rate and latency against `coverb serve`
+    Bench(bench::Bench),
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:\n  source <(coverb completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Demo(demo) => demo.run(),
+        Command::Serve(serve) => serve.run(),
+        Command::Call(call) => call.run(),
+        Command::Bench(bench) => bench.run(),
+        Command::Completions { shell } => completions(shell),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("coverb: {error:#}"));
+            ExitCode::from(if error.is::<flags::Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "coverb", &mut script);
+    output::write(&script)
+}

@@ -1,0 +1,187 @@
+//! `coverb bench`: its flags, and the sweep over the cases that they name.
+
+mod case;
+mod connect;
+mod pattern;
+mod plot;
+mod report;
+mod tally;
+mod team;
+mod window;
+mod work;
+
+use crate::flags::{Key, MAX_MESSAGE_BYTES, MessageLimit, Placement, Usage};
+use crate::output::{self, say};
+use crate::{process, units};
+use anyhow::{Context, Result, bail};
+use case::{Case, Operation};
+use coverb::{Address, Connection};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use report::Report;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tally::{Clock, Tally};
+
+const EXAMPLES: &str = "\
+Examples:
+  coverb bench shm://test
+  coverb bench shm://test --op write --size 1M --depth 4 --cores 1 --json
+  coverb bench shm://test --rate 100k --depth 64 --duration 10s
+  coverb bench rdma://192.0.2.1:7471 --op read,write,echo --size 64,4k,1M --svg sizes.svg
+  coverb bench rdma://192.0.2.1:7471 --op connect --connections 100";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Bench {
+    /// Where `coverb serve` listens
+    #[arg(value_name = "ADDR")]
+    address: Address,
+    /// What to measure; a list compares them side by side
+    #[arg(long = "op", value_name = "OP,...", value_delimiter = ',', default_value = "echo")]
+    operations: Vec<Operation>,
+    /// Bytes per operation; a list sweeps them
+    #[arg(long = "size", value_name = "SIZE,...", value_delimiter = ',', default_value = "32")]
+    #[arg(value_parser = units::size(0..=MAX_MESSAGE_BYTES))]
+    sizes: Vec<usize>,
+    /// Operations in flight per thread, 1 to 65,535; a list sweeps them
+    #[arg(long = "depth", value_name = "N,...", value_delimiter = ',', default_value = "1")]
+    #[arg(value_parser = units::count(1..=65_535))]
+    depths: Vec<usize>,
+    /// Threads, 1 to 1,024, which share the connections
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=1024))]
+    threads: usize,
+    /// Connections, 1 to 16,384
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=16_384))]
+    connections: usize,
+    /// Further connections, up to 16,384, that stay idle
+    #[arg(long, value_name = "N", default_value = "0", value_parser = units::count(0..=16_384))]
+    idle_connections: usize,
+    /// Offer this many operations a second in all, and time each from when it was due
+    #[arg(long, value_name = "CALLS_PER_SEC", value_parser = units::count(1..=1_000_000_000))]
+    rate: Option<usize>,
+    /// How long to measure each case, after a short warm-up
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::time)]
+    duration: Duration,
+    #[command(flatten)]
+    placement: Placement,
+    #[command(flatten)]
+    limit: MessageLimit,
+    #[command(flatten)]
+    key: Key,
+    /// Print one JSON object a line, one for each case, instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Also write the figures to this file as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Also plot the figures in this file as SVG
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let cases = self.cases()?;
+        // A path that cannot be written must not cost a whole sweep. Old contents stay until then.
+        for path in self.csv.iter().chain(&self.svg) {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .with_context(|| unwritable(path))?;
+        }
+        let mut reports = Vec::new();
+        let swept = self.sweep(&cases, &mut reports);
+        if !reports.is_empty() {
+            self.publish(&reports)?;
+        }
+        swept
+    }
+
+    fn cases(&self) -> Result<Vec<Case>, Usage> {
+        if self.rate.is_some() && self.operations.contains(&Operation::Connect) {
+            return Err(Usage("--rate does not go with --op connect".into()));
+        }
+        let cases = Case::all(&self.operations, &self.sizes, &self.depths);
+        cases.iter().try_for_each(|case| case.check(self.threads, self.limit.bytes))?;
+        Ok(cases)
+    }
+
+    /// Measures the cases in turn, up to and including the first in which something goes wrong.
+    fn sweep(&self, cases: &[Case], reports: &mut Vec<Report>) -> Result<()> {
+        process::raise_descriptor_limit();
+        // Ending on the first core leaves this thread there, and the library's own thread too.
+        team::check_cores(&self.placement.cores)?;
+        let client = (self.key.client()?)
+            .poll_mode(self.placement.poll_mode())
+            .max_message_size(self.limit.bytes)
+            .build()?;
+        let clock = Clock::new();
+        let _idle = connect::Open::new(&client, &self.address, self.idle_connections)?;
+        let calls = cases.iter().any(|case| case.operation != Operation::Connect);
+        let active =
+            connect::Open::new(&client, &self.address, if calls { self.connections } else { 1 })?;
+        if let Some(reason) = active[0].fallback_reason() {
+            output::note(format_args!("coverb: measuring TCP, because RDMA failed: {reason}"));
+        }
+        let progress = progress_bar(cases.len())?;
+        for &case in cases {
+            progress.set_message(case.to_string());
+            let mut tally =
+                self.measure(case, &client, &active, &clock).with_context(|| case.to_string())?;
+            let first_error = tally.first_error.take();
+            reports.push(Report::new(self, case, active[0].transport(), &tally));
+            if let Some(error) = first_error {
+                bail!("{case}: {} went wrong, the first with: {error:#}", tally.errors);
+            }
+            progress.inc(1);
+        }
+        Ok(())
+    }
+
+    fn measure(
+        &self,
+        case: Case,
+        client: &coverb::Client,
+        connections: &[Connection],
+        clock: &Clock,
+    ) -> Result<Tally> {
+        let team = team::Team { bench: self, case, connections, clock };
+        match case.operation {
+            Operation::Echo => team.measure::<work::Echo>(),
+            Operation::Memcpy => team.measure::<work::Memcpy>(),
+            Operation::Sleep => team.measure::<work::Sleep>(),
+            Operation::Write => team.measure::<work::Write<false>>(),
+            Operation::WriteImm => team.measure::<work::Write<true>>(),
+            Operation::Read => team.measure::<work::Read>(),
+            Operation::Faa => team.measure::<work::Atomic<false>>(),
+            Operation::Cas => team.measure::<work::Atomic<true>>(),
+            Operation::Connect => Ok(connect::measure(self, client, clock)),
+        }
+    }
+
+    /// The files come first, because standard output may be a closed pipe.
+    fn publish(&self, reports: &[Report]) -> Result<()> {
+        if let Some(path) = &self.csv {
+            std::fs::write(path, report::csv(reports)?).with_context(|| unwritable(path))?;
+        }
+        if let Some(path) = &self.svg {
+            std::fs::write(path, plot::svg(reports)?).with_context(|| unwritable(path))?;
+        }
+        if !self.json {
+            return say!("{}\n{}", reports[0].conditions(), report::table(reports));
+        }
+        reports.iter().try_for_each(|report| say!("{}", serde_json::to_string(report)?))
+    }
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write {path:?}")
+}
+
+/// It shows on a terminal only, and is drawn only between cases, so it disturbs no measurement.
+fn progress_bar(cases: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} measuring {msg}")?;
+    Ok(ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear))
+}

@@ -1,0 +1,42 @@
+//! `coverb demo`: a tour of the library against a server in a second process.
+
+mod server;
+mod tour;
+
+use crate::output::say;
+use anyhow::Result;
+use coverb::Address;
+
+const EXAMPLES: &str = "\
+Examples:
+  coverb demo
+  coverb demo tcp://127.0.0.1:0
+  coverb demo rdma://192.0.2.1:0";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Demo {
+    /// Where the demo's own server listens [default: shared memory]
+    #[arg(value_name = "ADDR")]
+    address: Option<Address>,
+    /// Be the demo's server
+    #[arg(long, hide = true)]
+    be_server: bool,
+}
+
+impl Demo {
+    pub fn run(self) -> Result<()> {
+        let address = match self.address {
+            Some(address) => address,
+            None => format!("shm://demo-{:08x}", fastrand::u32(..)).parse()?,
+        };
+        if self.be_server {
+            return server::serve(address);
+        }
+        let mut server = server::ServerProcess::start(&address)?;
+        let address = server.address()?;
+        say!("Started a server on {address}, as process {}.", server.id())?;
+        tour::run(&coverb::connect(address)?, server)?;
+        say!("\nEvery step passed.")
+    }
+}

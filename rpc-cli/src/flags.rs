@@ -1,0 +1,94 @@
+//! The flags that several subcommands share, and the settings they stand for.
+
+use crate::units::{self, GIB, KIB};
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use coverb::{Client, ClientBuilder, PollMode, ServerBuilder};
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+/// The library's default for `--max-message-size`.
+pub const DEFAULT_MESSAGE_BYTES: &str = "64MiB";
+pub const MAX_MESSAGE_BYTES: usize = 2 * GIB;
+
+/// Flags that are each valid and do not go together.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+#[derive(Args)]
+pub struct Key {
+    /// A file whose 16 to 1,024 bytes are a secret that both ends must hold
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+}
+
+impl Key {
+    fn read(&self) -> Result<Option<Vec<u8>>> {
+        let Some(path) = &self.key_file else { return Ok(None) };
+        let mut key = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(1025).read_to_end(&mut key))
+            .with_context(|| format!("cannot read the key file {path:?}"))?;
+        ensure!(
+            (16..=1024).contains(&key.len()),
+            "the key file {path:?} must hold 16 to 1024 bytes"
+        );
+        Ok(Some(key))
+    }
+
+    pub fn client(&self) -> Result<ClientBuilder> {
+        Ok(self.read()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key))
+    }
+
+    pub fn server(&self) -> Result<ServerBuilder> {
+        Ok(self.read()?.into_iter().fold(coverb::Server::builder(), ServerBuilder::shared_key))
+    }
+}
+
+#[derive(Args)]
+pub struct MessageLimit {
+    /// The largest request or reply, 1 KiB to 2 GiB; the smaller of the two ends' limits holds
+    #[arg(long = "max-message-size", value_name = "SIZE", default_value = DEFAULT_MESSAGE_BYTES)]
+    #[arg(value_parser = units::size(KIB..=MAX_MESSAGE_BYTES))]
+    pub bytes: usize,
+}
+
+#[derive(Args)]
+pub struct Placement {
+    /// Pin the threads to these cores, in turn
+    #[arg(long, value_name = "0,1", value_delimiter = ',')]
+    pub cores: Vec<usize>,
+    /// What a thread does while it has nothing to do
+    #[arg(long, value_name = "MODE", default_value = "adaptive")]
+    poll: Poll,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Poll {
+    /// Spin briefly, then sleep
+    Adaptive,
+    /// Never sleep
+    Spin,
+    /// Sleep at once
+    Sleep,
+}
+
+impl Placement {
+    pub fn poll_mode(&self) -> PollMode {
+        match self.poll {
+            Poll::Adaptive => PollMode::Adaptive,
+            Poll::Spin => PollMode::Spin,
+            Poll::Sleep => PollMode::Sleep,
+        }
+    }
+}

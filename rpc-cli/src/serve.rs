@@ -1,0 +1,69 @@
+//! `coverb serve`: the standard service, until a signal or RPC 5.
+
+use crate::flags::{Key, MessageLimit, Placement};
+use crate::output::{self, say};
+use crate::{process, service, units};
+use anyhow::Result;
+use coverb::{Address, ServerBuilder};
+
+/// What starts the line that tells a script where to connect.
+pub const READY: &str = "listening on ";
+
+const EXAMPLES: &str = "\
+RPCs: 1 register a region, 2 echo, 3 memcpy in the region, 4 sleep 10 µs, 5 shut down
+
+Examples:
+  coverb serve shm://test
+  coverb serve tcp://127.0.0.1:0 shm://test --allow-shutdown
+  coverb serve rdma://192.0.2.1:7471 --cores 2,3 --poll spin --key-file secret";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Serve {
+    /// Where to listen; port 0 picks a free port
+    #[arg(value_name = "ADDR", required = true)]
+    addresses: Vec<Address>,
+    /// Receiver threads, 1 to 1,024 [default: one for each of --cores, or 1]
+    #[arg(long, value_name = "N", value_parser = units::count(1..=1024))]
+    threads: Option<usize>,
+    #[command(flatten)]
+    placement: Placement,
+    /// Let any client stop the server with RPC 5
+    #[arg(long)]
+    allow_shutdown: bool,
+    #[command(flatten)]
+    limit: MessageLimit,
+    #[command(flatten)]
+    key: Key,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let mut builder = (self.key.server()?)
+            .poll_mode(self.placement.poll_mode())
+            .max_message_size(self.limit.bytes);
+        if let Some(threads) = self.threads {
+            builder = builder.recv_threads(threads);
+        }
+        if !self.placement.cores.is_empty() {
+            builder = builder.pin_to(self.placement.cores);
+        }
+        serve(service::register(builder, self.allow_shutdown), &self.addresses)
+    }
+}
+
+/// Listens, says where, and returns once the server has stopped.
+pub fn serve(builder: ServerBuilder, addresses: &[Address]) -> Result<()> {
+    output::start_log();
+    process::raise_descriptor_limit();
+    let handle = builder.handle();
+    process::on_stop_signal(move || handle.shutdown())?;
+    let server = builder.listen_all(addresses)?;
+    for address in server.local_addrs() {
+        // A script may stop reading after the first line, and still wants its server.
+        let _ = say!("{READY}{address}");
+    }
+    server.wait()?;
+    tracing::info!("stopped");
+    Ok(())
+}
