@@ -46,14 +46,11 @@ impl Call {
             Some(path) => read_request(path, self.limit.bytes)?,
             None => self.data.unwrap_or_default().into_vec(),
         };
-        let conn = (self.key.client()?)
+        let conn = (self.key.impatient_client(self.timeout)?)
             .max_message_size(self.limit.bytes)
-            .handshake_timeout(self.timeout.max(Duration::from_millis(1)))
-            .timeout(self.timeout)
             .connect(&self.address)?;
         let reply = conn.call(self.id, request).wait();
-        let printed =
-            reply.with_context(|| format!("RPC {}", self.id)).and_then(|it| output::write(&it));
+        let printed = reply.context("the call failed").and_then(|it| output::write(&it));
         // Without a goodbye, the server would log this client as lost.
         let _ = conn.close().wait();
         printed

@@ -8,6 +8,7 @@ use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// The library's default for `--max-message-size`.
 pub const DEFAULT_MESSAGE_BYTES: &str = "64MiB";
@@ -48,6 +49,11 @@ impl Key {
 
     pub fn client(&self) -> Result<ClientBuilder> {
         Ok(self.read()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key))
+    }
+
+    /// A client for which connecting, and then each operation, may take `timeout`.
+    pub fn impatient_client(&self, timeout: Duration) -> Result<ClientBuilder> {
+        Ok(self.client()?.handshake_timeout(timeout.max(Duration::from_millis(1))).timeout(timeout))
     }
 
     pub fn server(&self) -> Result<ServerBuilder> {

@@ -3,9 +3,12 @@
 
 mod bench;
 mod call;
+mod cmtime;
 mod demo;
+mod doctor;
 mod flags;
 mod output;
+mod ping;
 mod process;
 mod serve;
 mod service;
@@ -38,6 +41,12 @@ enum Command {
     Call(call::Call),
     /// Measure rate and latency against `coverb serve`
     Bench(bench::Bench),
+    /// Time round trips to any coverb server, one at a time
+    Ping(ping::Ping),
+    /// Check this machine for RDMA, and say how to fix what is wrong
+    Doctor(doctor::Doctor),
+    /// Time each step of RDMA connection set-up, like rdma-core's cmtime
+    Cmtime(cmtime::Cmtime),
     /// Print a shell's completion script
     #[command(after_help = "Examples:\n  source <(coverb completions bash)")]
     Completions {
@@ -52,6 +61,9 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Call(call) => call.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Ping(ping) => ping.run(),
+        Command::Doctor(doctor) => doctor.run(),
+        Command::Cmtime(cmtime) => cmtime.run(),
         Command::Completions { shell } => completions(shell),
     };
     match outcome {

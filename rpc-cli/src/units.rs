@@ -35,6 +35,14 @@ pub fn time(text: &str) -> Result<Duration, String> {
     range.contains(&time).then_some(time).ok_or("it must be from 1us to 24h".into())
 }
 
+/// A parser for clap like [`time`], for flags whose namesakes in other tools take a bare number.
+pub fn time_in(unit: &'static str) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| match text.ends_with(|c: char| c.is_ascii_digit()) {
+        true => time(&format!("{text}{unit}")),
+        false => time(text),
+    }
+}
+
 fn without_bytes(text: &str) -> &str {
     let Some(rest) = text.strip_suffix(['b', 'B']) else { return text.trim_end_matches('i') };
     rest.strip_suffix(['i', 'I']).unwrap_or(rest)

@@ -69,8 +69,6 @@ impl<'a> Team<'a> {
     ) -> Result<Window<'a, W>> {
         let own =
             self.connections[thread % self.connections.len()..].iter().step_by(self.bench.threads);
-        let own =
-            own.take(if self.connections.len() < self.bench.threads { 1 } else { usize::MAX });
         let depth = self.case.depth.div_ceil(own.len());
         let lanes = own.map(|conn| {
             W::prepare(&Kit { conn, pattern, pool, thread, depth })

@@ -9,9 +9,11 @@ use super::sys;
 use crate::error::Result;
 use crate::link::Interest;
 use crate::settings::Settings;
+use rustix::event::{PollFd, PollFlags};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{SocketAddrAny, addr::SocketAddrStorage};
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +27,8 @@ unsafe impl Sync for Channel {}
 
 pub(super) struct Event {
     pub kind: sys::rdma_cm_event_type,
+    /// The [`Id::key`] of the id that it is about.
+    pub subject: usize,
     /// A negative errno, or a reason of the transport's.
     pub status: i32,
     pub private_data: Vec<u8>,
@@ -85,7 +89,16 @@ unsafe impl Send for Id {}
 impl Id {
     /// An id with a channel of its own.
     pub fn new() -> Result<Id> {
-        let channel = Channel::open()?;
+        Id::on(Channel::open()?)
+    }
+
+    /// An id whose events come on this one's channel. Fetching them changes it, so it stays on the
+    /// thread that fetches.
+    pub fn sibling(&self) -> Result<Id> {
+        Id::on(self.channel.clone())
+    }
+
+    fn on(channel: Arc<Channel>) -> Result<Id> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and `raw` is writable.
         cm_result("rdma_create_id", unsafe {
@@ -96,6 +109,11 @@ impl Id {
 
     pub fn raw(&self) -> *mut sys::rdma_cm_id {
         self.raw.as_ptr()
+    }
+
+    /// A number that no other live id has.
+    pub fn key(&self) -> usize {
+        self.raw.addr().get()
     }
 
     fn fields(&self) -> &sys::rdma_cm_id {
@@ -124,6 +142,18 @@ impl Id {
         socket_addr(ptr::from_ref(&self.fields().route.addr.__bindgen_anon_2).cast())
     }
 
+    /// Blocks until an event waits, `other` is readable, `timeout` has passed or a signal comes.
+    /// It says whether `other` is readable.
+    pub fn block(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
+        // SAFETY: the id holds its channel, whose descriptor is therefore open.
+        let own = unsafe { BorrowedFd::borrow_raw(self.interest().fd) };
+        let mut both =
+            [own, other.unwrap_or(own)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        let _ = rustix::event::poll(&mut both, timeout.as_ref());
+        other.is_some() && !both[1].revents().is_empty()
+    }
+
     /// The next event on the id's channel, if there is one.
     pub fn next_event(&mut self) -> Option<Event> {
         let mut raw = ptr::null_mut();
@@ -145,6 +175,7 @@ impl Id {
                 .filter(|_| event.event == sys::RDMA_CM_EVENT_CONNECT_REQUEST);
             let copy = Event {
                 kind: event.event,
+                subject: event.id.addr(),
                 status: event.status,
                 private_data: private_data.to_vec(),
                 read_depths: ReadDepths {

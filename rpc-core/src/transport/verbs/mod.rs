@@ -17,6 +17,7 @@ mod setup;
 #[allow(unsafe_code, missing_docs, dead_code, non_camel_case_types, non_snake_case)]
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
+pub mod timing;
 
 pub(super) use inventory::has_own_ports;
 pub use inventory::{Device, LinkLayer, Port, devices};

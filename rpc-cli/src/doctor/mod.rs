@@ -1,0 +1,148 @@
+//! `coverb doctor`: findings about this machine and, if asked, about a way to a server.
+
+mod connection;
+mod machine;
+mod rdma;
+
+use crate::flags::Key;
+use crate::output::say;
+use crate::units;
+use anyhow::{Result, bail};
+use coverb::Address;
+use serde::Serialize;
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+const EXAMPLES: &str = "\
+It changes nothing. The exit status is 1 only if ADDR cannot be reached.
+
+Examples:
+  coverb doctor
+  coverb doctor rdma://192.0.2.1:7471 --json";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Doctor {
+    /// Also connect to this server, and say which step fails
+    #[arg(value_name = "ADDR")]
+    address: Option<Address>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// How long connecting, and then a round trip, may each take
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::time)]
+    timeout: Duration,
+    #[command(flatten)]
+    key: Key,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// RDMA is missing, limited or slower than it could be.
+    Warn,
+    /// The server cannot be reached.
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    verdict: Verdict,
+    detail: String,
+    /// Lines for a shell.
+    fix: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    ok: bool,
+    /// Whether some port is up and has an address.
+    rdma: bool,
+    checks: Vec<Finding>,
+}
+
+impl Finding {
+    fn ok(check: impl Into<String>, detail: impl Into<String>) -> Finding {
+        Finding {
+            check: check.into(),
+            verdict: Verdict::Ok,
+            detail: detail.into(),
+            fix: Vec::new(),
+        }
+    }
+
+    /// Turns the verdict into a warning if `wrong`, to be put right by `fix`.
+    fn warn_if(self, wrong: bool, fix: &[&str]) -> Finding {
+        if wrong { self.judged(Verdict::Warn, fix) } else { self }
+    }
+
+    fn judged(self, verdict: Verdict, fix: &[&str]) -> Finding {
+        Finding { verdict, fix: fix.iter().map(|&line| line.into()).collect(), ..self }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = match self.verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warn => "warn",
+            Verdict::Fail => "FAIL",
+        };
+        write!(f, "{verdict:5} {:18} {}", self.check, self.detail)?;
+        self.fix.iter().try_for_each(|line| write!(f, "\n{:8}$ {line}", ""))
+    }
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        let client = self.key.impatient_client(self.timeout)?.build()?;
+        let devices = coverb::devices();
+        let mut checks = rdma::findings(&devices);
+        let devices = devices.unwrap_or_default();
+        checks.extend(machine::findings(&devices));
+        if let Some(address) = &self.address {
+            checks.extend(connection::findings(&client, address, self.timeout));
+        }
+        let failed =
+            checks.iter().find(|it| it.verdict == Verdict::Fail).map(|it| it.check.clone());
+        let mut ports = devices.iter().flat_map(|device| &device.ports);
+        let rdma = ports.any(|port| port.active && !port.addresses.is_empty());
+        let diagnosis = Diagnosis { ok: failed.is_none(), rdma, checks };
+        if self.json {
+            say!("{}", serde_json::to_string(&diagnosis)?)?;
+        } else {
+            diagnosis.checks.iter().try_for_each(|finding| say!("{finding}"))?;
+            let state =
+                if rdma { "is ready" } else { "is not ready; shm:// and tcp:// do not need it" };
+            say!("\nRDMA {state}.")?;
+        }
+        match failed {
+            Some(step) => bail!("the connection fails at the step \"{step}\""),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The text of a small file of the kernel's, or nothing if there is no such file.
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+/// The names in a directory, sorted.
+fn names(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.map(|it| it.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    match items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ") {
+        text if text.is_empty() => "none".into(),
+        text => text,
+    }
+}

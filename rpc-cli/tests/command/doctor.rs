@@ -1,0 +1,71 @@
+use crate::support::*;
+use coverb::{Server, Status};
+use serde_json::Value;
+
+#[track_caller]
+pub fn check(ended: &Ended, name: &str) -> Value {
+    let all = ended.json()[0]["checks"].as_array().unwrap().clone();
+    all.into_iter()
+        .find(|it| it["check"] == name)
+        .unwrap_or_else(|| panic!("no {name} in {}", ended.text()))
+}
+
+#[track_caller]
+pub fn fails_at(flags: &str, step: &str, detail: &str) {
+    let ended = run(&format!("doctor --json {flags}"));
+    let finding = check(ended.fails(1, step), step);
+    assert_eq!((&ended.json()[0]["ok"], &finding["verdict"]), (&false.into(), &"fail".into()));
+    holds(finding["detail"].as_str().unwrap(), detail);
+}
+
+#[test]
+fn it_judges_this_machine_in_text_and_json() {
+    let (text, json) = (run("doctor").ok(), run("doctor --json"));
+    json.ok();
+    for name in
+        ["libraries", "devices", "locked memory", "open files", "huge pages", "cores", "NUMA nodes"]
+    {
+        holds(&text, name);
+        assert!(["ok", "warn"].contains(&check(&json, name)["verdict"].as_str().unwrap()));
+    }
+    if std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().count() == 0 {
+        for part in
+            ["apt install", "dnf install", "rdma link add rxe0 type rxe netdev", "not ready"]
+        {
+            holds(&text, part);
+        }
+    }
+}
+
+#[test]
+fn a_low_limit_is_a_warning_with_its_fix() {
+    let finding = check(&shell("ulimit -Sn 100; exec $COVERB doctor --json").end(), "open files");
+    assert_eq!(finding["verdict"], "warn");
+    holds(finding["fix"][0].as_str().unwrap(), "ulimit -n");
+}
+
+#[test]
+fn it_times_each_step_to_a_server() {
+    for place in places() {
+        let (_server, address) = serve(&place);
+        let ended = run(&format!("doctor {address} --json"));
+        ended.ok();
+        for step in ["connect", "handshake", "transport", "round trip"] {
+            assert_eq!(check(&ended, step)["verdict"], "ok");
+        }
+    }
+}
+
+#[test]
+fn it_names_the_step_that_fails() {
+    fails_at(&shm(), "connect", "nobody is listening");
+    let (_server, address) =
+        mock(Server::builder().on_connect(|_| Err(Status::new(1, "not\ntoday").into())));
+    fails_at(&address, "handshake", r"not\ntoday");
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    fails_at(
+        &format!("tcp://{} --timeout 200ms", mute.local_addr().unwrap()),
+        "handshake",
+        "no answer",
+    );
+}

@@ -1,0 +1,12 @@
+//! Runs the built command as a user would. The tests in `rdma` are ignored unless asked for, and
+//! take the address of a local RDMA device from `COVERB_TEST_RDMA`.
+
+mod bench;
+mod call;
+mod demo;
+mod doctor;
+mod ping;
+mod rdma;
+mod serve;
+mod support;
+mod usage;

@@ -1,0 +1,153 @@
+//! The command on a real device, and against rdma-core's `cmtime`.
+
+use crate::support::*;
+use crate::{bench, call, demo, doctor, ping};
+use rustix::process::Signal;
+use std::process::Command;
+use std::time::Instant;
+
+const STEPS: [&str; 8] = [
+    "create id",
+    "bind addr",
+    "resolve addr",
+    "resolve route",
+    "create qp",
+    "connect",
+    "disconnect",
+    "destroy",
+];
+
+fn host() -> String {
+    std::env::var("COVERB_TEST_RDMA").expect("COVERB_TEST_RDMA holds the address of an RDMA device")
+}
+
+fn place() -> String {
+    format!("rdma://{}", std::net::SocketAddr::new(host().parse().unwrap(), 0))
+}
+
+/// Starts our `cmtime` server, and gives its port.
+fn cmtime_server() -> (Process, String) {
+    let mut server = start(&format!("cmtime -b {} -p 0", host()));
+    let port = server.address().rsplit_once(':').unwrap().1.to_owned();
+    (server, port)
+}
+
+fn real_cmtime(line: &str) -> Process {
+    Process::spawn(Command::new("cmtime").args(line.split(' ')))
+}
+
+/// The numbers in a step's row: total, max, min, per connection and, in ours, failures.
+#[track_caller]
+fn row(table: &str, step: &str) -> Vec<f64> {
+    let line =
+        table.lines().find_map(|line| line.strip_prefix(step)?.trim_start().strip_prefix(':'));
+    let line = line.unwrap_or_else(|| panic!("no {step} in: {table}"));
+    line.split_whitespace().map(|cell| cell.parse().unwrap()).collect()
+}
+
+#[track_caller]
+fn every_step_passed(table: &str) {
+    for step in STEPS {
+        let cells = row(table, step);
+        assert!(cells[0] >= cells[1] && cells[2] > 0.0 && cells[4] == 0.0, "{table}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn demo_passes() {
+    demo::passes(&place(), "rdma");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn call_and_ping_get_answers() {
+    let (server, address) = serve(&place());
+    call::echoes_a_file(&address);
+    ping::counts_replies(&address);
+    run(&format!("call {address} 99")).fails(1, "no handler");
+    server.stop(Signal::INT).ok();
+    run(&format!("call {address} 2")).fails(1, "nobody is listening");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn bench_runs_every_operation() {
+    let (server, address) = serve(&place());
+    bench::runs_every_operation(&address);
+    bench::reports(&address, "--op connect --connections 100 --duration 1ms");
+    bench::reports(&address, "--rate 1k --depth 64 --duration 100ms");
+    server.stop(Signal::TERM).ok();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn loopback_is_refused_with_the_addresses_that_work() {
+    for line in ["serve rdma://127.0.0.1:0", "demo rdma://127.0.0.1:0", "cmtime -b 127.0.0.1 -p 0"]
+    {
+        run(line).fails(1, &host());
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn doctor_finds_the_device_and_the_step_that_fails() {
+    let (server, address) = serve(&place());
+    let ended = run(&format!("doctor {address} --json"));
+    holds(&ended.ok(), &format!("addresses\",\"verdict\":\"ok\",\"detail\":\"{}", host()));
+    assert_eq!(ended.json()[0]["rdma"], true);
+    for name in ["libraries", "device files", "devices", "resolve route", "create qp", "round trip"]
+    {
+        assert_eq!(doctor::check(&ended, name)["verdict"], "ok");
+    }
+    let port = address.rsplit_once(':').unwrap().1;
+    doctor::fails_at(&format!("rdma://127.0.0.1:{port}"), "resolve route", &host());
+    server.stop(Signal::TERM).ok();
+    doctor::fails_at(&address, "connect", "nobody is listening");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn cmtime_runs_against_itself() {
+    let ((server, port), host) = (cmtime_server(), host());
+    every_step_passed(&run(&format!("cmtime -s {host} -b {host} -p {port} -c 300")).ok());
+    assert!(!run(&format!("cmtime -s {host} -p {port}")).ok().contains("bind addr"));
+    run(&format!("cmtime -b {host} -p {port}")).fails(1, "in use");
+    holds(&server.stop(Signal::INT).ok(), "400 accepted, 0 failed");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn cmtime_counts_failures_by_step() {
+    let ((server, port), host) = (cmtime_server(), host());
+    let ended = run(&format!("cmtime -s 127.0.0.1 -p {port} -c 5 -t 100"));
+    assert_eq!(row(&ended.fails(1, "5 failed at resolve route").text(), "resolve route")[4], 5.0);
+    server.stop(Signal::TERM).ok();
+    let ended = run(&format!("cmtime -s {host} -p {port} -c 7"));
+    let table = ended.fails(1, "7 failed at connect: nobody is listening").text();
+    assert_eq!((row(&table, "create qp")[4], row(&table, "connect")[4]), (0.0, 7.0));
+}
+
+#[test]
+#[ignore = "needs an RDMA device and rdma-core's cmtime"]
+fn cmtime_serves_the_real_client() {
+    let (server, port) = cmtime_server();
+    let ended = real_cmtime(&format!("-s {} -p {port} -c 100", host())).end();
+    let table = ended.ok() + &ended.stderr;
+    assert!(!table.contains("error") && !table.contains("failure"), "{table}");
+    assert!(row(&table, "disconnect")[0] > 0.0);
+    holds(&server.stop(Signal::TERM).ok(), "100 accepted, 0 failed");
+}
+
+#[test]
+#[ignore = "needs an RDMA device and rdma-core's cmtime"]
+fn cmtime_is_a_client_of_the_real_server() {
+    // The real server neither picks a port nor says when it listens.
+    let ((probe, port), host) = (cmtime_server(), host());
+    probe.stop(Signal::TERM).ok();
+    let (_server, started) = (real_cmtime(&format!("-b {host} -p {port}")), Instant::now());
+    while !run(&format!("cmtime -s {host} -p {port} -c 1")).status.success() {
+        assert!(started.elapsed() < PATIENCE, "the real cmtime never answered");
+    }
+    every_step_passed(&run(&format!("cmtime -s {host} -b {host} -p {port} -c 100")).ok());
+}

@@ -1,0 +1,111 @@
+//! What all subcommands have in common: help, bad flags, keys and closed pipes.
+
+use crate::support::*;
+
+#[test]
+fn every_help_has_examples() {
+    for name in ["", "demo", "serve", "call", "bench", "ping", "doctor", "cmtime", "completions"] {
+        holds(&run(&format!("{name} --help")).ok(), "Examples:");
+    }
+    holds(&run("--version").ok(), env!("CARGO_PKG_VERSION"));
+    run("").fails(2, "Usage");
+}
+
+#[test]
+fn completions_know_the_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        holds(&run(&format!("completions {shell}")).ok(), "idle-connections");
+    }
+}
+
+#[test]
+fn bad_values_are_refused_with_their_limits() {
+    let address = shm();
+    for (line, cause) in [
+        ("serve", "<ADDR>"),
+        ("serve udp://127.0.0.1:0", "rdma://, shm:// or tcp://"),
+        ("serve tcp://127.0.0.1:70000", "0 to 65535"),
+        ("serve ADDR --threads 0", "from 1 to 1024"),
+        ("serve ADDR --poll busy", "adaptive, spin, sleep"),
+        ("serve ADDR --max-message-size 3G", "from 1 KiB to 2 GiB"),
+        ("call ADDR 4294967296", "4294967295"),
+        ("call ADDR 2 --timeout 5", "with a unit"),
+        ("call ADDR 2 --data a --data-file b", "cannot be used with"),
+        ("bench ADDR --op jump", "write-imm"),
+        ("bench ADDR --size 4x", "4KiB"),
+        ("bench ADDR --size 1,,2", "expected a size"),
+        ("bench ADDR --depth 1,0", "from 1 to 65535"),
+        ("bench ADDR --connections 0", "from 1 to 16384"),
+        ("bench ADDR --rate 0", "from 1 to"),
+        ("bench ADDR --duration 0s", "from 1us to 24h"),
+        ("bench ADDR --op read --size 2M", "at most 1 MiB"),
+        ("bench ADDR --op memcpy --size 1M", "at most 512 KiB"),
+        ("bench ADDR --size 65M", "--max-message-size"),
+        ("bench ADDR --size 64M --depth 65535 --threads 1024", "at most 4 GiB"),
+        ("bench ADDR --op connect --rate 5", "does not go with"),
+        ("ping ADDR -c 0", "from 1 to"),
+        ("ping ADDR -i 0", "from 1us to 24h"),
+        ("cmtime -r 8", "0..=7"),
+        ("cmtime -c 0", "from 1 to 65535"),
+    ] {
+        assert_eq!(run(&line.replace("ADDR", &address)).fails(2, cause).text(), "");
+    }
+}
+
+#[test]
+fn a_core_out_of_reach_is_refused() {
+    let (_server, address) = serve(&shm());
+    run(&format!("serve {} --cores 99999", shm())).fails(1, "core 99999");
+    run(&format!("bench {address} --cores 99999")).fails(1, "core 99999");
+}
+
+#[test]
+fn every_client_needs_the_servers_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let [right, wrong, short] = [("right", 32), ("wrong", 33), ("short", 15)].map(|(name, len)| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, vec![b'k'; len]).unwrap();
+        format!("--key-file {}", path.display())
+    });
+    for place in places() {
+        let (_server, address) = serve(&format!("{place} {right}"));
+        for line in ["call ADDR 2", "bench ADDR --duration 1ms", "ping ADDR -c 1", "doctor ADDR"] {
+            let line = line.replace("ADDR", &address);
+            run(&format!("{line} {right}")).ok();
+            for key in [&wrong, ""] {
+                let refused = run(&format!("{line} {key}"));
+                holds(&(refused.fails(1, "coverb: ").text() + &refused.stderr), "key");
+            }
+        }
+    }
+    run(&format!("serve {} {short}", shm())).fails(1, "16 to 1024 bytes");
+    run(&format!("serve {} --key-file /dev/zero", shm())).fails(1, "16 to 1024 bytes");
+    run(&format!("serve {} {short}-missing", shm())).fails(1, "cannot read the key file");
+}
+
+#[test]
+fn a_closed_pipe_ends_the_command_quietly() {
+    let (_server, address) = serve(&shm());
+    for line in [
+        "--help",
+        "completions bash",
+        "demo",
+        "doctor",
+        "call ADDR 2 --data x",
+        "ping ADDR",
+        "bench ADDR --duration 1ms",
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let ended =
+            Process::writing_to(&mut command(&line.replace("ADDR", &address)), closed).end();
+        ended.ok();
+        assert_eq!(ended.stderr, "", "{line}");
+    }
+}
+
+#[test]
+fn a_full_disk_is_a_failure() {
+    shell("exec $COVERB completions bash >/dev/full")
+        .end()
+        .fails(1, "cannot write to standard output");
+}
