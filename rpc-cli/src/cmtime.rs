@@ -88,7 +88,10 @@ fn row(step: &StepTimes) -> String {
         total / 1e3,
         micros(took.clone().max()) / 1e3,
         micros(took.min()),
-        total / (step.passed.len() + step.failures).max(1) as f64,
+        match step.passed.len() + step.failures {
+            0 => 0.0,
+            connections => total / connections as f64,
+        },
         step.failures
     )
 }

@@ -29,7 +29,8 @@ pub fn count(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, Str
 
 /// Parses a time from 1 µs to a day.
 pub fn time(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(&text.replace(['µ', 'μ'], "u"))
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    let time = humantime::parse_duration(&format!("{zero}{text}").replace(['µ', 'μ'], "u"))
         .map_err(|_| "expected a time with a unit, such as 500us, 20ms, 1.5s or 2min")?;
     let range = Duration::from_micros(1)..=Duration::from_secs(86_400);
     range.contains(&time).then_some(time).ok_or("it must be from 1us to 24h".into())
@@ -147,7 +148,7 @@ mod tests {
     #[test]
     fn times_need_a_unit_and_lie_in_range() {
         assert_eq!(time("500us"), Ok(Duration::from_micros(500)));
-        assert_eq!(time("500µs"), time("0.5ms"));
+        assert_eq!(time("500µs"), time(".5ms"));
         for text in ["5", "0s", "-1s", "2days", "99999999999999999999s"] {
             assert!(time(text).is_err(), "{text}");
         }

@@ -93,10 +93,8 @@ impl Bench {
         }
         let mut reports = Vec::new();
         let swept = self.sweep(&cases, &mut reports);
-        if !reports.is_empty() {
-            self.publish(&reports)?;
-        }
-        swept
+        let published = if reports.is_empty() { Ok(()) } else { self.publish(&reports) };
+        swept.and(published)
     }
 
     fn cases(&self) -> Result<Vec<Case>, Usage> {

@@ -142,12 +142,17 @@ fn cmtime_serves_the_real_client() {
 #[test]
 #[ignore = "needs an RDMA device and rdma-core's cmtime"]
 fn cmtime_is_a_client_of_the_real_server() {
-    // The real server neither picks a port nor says when it listens.
+    // The real server neither picks a port nor says when it listens. Nor can a trial connection
+    // find that out: once its first connection has ended, it cannot create queue pairs any more.
     let ((probe, port), host) = (cmtime_server(), host());
     probe.stop(Signal::TERM).ok();
     let (_server, started) = (real_cmtime(&format!("-b {host} -p {port}")), Instant::now());
-    while !run(&format!("cmtime -s {host} -p {port} -c 1")).status.success() {
-        assert!(started.elapsed() < PATIENCE, "the real cmtime never answered");
+    let listens = || {
+        let ids = Process::spawn(Command::new("rdma").args(["resource", "show", "cm_id"])).end();
+        ids.ok().lines().any(|id| id.contains("LISTEN") && id.contains(&format!(":{port} ")))
+    };
+    while !listens() {
+        assert!(started.elapsed() < PATIENCE, "the real cmtime never listened");
     }
     every_step_passed(&run(&format!("cmtime -s {host} -b {host} -p {port} -c 100")).ok());
 }

@@ -103,7 +103,7 @@ impl Stream {
     }
 }
 
-/// Dropping it kills the process.
+/// Dropping it kills the process, and shows its log if the test has failed.
 pub struct Process {
     child: Child,
     pub stdout: Stream,
@@ -151,7 +151,12 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
-        let _ = self.child.wait();
+        let status = self.child.wait();
+        if std::thread::panicking() {
+            let lines = std::iter::from_fn(|| self.stderr.lines.recv_timeout(PATIENCE).ok());
+            let log = String::from_utf8_lossy(&lines.flatten().collect::<Vec<_>>()).into_owned();
+            eprintln!("process {} ended with {status:?}, and had logged:\n{log}", self.id());
+        }
     }
 }
 
