@@ -1,5 +1,9 @@
 //! The client of coverb. Nothing here is supported except through the `coverb` crate.
 
+mod channel;
 mod client;
+mod completion;
 
+pub use channel::{Channel, ChannelBuilder, ChannelState, EndpointStatus};
 pub use client::{Client, ClientBuilder, connect};
+pub use completion::{Completion, CompletionKind, CompletionSet, Outcome, Submission};

@@ -1,0 +1,124 @@
+//! Many operations, on any connections, collected one by one as they end.
+//!
+//! Each entry has a waker of its own, so collecting one costs the same however many are pending.
+
+mod outcome;
+mod submission;
+
+pub use outcome::{Completion, CompletionKind, Outcome};
+pub use submission::Submission;
+
+use coverb_core::reactor::{sleep_until, wait};
+use coverb_core::settings::check_range;
+use coverb_core::{Error, ErrorKind, Op, Result, Time};
+use futures_lite::future::or;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+const DEFAULT_LIMIT: usize = 65_536;
+
+/// For programs built around an event loop: submit operations on any connections, each with a
+/// tag, and wait for whichever ends next.
+///
+/// Every operation that is submitted yields exactly one [`Completion`], even if it fails at once.
+/// Dropping the set cancels what is still in it.
+pub struct CompletionSet<Tag = u64> {
+    entries: FuturesUnordered<Entry<Tag>>,
+    limit: usize,
+}
+
+impl<Tag> CompletionSet<Tag> {
+    /// An empty set that holds up to 65,536 operations.
+    pub fn new() -> Self {
+        CompletionSet { entries: FuturesUnordered::new(), limit: DEFAULT_LIMIT }
+    }
+
+    /// An empty set that holds up to `limit` operations: 1 to 16,777,216.
+    pub fn with_limit(limit: usize) -> Result<Self> {
+        check_range("a completion set's limit", limit, 1..=1 << 24)?;
+        Ok(CompletionSet { limit, ..Self::new() })
+    }
+
+    /// The operations that have been submitted and not yet collected.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there is nothing to collect.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Room for one operation, which a method of the result starts. Tags need not be unique.
+    ///
+    /// If the set is at its limit, this fails with [`ErrorKind::Overloaded`], before anything is
+    /// sent and before a buffer has been given up.
+    pub fn submit(&mut self, tag: Tag) -> Result<Submission<'_, Tag>> {
+        if self.len() >= self.limit {
+            let fault = format!("the completion set holds {} operations already", self.limit);
+            return Err(Error::new(ErrorKind::Overloaded, fault));
+        }
+        Ok(Submission { set: self, tag })
+    }
+
+    /// Waits for the next operation to end. The result is `None` once `timeout` has passed, and at
+    /// once if the set is empty. A timeout of zero only looks, and `None` waits without one.
+    ///
+    /// The operations' own failures are in their completions. This fails only if it cannot wait: in
+    /// a handler whose call has ended, or in `async` code on a receiver thread.
+    pub fn wait(
+        &mut self,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Option<Completion<Tag>>> {
+        let Some(timeout) = timeout.into() else { return wait(self.next_completion()) };
+        let deadline = Time::now().after(timeout);
+        let expiry = async { sleep_until(deadline, false).await.map(|()| None) };
+        wait(or(async { Ok(self.next_completion().await) }, expiry))?
+    }
+
+    /// Like [`CompletionSet::wait`] without a timeout, for `async` code.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no completion and cancels no operation.
+    pub async fn next_completion(&mut self) -> Option<Completion<Tag>> {
+        self.entries.next().await
+    }
+}
+
+impl<Tag> Default for CompletionSet<Tag> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<Tag> fmt::Debug for CompletionSet<Tag> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CompletionSet({} of {})", self.len(), self.limit)
+    }
+}
+
+struct Entry<Tag> {
+    /// `None` once the operation has ended.
+    tag: Option<Tag>,
+    kind: CompletionKind,
+    /// Its result comes with its byte count.
+    op: Op<(Outcome, u64)>,
+}
+
+impl<Tag> Unpin for Entry<Tag> {}
+
+impl<Tag> Future for Entry<Tag> {
+    type Output = Completion<Tag>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Completion<Tag>> {
+        Pin::new(&mut self.op).poll(context).map(|result| Completion {
+            tag: self.tag.take().expect("an entry ends once"),
+            kind: self.kind,
+            bytes: result.as_ref().map_or_else(Error::bytes_done, |&(_, bytes)| bytes),
+            result: result.map(|(outcome, _)| outcome),
+        })
+    }
+}
