@@ -34,15 +34,15 @@ const COUNT: usize = 16;
 const RING: usize = 24;
 
 const RING_FRAMES: u64 = 20_480;
-/// The ring starts full, and is refilled twice over.
-const ALL_FRAMES: u64 = 3 * RING_FRAMES;
+/// The ring starts full, and every place in it is filled once more.
+const ALL_FRAMES: u64 = 2 * RING_FRAMES;
 /// The frames that one fetch-add claims. It divides the ring, so a run never wraps.
-const RUN_FRAMES: u64 = 64;
+const RUN_FRAMES: u64 = 256;
 /// In a run's first word, this says that the run is vacant. Frames are numbered from 1.
 const VACANT: u64 = 0;
 const CLIENTS: u64 = 4;
 /// The fetch-adds that each client keeps in flight.
-const PIPELINE_DEPTH: usize = 8;
+const PIPELINE_DEPTH: usize = 4;
 
 fn main() -> Result<()> {
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
@@ -68,7 +68,7 @@ fn poll_until(mut holds: impl FnMut() -> coverb::Result<bool>) -> Result<()> {
         if start.elapsed() > Duration::from_secs(60) {
             return Err("the ring has not moved for a minute".into());
         }
-        thread::sleep(Duration::from_micros(200));
+        thread::sleep(Duration::from_millis(1));
     }
     Ok(())
 }

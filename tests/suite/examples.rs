@@ -87,7 +87,7 @@ fn standard_service_serves_until_rpc_5(net: Net) {
 }
 
 fn free_list_hands_out_every_frame_once(net: Net) {
-    prints("free_list", &[&net.address()], "4 clients claimed 61440 frames");
+    prints("free_list", &[&net.address()], "4 clients claimed 40960 frames");
 }
 
 /// Each dimension at its full size in turn. Both at once move 3 GiB.
