@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 tests![
     connects_calls_and_closes_report_tag_kind_and_bytes,
     one_sided_operations_give_their_memory_back,
+    stream_operations_report_their_lengths,
+    stream_read_fails_when_the_stream_ends_first,
     failures_arrive_as_completions,
     slow_operation_holds_up_no_other_and_waits_time_out,
     full_set_refuses_before_anything_is_sent,
@@ -100,6 +102,59 @@ fn one_sided_operations_give_their_memory_back(net: Net) {
     assert!(matches!(succeeds(set, 6, Kind::Atomic, 8), Outcome::Word(0)));
     set.submit(7).unwrap().compare_swap(&conn, region.at(1024), 5, 6);
     assert!(matches!(succeeds(set, 7, Kind::Atomic, 8), Outcome::Word(5)));
+}
+
+/// A stream whose other end sends back what it reads.
+fn echoing_stream(net: Net, set: &mut CompletionSet) -> (Server, coverb::Stream) {
+    let (server, conn) = net.pair(net.server().register_stream_func(1, |mut stream| {
+        std::io::copy(&mut stream.clone(), &mut stream)?;
+        stream.close().wait()
+    }));
+    set.submit(0).unwrap().open_stream(&conn, 1);
+    let Outcome::Stream(stream) = succeeds(set, 0, Kind::StreamOpen, 0) else { panic!() };
+    (server, stream)
+}
+
+fn stream_operations_report_their_lengths(net: Net) {
+    let set = &mut CompletionSet::new();
+    let (_server, stream) = echoing_stream(net, set);
+    let bytes = noise(3, Net::scale(3 << 20, 100_000));
+    set.submit(1).unwrap().read_stream(&stream, 10);
+    set.submit(2).unwrap().read_stream(&stream, bytes.len() - 10);
+    set.submit(3).unwrap().write_stream(&stream, &bytes[..77]);
+    set.submit(4).unwrap().write_stream(&stream, &bytes[77..]);
+    set.submit(5).unwrap().finish_stream(&stream);
+
+    let mut all: Vec<_> = (0..5).map(|_| next(set)).collect();
+    all.sort_by_key(|done| done.tag);
+    let expected = [
+        (Kind::StreamRead, 10),
+        (Kind::StreamRead, bytes.len() - 10),
+        (Kind::StreamWrite, 77),
+        (Kind::StreamWrite, bytes.len() - 77),
+        (Kind::StreamFinish, 0),
+    ];
+    let mut echoed = Vec::new();
+    for (done, expected) in all.into_iter().zip(expected) {
+        if let Outcome::Bytes(part) = done.result.unwrap() {
+            echoed.extend(part);
+        }
+        assert_eq!((done.kind, done.bytes as usize), expected);
+    }
+    assert!(echoed == bytes);
+    set.submit(6).unwrap().close_stream(&stream);
+    succeeds(set, 6, Kind::StreamClose, 0);
+}
+
+fn stream_read_fails_when_the_stream_ends_first(net: Net) {
+    let set = &mut CompletionSet::new();
+    let (_server, stream) = echoing_stream(net, set);
+    stream.post_write(b"short").wait().unwrap();
+    stream.finish().wait().unwrap();
+    set.submit(1).unwrap().read_stream(&stream, 6);
+    let done = next(set);
+    assert_eq!((done.tag, done.kind), (1, Kind::StreamRead));
+    assert_eq!(done.bytes, fails(done.result, ErrorKind::Closed, "").bytes_done());
 }
 
 fn failures_arrive_as_completions(net: Net) {

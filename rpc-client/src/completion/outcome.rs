@@ -1,6 +1,6 @@
 //! What a completion set says about an operation that has ended.
 
-use coverb_core::{Buffer, Connection, Memory, Message, Result, SharedBuffer};
+use coverb_core::{Buffer, Connection, Memory, Message, Result, SharedBuffer, Stream};
 use std::any::Any;
 
 /// An operation of a [`CompletionSet`](crate::CompletionSet) that has ended.
@@ -37,6 +37,16 @@ pub enum CompletionKind {
     Atomic,
     /// Closing a connection.
     Close,
+    /// Opening a stream.
+    StreamOpen,
+    /// A read from a stream.
+    StreamRead,
+    /// A write to a stream.
+    StreamWrite,
+    /// Closing a stream for writing.
+    StreamFinish,
+    /// Closing a stream in both directions.
+    StreamClose,
     /// An operation from [`Submission::other`](crate::Submission::other).
     Other,
 }
@@ -61,6 +71,10 @@ pub enum Outcome {
     Pieces(Vec<Outcome>),
     /// The word as it was before an atomic.
     Word(u64),
+    /// The new stream.
+    Stream(Stream),
+    /// What was read from a stream.
+    Bytes(Vec<u8>),
     /// The value of an operation from [`Submission::other`](crate::Submission::other).
     Other(Box<dyn Any + Send>),
 }
@@ -75,7 +89,8 @@ impl Outcome {
             Outcome::Memory(memory) => memory.len() as u64,
             Outcome::Pieces(pieces) => pieces.iter().map(Outcome::bytes).sum(),
             Outcome::Word(word) => size_of_val(word) as u64,
-            Outcome::Done | Outcome::Connection(_) | Outcome::Other(_) => 0,
+            Outcome::Bytes(bytes) => bytes.len() as u64,
+            Outcome::Done | Outcome::Connection(_) | Outcome::Stream(_) | Outcome::Other(_) => 0,
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use super::{CompletionKind as Kind, CompletionSet, Entry, Outcome};
 use crate::Client;
-use coverb_core::{Connection, Destination, Op, Payload, RemoteAddr, Source};
+use coverb_core::{Connection, Destination, Op, Payload, RemoteAddr, Source, Stream};
 use std::fmt;
 
 /// Room for one operation in a [`CompletionSet`], from [`CompletionSet::submit`].
 ///
-/// Each method starts the operation of the same name on its first argument, with that one's
-/// deadline and ordering.
+/// Each method starts an operation on its first argument, with the deadline and ordering that it
+/// has outside a set.
 #[must_use = "nothing is submitted until one of its methods is called"]
 pub struct Submission<'set, Tag> {
     pub(super) set: &'set mut CompletionSet<Tag>,
@@ -96,6 +96,32 @@ impl<Tag> Submission<'_, Tag> {
     /// [`Connection::close`]. The outcome is [`Outcome::Done`].
     pub fn close(self, conn: &Connection) {
         self.add(Kind::Close, conn.close(), |()| Outcome::Done);
+    }
+
+    /// [`Connection::open_stream`]. The outcome is [`Outcome::Stream`].
+    pub fn open_stream(self, conn: &Connection, id: u32) {
+        self.add(Kind::StreamOpen, conn.open_stream(id), Outcome::Stream);
+    }
+
+    /// [`Stream::post_read`], of exactly `len` bytes. The outcome is [`Outcome::Bytes`].
+    pub fn read_stream(self, stream: &Stream, len: usize) {
+        self.add(Kind::StreamRead, stream.post_read(len), Outcome::Bytes);
+    }
+
+    /// [`Stream::post_write`], of all of `bytes`. The outcome is [`Outcome::Done`].
+    pub fn write_stream<'a>(self, stream: &Stream, bytes: impl Into<Payload<'a>>) {
+        let write = stream.post_write(bytes);
+        self.add_counted(Kind::StreamWrite, write, |bytes| (Outcome::Done, bytes as u64));
+    }
+
+    /// [`Stream::finish`]. The outcome is [`Outcome::Done`].
+    pub fn finish_stream(self, stream: &Stream) {
+        self.add(Kind::StreamFinish, stream.finish(), |()| Outcome::Done);
+    }
+
+    /// [`Stream::close`]. The outcome is [`Outcome::Done`].
+    pub fn close_stream(self, stream: &Stream) {
+        self.add(Kind::StreamClose, stream.close(), |()| Outcome::Done);
     }
 
     /// Takes over any other operation, such as a channel's call, a timer or
