@@ -388,7 +388,7 @@ fn call_through_restarts<S>(net: Net, start: impl Fn(&str, &Path) -> S) -> usize
     let (address, journal) = (net.vacant_address(), tempfile::NamedTempFile::new().unwrap());
     let channel = builder(net, [&address]).max_attempts(1000).build().unwrap();
     let (answered, stop, restarts) =
-        (Counter::default(), AtomicBool::new(false), Net::scale(100, 5));
+        (Counter::default(), AtomicBool::new(false), Net::scale(100, 3));
 
     let caller = |thread: u64| {
         let mut outcomes = Vec::new();

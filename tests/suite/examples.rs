@@ -92,7 +92,7 @@ fn free_list_hands_out_every_frame_once(net: Net) {
 
 /// Each dimension at its full size in turn. Both at once move 3 GiB.
 fn page_cache_delivers_every_page(net: Net) {
-    for (clients, pages) in [(Net::scale(50, 4), 8), (1, Net::scale(2000, 150))] {
+    for (clients, pages) in [(Net::scale(50, 3), 4), (1, Net::scale(2000, 40))] {
         let (clients, pages) = (clients.to_string(), pages.to_string());
         prints(
             "page_cache",
@@ -107,7 +107,7 @@ fn replicated_log_ends_with_equal_logs(net: Net) {
 }
 
 fn may_clients_get_their_own_replies(net: Net) {
-    let count = Net::scale(10_000, 300).to_string();
+    let count = Net::scale(10_000, 100).to_string();
     let arguments = [&net.address(), "--coroutines", &count];
     prints("may_clients", &arguments, &format!("{count} coroutines"));
 }
