@@ -15,7 +15,7 @@ const DUMP: u32 = 3;
 
 const BAD_REQUEST: u32 = 400;
 const OUT_OF_ORDER: u32 = 409;
-const ENTRIES: usize = 200;
+const ENTRIES: usize = 32;
 
 /// A handler stays on its receiver thread, and each server here has one. So the log needs no
 /// lock, as long as no borrow of it lasts across a wait.

@@ -103,7 +103,7 @@ fn page_cache_delivers_every_page(net: Net) {
 }
 
 fn replicated_log_ends_with_equal_logs(net: Net) {
-    prints("replicated_log", &[&net.address()], "the same 200 entries");
+    prints("replicated_log", &[&net.address()], "the same 32 entries");
 }
 
 fn may_clients_get_their_own_replies(net: Net) {
