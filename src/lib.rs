@@ -7,6 +7,7 @@ pub mod __private;
 #[doc(inline)]
 pub use __private::{Replies, ReplySender};
 pub use coverb_client::*;
+pub use coverb_core::meters::{PeerStats, RpcStats, ServerStats, ThreadStats};
 pub use coverb_core::reactor::{spawn_local, wait};
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};

@@ -12,6 +12,7 @@ mod ping;
 mod process;
 mod serve;
 mod service;
+mod stats;
 mod table;
 mod units;
 
@@ -43,6 +44,8 @@ enum Command {
     Bench(bench::Bench),
     /// Time round trips to any coverb server, one at a time
     Ping(ping::Ping),
+    /// Print a server's counters
+    Stats(stats::Stats),
     /// Check this machine for RDMA, and say how to fix what is wrong
     Doctor(doctor::Doctor),
     /// Time each step of RDMA connection set-up, like rdma-core's cmtime
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Call(call) => call.run(),
         Command::Bench(bench) => bench.run(),
         Command::Ping(ping) => ping.run(),
+        Command::Stats(stats) => stats.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Cmtime(cmtime) => cmtime.run(),
         Command::Completions { shell } => completions(shell),

@@ -31,6 +31,9 @@ pub struct Serve {
     /// Let any client stop the server with RPC 5
     #[arg(long)]
     allow_shutdown: bool,
+    /// Let any client read the counters with `coverb stats`
+    #[arg(long)]
+    stats: bool,
     #[command(flatten)]
     limit: MessageLimit,
     #[command(flatten)]
@@ -41,6 +44,7 @@ impl Serve {
     pub fn run(self) -> Result<()> {
         let mut builder = (self.key.server()?)
             .poll_mode(self.placement.poll_mode())
+            .serve_stats(self.stats)
             .max_message_size(self.limit.bytes);
         if let Some(threads) = self.threads {
             builder = builder.recv_threads(threads);

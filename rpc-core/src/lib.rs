@@ -9,6 +9,7 @@ pub mod dispatch;
 mod error;
 mod link;
 mod memory;
+pub mod meters;
 pub mod reactor;
 mod session;
 pub mod settings;

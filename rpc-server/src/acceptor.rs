@@ -57,6 +57,7 @@ impl Acceptor {
             });
             acceptor.receivers.iter().for_each(Receiver::stop);
             drop(acceptor);
+            server.0.gauges.lock().take();
             server.0.stopped.raise();
             // This joins the threads of an executor that only the handlers hold.
             drop(plan);

@@ -2,7 +2,7 @@
 
 use crate::acceptor::Acceptor;
 use crate::receiver::{Receiver, StateMaker, check_cores};
-use crate::server::{Server, ServerHandle};
+use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
 use coverb_core::settings::{Settings, check_range};
 use coverb_core::{Address, Budget, Connection, Error, ErrorKind, Pool, Result, transport};
@@ -20,6 +20,7 @@ pub(crate) struct Options {
     pub max_handshakes: usize,
     pub drain_timeout: Duration,
     pub state_makers: Vec<StateMaker>,
+    serve_stats: bool,
 }
 
 /// What the threads of a running server share, and nothing changes.
@@ -50,6 +51,7 @@ impl ServerBuilder {
             max_handshakes: 256,
             drain_timeout: Duration::from_secs(5),
             state_makers: Vec::new(),
+            serve_stats: false,
         };
         let settings = Settings::new(Pool::default());
         ServerBuilder {
@@ -98,6 +100,9 @@ impl ServerBuilder {
         max_handshakes(count: usize) => max_handshakes = count;
         /// How long a shutdown lets calls finish before it cancels them. Default 5 s.
         drain_timeout(timeout: Duration) => drain_timeout = timeout;
+        /// Whether every admitted client may read the counters, which name the other clients.
+        /// Default: no.
+        serve_stats(serve: bool) => serve_stats = serve;
     }
 
     coverb_core::common_setters!();
@@ -118,6 +123,10 @@ impl ServerBuilder {
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> Result<Server> {
         self.handle.0.directory.serve(&mut self.service);
+        if self.options.serve_stats {
+            let handle = self.handle.clone();
+            self.service.serve_stats(move || handle.stats());
+        }
         let (handle, plan) = (self.handle.clone(), Arc::new(self.plan()?));
         let mut listeners = Vec::new();
         for address in addresses {
@@ -133,8 +142,12 @@ impl ServerBuilder {
             ));
         }
         let addresses = listeners.iter().map(|listener| listener.address()).collect();
-        let receivers =
+        let receivers: Vec<_> =
             (0..plan.threads).map(|index| Receiver::start(index, &plan)).collect::<Result<_>>()?;
+        let threads =
+            receivers.iter().filter_map(|it| Some((it.meters.clone()?, it.reactor.clone())));
+        *handle.0.gauges.lock() =
+            Some(Gauges { threads: threads.collect(), pool: plan.settings.pool.clone() });
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;
         Ok(Server { handle, addresses, thread: Some(thread) })
     }

@@ -3,6 +3,7 @@
 use crate::builder::Plan;
 use async_channel::Sender;
 use coverb_core::dispatch::{Seat, Worker, accept};
+use coverb_core::meters::Meters;
 use coverb_core::reactor::{Handle, Reactor, interruptible};
 use coverb_core::transport::Established;
 use coverb_core::{Error, ErrorKind, Result};
@@ -42,11 +43,12 @@ pub fn pin_this_thread(core: usize) -> Result<()> {
 
 /// Dropping it stops the thread and waits for it.
 pub(crate) struct Receiver {
-    reactor: Handle,
+    pub reactor: Handle,
     /// Unbounded, because each link in it counts as a handshake.
     pub links: Sender<(Established, Box<dyn Seat>)>,
     /// Each of the thread's connections holds a clone.
     pub load: Arc<()>,
+    pub meters: Option<Arc<Meters>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -72,8 +74,9 @@ impl Receiver {
                             .map(|make| make(index))
                             .try_for_each(|state| state.map(|it| builder.add_state(it)))
                     };
+                    let meters = worker.meters().clone();
                     worker.run_hook("building the thread state", build, move |built| {
-                        drop(report.send(built.flatten()))
+                        drop(report.send(built.flatten().map(|()| meters)))
                     });
                     reactor.spawn(async move {
                         while let Ok(Ok((link, seat))) = interruptible(arriving.recv()).await {
@@ -88,10 +91,12 @@ impl Receiver {
                     });
                 });
             })?;
-        let receiver = Receiver { reactor, links, load: Arc::default(), thread: Some(thread) };
-        outcome.recv().unwrap_or_else(|_| {
+        let mut receiver =
+            Receiver { reactor, links, load: Arc::default(), meters: None, thread: Some(thread) };
+        let meters = outcome.recv().unwrap_or_else(|_| {
             Err(Error::new(ErrorKind::Io, "a receiver thread ended at its start"))
         })?;
+        receiver.meters = Some(meters);
         Ok(receiver)
     }
 

@@ -3,9 +3,11 @@
 use crate::ServerBuilder;
 use crate::admission::Roll;
 use coverb_core::dispatch::{Directory, runs_handlers};
-use coverb_core::reactor::interruptible;
-use coverb_core::{Access, Address, Connection, Memory, Op, RegionName, Result};
+use coverb_core::meters::{Meters, ServerStats, snapshot};
+use coverb_core::reactor::{Handle, interruptible};
+use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
 use event_listener::Event;
+use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,8 +38,15 @@ impl Latch {
     }
 }
 
+/// Where a running server's counters are.
+pub(crate) struct Gauges {
+    pub threads: Vec<(Arc<Meters>, Handle)>,
+    pub pool: Pool,
+}
+
 #[derive(Default)]
 pub(crate) struct Shared {
+    pub gauges: Mutex<Option<Gauges>>,
     pub directory: Arc<Directory>,
     pub roll: Arc<Roll>,
     pub asked_to_stop: Latch,
@@ -83,6 +92,24 @@ impl ServerHandle {
     /// withdrawing goes on if it is dropped.
     pub fn withdraw(&self, name: impl Into<RegionName>) -> Op<Memory> {
         self.0.directory.withdraw(name.into())
+    }
+
+    /// A snapshot of the server's counters. It is empty unless the server is running.
+    pub fn stats(&self) -> ServerStats {
+        let peers = self
+            .connections()
+            .into_iter()
+            .map(|it| (it.id(), it.peer_addr().to_string(), it.stats()));
+        self.0.gauges.lock().as_ref().map_or_else(
+            ServerStats::default,
+            |Gauges { threads, pool }| {
+                snapshot(
+                    threads.iter().map(|(meters, reactor)| (&**meters, reactor.times_ns())),
+                    peers,
+                    pool.stats(),
+                )
+            },
+        )
     }
 
     /// The connections that are open, oldest first.

@@ -44,7 +44,10 @@ fn disconnect_hook_runs_once_for_each_admitted_connection(net: Net) {
         own_ended.send((conn.id(), reason.clone()));
     });
     let server = net.serve(server.on_connect(move |conn| match conn.credential().is_empty() {
-        true => Ok(own_admitted.send(conn.id())),
+        true => {
+            own_admitted.send(conn.id());
+            Ok(())
+        }
         false => Err(Status::new(1, "no").into()),
     }));
     net.client().credential("x").connect(server.local_addr()).unwrap_err();

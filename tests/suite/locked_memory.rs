@@ -19,7 +19,7 @@ fn defaults_work_and_running_out_is_explained(net: Net) {
         );
         let conn = coverb::connect(server.local_addr()).unwrap().with_timeout(None);
         for len in [100, 100_000, 1 << 20, 10 << 20] {
-            assert!(conn.call(Net::ECHO, &noise(1, len)).wait().unwrap() == noise(1, len));
+            assert!(conn.call(Net::ECHO, noise(1, len)).wait().unwrap() == noise(1, len));
         }
         let _region = conn.expose(Memory::alloc(1 << 20).unwrap(), Access::WRITE).unwrap();
         let refused = conn.expose(Memory::alloc(9 << 20).unwrap(), Access::WRITE);

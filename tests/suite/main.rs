@@ -33,6 +33,7 @@ mod one_sided;
 mod overload;
 mod shutdown;
 mod soak;
+mod stats;
 mod streams;
 mod typed;
 
@@ -57,6 +58,7 @@ fn main() -> std::process::ExitCode {
         overload::tests(),
         shutdown::tests(),
         soak::tests(),
+        stats::tests(),
         streams::tests(),
         typed::tests(),
     ])

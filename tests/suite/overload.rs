@@ -20,11 +20,12 @@ fn parking(net: Net) -> (coverb::ServerBuilder, Gate) {
 
 fn calls_past_the_handler_limit_fail_at_once_and_notifications_wait(net: Net) {
     let (server, gate) = parking(net);
-    let (_server, conn) = net.pair(server.max_handlers(3));
+    let (server, conn) = net.pair(server.max_handlers(3));
     let parked = [(); 3].map(|()| conn.call(1, &[]));
     assert!(
         !fails(conn.call(1, &[]).wait(), ErrorKind::Overloaded, "limit of handlers").may_have_run()
     );
+    fails(net.connect(&server).call(1, &[]).wait(), ErrorKind::Overloaded, "limit of handlers");
     conn.notify(1, &[]).wait().unwrap();
     assert_eq!(gate.arrived.get(), 3);
     gate.open();

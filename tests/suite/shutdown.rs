@@ -39,8 +39,10 @@ fn shutdown_cancels_what_outlasts_the_drain(net: Net) {
     let (own_gate, own_endings) = (gate.clone(), endings.clone());
     let server = net.server().drain_timeout(Duration::from_millis(10));
     let server = server.register_async_rpc_func(2, async |_| std::future::pending().await);
-    let (server, conn) =
-        net.pair(server.register_rpc_func(1, move |_| Ok(own_endings.send(own_gate.pass()))));
+    let (server, conn) = net.pair(server.register_rpc_func(1, move |_| {
+        own_endings.send(own_gate.pass());
+        Ok(())
+    }));
     let calls = [conn.call(2, &[]), conn.call(1, &[])];
     conn.notify(1, &[]).wait().unwrap();
     gate.arrived.reaches(2);

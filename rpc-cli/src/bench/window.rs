@@ -130,8 +130,8 @@ impl<'a, W: Work> Window<'a, W> {
             match until_ns.saturating_sub(self.read_clock()) {
                 0 => {}
                 _ if !self.flights.is_empty() => self.finish_oldest(tally),
-                ..YIELD_NS => std::hint::spin_loop(),
-                ..=OVERSLEEP_NS => std::thread::yield_now(),
+                1..YIELD_NS => std::hint::spin_loop(),
+                YIELD_NS..=OVERSLEEP_NS => std::thread::yield_now(),
                 left_ns => std::thread::sleep(Duration::from_nanos(left_ns - OVERSLEEP_NS)),
             }
         }

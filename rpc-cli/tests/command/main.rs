@@ -8,5 +8,6 @@ mod doctor;
 mod ping;
 mod rdma;
 mod serve;
+mod stats;
 mod support;
 mod usage;

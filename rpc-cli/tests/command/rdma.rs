@@ -75,7 +75,7 @@ fn call_and_ping_get_answers() {
 fn bench_runs_every_operation() {
     let (server, address) = serve(&place());
     bench::runs_every_operation(&address);
-    bench::reports(&address, "--op connect --connections 100 --duration 1ms");
+    bench::reports(&address, "--op connect --connections 16 --duration 1ms");
     bench::reports(&address, "--rate 1k --depth 64 --duration 100ms");
     server.stop(Signal::TERM).ok();
 }

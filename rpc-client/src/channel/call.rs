@@ -61,8 +61,8 @@ pub(super) fn start(
     // Not `Op::then`: cancelling that reaches the first attempt only.
     match pick {
         Pick::Ready(conn) => {
-            let first = call.submit(conn);
-            Op::from_future(call.finish(first))
+            let first = call.submit(conn.clone());
+            Op::driving(&conn, call.finish(first))
         }
         queued => Op::from_future(async move {
             let first = call.submit(queued.connection(call.deadline).await?);

@@ -5,6 +5,7 @@ use super::duty::{Duty, Needs};
 use crate::error::Result;
 use crate::link::{Gone, Link};
 use crate::memory::Budget;
+use crate::meters::Meters;
 use crate::session::{OpId, Output, Session, Side};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
@@ -155,6 +156,8 @@ pub(crate) struct Core {
     pub stopwatch: Mutex<Stopwatch>,
     pub settings: Arc<Settings>,
     pub contexts: Contexts,
+    /// Those of the home thread.
+    pub meters: Arc<Meters>,
     pub isolates_keys: bool,
     /// Home is the background reactor, so a thread that waits does better to poll for itself.
     pub callers_drive: bool,
@@ -166,6 +169,7 @@ impl Core {
         established: Established,
         settings: Arc<Settings>,
         budget: Budget,
+        meters: Arc<Meters>,
         callers_drive: bool,
     ) -> Core {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -187,6 +191,7 @@ impl Core {
             stopwatch: Mutex::new(stopwatch),
             settings,
             contexts: Contexts::default(),
+            meters,
             isolates_keys: abilities.isolates_keys,
             callers_drive,
         }

@@ -19,13 +19,14 @@ pub use region::{Lent, Region};
 pub use crate::wire::RegionName;
 
 use crate::address::{Address, Transport};
-use crate::error::{CloseReason, Result};
+use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
 use crate::memory::{Buffer, Message, Payload, Pool};
+use crate::meters::ServerStats;
 use crate::reactor::{interruptible, scope, sleep_until};
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
 use crate::time::Time;
 use crate::transport::SetupStep;
-use crate::wire::{RequestKind, Rpc};
+use crate::wire::{RequestKind, Rpc, SERVER_STATS};
 use op::Convert;
 use std::fmt;
 use std::sync::Arc;
@@ -250,6 +251,20 @@ impl Connection {
     /// How long each step of setting the connection up took at this end, in order.
     pub fn setup_times(&self) -> Vec<(SetupStep, Duration)> {
         self.core.stopwatch.lock().steps.clone()
+    }
+
+    /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
+    pub fn server_stats(&self) -> Op<ServerStats> {
+        self.call_as(SERVER_STATS, false, Payload::from(&[])).then(|reply| async {
+            let reply = reply.await.map_err(|error| match error.kind() {
+                ErrorKind::UnknownRpc => {
+                    error.context("the server has not opted in with serve_stats or --stats")
+                }
+                _ => error,
+            })?;
+            serde_json::from_slice(&reply)
+                .map_err(|fault| Error::new(ErrorKind::Codec, escape(fault.to_string().as_bytes())))
+        })
     }
 
     /// What the connection has done, and what it holds at present.

@@ -35,11 +35,11 @@ enum State<T> {
     Taken,
 }
 
-/// The step whose end cancels an operation in good order.
+/// An operation's connection, and the step whose end cancels it in good order.
 #[derive(Clone)]
 struct Anchor {
     core: Arc<Core>,
-    id: OpId,
+    id: Option<OpId>,
     /// A waiting thread may poll the connection, since it runs no code of the application's.
     drives: bool,
 }
@@ -139,6 +139,16 @@ impl<T> Op<T> {
         Op(State::Composed(Box::pin(future), None))
     }
 
+    /// Like [`Op::from_future`], where a thread that waits for it should poll `conn`.
+    #[doc(hidden)]
+    pub fn driving(
+        conn: &super::Connection,
+        future: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Op<T> {
+        let anchor = Anchor { core: conn.core.clone(), id: None, drives: conn.core.callers_drive };
+        Op(State::Composed(Box::pin(future), Some(anchor)))
+    }
+
     /// An operation that waits for this one in `rest`, and is polled and cancelled as this one is.
     #[doc(hidden)]
     pub fn then<U, F>(self, rest: impl FnOnce(Op<T>) -> F) -> Op<U>
@@ -152,7 +162,7 @@ impl<T> Op<T> {
     fn anchor(&self) -> Option<Anchor> {
         match &self.0 {
             State::Submitted(Submitted { core, id, .. }, _) => {
-                Some(Anchor { core: core.clone(), id: *id, drives: core.callers_drive })
+                Some(Anchor { core: core.clone(), id: Some(*id), drives: core.callers_drive })
             }
             State::Composed(_, anchor) => anchor.clone(),
             _ => None,
@@ -190,7 +200,7 @@ impl<T> Op<T> {
     /// for, which says whether it may have run and gives back what it borrowed.
     pub fn cancel(&mut self) {
         match (self.anchor(), &self.0) {
-            (Some(Anchor { core, id, .. }), _) => {
+            (Some(Anchor { core, id: Some(id), .. }), _) => {
                 core.submit(|session, _| session.fail(id, cancelled()))
             }
             (_, State::Composed(..)) => self.0 = State::Ready(Err(cancelled().having_run(true))),
@@ -253,7 +263,7 @@ impl<T: Send + 'static> Op<T> {
             }
             poll.map(|result| convert.apply(result))
         });
-        Op(State::Composed(Box::pin(future), Some(Anchor { core, id, drives: false })))
+        Op(State::Composed(Box::pin(future), Some(Anchor { core, id: Some(id), drives: false })))
     }
 }
 

@@ -177,5 +177,6 @@ pub fn accept(
     budget: Budget,
     seat: Box<dyn Seat>,
 ) {
-    attend(worker, Core::new(Side::Server, link, settings, budget, false), Some(seat));
+    let core = Core::new(Side::Server, link, settings, budget, worker.meters().clone(), false);
+    attend(worker, core, Some(seat));
 }

@@ -4,6 +4,7 @@ use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
 use crate::error::{Error, Result, Status, escape};
 use crate::memory::{Hold, Message, Payload};
+use crate::meters::Sample;
 use crate::reactor::Reactor;
 use crate::reactor::scope::{self, Scope};
 use crate::session::{Incoming, Ticket};
@@ -33,7 +34,24 @@ impl Claim {
     #[inline]
     fn reply(&self, conn: &Connection, payload: Payload<'_>) -> Result<()> {
         let payload = conn.core.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
-        conn.core.submit(|session, link| session.reply(link, self.ticket, payload))
+        let sent = conn.core.submit(|session, link| session.reply(link, self.ticket, payload));
+        sent.inspect_err(|_| self.count_error(conn))
+    }
+
+    #[cold]
+    fn count_error(&self, conn: &Connection) {
+        conn.core.meters.count_error(self.rpc);
+    }
+
+    /// The span around a handler, if a subscriber wants one. Built-in calls have none.
+    #[inline]
+    fn span(&self) -> Option<tracing::Span> {
+        match self.rpc {
+            Rpc::App(id) if tracing::span_enabled!(tracing::Level::DEBUG) => {
+                Some(tracing::debug_span!("rpc", id))
+            }
+            _ => None,
+        }
     }
 
     #[cold]
@@ -49,6 +67,7 @@ impl Claim {
         if self.one_way {
             tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(text.as_bytes()));
         }
+        self.count_error(conn);
         conn.core.submit(|session, _| session.reject(self.ticket, verdict, code, text));
     }
 
@@ -85,13 +104,14 @@ pub(super) struct Accepted {
     request: Message,
     lent: Vec<RemoteRegion>,
     _hold: Option<Box<Hold>>,
+    pub sample: Option<Box<Sample>>,
 }
 
 impl Accepted {
     #[inline]
     pub fn new(Incoming { ticket, kind, deadline, request, _hold }: Incoming) -> Accepted {
         let claim = Claim { ticket, rpc: kind.rpc, one_way: kind.one_way, deadline };
-        Accepted { claim, request, lent: Vec::new(), _hold }
+        Accepted { claim, request, lent: Vec::new(), _hold, sample: None }
     }
 
     /// Takes the descriptors of lent buffers off the end of the request.
@@ -176,6 +196,7 @@ pub(super) fn run(
     worker: Option<&Worker>,
     accepted: &Accepted,
 ) {
+    let _span = accepted.claim.span().map(tracing::Span::entered);
     let run = Run::new(conn, worker, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
         scope::enter(&run, || handler(&mut Call { run: &run }))
@@ -190,7 +211,9 @@ pub(super) async fn run_async(
     let run = Run::new(&visit.keeper.conn, Some(&visit.worker), &accepted);
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
+    let span = accepted.claim.span();
     let outcome = poll_fn(|context| {
+        let _entered = span.as_ref().map(tracing::Span::enter);
         let poll =
             catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
         match poll {

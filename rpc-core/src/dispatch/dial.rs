@@ -135,15 +135,11 @@ impl Dialer {
         link: Established,
         callers_drive: bool,
     ) -> Result<Connection> {
-        let core = Core::new(
-            Side::Client,
-            link,
-            self.settings.clone(),
-            self.budget.clone(),
-            callers_drive,
-        );
-        let stay =
-            attend(Worker::new(reactor, self.service.clone(), &self.settings, 1), core, None);
+        let worker = Worker::new(reactor, self.service.clone(), &self.settings, 1);
+        let (settings, budget, meters) =
+            (self.settings.clone(), self.budget.clone(), worker.meters().clone());
+        let core = Core::new(Side::Client, link, settings, budget, meters, callers_drive);
+        let stay = attend(worker, core, None);
         let conn = stay.conn().owning();
         conn.until(Milestone::Open).await.map_err(|error| match error.close_reason() {
             Some(reason @ CloseReason::Refused(_)) => {

@@ -78,7 +78,7 @@ fn start_stream(visit: Visit, accepted: Accepted) -> Task {
     let open = move |call: &mut Call<'_>| {
         stream::on_open(call, room, |id| service.streams.get(&id).cloned())
     };
-    let body = move || run(&open, &visit.keeper, Some(&visit.worker), &accepted);
+    let body = move || run(&open, &visit.keeper.conn, Some(&visit.worker), &accepted);
     worker.run_hook("a stream's handler", body, drop);
     Box::pin(std::future::ready(()))
 }
@@ -138,6 +138,16 @@ impl Service {
     /// Notes the typed method that has `id`, to name it if there is a clash.
     pub fn name_method(&mut self, id: u32, streams: bool, name: &'static str) {
         self.names.push((if streams { Id::Stream(id) } else { Id::Call(Rpc::App(id)) }, name));
+    }
+
+    /// Answers `Connection::server_stats` with what `snapshot` returns.
+    pub fn serve_stats(
+        &mut self,
+        snapshot: impl Fn() -> crate::meters::ServerStats + Send + Sync + 'static,
+    ) {
+        self.add(crate::wire::SERVER_STATS, None, move |call| {
+            call.reply(serde_json::to_vec(&snapshot()).map_err(std::io::Error::from)?)
+        });
     }
 
     /// Refuses a table in which an id was registered twice.

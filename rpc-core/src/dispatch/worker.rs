@@ -4,17 +4,19 @@ use super::attendant::Keeper;
 use super::call::{self, Accepted, panic_text};
 use super::service::{Handler, Service, Starter};
 use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::meters::Meters;
 use crate::reactor::{FiberPool, Job, Reactor};
 use crate::session::Incoming;
 use crate::settings::Settings;
 use crate::wire::{Rpc, Verdict};
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fmt;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Context;
 
 /// One thread's part of a server or client.
@@ -24,7 +26,7 @@ pub struct Worker {
     /// By position in the service's table, for its `async` handlers.
     starters: Vec<Option<Starter>>,
     fibers: Rc<FiberPool<Errand>>,
-    running: Cell<usize>,
+    meters: Arc<Meters>,
     max_running: usize,
     states: RefCell<Vec<Rc<dyn Any>>>,
 }
@@ -41,7 +43,7 @@ pub(super) struct Visit(Rc<Peer>);
 impl Visit {
     #[inline]
     fn new(peer: &Rc<Peer>) -> Visit {
-        peer.worker.running.update(|count| count + 1);
+        peer.worker.meters.running.store(peer.worker.running() + 1, Relaxed);
         Visit(peer.clone())
     }
 }
@@ -58,7 +60,7 @@ impl std::ops::Deref for Visit {
 impl Drop for Visit {
     #[inline]
     fn drop(&mut self) {
-        self.worker.running.update(|count| count - 1);
+        self.worker.meters.running.store(self.worker.running() - 1, Relaxed);
     }
 }
 
@@ -129,12 +131,13 @@ impl Worker {
             Handler::Async(make_starter) => Some(make_starter()),
             _ => None,
         };
+        let meters = Arc::new(Meters::new(service.handlers.iter().map(|(rpc, _)| *rpc)));
         Rc::new(Worker {
             reactor: reactor.clone(),
             starters: service.handlers.iter().map(starter).collect(),
             service,
             fibers: FiberPool::new(settings.stack_bytes),
-            running: Cell::new(0),
+            meters,
             max_running: settings.max_handlers.div_ceil(threads),
             states: RefCell::default(),
         })
@@ -151,7 +154,17 @@ impl Worker {
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.running.get() < self.max_running
+        self.running() < self.max_running
+    }
+
+    #[inline]
+    fn running(&self) -> usize {
+        self.meters.running.load(Relaxed)
+    }
+
+    /// What this thread counts.
+    pub fn meters(&self) -> &Arc<Meters> {
+        &self.meters
     }
 
     /// Runs `body` as a coroutine, and gives its result or its panic to `then`. If no stack can be
@@ -201,6 +214,7 @@ impl Peer {
                 &format!("the peer has no handler for {}", claim.rpc),
             );
         };
+        accepted.sample = worker.meters.count_call(index);
         match (&worker.service.handlers[index].1, &worker.starters[index]) {
             (_, Some(starter)) => {
                 worker.start_async(starter(Visit::new(self), accepted), claim.rpc)

@@ -21,7 +21,8 @@ const LARGEST_BLOCK_BYTES: usize = 32 << 20;
 pub struct Pool(Arc<Shared>);
 
 /// How much of a [`Pool`] is in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// The most that the pool will allocate.

@@ -4,7 +4,7 @@
 //! job is on its stack: its waits fail instead, and the job returns.
 #![allow(unsafe_code)]
 
-use super::{Reactor, Task, scope};
+use super::{Reactor, Task, scope, spans};
 use crate::error::{Error, Result};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
@@ -62,7 +62,8 @@ pub(super) fn waker() -> Option<Waker> {
 pub(super) fn suspend() {
     let running = RUNNING.take().expect("only a fiber suspends");
     // SAFETY: the yielder lives at the bottom of the stack that we are on.
-    let waker = scope::set_aside(|| unsafe { &*running.yielder }.suspend(Pause::Waiting));
+    let yielder = unsafe { &*running.yielder };
+    let waker = spans::set_aside(|| scope::set_aside(|| yielder.suspend(Pause::Waiting)));
     RUNNING.set(Some(Running { waker, ..running }));
 }
 

@@ -4,7 +4,7 @@ use super::Reactor;
 use super::timer::Timers;
 use crate::error::{Error, Result};
 use crate::settings::PollMode;
-use crate::time::{Time, timespec};
+use crate::time::{Time, nanos, timespec};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
@@ -47,6 +47,9 @@ pub(super) struct Shared {
     doorbell: OwnedFd,
     alarm: OwnedFd,
     alarm_at: AtomicU64,
+    started: Time,
+    /// Only the reactor's thread writes it.
+    busy_ns: AtomicU64,
 }
 
 /// The way to a reactor from any thread.
@@ -85,8 +88,18 @@ impl Handle {
             for fd in [&doorbell, &alarm] {
                 epoll::add(&epoll, fd, epoll::EventData::new_u64(ALARM), flags)?;
             }
-            let (inbox, has_mail, timers, alarm_at) = Default::default();
-            Ok(Shared { inbox, has_mail, timers, epoll, doorbell, alarm, alarm_at })
+            let (inbox, has_mail, timers, alarm_at, busy_ns) = Default::default();
+            Ok(Shared {
+                inbox,
+                has_mail,
+                timers,
+                epoll,
+                doorbell,
+                alarm,
+                alarm_at,
+                started: Time::now(),
+                busy_ns,
+            })
         };
         create()
             .map(Arc::new)
@@ -136,6 +149,16 @@ impl Handle {
         self.send(Mail::Stop);
     }
 
+    /// The nanoseconds since the reactor was made, and those in which it did work.
+    pub fn times_ns(&self) -> (u64, u64) {
+        (nanos(Time::now().since(self.0.started)), self.0.busy_ns.load(Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn add_busy_time(&self, time: Duration) {
+        self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + nanos(time), Relaxed);
+    }
+
     pub(super) fn waker(&self, key: usize) -> Waker {
         Arc::new(TaskWaker { reactor: self.clone(), key }).into()
     }
@@ -173,7 +196,7 @@ impl Handle {
     /// Arranges to be woken `lead` before `at`, or by mail. Returns `false` if there is mail already.
     pub(super) fn prepare_sleep(&self, at: Time, lead: Duration) -> bool {
         let at = at.since(Time::default().after(lead));
-        if self.0.alarm_at.swap(crate::time::nanos(at), Relaxed) != crate::time::nanos(at) {
+        if self.0.alarm_at.swap(nanos(at), Relaxed) != nanos(at) {
             let when = Itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(at) };
             rustix::time::timerfd_settime(&self.0.alarm, TimerfdTimerFlags::ABSTIME, &when)
                 .expect("a valid time can be set");

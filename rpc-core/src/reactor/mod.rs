@@ -8,6 +8,7 @@ mod fiber;
 mod handle;
 mod park;
 pub(crate) mod scope;
+mod spans;
 mod timer;
 mod wait;
 mod watch;
@@ -280,9 +281,12 @@ impl Reactor {
     }
 
     fn read_clock(&self) -> Time {
-        self.worked.set(false);
-        self.now.set(Time::now());
-        self.now.get()
+        let now = Time::now();
+        let before = self.now.replace(now);
+        if self.worked.take() {
+            self.handle.add_busy_time(now.since(before));
+        }
+        now
     }
 
     /// After the application's code has run: whether that took long enough to show on the coarse
@@ -293,7 +297,8 @@ impl Reactor {
         if coarse <= before {
             return false;
         }
-        self.now.set(Time::now());
+        self.worked.set(true);
+        self.read_clock();
         let took = coarse.since(before);
         if took >= HOG_TIME {
             tracing::warn!(

@@ -56,7 +56,9 @@ impl Blocker {
                     }
                 }
                 let blocker = std::sync::Arc::new(Unpark(may::sync::Blocker::new(false)));
-                run(&blocker.clone().into(), &|| blocker.0.park(None).unwrap_or(()))
+                run(&blocker.clone().into(), &|| {
+                    super::spans::set_aside(|| blocker.0.park(None).unwrap_or(()))
+                })
             }
             Blocker::Thread => Parker::with(|parker| {
                 run(&parker.waker, &|| {

@@ -183,7 +183,10 @@ impl Session {
     pub fn next_arrival(&mut self, room: bool) -> Option<Arrival> {
         while !self.is_clogged() {
             let Arrival::Call(Incoming { ticket, kind, .. }) = self.callee.arrivals.front()? else {
-                return self.callee.arrivals.pop_front_if(|_| room);
+                return self
+                    .callee
+                    .arrivals
+                    .pop_front_if(|it| room || matches!(it, Arrival::Admission));
             };
             let (slot, one_way) = (ticket.slot, kind.one_way);
             if self.callee.calls[slot.index()].ending.is_some() {

@@ -33,7 +33,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 /// What one connection has done, and what it holds at present.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct ConnectionStats {
     /// Bytes of frames sent and of one-sided writes.

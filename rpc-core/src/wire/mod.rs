@@ -20,7 +20,7 @@ pub(crate) use frame::{
 pub(crate) use handshake::{Greeting, Hello, Nonce, Proof, Welcome};
 pub(crate) use setup::{PACKET_HEADER_BYTES, QueueSetup, ShmNotice, packet_header};
 pub use system::RegionName;
-pub(crate) use system::{OPEN_REGION, OpenRegion};
+pub(crate) use system::{OPEN_REGION, OpenRegion, SERVER_STATS};
 
 use std::ops::RangeInclusive;
 

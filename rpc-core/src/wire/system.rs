@@ -7,6 +7,9 @@ use std::fmt;
 /// The reply is the region's descriptor, or empty if there is none.
 pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
 
+/// The reply is the JSON that `coverb stats --json` prints.
+pub(crate) const SERVER_STATS: Rpc = Rpc::System(16);
+
 const MAX_NAME_BYTES: usize = 255;
 
 /// What a published region is known by: a number, or a string of up to 255 bytes.

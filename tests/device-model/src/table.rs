@@ -39,10 +39,6 @@ impl<C, T> Table<C, T> {
         self.0.values()
     }
 
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.values_mut()
-    }
-
     fn unknown(handle: *mut C) -> Fault {
         let kind = type_name::<C>().rsplit("::").next().unwrap_or_default();
         violation!(LiveObject, "{handle:p} is not a live {kind}")

@@ -178,10 +178,8 @@ pub(super) struct LocalKey {
 impl Mr {
     pub fn local(&self) -> LocalKey {
         // SAFETY: the registration is live.
-        LocalKey {
-            lkey: unsafe { self.raw.as_ref().lkey },
-            bindable: self.bindable.then_some(self.raw),
-        }
+        let lkey = unsafe { self.raw.as_ref().lkey };
+        LocalKey { lkey, bindable: self.bindable.then_some(self.raw) }
     }
 
     pub fn rkey(&self) -> u32 {

@@ -273,9 +273,10 @@ impl VerbsLink {
             bytes > PACKET_HEADER_BYTES
         };
         self.post_receive(index).map_err(lost)?;
-        Ok(if took_credit {
-            self.credits.owe()?
-        })
+        if took_credit {
+            self.credits.owe()?;
+        }
+        Ok(())
     }
 
     fn on_send(&mut self, wr_id: u64, sink: &mut dyn Sink) {
@@ -286,10 +287,12 @@ impl VerbsLink {
                     drop(purpose);
                     sink.completed(0);
                 }
-                // SAFETY: the slot is aligned and in the block, and the device has finished with it.
                 Purpose::Atomic { result } => {
-                    sink.completed(unsafe { self.buffers.at(result).cast::<u64>().read_volatile() })
+                    // SAFETY: the slot is aligned and in the block, and the device has finished with it.
+                    let value = unsafe { self.buffers.at(result).cast::<u64>().read_volatile() };
+                    sink.completed(value);
                 }
+
                 Purpose::Bind | Purpose::Barrier => {}
                 Purpose::Invalidate(region) => {
                     self.keys.closed(region);

@@ -1,0 +1,214 @@
+//! What a thread counts about its handlers, and the snapshots of that.
+//!
+//! The receiver thread is the only writer of the per-call counters, so they need no locked
+//! instruction. Latency is sampled, because a clock read costs a tenth of a call.
+
+use crate::memory::PoolStats;
+use crate::session::ConnectionStats;
+use crate::time::{Time, nanos};
+use crate::wire::Rpc;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+/// Every call is timed at first, and then one in this many. It is prime, so that it does not fall
+/// in step with a pattern in the calls.
+const SAMPLE_EVERY: u32 = 127;
+/// The buckets end at 2⁷ ns, 2⁸ ns and so on to a minute, and one more takes the rest.
+const FIRST_BUCKET_LOG: u32 = 7;
+const BUCKETS: usize = 31;
+
+#[repr(align(128))]
+pub(crate) struct RpcMeter {
+    calls: AtomicU64,
+    errors: AtomicU64,
+    latency_sum_ns: AtomicU64,
+    latency: [AtomicU64; BUCKETS],
+}
+
+/// The counters of one thread.
+#[repr(align(128))]
+pub struct Meters {
+    /// By position in the service's table.
+    rpcs: Vec<(Rpc, Arc<RpcMeter>)>,
+    pub(crate) running: AtomicUsize,
+}
+
+/// A timed call. It is recorded when this is dropped.
+pub(crate) struct Sample {
+    meter: Arc<RpcMeter>,
+    start: Time,
+    /// The calls that it stands for.
+    weight: u64,
+}
+
+impl Drop for Sample {
+    fn drop(&mut self) {
+        let took_ns = nanos(Time::now().since(self.start)).max(1);
+        let bucket = took_ns.next_power_of_two().ilog2().saturating_sub(FIRST_BUCKET_LOG) as usize;
+        self.meter.latency[bucket.min(BUCKETS - 1)].fetch_add(self.weight, Relaxed);
+        self.meter.latency_sum_ns.fetch_add(took_ns.wrapping_mul(self.weight), Relaxed);
+    }
+}
+
+impl Meters {
+    pub(crate) fn new(rpcs: impl Iterator<Item = Rpc>) -> Meters {
+        let meter = || {
+            let (calls, errors, latency_sum_ns, latency) = Default::default();
+            Arc::new(RpcMeter { calls, errors, latency_sum_ns, latency })
+        };
+        Meters { rpcs: rpcs.map(|rpc| (rpc, meter())).collect(), running: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub(crate) fn count_call(&self, index: usize) -> Option<Box<Sample>> {
+        let (meter, every) = (&self.rpcs[index].1, u64::from(SAMPLE_EVERY));
+        let calls = meter.calls.load(Relaxed) + 1;
+        meter.calls.store(calls, Relaxed);
+        (calls <= every || calls.is_multiple_of(every)).then(|| {
+            let weight = if calls <= every { 1 } else { every };
+            Box::new(Sample { meter: meter.clone(), start: Time::now(), weight })
+        })
+    }
+
+    pub(crate) fn count_error(&self, rpc: Rpc) {
+        self.rpcs
+            .iter()
+            .filter(|it| it.0 == rpc)
+            .for_each(|it| _ = it.1.errors.fetch_add(1, Relaxed));
+    }
+}
+
+/// A snapshot of a server's counters. Counts run from its start, so take the difference of two
+/// snapshots for a rate.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ServerStats {
+    /// One for each registered id, in order.
+    pub rpcs: Vec<RpcStats>,
+    /// One for each open connection, oldest first.
+    pub connections: Vec<PeerStats>,
+    /// One for each receiver thread.
+    pub threads: Vec<ThreadStats>,
+    /// The server's pool.
+    pub pool: PoolStats,
+}
+
+/// The calls to one id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RpcStats {
+    /// The id.
+    pub id: u32,
+    /// Calls and notifications that were given to the handler or its executor.
+    pub calls: u64,
+    /// Those that it failed.
+    pub errors: u64,
+    /// The time that finished handlers took together, in nanoseconds, as sampled.
+    pub latency_sum_ns: u64,
+    /// Pairs of a time in nanoseconds and the handlers that took at most that, and more than the
+    /// time before. The last time is `u64::MAX`. After the first 127 calls on a thread, one call in
+    /// 127 is timed and stands for them all.
+    pub latency_buckets: Vec<(u64, u64)>,
+}
+
+/// One connection of a server.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PeerStats {
+    /// The connection's id.
+    pub id: u64,
+    /// The peer's address.
+    pub peer: String,
+    /// Its counters.
+    pub stats: ConnectionStats,
+}
+
+/// One receiver thread.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ThreadStats {
+    /// The nanoseconds since it started.
+    pub uptime_ns: u64,
+    /// Those in which it did work, as opposed to spinning or sleeping.
+    pub busy_ns: u64,
+    /// Its handlers and hooks that have not finished.
+    pub live_handlers: usize,
+}
+
+/// Sums up a server. Each thread comes with its uptime and busy time in nanoseconds.
+pub fn snapshot<'a>(
+    threads: impl Iterator<Item = (&'a Meters, (u64, u64))>,
+    connections: impl Iterator<Item = (u64, String, ConnectionStats)>,
+    pool: PoolStats,
+) -> ServerStats {
+    let bound = |bucket| {
+        if bucket == BUCKETS - 1 { u64::MAX } else { 1 << (bucket as u32 + FIRST_BUCKET_LOG) }
+    };
+    let mut rpcs = BTreeMap::new();
+    let sum_up = |(meters, (uptime_ns, busy_ns)): (&Meters, _)| {
+        for (rpc, meter) in &meters.rpcs {
+            let &Rpc::App(id) = rpc else { continue };
+            let sum = rpcs.entry(id).or_insert_with(|| RpcStats {
+                id,
+                latency_buckets: (0..BUCKETS).map(|it| (bound(it), 0)).collect(),
+                ..Default::default()
+            });
+            sum.calls += meter.calls.load(Relaxed);
+            sum.errors += meter.errors.load(Relaxed);
+            sum.latency_sum_ns =
+                sum.latency_sum_ns.wrapping_add(meter.latency_sum_ns.load(Relaxed));
+            sum.latency_buckets
+                .iter_mut()
+                .zip(&meter.latency)
+                .for_each(|(sum, it)| sum.1 += it.load(Relaxed));
+        }
+        ThreadStats { uptime_ns, busy_ns, live_handlers: meters.running.load(Relaxed) }
+    };
+    let threads = threads.map(sum_up).collect();
+    let connections = connections.map(|(id, peer, stats)| PeerStats { id, peer, stats }).collect();
+    ServerStats { rpcs: rpcs.into_values().collect(), connections, threads, pool }
+}
+
+#[cfg(feature = "metrics")]
+impl ServerStats {
+    /// Passes the snapshot to the `metrics` crate's recorder, under the names that
+    /// `coverb stats --prometheus` prints. Call it as often as the values should be refreshed.
+    /// Connections are summed, since a recorder never forgets a label.
+    pub fn record(&self) {
+        use metrics::{counter, gauge};
+        for rpc in &self.rpcs {
+            let id = rpc.id.to_string();
+            counter!("coverb_rpc_calls_total", "id" => id.clone()).absolute(rpc.calls);
+            counter!("coverb_rpc_errors_total", "id" => id.clone()).absolute(rpc.errors);
+            let mut so_far = 0;
+            for &(bound_ns, count) in &rpc.latency_buckets {
+                so_far += count;
+                let le = if bound_ns == u64::MAX {
+                    "+Inf".into()
+                } else {
+                    (bound_ns as f64 / 1e9).to_string()
+                };
+                counter!("coverb_rpc_latency_seconds_bucket", "id" => id.clone(), "le" => le)
+                    .absolute(so_far);
+            }
+        }
+        for (index, thread) in self.threads.iter().enumerate() {
+            gauge!("coverb_thread_busy_seconds_total", "thread" => index.to_string())
+                .set(thread.busy_ns as f64 / 1e9);
+            gauge!("coverb_thread_live_handlers", "thread" => index.to_string())
+                .set(thread.live_handlers as f64);
+        }
+        gauge!("coverb_connections").set(self.connections.len() as f64);
+        gauge!("coverb_connection_calls_in_flight")
+            .set(self.connections.iter().map(|it| it.stats.calls_in as f64).sum::<f64>());
+        gauge!("coverb_pool_used_bytes").set(self.pool.used_bytes as f64);
+        gauge!("coverb_pool_reserved_bytes").set(self.pool.reserved_bytes as f64);
+    }
+}
