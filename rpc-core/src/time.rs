@@ -81,7 +81,7 @@ impl Clock {
     }
 
     /// The end of `timeout`, counted from now: never early, and late by at most half a percent.
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self, timeout: Option<Duration>) -> Time {
         match (self, timeout) {
             (_, None) => Time::NEVER,

@@ -23,9 +23,10 @@ fn generator(net: Net) -> coverb::ServerBuilder {
 
 fn payloads_survive_at_every_threshold(net: Net) {
     let (_server, conn) = net.pair(generator(net));
-    // Inline in a reply and on a device, the message buffers, a ring's packet, eager, a TCP chunk,
+    // The short copy, inline on a device, the message buffers, a ring's packet, eager, a TCP chunk,
     // one piece of work, and a copy instead of a registration.
     for threshold in [
+        16,
         64,
         100,
         1 << 10,

@@ -18,7 +18,7 @@ const QUICK_LOCKS: usize = 16;
 
 impl Core {
     /// Polls for a moment, with no waker and no clock. Most calls end here.
-    #[inline]
+    #[inline(never)]
     pub(super) fn drive_briefly(&self, op: OpId) -> Option<Result<Output>> {
         let locks = if self.settings.poll_mode == PollMode::Sleep { 0 } else { QUICK_LOCKS };
         (0..locks).find_map(|_| {
@@ -52,7 +52,7 @@ impl Core {
 
 impl Engine {
     /// Polls until something comes, a few times at most.
-    #[inline]
+    #[inline(always)]
     fn spin(&mut self) {
         if self.session.has_backlog() {
             self.receive(true);

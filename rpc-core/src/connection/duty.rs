@@ -98,7 +98,7 @@ impl Duty {
     }
 
     /// Adds to `wake` whoever must now look at the connection.
-    #[inline]
+    #[inline(always)]
     pub fn hand_over(&mut self, needs: Needs, wake: &mut SmallVec<[Waker; 2]>) {
         if needs.stirred && matches!(self.sleeper, Sleeper::Asleep(_)) {
             self.wake_sleeper(wake);

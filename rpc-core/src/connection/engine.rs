@@ -4,12 +4,13 @@ use super::context::Contexts;
 use super::duty::{Duty, Needs};
 use crate::error::Result;
 use crate::link::{Gone, Link};
-use crate::memory::Budget;
+use crate::memory::{Budget, Raw};
 use crate::meters::Meters;
-use crate::session::{OpId, Output, Session, Side};
+use crate::session::{OpId, Output, Session, Side, Terms};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
+use crate::wire::Rpc;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,8 +18,7 @@ use std::time::Duration;
 
 /// Packets read in one go, so that a busy peer leaves time for the others.
 const PACKETS_PER_TURN: usize = 32;
-/// Submissions that may share one doorbell without being asked to.
-const MOST_HELD: u32 = 16;
+
 /// How often a link that never sleeps is asked whether its peer has died.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -30,6 +30,7 @@ pub(crate) struct Engine {
     activity: u64,
     /// Submissions that wait for a doorbell.
     held: u32,
+    most_held: u32,
     /// A result has just been taken and more are ready, so its taker will be back at once.
     harvesting: bool,
     next_check: Time,
@@ -38,7 +39,7 @@ pub(crate) struct Engine {
 impl Engine {
     /// Reads from the link, and says whether there was anything. Unless `greedy`, it stops as soon
     /// as it expects no more: a fruitless poll would delay what it has found.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, greedy: bool) -> bool {
         for packets in 0..PACKETS_PER_TURN {
             match self.link.poll(&mut self.session) {
@@ -60,32 +61,46 @@ impl Engine {
         self.held = 0;
     }
 
-    /// Transmits what was just submitted, unless more is about to follow.
-    #[inline]
-    pub fn submitted(&mut self) {
+    /// Whether the doorbell for a submission can wait, because more is about to follow.
+    #[inline(always)]
+    fn holds(&mut self) -> bool {
         let more_follows = std::mem::take(&mut self.harvesting) || self.session.has_arrivals();
-        if more_follows && self.held < MOST_HELD && self.duty.is_watched() {
-            self.session.pump(&mut *self.link);
-            self.held += 1;
-        } else {
-            self.transmit();
+        let holds = more_follows && self.held < self.most_held && self.duty.is_watched();
+        self.held = if holds { self.held + 1 } else { 0 };
+        holds
+    }
+
+    /// Transmits what was just submitted, unless more is about to follow.
+    #[inline(always)]
+    pub fn submitted(&mut self) {
+        self.session.pump(&mut *self.link);
+        if !self.holds() {
+            self.link.flush();
         }
     }
 
-    /// Transmits what [`Engine::submitted`] held back.
-    #[inline]
-    pub fn release_held(&mut self) {
-        if self.held > 0 {
+    #[inline(always)]
+    pub fn call_at_once(&mut self, rpc: Rpc, bytes: Raw<'_>, terms: Terms) -> Option<OpId> {
+        let holds = self.holds();
+        let ring = |link: &mut dyn Link| {
+            if !holds {
+                link.flush();
+            }
+        };
+        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), terms, ring);
+        if op.is_none() {
             self.transmit();
         }
+        op
     }
 
-    #[inline]
+    /// The result, if there is one. If not, its taker is about to wait, so nothing is held back.
+    #[inline(always)]
     pub fn collect(&mut self, op: OpId) -> Option<Result<Output>> {
         let result = self.session.collect(op);
         self.harvesting = result.is_some() && self.session.has_results();
-        if !self.harvesting {
-            self.release_held();
+        if result.is_none() && self.held > 0 {
+            self.transmit();
         }
         result
     }
@@ -132,7 +147,7 @@ impl Engine {
         self.activity
     }
 
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self) {
         self.session.close_if_unused();
         let stirred = self.session.take_activity();
@@ -181,6 +196,7 @@ impl Core {
             duty: Duty::default(),
             activity: 0,
             held: 0,
+            most_held: abilities.burst - 1,
             harvesting: false,
             next_check: Time::now().after(CHECK_INTERVAL),
         };
@@ -199,7 +215,7 @@ impl Core {
 
     /// Runs `body` under the lock, then wakes whoever that concerns. No handler, hook or waker
     /// runs under the lock.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.engine.lock();
         let result = body(&mut engine);
@@ -211,7 +227,7 @@ impl Core {
     }
 
     /// Like [`Core::with`], for a change that may have queued something.
-    #[inline]
+    #[inline(always)]
     pub fn submit<R>(&self, body: impl FnOnce(&mut Session, &mut dyn Link) -> R) -> R {
         self.with(|engine| {
             let result = body(&mut engine.session, &mut *engine.link);

@@ -19,6 +19,7 @@ const ARRIVALS_PER_TURN: u32 = 64;
 const STALE: Duration = Duration::from_micros(100);
 /// How often arrivals that found no room for a handler are tried again.
 const ROOM_RETRY: Duration = Duration::from_millis(1);
+const POLLS_WHEN_ALONE: usize = 16;
 /// Beyond this many, idle connections sleep even on a thread that always spins.
 const MOST_SPINNING: usize = 8;
 
@@ -42,6 +43,8 @@ pub(crate) struct Poller {
     started: u32,
     last_poll: Time,
     last_poll_found: bool,
+    /// The last turn found nothing to do.
+    spinning: bool,
     activity: u64,
     idle_since: Time,
 }
@@ -57,6 +60,7 @@ impl Poller {
             started: 0,
             last_poll: Time::default(),
             last_poll_found: false,
+            spinning: false,
             activity: 0,
             idle_since: Time::default(),
         }
@@ -104,7 +108,11 @@ impl Poller {
             self.wake_up(engine, waker, now);
         }
         let greedy = self.last_poll_found || now.since(self.last_poll) > STALE;
-        (self.last_poll, self.last_poll_found) = (now, engine.receive(greedy));
+        // With nothing else to run, polling on here finds a packet sooner than going round the loop.
+        let alone = self.spinning && self.reactor.ready_count() == 0;
+        let polls = if alone { engine.link.polls_per_spin(POLLS_WHEN_ALONE) } else { 1 };
+        let found_at = (0..polls).position(|poll| engine.receive(greedy && poll == 0));
+        (self.last_poll, self.last_poll_found, self.spinning) = (now, found_at == Some(0), false);
         engine.keep_time(now);
     }
 
@@ -143,6 +151,7 @@ impl Poller {
             self.idle_since = now;
         }
         if worked || now.since(self.idle_since) < self.spin_time(core, engine) {
+            self.spinning = true;
             self.reactor.again(worked);
         } else {
             self.sleep(engine, waker, retry);

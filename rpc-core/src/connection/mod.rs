@@ -20,7 +20,7 @@ pub use crate::wire::RegionName;
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
-use crate::memory::{Buffer, Message, Payload, Pool};
+use crate::memory::{Buffer, Message, Payload, Pool, Raw};
 use crate::meters::ServerStats;
 use crate::reactor::{interruptible, scope, sleep_until};
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
@@ -68,7 +68,7 @@ impl Connection {
     }
 
     /// The terms of a new operation, within the deadline of the call that this code serves.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn terms(&self) -> Terms {
         match scope::deadline().left() {
             None => self.terms,
@@ -79,14 +79,25 @@ impl Connection {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<Option<OpId>> {
         let (terms, payload) = (self.terms(), self.core.prepare(payload)?);
         self.core.submit(|session, link| session.call(link, kind, payload, terms))
     }
 
-    #[inline]
+    #[inline(never)]
+    fn call_at_once(&self, rpc: Rpc, bytes: Raw<'_>) -> Option<OpId> {
+        let terms = self.terms();
+        self.core.with(|engine| engine.call_at_once(rpc, bytes, terms))
+    }
+
+    #[inline(always)]
     pub(crate) fn call_as(&self, rpc: Rpc, lends: bool, payload: Payload<'_>) -> Op<Message> {
+        if let Some(id) =
+            payload.contiguous().filter(|_| !lends).and_then(|it| self.call_at_once(rpc, it))
+        {
+            return Op::submitted(&self.core, Ok(id), Convert::Reply(Ok));
+        }
         let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
         Op::submitted(
             &self.core,
@@ -275,7 +286,6 @@ impl Connection {
 
 impl Core {
     /// Copies a large borrowed payload before the lock is taken, unless it will be refused.
-    #[inline]
     pub(crate) fn prepare<'a>(&self, payload: Payload<'a>) -> Result<Payload<'a>> {
         if payload.len() > self.settings.max_message_bytes {
             return Ok(payload);

@@ -13,10 +13,10 @@ fn pieces<S: Source>(all: impl IntoIterator<Item = (S, RemoteAddr)>) -> Pieces {
 }
 
 fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
-    let Output::Transfer { pieces, .. } = output else {
+    let Output::Transfer(transfer) = output else {
         unreachable!("a transfer ends with its pieces")
     };
-    pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
+    transfer.pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
 }
 
 fn one<S: Source>(output: Output) -> S {
@@ -28,10 +28,8 @@ fn all<S: Source>(output: Output) -> Vec<S> {
 }
 
 fn old_value(output: Output) -> u64 {
-    let Output::Transfer { value, .. } = output else {
-        unreachable!("an atomic ends with a value")
-    };
-    value
+    let Output::Transfer(transfer) = output else { unreachable!("an atomic ends with a value") };
+    transfer.value
 }
 
 impl Connection {

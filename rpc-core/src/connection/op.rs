@@ -174,7 +174,7 @@ impl<T> Op<T> {
     /// In a handler or hook this suspends the coroutine, and its thread serves other calls. In a
     /// `may` coroutine it parks that. A plain thread polls the connection itself. In `async` code
     /// on a receiver thread it fails with [`ErrorKind::WouldDeadlock`].
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
         let blocker = blocker();
         if let (State::Submitted(submitted, convert), Ok(Blocker::Thread)) = (&mut self.0, &blocker)
@@ -252,9 +252,7 @@ impl<T: Send + 'static> Op<T> {
             let poll = submitted.poll(context);
             let done = match &poll {
                 Poll::Pending => submitted.core.with(|engine| engine.session.progress(id)),
-                Poll::Ready(Ok(Output::Transfer { pieces, .. })) => {
-                    Some(pieces.iter().map(|it| it.len() as u64).sum())
-                }
+                Poll::Ready(Ok(Output::Transfer(transfer))) => Some(transfer.done_bytes),
                 Poll::Ready(result) => result.as_ref().err().map(Error::bytes_done),
             };
             if let Some(done) = done.filter(|&done| done > reported) {

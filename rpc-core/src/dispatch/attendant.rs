@@ -119,7 +119,7 @@ impl Attendant {
                 match self.poller.turn(&peer.keeper.conn.core, waker, peer.worker.has_room()) {
                     Turn::Over => return Poll::Pending,
                     Turn::Run(Arrival::Call(incoming)) => {
-                        let rpc = incoming.kind.rpc;
+                        let rpc = incoming.claim.rpc;
                         peer.dispatch(incoming);
                         Some(rpc)
                     }

@@ -3,13 +3,13 @@
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
 use crate::error::{Error, Result, Status, escape};
-use crate::memory::{Hold, Message, Payload};
-use crate::meters::Sample;
+use crate::memory::{Message, Payload, Raw};
+
 use crate::reactor::Reactor;
 use crate::reactor::scope::{self, Scope};
-use crate::session::{Incoming, Ticket};
+use crate::session::{Claim, Incoming, Request};
 use crate::time::Time;
-use crate::wire::{Malformed, RemoteRegion, Rpc, Verdict, split_lent};
+use crate::wire::{RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
@@ -21,17 +21,13 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-/// What identifies a call for as long as it is unanswered.
-#[derive(Clone, Copy)]
-pub(super) struct Claim {
-    pub ticket: Ticket,
-    pub rpc: Rpc,
-    pub one_way: bool,
-    deadline: Time,
-}
-
 impl Claim {
-    #[inline]
+    #[inline(never)]
+    fn reply_at_once(&self, conn: &Connection, bytes: Raw<'_>) -> bool {
+        conn.core.submit(|session, link| session.reply_at_once(link, self.ticket, bytes))
+    }
+
+    #[inline(never)]
     fn reply(&self, conn: &Connection, payload: Payload<'_>) -> Result<()> {
         let payload = conn.core.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
         let sent = conn.core.submit(|session, link| session.reply(link, self.ticket, payload));
@@ -63,7 +59,7 @@ impl Claim {
     }
 
     #[cold]
-    pub fn reject(&self, conn: &Connection, verdict: Verdict, code: u32, text: &str) {
+    pub(super) fn reject(&self, conn: &Connection, verdict: Verdict, code: u32, text: &str) {
         if self.one_way {
             tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(text.as_bytes()));
         }
@@ -89,37 +85,12 @@ impl Claim {
     }
 
     /// A handler that keeps its thread keeps the session from noticing the time.
-    fn is_cancelled(&self, conn: &Connection) -> bool {
+    pub(super) fn is_cancelled(&self, conn: &Connection) -> bool {
         Time::now() >= self.deadline || self.ending(conn, None).is_some()
     }
 
     fn deadline(&self) -> Option<Instant> {
         self.deadline.left().and_then(|left| Instant::now().checked_add(left))
-    }
-}
-
-/// A request that is about to be handled.
-pub(super) struct Accepted {
-    pub claim: Claim,
-    request: Message,
-    lent: Vec<RemoteRegion>,
-    _hold: Option<Box<Hold>>,
-    pub sample: Option<Box<Sample>>,
-}
-
-impl Accepted {
-    #[inline]
-    pub fn new(Incoming { ticket, kind, deadline, request, _hold }: Incoming) -> Accepted {
-        let claim = Claim { ticket, rpc: kind.rpc, one_way: kind.one_way, deadline };
-        Accepted { claim, request, lent: Vec::new(), _hold, sample: None }
-    }
-
-    /// Takes the descriptors of lent buffers off the end of the request.
-    pub fn split_lent(&mut self) -> Result<(), Malformed> {
-        let (len, lent) = split_lent(&self.request)?;
-        self.request.truncate(len);
-        self.lent = lent;
-        Ok(())
     }
 }
 
@@ -134,7 +105,7 @@ enum Answer {
 struct Run<'a> {
     conn: &'a Connection,
     worker: Option<&'a Worker>,
-    accepted: &'a Accepted,
+    accepted: &'a Request,
     answer: Cell<Answer>,
 }
 
@@ -152,7 +123,7 @@ type Outcome = std::thread::Result<Result<()>>;
 
 impl<'a> Run<'a> {
     #[inline]
-    fn new(conn: &'a Connection, worker: Option<&'a Worker>, accepted: &'a Accepted) -> Run<'a> {
+    fn new(conn: &'a Connection, worker: Option<&'a Worker>, accepted: &'a Request) -> Run<'a> {
         Run { conn, worker, accepted, answer: Cell::new(Answer::Owed) }
     }
 
@@ -189,12 +160,12 @@ pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn run(
     handler: &super::service::Function,
     conn: &Connection,
     worker: Option<&Worker>,
-    accepted: &Accepted,
+    accepted: &Request,
 ) {
     let _span = accepted.claim.span().map(tracing::Span::entered);
     let run = Run::new(conn, worker, accepted);
@@ -206,7 +177,7 @@ pub(super) fn run(
 pub(super) async fn run_async(
     handler: &impl AsyncFn(&mut Call<'_>) -> Result<()>,
     visit: Visit,
-    accepted: Accepted,
+    accepted: Incoming,
 ) {
     let run = Run::new(&visit.keeper.conn, Some(&visit.worker), &accepted);
     let mut call = Call { run: &run };
@@ -244,12 +215,12 @@ impl<'a> Call<'a> {
     /// The request's bytes.
     #[inline]
     pub fn request(&self) -> &'a [u8] {
-        &self.run.accepted.request
+        &self.run.accepted.message
     }
 
     /// The request as a value that can be kept. A large one is not copied.
     pub fn request_owned(&self) -> Message {
-        self.run.accepted.request.clone()
+        self.run.accepted.message.clone()
     }
 
     /// The buffers that the caller lent to this call, to read or write through [`Call::conn`].
@@ -284,8 +255,11 @@ impl<'a> Call<'a> {
     /// that has gone, or to a notification, is dropped.
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.take_answer(Answer::Given)?
-            .reply(self.run.conn, self.run.accepted.request.share(reply.into()))
+        let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
+        if reply.contiguous().is_some_and(|bytes| claim.reply_at_once(self.run.conn, bytes)) {
+            return Ok(());
+        }
+        claim.reply(self.run.conn, self.run.accepted.message.share(reply))
     }
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
@@ -388,12 +362,5 @@ impl Drop for Responder {
 impl fmt::Debug for Responder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Responder({})", self.claim.rpc)
-    }
-}
-
-impl Accepted {
-    /// Whether the call ended while it waited for an executor.
-    pub fn is_moot(&self, conn: &Connection) -> bool {
-        self.claim.is_cancelled(conn)
     }
 }

@@ -1,11 +1,12 @@
 //! The handlers and hooks of one server or client.
 
-use super::call::{Accepted, Call, run, run_async};
+use super::call::{Call, run, run_async};
 use super::executor::Executor;
 use super::worker::Visit;
 use crate::connection::Connection;
 use crate::error::{CloseReason, Error, Result};
 use crate::reactor::Task;
+use crate::session::Incoming;
 use crate::stream::{self, Stream, StreamHandler};
 use crate::wire::Rpc;
 use crate::wire::stream::{CHUNK, OPEN, UPDATE};
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 pub(super) type Function = dyn Fn(&mut Call<'_>) -> Result<()> + Send + Sync;
 /// Starts an `async` handler on the thread that made this.
-pub(super) type Starter = Box<dyn Fn(Visit, Accepted) -> Task>;
+pub(super) type Starter = Box<dyn Fn(Visit, Incoming) -> Task>;
 type ConnectHook = dyn Fn(&Connection) -> Result<()> + Send + Sync;
 type DisconnectHook = dyn Fn(&Connection, &CloseReason) + Send + Sync;
 type ImmediateHook = dyn Fn(&Connection, u32) + Send + Sync;
@@ -72,7 +73,7 @@ impl Default for Service {
 
 /// Runs the handler of a new stream as a coroutine. It never gets the thread's last place for a
 /// handler, because the chunks that it waits for need one.
-fn start_stream(visit: Visit, accepted: Accepted) -> Task {
+fn start_stream(visit: Visit, accepted: Incoming) -> Task {
     let (worker, room) = (visit.worker.clone(), visit.worker.has_room());
     let service = worker.service.clone();
     let open = move |call: &mut Call<'_>| {

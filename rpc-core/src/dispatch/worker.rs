@@ -1,14 +1,14 @@
 //! What one thread keeps for running one service's handlers.
 
 use super::attendant::Keeper;
-use super::call::{self, Accepted, panic_text};
+use super::call::{self, panic_text};
 use super::service::{Handler, Service, Starter};
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::meters::Meters;
 use crate::reactor::{FiberPool, Job, Reactor};
 use crate::session::Incoming;
 use crate::settings::Settings;
-use crate::wire::{Rpc, Verdict};
+use crate::wire::{Rpc, Verdict, split_lent};
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
@@ -65,7 +65,7 @@ impl Drop for Visit {
 }
 
 enum Errand {
-    Call(Visit, usize, Accepted),
+    Call(Visit, u32, Incoming),
     Immediate(Visit, u32),
     Other(Box<dyn FnOnce()>),
 }
@@ -95,7 +95,9 @@ impl Job for Errand {
     fn run(self) {
         match self {
             Errand::Call(ref visit, index, ref accepted) => {
-                if let Handler::Coroutine(function) = &visit.worker.service.handlers[index].1 {
+                if let Handler::Coroutine(function) =
+                    &visit.worker.service.handlers[index as usize].1
+                {
                     call::run(&**function, &visit.keeper.conn, Some(&visit.worker), accepted);
                 }
             }
@@ -199,12 +201,18 @@ impl Peer {
     }
 
     #[inline]
-    pub fn dispatch(self: &Rc<Self>, incoming: Incoming) {
-        let (worker, conn, lends) = (&*self.worker, &self.keeper.conn, incoming.kind.lends);
-        let mut accepted = Accepted::new(incoming);
-        let claim = accepted.claim;
-        if lends && let Err(fault) = accepted.split_lent() {
-            return conn.core.submit(|session, _| session.end(CloseReason::from(fault)));
+    pub fn dispatch(self: &Rc<Self>, mut accepted: Incoming) {
+        let (worker, conn, claim) = (&*self.worker, &self.keeper.conn, accepted.claim);
+        if accepted.lends {
+            match split_lent(&accepted.message) {
+                Ok((len, lent)) => {
+                    accepted.message.truncate(len);
+                    accepted.lent = lent;
+                }
+                Err(fault) => {
+                    return conn.core.submit(|session, _| session.end(CloseReason::from(fault)));
+                }
+            }
         }
         let Some(&index) = worker.service.index.get(&claim.rpc) else {
             return claim.reject(
@@ -214,14 +222,16 @@ impl Peer {
                 &format!("the peer has no handler for {}", claim.rpc),
             );
         };
-        accepted.sample = worker.meters.count_call(index);
+        if let Some(sample) = worker.meters.count_call(index) {
+            accepted.escort = Some(sample);
+        }
         match (&worker.service.handlers[index].1, &worker.starters[index]) {
             (_, Some(starter)) => {
                 worker.start_async(starter(Visit::new(self), accepted), claim.rpc)
             }
             (Handler::Elsewhere(executor, function), _) => {
                 let (function, keeper) = (function.clone(), self.keeper.clone());
-                let job = move || match accepted.is_moot(&keeper.conn) {
+                let job = move || match claim.is_cancelled(&keeper.conn) {
                     true => claim.reject(
                         &keeper.conn,
                         Verdict::Dropped,
@@ -238,7 +248,7 @@ impl Peer {
                 Ok(fiber) => worker.fibers.start(
                     &worker.reactor,
                     fiber,
-                    Errand::Call(Visit::new(self), index, accepted),
+                    Errand::Call(Visit::new(self), index as u32, accepted),
                 ),
                 Err(error) => claim.reject(conn, Verdict::Overloaded, 0, &error.to_string()),
             },

@@ -1,83 +1,58 @@
 //! The bytes of requests and replies: as they are given to us, kept by us and handed over.
 
-use super::{Block, Buffer, Memory, Pool, Raw, SharedBuffer, Span};
+use super::{Block, Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span, Spares};
 use crate::error::Result;
 use crate::wire::EAGER_BYTES;
 use bytes::Bytes;
 use std::cell::RefCell;
 use std::fmt;
 use std::ops::Deref;
-
-const INLINE_BYTES: usize = 64;
-/// The most that a thread keeps in spare vectors.
-const SPARE_BYTES: usize = 1 << 20;
+use std::thread::LocalKey;
 
 /// A received request or reply. It derefs to `[u8]`.
-#[derive(Clone)]
-pub struct Message(Repr);
+#[derive(Default)]
+pub struct Message(Reused<Contents>);
 
-#[derive(Clone)]
-enum Repr {
-    Inline { len: u32, bytes: Aligned },
-    Heap(Recycled),
-    Large(SharedBuffer),
-}
-
-#[derive(Clone)]
-#[repr(align(8))]
-struct Aligned([u8; INLINE_BYTES]);
-
-/// A vector that is used again on this thread, so that steady traffic allocates nothing.
-#[derive(Clone)]
-struct Recycled(Vec<u8>);
-
-struct Spares {
-    vectors: Vec<Vec<u8>>,
-    bytes: usize,
+/// The bytes are in `large` if that is set.
+#[derive(Default)]
+struct Contents {
+    small: Vec<u8>,
+    large: Option<SharedBuffer>,
 }
 
 thread_local! {
-    static SPARES: RefCell<Spares> = const { RefCell::new(Spares { vectors: Vec::new(), bytes: 0 }) };
+    static SPARE_CONTENTS: RefCell<Spares<Contents>> = const { Spares::new() };
 }
 
-impl Recycled {
-    // Not inlined, here and below: a `may` coroutine can change threads, and a caller must not
-    // keep the address of a thread-local across that.
-    #[inline(never)]
-    fn empty() -> Recycled {
-        let spare = SPARES.try_with(|spares| {
-            let mut spares = spares.borrow_mut();
-            spares.vectors.pop().inspect(|vector| spares.bytes -= vector.capacity())
-        });
-        Recycled(spare.ok().flatten().unwrap_or_default())
-    }
-}
+impl Reuse for Contents {
+    const SPARES: &'static LocalKey<RefCell<Spares<Self>>> = &SPARE_CONTENTS;
 
-impl Drop for Recycled {
-    #[inline(never)]
-    fn drop(&mut self) {
-        let _ = SPARES.try_with(|spares| {
-            let mut spares = spares.borrow_mut();
-            if self.0.capacity() > 0 && spares.bytes + self.0.capacity() <= SPARE_BYTES {
-                spares.bytes += self.0.capacity();
-                self.0.clear();
-                spares.vectors.push(std::mem::take(&mut self.0));
-            }
-        });
+    #[inline]
+    fn reset(&mut self) -> usize {
+        self.large = None;
+        self.small.clear();
+        self.small.capacity()
     }
 }
 
 impl Message {
     #[inline]
     pub(crate) fn copy_of(raw: Raw<'_>) -> Message {
-        if raw.len() <= INLINE_BYTES {
-            let mut bytes = Aligned([0; INLINE_BYTES]);
-            raw.copy_to(&mut bytes.0[..raw.len()]);
-            return Message(Repr::Inline { len: raw.len() as u32, bytes });
-        }
-        let mut vector = Recycled::empty();
-        raw.append_to(&mut vector.0);
-        Message(Repr::Heap(vector))
+        let mut message = Message::default();
+        message.append(raw);
+        message
+    }
+
+    /// Adds to a message that is not large.
+    #[inline]
+    pub(crate) fn append(&mut self, raw: Raw<'_>) {
+        raw.append_to(&mut self.0.small);
+    }
+
+    /// Empties the message, and returns the capacity that it keeps.
+    #[inline]
+    pub(crate) fn reset(&mut self) -> usize {
+        self.0.reset()
     }
 
     /// A message of `len` bytes that `fill` writes in place. They start as zeros.
@@ -88,40 +63,43 @@ impl Message {
             fill(&mut buffer);
             return Ok(Message::large(buffer.0));
         }
-        let mut vector = Recycled::empty();
-        vector.0.resize(len, 0);
-        fill(&mut vector.0);
-        Ok(Message(Repr::Heap(vector)))
-    }
-
-    pub(crate) fn from_vec(bytes: Vec<u8>) -> Message {
-        Message(Repr::Heap(Recycled(bytes)))
+        let mut message = Message::default();
+        message.0.small.resize(len, 0);
+        fill(&mut message.0.small);
+        Ok(message)
     }
 
     /// Takes over a span that nothing writes any more.
     pub(crate) fn large(span: Span) -> Message {
-        Message(Repr::Large(SharedBuffer(span)))
+        let mut message = Message::default();
+        message.0.large = Some(SharedBuffer(span));
+        message
     }
 
     pub(crate) fn truncate(&mut self, to: usize) {
-        match &mut self.0 {
-            Repr::Inline { len, .. } => *len = (*len).min(to as u32),
-            Repr::Heap(vector) => vector.0.truncate(to),
-            Repr::Large(buffer) => buffer.0.truncate(to),
-        }
+        self.0.small.truncate(to);
+        self.0.large.iter_mut().for_each(|buffer| buffer.0.truncate(to));
     }
 
     /// If `payload` is a slice of this large message, the same bytes without a copy.
-    #[inline]
     pub(crate) fn share<'a>(&self, payload: Payload<'a>) -> Payload<'a> {
-        let (Repr::Large(whole), Form::Slice(part)) = (&self.0, &payload.0) else {
+        let (Some(whole), Form::Slice(part)) = (&self.0.large, &payload.0) else {
             return payload;
         };
         let offset = part.as_ptr().addr().wrapping_sub(whole.as_ptr().addr());
         if part.len() <= EAGER_BYTES || offset > whole.len() {
             return payload;
         }
-        whole.slice(offset..offset + part.len()).map_or(payload, Payload::from)
+        whole
+            .slice(offset..offset + part.len())
+            .map_or(payload, |part| Message::large(part.0).into())
+    }
+}
+
+impl Clone for Message {
+    fn clone(&self) -> Message {
+        let large = self.0.large.as_ref().map(|buffer| Message::large(buffer.0.clone()));
+        large.unwrap_or_else(|| Message::copy_of(self[..].into()))
     }
 }
 
@@ -130,11 +108,7 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Repr::Inline { len, bytes } => &bytes.0[..*len as usize],
-            Repr::Heap(vector) => &vector.0,
-            Repr::Large(buffer) => buffer,
-        }
+        self.0.large.as_deref().unwrap_or(&self.0.small)
     }
 }
 
@@ -201,9 +175,8 @@ impl Body {
         /// Below this, a copy into registered memory costs less than a registration.
         const COPY_BELOW_BYTES: usize = 2 << 20;
         match self {
-            Body::Span(span) | Body::Message(Message(Repr::Large(SharedBuffer(span)))) => {
-                Ok(span.clone())
-            }
+            Body::Span(span) => Ok(span.clone()),
+            Body::Message(message) if let Some(large) = &message.0.large => Ok(large.0.clone()),
             Body::Bytes(bytes) if bytes.len() >= COPY_BELOW_BYTES => {
                 Ok(Span::whole(Block::frozen(bytes.clone())))
             }
@@ -272,9 +245,9 @@ impl<'a> Payload<'a> {
             Form::Owned(body) => return Ok(body),
         };
         if len <= EAGER_BYTES {
-            let mut vector = Recycled::empty();
-            slices.iter().for_each(|slice| vector.0.extend_from_slice(slice));
-            return Ok(Body::Message(Message(Repr::Heap(vector))));
+            let mut message = Message::default();
+            slices.iter().for_each(|&slice| message.append(slice.into()));
+            return Ok(Body::Message(message));
         }
         let span = pool.scratch(len)?;
         slices.iter().try_fold(0, |at, &it| span.write(at, it.into()).map(|()| at + it.len()))?;
@@ -282,7 +255,6 @@ impl<'a> Payload<'a> {
     }
 
     /// Makes the copy of a large borrowed payload now, so that it is not made under a lock.
-    #[inline]
     pub(crate) fn prepared(self, pool: &Pool) -> Result<Payload<'a>> {
         if self.len() <= EAGER_BYTES {
             return Ok(self);

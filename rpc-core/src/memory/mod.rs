@@ -10,6 +10,7 @@ mod buffer;
 mod message;
 mod pool;
 mod raw;
+mod reuse;
 mod shared;
 mod span;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub(crate) use message::Body;
 pub use message::{Message, Payload};
 pub use pool::{Pool, PoolStats};
 pub(crate) use raw::Raw;
+pub(crate) use reuse::{Reuse, Reused, Spares};
 pub use shared::Memory;
 pub(crate) use shared::copy_methods;
 pub(crate) use span::Span;

@@ -16,6 +16,10 @@ pub(crate) struct Raw<'a> {
     borrow: PhantomData<&'a [u8]>,
 }
 
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Word(u64);
+
 impl<'a> Raw<'a> {
     pub const EMPTY: Raw<'static> =
         Raw { start: ptr::NonNull::dangling().as_ptr(), len: 0, borrow: PhantomData };
@@ -95,6 +99,22 @@ impl<'a> Raw<'a> {
         }
         // The source may have changed by now, so the compiler must not read it again for the copy.
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// Copies a few words that were just stored one by one, which a wider load would stall on.
+    ///
+    /// # Safety
+    /// As for [`Raw::copy_to_ptr`], and the length is a multiple of 8.
+    #[inline(always)]
+    pub unsafe fn copy_words_to_ptr(self, to: *mut u8) {
+        for index in 0..self.len / 8 {
+            // SAFETY: the word is in bounds on both sides, and the packed type asks for no alignment.
+            unsafe {
+                to.cast::<Word>()
+                    .add(index)
+                    .write(self.start.cast::<Word>().add(index).read_volatile())
+            };
+        }
     }
 
     #[inline]

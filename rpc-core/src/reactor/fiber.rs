@@ -120,13 +120,13 @@ impl<J: Job> FiberPool<J> {
     }
 
     /// A fiber for [`FiberPool::start`].
-    #[inline]
+    #[inline(always)]
     pub fn take(&self) -> Result<Box<Fiber<J>>> {
         let spare = self.spare.borrow_mut().pop();
         spare.map_or_else(|| Fiber::new(self.stack_bytes).map(Box::new), Ok)
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back(&self, fiber: Box<Fiber<J>>) {
         let mut spare = self.spare.borrow_mut();
         if spare.len() < SPARE_FIBERS {
@@ -135,7 +135,7 @@ impl<J: Job> FiberPool<J> {
     }
 
     /// Runs `job` now, until it finishes or waits. From then on it is a task of the reactor.
-    #[inline]
+    #[inline(always)]
     pub fn start(self: &Rc<Self>, reactor: &Rc<Reactor>, mut fiber: Box<Fiber<J>>, job: J) {
         let label = job.label();
         fiber.next_job.set(Some(job));

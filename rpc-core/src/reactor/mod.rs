@@ -37,7 +37,7 @@ use std::time::Duration;
 /// How often a busy thread looks at the descriptors of tasks that sleep.
 const WATCH_INTERVAL: Duration = Duration::from_micros(50);
 /// Reading the clock takes longer than a fruitless poll, so a spinning loop seldom does.
-const SPINS_PER_CLOCK_READ: u32 = 16;
+const SPINS_PER_CLOCK_READ: u32 = 8;
 /// A thread wakes this long before a precise timer, and spins for the rest.
 const TIMER_LEAD: Duration = Duration::from_micros(100);
 /// A task that keeps the thread for this long is logged.
@@ -218,7 +218,7 @@ impl Reactor {
         !tasks.ready.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_back(tasks: &mut Tasks, place: Box<Place>) {
         match (place.key, place.task.is_some()) {
             (key, true) => tasks.parked[key] = Some(place),
@@ -227,7 +227,7 @@ impl Reactor {
     }
 
     /// Runs the first turn of a new task now. `begin` returns the task unless it has finished.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(&self, begin: impl FnOnce(&Waker) -> Option<Task>) {
         let vacant = self.tasks.borrow_mut().vacant.pop();
         let mut place = vacant.unwrap_or_else(|| self.new_place());
@@ -270,6 +270,7 @@ impl Reactor {
         self.worked.set(self.worked.get() | worked);
     }
 
+    #[inline]
     pub(crate) fn ready_count(&self) -> usize {
         self.tasks.borrow().ready.len()
     }

@@ -8,11 +8,15 @@ use super::ops::{cancelled, timed_out};
 use super::output::Step;
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::memory::{Body, Hold, Message, Payload, Raw};
+use crate::memory::{Body, Hold, Message, Payload, Raw, Reuse, Reused, Spares};
 use crate::time::Time;
-use crate::wire::{Frame, Malformed, Part, RequestKind, Size, Slot, Verdict, clip};
+use crate::wire::{
+    Frame, Malformed, Part, RemoteRegion, RequestKind, Rpc, Size, Slot, Verdict, clip,
+};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::task::Waker;
+use std::thread::LocalKey;
 use std::time::Duration;
 
 const MOST_WAITERS: usize = 4096;
@@ -24,14 +28,61 @@ pub(crate) struct Ticket {
     turn: u32,
 }
 
-/// A request that is ready for its handler.
-pub(crate) struct Incoming {
+/// What identifies a call for as long as it is unanswered.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
     pub ticket: Ticket,
-    pub kind: RequestKind,
+    pub rpc: Rpc,
+    pub one_way: bool,
     pub deadline: Time,
-    pub request: Message,
-    /// The part of the message budget that `request` takes.
-    pub _hold: Option<Box<Hold>>,
+}
+
+/// A request that is ready for its handler.
+pub(crate) type Incoming = Reused<Request>;
+
+pub(crate) struct Request {
+    pub claim: Claim,
+    pub message: Message,
+    /// The message still ends in the descriptors that belong in `lent`.
+    pub lends: bool,
+    pub lent: Vec<RemoteRegion>,
+    /// The part of the message budget that `message` takes.
+    pub hold: Option<Hold>,
+    /// Whatever the dispatcher wants dropped when the handler has finished.
+    pub escort: Option<Box<dyn Send + Sync>>,
+}
+
+impl Default for Request {
+    fn default() -> Request {
+        let ticket = Ticket { slot: Slot(0), turn: 0 };
+        let claim = Claim { ticket, rpc: Rpc::App(0), one_way: false, deadline: Time::NEVER };
+        Request {
+            claim,
+            message: Message::default(),
+            lends: false,
+            lent: Vec::new(),
+            hold: None,
+            escort: None,
+        }
+    }
+}
+
+thread_local! {
+    static SPARE_REQUESTS: RefCell<Spares<Request>> = const { Spares::new() };
+}
+
+impl Reuse for Request {
+    const SPARES: &'static LocalKey<RefCell<Spares<Self>>> = &SPARE_REQUESTS;
+
+    #[inline]
+    fn reset(&mut self) -> usize {
+        let bytes = self.message.reset();
+        if self.lends {
+            self.lent = Vec::new();
+        }
+        (self.hold, self.escort) = (None, None);
+        bytes
+    }
 }
 
 /// Something for a handler or a hook.
@@ -99,7 +150,7 @@ impl Callee {
 }
 
 impl Session {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_request(
         &mut self,
         slot: Slot,
@@ -127,7 +178,7 @@ impl Session {
         self.ops.expire_by(deadline);
         match size {
             _ if self.callee.refusing => self.refuse_for_shutdown(slot),
-            Size::Whole => self.request_arrived(slot, Message::copy_of(payload), None),
+            Size::Whole => self.request_arrived(slot, |it| it.message.append(payload)),
             Size::Announced(bytes) => {
                 self.on_announcement(Part::Request(slot), bytes, payload, true)?
             }
@@ -135,13 +186,15 @@ impl Session {
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn request_arrived(&mut self, slot: Slot, request: Message, hold: Option<Hold>) {
+    #[inline(always)]
+    pub(super) fn request_arrived(&mut self, slot: Slot, fill: impl FnOnce(&mut Request)) {
         let call = &mut self.callee.calls[slot.index()];
-        let Stage::Arriving(kind) = call.stage else { return };
+        let Stage::Arriving(RequestKind { rpc, one_way, lends }) = call.stage else { return };
         call.stage = Stage::Unanswered;
-        let (ticket, deadline) = (Ticket { slot, turn: call.turn }, call.deadline);
-        let incoming = Incoming { ticket, kind, deadline, request, _hold: hold.map(Box::new) };
+        let (ticket, mut incoming) = (Ticket { slot, turn: call.turn }, Incoming::default());
+        (incoming.claim, incoming.lends) =
+            (Claim { ticket, rpc, one_way, deadline: call.deadline }, lends);
+        fill(&mut incoming);
         self.callee.arrivals.push_back(Arrival::Call(incoming));
     }
 
@@ -179,16 +232,16 @@ impl Session {
 
     /// The next thing to run. Without `room` for another handler, calls are turned away, while
     /// what cannot be told so waits.
-    #[inline]
+    #[inline(always)]
     pub fn next_arrival(&mut self, room: bool) -> Option<Arrival> {
         while !self.is_clogged() {
-            let Arrival::Call(Incoming { ticket, kind, .. }) = self.callee.arrivals.front()? else {
+            let Arrival::Call(incoming) = self.callee.arrivals.front()? else {
                 return self
                     .callee
                     .arrivals
                     .pop_front_if(|it| room || matches!(it, Arrival::Admission));
             };
-            let (slot, one_way) = (ticket.slot, kind.one_way);
+            let (slot, one_way) = (incoming.claim.ticket.slot, incoming.claim.one_way);
             if self.callee.calls[slot.index()].ending.is_some() {
                 self.drop_request(slot);
             } else if room || one_way {
@@ -258,8 +311,24 @@ impl Session {
         None
     }
 
+    /// Puts a small reply straight on the link, if nothing is in its way.
+    #[inline(always)]
+    pub fn reply_at_once(&mut self, link: &mut dyn Link, ticket: Ticket, bytes: Raw<'_>) -> bool {
+        let frame =
+            Frame::Reply { slot: ticket.slot, verdict: Verdict::Ok, size: Size::Whole, code: 0 };
+        let sent = self.unanswered(ticket).is_some_and(|call| !call.one_way || bytes.len() == 0)
+            && self.is_small(bytes)
+            && self.way_is_clear()
+            && self.output.has_passed(self.output.last_write)
+            && self.output.emit(link, frame, bytes);
+        if sent {
+            self.active = true;
+            self.reply_left(ticket.slot);
+        }
+        sent
+    }
+
     /// Answers a call. A reply that is refused still ends the call, with the same error.
-    #[inline]
     pub fn reply(
         &mut self,
         link: &mut dyn Link,
@@ -275,14 +344,7 @@ impl Session {
             self.queue_text(slot, Verdict::ReplyTooLarge, 0, &error.to_string());
             return Err(error);
         }
-        let frame = Frame::Reply { slot, verdict: Verdict::Ok, size: Size::Whole, code: 0 };
-        if let Some(bytes) = payload.contiguous()
-            && bytes.len() <= self.peer.message_buffer_bytes
-            && self.way_is_clear()
-            && self.output.has_passed(self.output.last_write)
-            && self.output.emit(link, frame, bytes)
-        {
-            self.reply_left(slot);
+        if payload.contiguous().is_some_and(|bytes| self.reply_at_once(link, ticket, bytes)) {
             return Ok(());
         }
         match payload.into_body(&self.settings.pool) {

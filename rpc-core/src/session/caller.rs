@@ -9,8 +9,10 @@ use super::output::Step;
 use crate::error::{Error, ErrorKind, Result, Status, escape};
 use crate::link::Link;
 use crate::memory::{Message, Payload, Raw};
-use crate::wire::{Frame, Malformed, Part, RequestKind, Size, Slot, Verdict};
+use crate::time::Time;
+use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict};
 use std::collections::VecDeque;
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Use {
@@ -56,8 +58,62 @@ pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Error {
 }
 
 impl Session {
+    /// Puts a small request straight on the link, if nothing is in its way.
+    #[inline(always)]
+    fn request_at_once(
+        &mut self,
+        link: &mut dyn Link,
+        kind: RequestKind,
+        bytes: Raw<'_>,
+        terms: Terms,
+    ) -> Option<Slot> {
+        let clear = self.is_small(bytes) && self.way_is_clear() && self.output.is_empty();
+        if !clear || terms.batch.is_some() || terms.timeout == Some(Duration::ZERO) {
+            return None;
+        }
+        let (slot, time_left) =
+            (self.caller.reserve(self.peer.call_slots)?, terms.timeout.filter(|_| !kind.one_way));
+        if !self.output.emit(
+            link,
+            Frame::Request { slot, kind, size: Size::Whole, time_left },
+            bytes,
+        ) {
+            self.release(slot);
+            return None;
+        }
+        self.caller.slots[slot.index()] = Use::Delivered;
+        self.active = true;
+        Some(slot)
+    }
+
+    #[inline(always)]
+    fn await_reply(&mut self, slot: Slot, deadline: Time) -> OpId {
+        let op = self.ops.insert(deadline, State::Sent(slot));
+        self.caller.slots[slot.index()] = Use::Awaited { op, one_way: false };
+        op
+    }
+
+    /// The common case of [`Session::call`], for a caller that falls back to that. `ring` runs as
+    /// soon as the request is on the link, so that the bookkeeping overlaps its flight.
+    #[inline(always)]
+    pub fn call_at_once(
+        &mut self,
+        link: &mut dyn Link,
+        (rpc, bytes): (Rpc, Raw<'_>),
+        terms: Terms,
+        ring: impl FnOnce(&mut dyn Link),
+    ) -> Option<OpId> {
+        let slot = self.request_at_once(
+            link,
+            RequestKind { rpc, one_way: false, lends: false },
+            bytes,
+            terms,
+        )?;
+        ring(link);
+        Some(self.await_reply(slot, self.clock.deadline(terms.timeout)))
+    }
+
     /// Submits a request. Without an id, it was one-way and has left.
-    #[inline]
     pub fn call(
         &mut self,
         link: &mut dyn Link,
@@ -70,27 +126,12 @@ impl Session {
             return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
         }
         if let Some(bytes) = payload.contiguous()
-            && bytes.len() <= self.peer.message_buffer_bytes
-            && terms.batch.is_none()
-            && self.way_is_clear()
-            && self.output.is_empty()
-            && let Some(slot) = self.caller.reserve(self.peer.call_slots)
+            && let Some(slot) = self.request_at_once(link, kind, bytes, terms)
         {
-            let time_left = terms.timeout.filter(|_| !kind.one_way);
-            if self.output.emit(
-                link,
-                Frame::Request { slot, kind, size: Size::Whole, time_left },
-                bytes,
-            ) {
-                let op = (!kind.one_way).then(|| self.ops.insert(deadline, State::Sent(slot)));
-                self.caller.slots[slot.index()] =
-                    op.map_or(Use::Delivered, |op| Use::Awaited { op, one_way: false });
-                return Ok(op);
-            }
-            self.release(slot);
+            return Ok((!kind.one_way).then(|| self.await_reply(slot, deadline)));
         }
         let body = payload.into_body(&self.settings.pool)?;
-        let op = self.ops.insert(deadline, State::Request { kind, body });
+        let op = self.ops.insert(deadline, State::Request { kind, body: Box::new(body) });
         self.submit(op, terms);
         Ok(Some(op))
     }
@@ -112,7 +153,7 @@ impl Session {
     }
 
     /// Hands the slot to the next waiting request, so none waits while a slot is free.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, slot: Slot) {
         while let Some((op, fenced)) = self.caller.waiting.pop_front() {
             if self.ops.live(op).is_some() {
@@ -138,10 +179,10 @@ impl Session {
         else {
             unreachable!("only requests are given slots")
         };
-        let time_left = (deadline != crate::time::Time::NEVER && !kind.one_way)
-            .then(|| deadline.since(self.clock.now()));
+        let time_left =
+            (deadline != Time::NEVER && !kind.one_way).then(|| deadline.since(self.clock.now()));
         let frame = |size| Frame::Request { slot, kind, size, time_left };
-        match self.send_message(link, Part::Request(slot), body, frame) {
+        match self.send_message(link, Part::Request(slot), *body, frame) {
             Ok(size) => {
                 self.caller.slots[slot.index()] = Use::Awaited { op, one_way: kind.one_way };
                 if size == Size::Whole {
@@ -151,7 +192,7 @@ impl Session {
             }
             Err(body) => {
                 if let Some(entry) = self.ops.live(op) {
-                    entry.state = State::Request { kind, body };
+                    entry.state = State::Request { kind, body: Box::new(body) };
                 }
                 Step::Blocked
             }
@@ -175,7 +216,7 @@ impl Session {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_reply(
         &mut self,
         slot: Slot,
@@ -210,7 +251,7 @@ impl Session {
     }
 
     /// The callee has finished with the slot.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_call(&mut self, slot: Slot, reply: Result<Message>) {
         if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
             self.ops.finish(op, reply.map(Output::Reply));

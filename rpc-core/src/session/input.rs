@@ -5,11 +5,11 @@ use super::lifecycle::Phase;
 use crate::error::CloseReason;
 use crate::link::Sink;
 use crate::memory::Raw;
-use crate::wire::{Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Serial};
+use crate::wire::{Frame, HEADER_BYTES, Head, MESSAGE_BUFFER_BYTES, Malformed, Serial};
 
 impl Session {
     /// The largest payload that `frame` may have.
-    #[inline]
+    #[inline(always)]
     fn payload_limit(&self, frame: &Frame) -> usize {
         match frame {
             _ if self.phase == Phase::Handshake => *MESSAGE_BUFFER_BYTES.start(),
@@ -18,20 +18,38 @@ impl Session {
         }
     }
 
-    #[inline]
-    fn on_frame(&mut self, frame: Frame, payload: Raw<'_>) -> Result<(), CloseReason> {
-        self.active |= frame != Frame::Ping;
+    #[inline(always)]
+    fn on_frame(
+        &mut self,
+        (frame, head): (Frame, &Head),
+        payload: Raw<'_>,
+    ) -> Result<(), CloseReason> {
+        let is_open = matches!(self.phase, Phase::Open | Phase::Draining);
+        match frame {
+            Frame::Request { slot, kind, size, time_left } if is_open => {
+                self.on_request(slot, kind, size, time_left, payload)?
+            }
+            Frame::Reply { slot, verdict, size, code } if is_open => {
+                self.on_reply(slot, verdict, size, code, payload)?
+            }
+            Frame::Ping if is_open => return Ok(()),
+            _ => self.on_other_frame(head, payload)?,
+        }
+        self.active = true;
+        Ok(())
+    }
+
+    /// It decodes the header again, so that the frames of calls can stay in registers.
+    #[inline(never)]
+    fn on_other_frame(&mut self, head: &Head, payload: Raw<'_>) -> Result<(), CloseReason> {
+        let (frame, _) = Frame::decode(head)?;
         match frame {
             Frame::Goodbye(farewell) => self.on_goodbye(farewell, &payload.to_vec()),
             _ if self.phase == Phase::Parting => {}
             _ if self.phase == Phase::Handshake => self.on_handshake(frame, &payload.to_vec())?,
-            Frame::Request { slot, kind, size, time_left } => {
-                self.on_request(slot, kind, size, time_left, payload)?;
+            Frame::Request { .. } | Frame::Reply { .. } | Frame::Ping => {
+                unreachable!("the caller takes these")
             }
-            Frame::Reply { slot, verdict, size, code } => {
-                self.on_reply(slot, verdict, size, code, payload)?;
-            }
-            Frame::Ping => {}
             Frame::Cancel(slot) => self.on_cancel(slot),
             Frame::Pull(part) => self.on_pull(part),
             Frame::Data(part) => self.on_data(part, payload)?,
@@ -69,7 +87,7 @@ impl Sink for Session {
             if rest.len() - HEADER_BYTES < payload_bytes {
                 return Ok(bytes.len() - rest.len());
             }
-            self.on_frame(frame, rest.slice(HEADER_BYTES, payload_bytes))?;
+            self.on_frame((frame, &head), rest.slice(HEADER_BYTES, payload_bytes))?;
             self.output.bytes_received += (HEADER_BYTES + payload_bytes) as u64;
             rest = rest.skip(HEADER_BYTES + payload_bytes);
         }
@@ -86,7 +104,8 @@ impl Sink for Session {
         if self.has_ended() {
             return Ok(());
         }
-        self.on_frame(Frame::Immediate(value), Raw::EMPTY)
+        self.active = true;
+        self.on_other_frame(&Frame::Immediate(value).encode(0), Raw::EMPTY)
     }
 
     fn withdrawn(&mut self, region: Serial) {

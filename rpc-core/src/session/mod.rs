@@ -17,7 +17,7 @@ mod regions;
 pub(crate) mod sim;
 mod transfer;
 
-pub(crate) use callee::{Arrival, Incoming, Ticket};
+pub(crate) use callee::{Arrival, Claim, Incoming, Request};
 pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
 pub(crate) use ops::{BatchId, Milestone, OpId, Output, Terms, cancelled, timed_out};

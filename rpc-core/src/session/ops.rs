@@ -1,7 +1,7 @@
 //! The table of this side's operations. Each ends once, through [`Ops::finish`].
 
 use super::Session;
-use super::transfer::{Pieces, Transfer};
+use super::transfer::Transfer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Body, Message};
 use crate::time::Time;
@@ -33,7 +33,7 @@ pub(crate) struct Terms {
 pub(crate) enum Output {
     Nothing,
     Reply(Message),
-    Transfer { pieces: Pieces, value: u64 },
+    Transfer(Box<Transfer>),
 }
 
 /// A point in the connection's life that can be waited for.
@@ -48,10 +48,11 @@ pub(super) enum State {
     /// A request that has not left.
     Request {
         kind: RequestKind,
-        body: Body,
+        body: Box<Body>,
     },
     Sent(Slot),
-    Transfer(Transfer),
+    /// Boxed, so that a call's entry is small enough to move in registers.
+    Transfer(Box<Transfer>),
     /// Ends at the milestone at the latest. A revocation ends sooner.
     Until(Milestone),
     Done(Result<Output>),
@@ -99,7 +100,7 @@ impl Default for Ops {
 }
 
 impl Ops {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, deadline: Time, state: State) -> OpId {
         self.next_generation = self.next_generation.wrapping_add(1);
         self.pending += 1;
@@ -126,7 +127,7 @@ impl Ops {
         self.entry(id).filter(|entry| !matches!(entry.state, State::Done(_)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         let Some(entry) = self.live(id) else { return };
         if entry.detached {
@@ -237,7 +238,7 @@ impl Session {
     }
 
     /// The operation's result, once it has one. After that the id is void.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, id: OpId) -> Option<Result<Output>> {
         if !matches!(self.ops.table[id.key as usize].state, State::Done(_)) {
             return None;

@@ -48,7 +48,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    #[inline]
+    #[inline(always)]
     pub fn emit(&mut self, link: &mut dyn Link, frame: Frame, payload: Raw<'_>) -> bool {
         let sent = link.send(&frame.encode(payload.len()), payload);
         self.bytes_sent += u64::from(sent) * (HEADER_BYTES + payload.len()) as u64;
@@ -77,10 +77,12 @@ impl Output {
         }
     }
 
+    #[inline]
     pub fn has_passed(&self, position: u64) -> bool {
         self.ordered.front().is_none_or(|next| next.position > position)
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.ordered.is_empty()
     }
@@ -94,6 +96,12 @@ impl Session {
     pub(super) fn send_control(&mut self, frame: Frame) {
         self.control.push_back(frame);
         self.output.backlog = true;
+    }
+
+    /// Whether `message` fits one frame, and the limit.
+    #[inline]
+    pub(super) fn is_small(&self, message: Raw<'_>) -> bool {
+        message.len() <= self.peer.message_buffer_bytes.min(self.peer.max_message_bytes)
     }
 
     /// Whether a new frame may go straight to the link.

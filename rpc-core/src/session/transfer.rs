@@ -5,7 +5,7 @@
 //! so the two ways keep the order of submission between them.
 
 use super::Session;
-use super::ops::{OpId, Output, State, Terms};
+use super::ops::{Milestone, OpId, Output, State, Terms};
 use super::output::Step;
 use crate::error::{Error, Result};
 use crate::link::{Link, Local, Posted, Work};
@@ -36,7 +36,7 @@ pub(crate) type Pieces = SmallVec<[Piece; 1]>;
 
 pub(crate) struct Transfer {
     verb: Verb,
-    pieces: Pieces,
+    pub pieces: Pieces,
     immediate: Option<u32>,
     /// The pieces are `Buffer`s, to be given back if nothing is sent.
     exclusive: bool,
@@ -45,8 +45,9 @@ pub(crate) struct Transfer {
     next_piece: usize,
     next_offset: usize,
     in_flight: usize,
-    done_bytes: u64,
-    value: u64,
+    pub done_bytes: u64,
+    /// An atomic's result.
+    pub value: u64,
 }
 
 impl Piece {
@@ -165,7 +166,7 @@ impl Session {
     pub fn transfer(&mut self, mut transfer: Transfer, terms: Terms) -> Result<OpId> {
         let checked = self.admit_op(terms).and_then(|at| self.check(&transfer).map(|()| at));
         let deadline = checked.map_err(|error| transfer.explain(error))?;
-        let op = self.ops.insert(deadline, State::Transfer(transfer));
+        let op = self.ops.insert(deadline, State::Transfer(Box::new(transfer)));
         self.submit(op, terms);
         Ok(op)
     }
@@ -313,8 +314,13 @@ impl Session {
         transfer.done_bytes += bytes as u64;
         transfer.value |= value;
         if transfer.in_flight == 0 && transfer.is_all_sent() {
-            let (pieces, value) = (std::mem::take(&mut transfer.pieces), transfer.value);
-            self.ops.finish(op, Ok(Output::Transfer { pieces, value }));
+            let state = self
+                .ops
+                .live(op)
+                .map(|entry| std::mem::replace(&mut entry.state, State::Until(Milestone::Open)));
+            if let Some(State::Transfer(transfer)) = state {
+                self.ops.finish(op, Ok(Output::Transfer(transfer)));
+            }
         } else if transfer.reports_progress {
             self.report_progress(op);
         }

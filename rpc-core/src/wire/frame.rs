@@ -282,14 +282,13 @@ impl Frame {
             Frame::Revoke(region) => at(21, region, 0),
             Frame::Revoked(region) => at(22, region, 0),
         };
-        join(&[
-            &[kind, flags],
-            &slot.to_le_bytes(),
-            &(payload_bytes as u32).to_le_bytes(),
-            &a.to_le_bytes(),
-            &b.to_le_bytes(),
-            &c.to_le_bytes(),
-        ])
+        // Whole words, because a load that spans several fresh stores stalls the processor.
+        let first = u64::from(kind)
+            | u64::from(flags) << 8
+            | u64::from(slot) << 16
+            | (payload_bytes as u64) << 32;
+        let second = u64::from(a) | u64::from(b) << 32;
+        join(&[&first.to_le_bytes(), &second.to_le_bytes(), &c.to_le_bytes()])
     }
 
     /// The frame and the length of its payload.

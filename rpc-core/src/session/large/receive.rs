@@ -28,7 +28,7 @@ struct Reading {
 
 enum Stage {
     AwaitingBudget(Option<Offer>),
-    Eager(Vec<u8>),
+    Eager(Message),
     Streaming(Span),
     Reading(Reading),
     /// A reply that nobody wants, until the callee has stopped sending it.
@@ -62,7 +62,7 @@ impl Session {
         };
         let stage = match wanted {
             false => Stage::Discarding,
-            true if bytes <= EAGER_BYTES => Stage::Eager(Vec::new()),
+            true if bytes <= EAGER_BYTES => Stage::Eager(Message::default()),
             true => {
                 self.large.intake(part).waiting.push_back(part);
                 self.retry_admission();
@@ -156,7 +156,7 @@ impl Session {
             return Err(Malformed::new("more data came than was announced"));
         }
         match &mut arriving.stage {
-            Stage::Eager(bytes) => data.append_to(bytes),
+            Stage::Eager(message) => message.append(data),
             Stage::Streaming(into) => {
                 into.write(arriving.received_bytes, data).expect("the length was checked");
             }
@@ -220,12 +220,14 @@ impl Session {
     fn deliver(&mut self, part: Part) {
         let Some(Arriving { stage, hold, .. }) = self.remove_arrival(part) else { return };
         let message = match stage {
-            Stage::Eager(bytes) => Message::from_vec(bytes),
+            Stage::Eager(message) => message,
             Stage::Streaming(into) | Stage::Reading(Reading { into, .. }) => Message::large(into),
-            Stage::AwaitingBudget(_) | Stage::Discarding => Message::copy_of(Raw::EMPTY),
+            Stage::AwaitingBudget(_) | Stage::Discarding => Message::default(),
         };
         match part {
-            Part::Request(slot) => self.request_arrived(slot, message, hold),
+            Part::Request(slot) => {
+                self.request_arrived(slot, |it| (it.message, it.hold) = (message, hold))
+            }
             Part::Reply(slot) => self.end_call(slot, Ok(message)),
         }
     }

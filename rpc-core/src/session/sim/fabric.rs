@@ -323,13 +323,13 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         }
         while let Some(arrival) = session.next_arrival(true) {
             match arrival {
-                Arrival::Call(call) if call.request.len() % 3 == 0 => {
-                    drop(crate::wire::split_lent(&call.request))
+                Arrival::Call(call) if call.message.len() % 3 == 0 => {
+                    drop(crate::wire::split_lent(&call.message))
                 }
                 Arrival::Call(call) => drop(session.reply(
                     &mut link,
-                    call.ticket,
-                    Payload::from(vec![0; call.request.len() << 14]),
+                    call.claim.ticket,
+                    Payload::from(vec![0; call.message.len() << 14]),
                 )),
                 Arrival::Immediate(_) => session.finish_immediate(),
                 Arrival::Admission => session.welcome(),

@@ -5,7 +5,7 @@ use crate::error::{CloseReason, ErrorKind, Result};
 use crate::link::{Gone, Link};
 use crate::memory::{Budget, Memory, Pool, Span};
 use crate::session::{
-    Arrival, Incoming, OpId, Output, Piece, Session, Side, Terms, Transfer, Verb,
+    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, Terms, Transfer, Verb,
 };
 use crate::settings::Settings;
 use crate::time::Clock;
@@ -217,13 +217,16 @@ impl World {
                 assert!(self.ran.contains(&number) && reply == pattern(!number, sizes(number).1));
             }
             (Expect::Notified(number), Ok(_)) => _ = self.delivered.insert(number),
-            (Expect::Cell(Some(number)), Ok(Output::Transfer { pieces, .. })) => {
-                assert!(pieces[0].local.as_ref().unwrap().raw().to_vec() == pattern(number, CELL));
+            (Expect::Cell(Some(number)), Ok(Output::Transfer(transfer))) => {
+                assert!(
+                    transfer.pieces[0].local.as_ref().unwrap().raw().to_vec()
+                        == pattern(number, CELL)
+                );
             }
-            (Expect::Added, Ok(Output::Transfer { value, .. })) => {
-                assert!(self.ends[at].counts_seen.insert(value))
+            (Expect::Added, Ok(Output::Transfer(transfer))) => {
+                assert!(self.ends[at].counts_seen.insert(transfer.value))
             }
-            (Expect::Written | Expect::Cell(None), Ok(Output::Transfer { .. }))
+            (Expect::Written | Expect::Cell(None), Ok(Output::Transfer(_)))
             | (Expect::Revoked, Ok(_)) => {}
             (_, Ok(_)) => panic!("an operation ended with another's kind of result"),
             (expect, Err(error)) => {
@@ -247,10 +250,10 @@ impl World {
         for _ in 0..arrivals {
             match end.session.next_arrival(end.handlers.len() < 6) {
                 Some(Arrival::Call(call)) => {
-                    let Rpc::App(number) = call.kind.rpc else { unreachable!() };
+                    let Rpc::App(number) = call.claim.rpc else { unreachable!() };
                     assert!(self.ran.insert(number), "a call ran twice");
-                    assert!(call.request == pattern(number, sizes(number).0));
-                    if call.request.len() <= 1024 {
+                    assert!(call.message == pattern(number, sizes(number).0));
+                    if call.message.len() <= 1024 {
                         assert!(
                             std::mem::replace(&mut end.last_small_call, number) < number,
                             "out of order"
@@ -285,8 +288,8 @@ impl World {
             end.session.finish_immediate();
         }
         let Some(index) = self.random.choice(0..end.handlers.len()) else { return };
-        let Incoming { ticket, kind, .. } = end.handlers.swap_remove(index);
-        let Rpc::App(number) = kind.rpc else { unreachable!() };
+        let Claim { ticket, rpc, .. } = end.handlers.swap_remove(index).claim;
+        let Rpc::App(number) = rpc else { unreachable!() };
         match self.random.u8(..6) {
             0 => end.session.reject(ticket, Verdict::Status, 1, "no"),
             _ => end
@@ -364,10 +367,12 @@ impl World {
                 let end = &mut self.ends[at];
                 for call in end
                     .handlers
-                    .extract_if(.., |call| end.session.watch_call(call.ticket, None).is_some())
+                    .extract_if(.., |call| {
+                        end.session.watch_call(call.claim.ticket, None).is_some()
+                    })
                     .collect::<Vec<_>>()
                 {
-                    end.session.reject(call.ticket, Verdict::Failed, 0, "");
+                    end.session.reject(call.claim.ticket, Verdict::Failed, 0, "");
                 }
                 if all {
                     self.finish_handler(at);
@@ -420,9 +425,9 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
                 .iter()
                 .any(|it| matches!(it.1, Expect::Reply(it) if it == number))
         };
-        for call in end.handlers.iter().filter(|call| !call.kind.one_way) {
+        for call in end.handlers.iter().filter(|call| !call.claim.one_way) {
             assert!(
-                matches!(call.kind.rpc, Rpc::App(number) if awaited(number)),
+                matches!(call.claim.rpc, Rpc::App(number) if awaited(number)),
                 "a handler runs on for nobody"
             );
         }

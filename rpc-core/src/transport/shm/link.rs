@@ -87,7 +87,7 @@ impl ShmLink {
 
 impl Link for ShmLink {
     fn abilities(&self) -> Abilities {
-        Abilities::frames_only(self.layout.payload_bytes())
+        Abilities { burst: 16, ..Abilities::frames_only(self.layout.payload_bytes()) }
     }
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
@@ -102,8 +102,9 @@ impl Link for ShmLink {
 
     fn flush(&mut self) {
         self.rings.publish();
-        if std::mem::take(&mut self.rings.published) {
+        if let bytes @ 1.. = std::mem::take(&mut self.rings.published_bytes) {
             self.wake_peer(Wish::INPUT);
+            self.rings.prepare(bytes);
         }
     }
 

@@ -15,6 +15,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const LINE_BYTES: usize = 64;
 const WORD_BYTES: usize = 8;
+const DRAFT_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 8 << 10;
 const CONTROL_BYTES: usize = 4096;
 /// Control words lie two lines apart, because processors fetch lines in pairs.
 const CONTROL_STRIDE: usize = 128;
@@ -68,7 +70,34 @@ pub(super) enum End {
     Server = 1,
 }
 
+/// The lines of the ring whose first word holds payload. The writer keeps track, because reading
+/// the word back would be a cache miss on the path of every call.
+struct StaleLines(Box<[bool]>);
+
+impl StaleLines {
+    /// Records a packet, and says whether the line after it must be cleared.
+    #[inline]
+    fn note_packet(&mut self, position: u64, span: u64, layout: Layout) -> bool {
+        let line = |position: u64| (position as usize & (layout.ring_bytes - 1)) / LINE_BYTES;
+        let (first, end) =
+            (line(position), (line(position) + span as usize / LINE_BYTES).min(self.0.len()));
+        self.0[first] = false;
+        if end > first + 1 {
+            self.0[first + 1..end].fill(true);
+        }
+        std::mem::take(&mut self.0[line(position + span)])
+    }
+}
+
+/// The start of the open packet. Each store to the ring may wait for a line, and the next locked
+/// instruction would wait with it, so small frames gather here and go in one burst.
+#[repr(align(64))]
+struct Draft([u8; DRAFT_BYTES]);
+
 pub(super) struct Rings {
+    draft: Draft,
+    draft_bytes: usize,
+    stale: StaleLines,
     block: Block,
     layout: Layout,
     own: End,
@@ -79,8 +108,8 @@ pub(super) struct Rings {
     open_bytes: usize,
     /// How far the peer is known to have read.
     credit: u64,
-    /// A packet has been published since this was last cleared.
-    pub published: bool,
+    /// The length of the last packet, if one has been published since this was last cleared.
+    pub published_bytes: usize,
     read: u64,
     reported: u64,
 }
@@ -97,7 +126,10 @@ impl Rings {
             written: 0,
             open_bytes: 0,
             credit: 0,
-            published: false,
+            published_bytes: 0,
+            draft: Draft([0; DRAFT_BYTES]),
+            draft_bytes: 0,
+            stale: StaleLines(vec![false; layout.ring_bytes / LINE_BYTES].into()),
             read: 0,
             reported: 0,
         }
@@ -162,13 +194,20 @@ impl Rings {
         if !self.make_room(payload.len())? {
             return Ok(false);
         }
-        // SAFETY: the packet stays within `packet_bytes`, which the margin covers from any start.
+        let (at, frame_bytes) = (WORD_BYTES + self.open_bytes, HEADER_BYTES + payload.len());
+        let packet = if at + frame_bytes <= DRAFT_BYTES {
+            self.draft_bytes = at + frame_bytes;
+            self.draft.0.as_mut_ptr()
+        } else {
+            self.at(self.own, self.written)
+        };
+        // SAFETY: the frame fits the draft, or the packet stays within `packet_bytes`, which the
+        // margin covers from any start.
         unsafe {
-            let frame = self.at(self.own, self.written).add(WORD_BYTES + self.open_bytes);
-            frame.cast::<Head>().write(*head);
-            payload.copy_to_ptr(frame.add(HEADER_BYTES));
+            Raw::from(&head[..]).copy_words_to_ptr(packet.add(at));
+            payload.copy_to_ptr(packet.add(at + HEADER_BYTES));
         }
-        self.open_bytes += HEADER_BYTES + payload.len();
+        self.open_bytes += frame_bytes;
         Ok(true)
     }
 
@@ -178,16 +217,39 @@ impl Rings {
         if self.open_bytes == 0 {
             return;
         }
-        let next = self.written + lines(self.open_bytes);
-        // The reader will look there next, and old payload must not pass for a packet. If the ring
-        // is full, the word belongs to an unread packet of the last lap and does not match.
-        let next_word = self.word(self.own, next);
-        if (next_word.load(Relaxed) >> 32) as u32 == self.layout.stamp(next) {
-            next_word.store(u64::from(!self.layout.stamp(next)) << 32, Relaxed);
+        let (start, span) = (self.at(self.own, self.written), lines(self.open_bytes));
+        let next = self.written + span;
+        if self.stale.note_packet(self.written, span, self.layout) {
+            // The reader will look there next, and old payload must not pass for a packet.
+            self.word(self.own, next).store(u64::from(!self.layout.stamp(next)) << 32, Relaxed);
+        }
+        let draft =
+            Raw::from(&self.draft.0[..std::mem::take(&mut self.draft_bytes).max(WORD_BYTES)]);
+        let first_line = draft.len().min(LINE_BYTES);
+        // SAFETY: the draft is the start of the packet, which lies in the ring and its margin. The
+        // line that the reader polls comes last, so that it changes hands once.
+        unsafe {
+            if draft.len() > LINE_BYTES {
+                draft.skip(LINE_BYTES).copy_to_ptr(start.add(LINE_BYTES));
+            }
+            draft.slice(WORD_BYTES, first_line - WORD_BYTES).copy_to_ptr(start.add(WORD_BYTES));
         }
         let word = u64::from(self.layout.stamp(self.written)) << 32 | self.open_bytes as u64;
         self.word(self.own, self.written).store(word, Release);
-        (self.written, self.open_bytes, self.published) = (next, 0, true);
+        (self.written, self.open_bytes, self.published_bytes) = (next, 0, span as usize);
+    }
+
+    /// Takes the lines of the next packet from the reader's cache ahead of time, on the guess that
+    /// it will be as long as the last.
+    #[inline]
+    pub fn prepare(&self, packet_bytes: usize) {
+        let free_bytes = self.layout.ring_bytes - (self.written - self.credit) as usize;
+        let start = self.at(self.own, self.written);
+        for offset in
+            (LINE_BYTES..packet_bytes.min(free_bytes).min(PREFETCH_BYTES)).step_by(LINE_BYTES)
+        {
+            prefetch_for_writing(start.wrapping_add(offset));
+        }
     }
 
     /// The frames of the next packet, if there is one.
@@ -203,7 +265,7 @@ impl Rings {
         }
         let start = self.at(self.peer, self.read);
         // Each frame's place depends on the one before, so their misses would come one by one.
-        for offset in (LINE_BYTES..(WORD_BYTES + bytes).min(32 * LINE_BYTES)).step_by(LINE_BYTES) {
+        for offset in (LINE_BYTES..(WORD_BYTES + bytes).min(PREFETCH_BYTES)).step_by(LINE_BYTES) {
             prefetch(start.wrapping_add(offset));
         }
         // SAFETY: the packet is within `packet_bytes`, which the margin covers from any start.
@@ -236,6 +298,15 @@ fn prefetch(_line: *const u8) {
     // SAFETY: a prefetch accesses nothing, whatever the address.
     unsafe {
         std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
+
+#[inline]
+fn prefetch_for_writing(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above. A processor without the instruction takes it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 

@@ -384,7 +384,7 @@ impl Link for VerbsLink {
         // `fits` has shown that the device is done with these bytes.
         unsafe {
             let frame = self.buffers.at(self.open_offset + self.open_bytes);
-            frame.cast::<Head>().write(*head);
+            Raw::from(&head[..]).copy_words_to_ptr(frame);
             payload.copy_to_ptr(frame.add(HEADER_BYTES));
         }
         self.open_bytes += HEADER_BYTES + payload.len();
