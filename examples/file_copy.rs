@@ -38,9 +38,7 @@ fn send(conn: &Connection, mut source: File, bar: &ProgressBar) -> coverb::Resul
             break;
         }
         let (bar, start) = (bar.clone(), bar.position());
-        stream
-            .post_write_with_progress(block, move |done| bar.set_position(start + done))
-            .wait()?;
+        stream.post_write(block).on_progress(move |done| bar.set_position(start + done)).wait()?;
     }
     // A half-close: the receiver reads the end of the file, and can still answer.
     stream.finish().wait()?;

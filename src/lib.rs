@@ -1,4 +1,21 @@
 //! RPC and one-sided operations over RDMA, shared memory and TCP.
+//!
+//! Start a server with [`Server::builder`], and open a [`Connection`] with [`connect`] or a
+//! [`Client`]. Whatever can be waited for is an [`Op`]. The manual is in the `docs` folder of the
+//! repository, beginning with `tutorial.md`.
+//!
+//! ```
+//! let server = coverb::Server::builder()
+//!     .register_rpc_func(1, |call| call.reply(call.request()))
+//!     .listen("shm://crate-example")?;
+//!
+//! let conn = coverb::connect(server.local_addr())?;
+//! assert_eq!(conn.call(1, "hello").wait()?, "hello");
+//! # Ok::<(), coverb::Error>(())
+//! ```
+//!
+//! What these pages show is the supported API. Hidden items, and the `coverb-*` crates behind this
+//! one, may change in any release.
 
 #[doc(hidden)]
 #[path = "typed/mod.rs"]
@@ -6,7 +23,10 @@ pub mod __private;
 
 #[doc(inline)]
 pub use __private::{Replies, ReplySender};
-pub use coverb_client::*;
+pub use coverb_client::{
+    Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
+    CompletionSet, EndpointStatus, Outcome, Submission, connect,
+};
 pub use coverb_core::meters::{PeerStats, RpcStats, ServerStats, ThreadStats};
 pub use coverb_core::reactor::{spawn_local, wait};
 pub use coverb_core::transport::SetupStep;
@@ -19,3 +39,26 @@ pub use coverb_core::{
 };
 pub use coverb_macros::service;
 pub use coverb_server::{Server, ServerBuilder, ServerHandle, pin_this_thread};
+
+/// The snippets of the README and the manual, as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/channel.md")]
+    mod channel {}
+    #[doc = include_str!("../docs/completion-set.md")]
+    mod completion_set {}
+    #[doc = include_str!("../docs/handlers.md")]
+    mod handlers {}
+    #[doc = include_str!("../docs/memory.md")]
+    mod memory {}
+    #[doc = include_str!("../docs/metrics.md")]
+    mod metrics {}
+    #[doc = include_str!("../docs/streams.md")]
+    mod streams {}
+    #[doc = include_str!("../docs/tutorial.md")]
+    mod tutorial {}
+    #[doc = include_str!("../docs/typed-services.md")]
+    mod typed_services {}
+}

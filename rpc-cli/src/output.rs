@@ -44,6 +44,7 @@ pub fn start_log() {
     // Its own errors would go through `eprintln!`.
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        .with_ansi(false)
         .with_target(false)
         .log_internal_errors(false)
         .init();

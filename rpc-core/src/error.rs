@@ -25,7 +25,7 @@ pub enum ErrorKind {
     DeadlineExceeded,
     /// The operation, or the call that this handler serves, was cancelled.
     Cancelled,
-    /// The connection has ended: see [`Error::close_reason`].
+    /// The connection has ended, for [`Error::close_reason`]; or without that, a stream or channel has.
     Closed,
     /// The peer or a local queue is at a limit. Try again later.
     Overloaded,

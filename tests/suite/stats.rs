@@ -59,6 +59,7 @@ fn spans_stay_with_their_handlers_across_yields(net: Net) {
         tracing_subscriber::fmt()
             .with_max_level(tracing::Level::TRACE)
             .without_time()
+            .with_ansi(false)
             .with_target(false)
             .with_level(false)
             .init();

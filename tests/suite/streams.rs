@@ -211,13 +211,13 @@ fn posted_operations_run_unattended_and_report_progress(net: Net) {
         assert!(counts.is_sorted_by(|a, b| a < b) && counts.last() == Some(&(total as u64)));
     };
     let first = far.post_read(10);
-    let second = far.post_read_with_progress(PLENTY - 10, report(reports.clone()));
-    near.post_write_with_progress(&bytes, report(reports.clone())).wait().unwrap();
+    let second = far.post_read(PLENTY - 10).on_progress(report(reports.clone()));
+    near.post_write(&bytes).on_progress(report(reports.clone())).wait().unwrap();
     rises_to(PLENTY);
     assert!(second.wait().unwrap() == bytes[10..] && first.wait().unwrap() == bytes[..10]);
     rises_to(PLENTY - 10);
 
-    let mut read = far.post_read_with_progress(6, report(reports.clone()));
+    let mut read = far.post_read(6).on_progress(report(reports.clone()));
     near.post_write(b"half").wait().unwrap();
     assert!(futures_lite::future::block_on(futures_lite::future::poll_once(&mut read)).is_none());
     rises_to(4);

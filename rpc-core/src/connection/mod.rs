@@ -13,6 +13,7 @@ mod region;
 
 pub(crate) use engine::Core;
 pub(crate) use home::{Poller, Turn};
+pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
 pub use region::{Lent, Region};
 

@@ -6,6 +6,7 @@ use crate::memory::Message;
 use crate::reactor::{Blocker, Handle, blocker, scope, sleep_until};
 use crate::session::{OpId, Output, cancelled};
 use crate::time::Time;
+use parking_lot::Mutex;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -31,8 +32,22 @@ enum State<T> {
     Submitted(Submitted, Convert<T>),
     /// A future of several steps, and its first.
     Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Anchor>),
+    /// A future that reports its progress.
+    Reporting(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Reporter),
     Ready(Result<T>),
     Taken,
+}
+
+/// Where [`Op::on_progress`] leaves its callback for a future to call.
+#[derive(Clone, Default)]
+pub(crate) struct Reporter(Arc<Mutex<Option<Report>>>);
+
+type Report = Box<dyn FnMut(u64) + Send>;
+
+impl Reporter {
+    pub fn report(&self, bytes: u64) {
+        self.0.lock().iter_mut().for_each(|report| report(bytes));
+    }
 }
 
 /// An operation's connection, and the step whose end cancels it in good order.
@@ -139,6 +154,14 @@ impl<T> Op<T> {
         Op(State::Composed(Box::pin(future), None))
     }
 
+    pub(crate) fn reporting<F>(start: impl FnOnce(Reporter) -> F) -> Op<T>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let reporter = Reporter::default();
+        Op(State::Reporting(Box::pin(start(reporter.clone())), reporter))
+    }
+
     /// Like [`Op::from_future`], where a thread that waits for it should poll `conn`.
     #[doc(hidden)]
     pub fn driving(
@@ -203,7 +226,9 @@ impl<T> Op<T> {
             (Some(Anchor { core, id: Some(id), .. }), _) => {
                 core.submit(|session, _| session.fail(id, cancelled()))
             }
-            (_, State::Composed(..)) => self.0 = State::Ready(Err(cancelled().having_run(true))),
+            (_, State::Composed(..) | State::Reporting(..)) => {
+                self.0 = State::Ready(Err(cancelled().having_run(true)))
+            }
             _ => {}
         }
     }
@@ -221,7 +246,7 @@ impl<T: Send + 'static> Op<T> {
                 submitted.live = false;
                 submitted.core.submit(|session, _| session.detach(submitted.id))
             }
-            State::Composed(future, ..) => {
+            State::Composed(future, _) | State::Reporting(future, _) => {
                 let background = Handle::background()?;
                 let one_more = |count| (count < MAX_DETACHED).then_some(count + 1);
                 DETACHED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).map_err(
@@ -243,9 +268,14 @@ impl<T: Send + 'static> Op<T> {
         }
     }
 
-    /// For a one-sided transfer: calls `report` with the bytes known to be done, as that grows.
-    /// It runs in whoever waits for the operation. Other operations report nothing.
+    /// For a one-sided transfer, or a stream's posted read or write: calls `report` with the bytes
+    /// known to be done, as that grows. It runs in whoever waits for the operation. Other
+    /// operations report nothing.
     pub fn on_progress(self, mut report: impl FnMut(u64) + Send + 'static) -> Op<T> {
+        if let State::Reporting(_, reporter) = &self.0 {
+            *reporter.0.lock() = Some(Box::new(report));
+            return self;
+        }
         let Op(State::Submitted(mut submitted, convert)) = self else { return self };
         let (core, id, mut reported) = (submitted.core.clone(), submitted.id, 0);
         let future = poll_fn(move |context| {
@@ -290,7 +320,9 @@ impl<T> Future for Op<T> {
             State::Submitted(submitted, convert) => {
                 submitted.poll(context).map(|result| convert.apply(result))
             }
-            State::Composed(future, ..) => future.as_mut().poll(context),
+            State::Composed(future, _) | State::Reporting(future, _) => {
+                future.as_mut().poll(context)
+            }
             state => match std::mem::replace(state, State::Taken) {
                 State::Ready(result) => Poll::Ready(result),
                 _ => Poll::Ready(Err(taken())),

@@ -4,7 +4,7 @@ use super::inbound::ReadId;
 use super::outbound::BUFFER_BYTES;
 use super::state::State;
 use super::{Owner, Stream};
-use crate::connection::{Op, within};
+use crate::connection::{Op, Reporter, within};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Body, Payload};
 use crate::settings::check_range;
@@ -26,7 +26,7 @@ fn check_count(posted: usize, what: &str) -> Result<()> {
 async fn follow(
     owner: &Owner,
     deadline: Time,
-    mut report: impl FnMut(u64),
+    reporter: Reporter,
     mut look: impl FnMut(&State) -> (u64, Option<Result<()>>),
 ) -> Result<()> {
     let mut reported = 0;
@@ -38,7 +38,7 @@ async fn follow(
             let (done, outcome) = owner.0.until(news).await;
             if done > reported {
                 reported = done;
-                report(done);
+                reporter.report(done);
             }
             if let Some(outcome) = outcome {
                 return outcome;
@@ -110,16 +110,6 @@ impl Stream {
     /// If the stream ends first, it fails with [`ErrorKind::Closed`]. A read that fails or is
     /// cancelled before it is full leaves its bytes for the next one.
     pub fn post_read(&self, len: usize) -> Op<Vec<u8>> {
-        self.post_read_with_progress(len, |_| {})
-    }
-
-    /// Like [`Stream::post_read`], and calls `report` with the bytes that have come, as that
-    /// grows. It runs in whoever waits for the operation.
-    pub fn post_read_with_progress(
-        &self,
-        len: usize,
-        report: impl FnMut(u64) + Send + 'static,
-    ) -> Op<Vec<u8>> {
         let posted = self.end().with(|state| {
             check_range("a posted read's length", len, 0..=MAX_MESSAGE_BYTES)?;
             check_count(state.inbound.posted_reads(), "reads").map(|()| state.inbound.post(len))
@@ -139,8 +129,8 @@ impl Stream {
         };
         let mut reading = Reading { owner: self.owner.clone(), id: Some(id) };
         let deadline = self.conn.deadline();
-        Op::from_future(async move {
-            let outcome = follow(&reading.owner, deadline, report, look).await;
+        Op::reporting(|reporter| async move {
+            let outcome = follow(&reading.owner, deadline, reporter, look).await;
             // It may have filled up just as its time ran out.
             reading.withdraw().ok_or_else(|| outcome.expect_err("only a full read succeeds"))
         })
@@ -151,28 +141,18 @@ impl Stream {
     ///
     /// A write that is cancelled or passes its deadline aborts the stream.
     pub fn post_write<'a>(&self, bytes: impl Into<Payload<'a>>) -> Op<usize> {
-        self.post_write_with_progress(bytes, |_| {})
-    }
-
-    /// Like [`Stream::post_write`], and calls `report` with the bytes that the peer's end has, as
-    /// that grows. It runs in whoever waits for the operation.
-    pub fn post_write_with_progress<'a>(
-        &self,
-        bytes: impl Into<Payload<'a>>,
-        report: impl FnMut(u64) + Send + 'static,
-    ) -> Op<usize> {
         let body = bytes.into().into_owned().into_body(self.conn.pool());
         let writing = match body.and_then(|body| self.end().with(|state| enqueue(state, body))) {
             Ok(range) => Writing { owner: self.owner.clone(), range },
             Err(error) => return Op::ready(Err(error)),
         };
         let deadline = self.conn.deadline();
-        Op::from_future(async move {
+        Op::reporting(|reporter| async move {
             let Range { start, end } = writing.range;
             let look = |state: &State| {
                 (state.outbound.taken.clamp(start, end) - start, writing.outcome(state))
             };
-            let outcome = follow(&writing.owner, deadline, report, look).await;
+            let outcome = follow(&writing.owner, deadline, reporter, look).await;
             outcome.map(|()| (end - start) as usize).map_err(|error| error.having_run(true))
         })
     }

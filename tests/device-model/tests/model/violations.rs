@@ -151,12 +151,15 @@ fn a_region_outlives_its_requests_and_windows() {
 
     b.receive(&[b.sge(0, 8)]);
     rig.breaks(Rule::RegionInUse, || ibv_dereg_mr(b.memory.mr));
-    let (mw, _) = b.open_window();
-    rig.device().settle();
     b.destroy_qp();
-    rig.breaks(Rule::RegionInUse, || ibv_dereg_mr(b.memory.mr));
-    b.dealloc_window(mw);
     assert_eq!(ibv_dereg_mr(b.memory.mr), 0);
+
+    let (_, owner) = rig.pair();
+    let (mw, _) = owner.open_window();
+    assert_eq!(rig.statuses(&owner), [IBV_WC_SUCCESS]);
+    rig.breaks(Rule::RegionInUse, || ibv_dereg_mr(owner.memory.mr));
+    owner.dealloc_window(mw);
+    assert_eq!(ibv_dereg_mr(owner.memory.mr), 0);
 }
 
 #[test]
