@@ -183,6 +183,7 @@ pub(crate) fn served_grant(span: &Span) -> Grant {
     Grant { addr: span.start().addr() as u64 % 8, key: 0, mapped: false }
 }
 
+#[doc(hidden)]
 impl From<Malformed> for CloseReason {
     #[cold]
     fn from(fault: Malformed) -> CloseReason {

@@ -114,7 +114,7 @@ impl Settings {
         }
         check_range("retry_count", self.retry_count, 0..=7)?;
         check_range("rnr_retry_count", self.rnr_retry_count, 0..=7)?;
-        check_range("ack_timeout", self.ack_timeout, 1..=31)?;
+        check_range("ack_timeout_exponent", self.ack_timeout, 1..=31)?;
         check_range("send_queue_depth", self.send_queue_depth, 1..=8192)?;
         check_range("receive_queue_depth", self.receive_queue_depth, 1..=4096)?;
         check_range("read_depth", self.read_depth, 1..=254)
@@ -186,7 +186,7 @@ macro_rules! common_setters {
             /// prevents. Default 6; 0 to 7, where 7 is endless.
             rnr_retry_count(count: u8) => rnr_retry_count = count;
             /// The NIC resends after 4.096 µs × 2^`exponent`. Default 17 (0.5 s); 1 to 31.
-            ack_timeout(exponent: u8) => ack_timeout = exponent;
+            ack_timeout_exponent(exponent: u8) => ack_timeout = exponent;
             /// RDMA work requests in flight on a connection. Default 128; 1 to 8,192.
             send_queue_depth(depth: usize) => send_queue_depth = depth;
             /// RDMA message buffers that the peer may fill ahead. Default 14; 1 to 4,096.

@@ -97,7 +97,7 @@ fn wildcards_ipv6_and_connect_options_work(net: Net) {
             .source(ip)
             .traffic_class(32)
             .retry_count(3)
-            .ack_timeout(16)
+            .ack_timeout_exponent(16)
             .read_depth(254);
         let client =
             client.resolve_timeout(std::time::Duration::from_secs(5)).message_buffer_size(64 << 10);

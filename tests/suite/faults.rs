@@ -256,9 +256,7 @@ fn no_wake_up_is_lost_when_both_ends_always_sleep(net: Net) {
         let until = Instant::now() + Duration::from_nanos(random.u64(..20_000));
         while Instant::now() < until {}
     };
-    let calls = std::env::var("COVERB_TEST_WAKE_UPS")
-        .map_or(Net::scale(100_000, 3000), |it| it.parse().unwrap());
-    for index in 0..calls {
+    for index in 0..Net::scale(100_000, 3000) {
         pause(&mut random);
         let call = conn.call(Net::ECHO, &index.to_le_bytes());
         pause(&mut random);
@@ -279,12 +277,13 @@ fn over_the_wire(net: Net, reasons: &Events<CloseReason>) -> (Server, Connection
     let (own, limit) = (reasons.clone(), Duration::from_secs(5));
     let server = net
         .server()
-        .ack_timeout(14)
+        .ack_timeout_exponent(14)
         .silence_limit(limit)
         .on_disconnect(move |_, reason| own.send(reason.clone()));
     let server =
         server.listen(format!("rdma://{}:0", std::env::var("RDMA_ADDR_B").unwrap())).unwrap();
-    let client = net.client().ack_timeout(14).retry_count(7).silence_limit(limit).device("rxa");
+    let client =
+        net.client().ack_timeout_exponent(14).retry_count(7).silence_limit(limit).device("rxa");
     let conn = client.connect(server.local_addr()).unwrap();
     (server, conn)
 }

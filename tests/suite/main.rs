@@ -8,7 +8,7 @@
 //! | `COVERB_TEST_TINY` | if set, queues and message buffers are as small as they can be |
 //! | `COVERB_TEST_ALONE` | if set, the tests named `alone::` run; pass `--test-threads 1` |
 //! | `COVERB_TEST_SOAK` | the seconds for which the soak test runs |
-//! | `COVERB_TEST_WAKE_UPS` | the calls in the test of lost wake-ups, which has fewer in the guest |
+//! | `COVERB_TEST_FULL` | if set, counts in the guest are as large as on the host |
 //! | `COVERB_MODEL_PROFILE` | the device is the in-process model, so no test may start a process |
 
 #[macro_use]

@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::time::Duration;
 
 tests![
+    cancelled_full_read_leaves_its_bytes,
     echo_returns_pieces_of_every_size_in_order,
     many_streams_share_a_connection,
     server_opens_a_stream_to_the_client,
@@ -390,4 +391,14 @@ fn file_copy_example_copies(net: Net) {
     let printed = example("file_copy", &[&source, &target, &net.address()]);
     assert!(printed.contains(&format!("{:08x}", crc32fast::hash(&bytes))), "{printed}");
     assert!(std::fs::read(target).unwrap() == bytes);
+}
+
+fn cancelled_full_read_leaves_its_bytes(net: Net) {
+    let rig = Rig::new(net);
+    let (near, far) = rig.ends();
+    near.post_write(b"abcdef").wait().unwrap();
+    assert_eq!(far.post_read(1).wait().unwrap(), b"a");
+    drop(far.post_read(2));
+    far.post_read(3).cancel();
+    assert_eq!(far.post_read(5).wait().unwrap(), b"bcdef");
 }

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::link::{Gone, Link};
 use crate::memory::{Budget, Raw};
 use crate::meters::Meters;
+use crate::reactor::Handle;
 use crate::session::{OpId, Output, Session, Side, Terms};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
@@ -171,6 +172,7 @@ pub(crate) struct Core {
     pub stopwatch: Mutex<Stopwatch>,
     pub settings: Arc<Settings>,
     pub contexts: Contexts,
+    pub home: Handle,
     /// Those of the home thread.
     pub meters: Arc<Meters>,
     pub isolates_keys: bool,
@@ -184,8 +186,7 @@ impl Core {
         established: Established,
         settings: Arc<Settings>,
         budget: Budget,
-        meters: Arc<Meters>,
-        callers_drive: bool,
+        (home, meters): (Handle, Arc<Meters>),
     ) -> Core {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let Established { link, route, stopwatch } = established;
@@ -209,7 +210,8 @@ impl Core {
             contexts: Contexts::default(),
             meters,
             isolates_keys: abilities.isolates_keys,
-            callers_drive,
+            callers_drive: home.is_background(),
+            home,
         }
     }
 

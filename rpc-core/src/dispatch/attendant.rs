@@ -177,6 +177,6 @@ pub fn accept(
     budget: Budget,
     seat: Box<dyn Seat>,
 ) {
-    let core = Core::new(Side::Server, link, settings, budget, worker.meters().clone(), false);
+    let core = Core::new(Side::Server, link, settings, budget, worker.home());
     attend(worker, core, Some(seat));
 }

@@ -2,7 +2,7 @@
 
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
-use crate::error::{Error, Result, Status, escape};
+use crate::error::{Error, Result, escape};
 use crate::memory::{Message, Payload, Raw};
 
 use crate::reactor::Reactor;
@@ -337,9 +337,9 @@ impl Responder {
         self.conn.take().map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into()))
     }
 
-    /// Fails the call with `status`.
-    pub fn fail(mut self, status: Status) {
-        self.conn.take().inspect(|conn| self.claim.fail(conn, &status.into()));
+    /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.
+    pub fn fail(mut self, error: impl Into<Error>) {
+        self.conn.take().inspect(|conn| self.claim.fail(conn, &error.into()));
     }
 
     /// Like [`Call::deadline`].

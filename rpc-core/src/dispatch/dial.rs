@@ -45,13 +45,13 @@ impl Dialer {
             Ok(home) => home,
             Err(error) => return Op::ready(Err(error)),
         };
-        let callers_drive = home.is_background();
+
         let (dialer, (sender, receiver)) = (self.clone(), async_channel::bounded(1));
         home.run(move |reactor| {
             let own = reactor.clone();
             reactor.spawn(async move {
                 let connect = async {
-                    let outcome = dialer.establish(&own, &address, callers_drive).await;
+                    let outcome = dialer.establish(&own, &address).await;
                     let _ = sender.try_send(
                         outcome
                             .map_err(|it| it.context(format_args!("cannot connect to {address}"))),
@@ -66,12 +66,7 @@ impl Dialer {
         })
     }
 
-    async fn establish(
-        self,
-        reactor: &Rc<Reactor>,
-        address: &Address,
-        callers_drive: bool,
-    ) -> Result<Connection> {
+    async fn establish(self, reactor: &Rc<Reactor>, address: &Address) -> Result<Connection> {
         let limit = self.settings.handshake_timeout;
         let deadline = Time::now().after(limit);
         let silent = |error: Error| match error.kind() {
@@ -95,7 +90,7 @@ impl Dialer {
                     link.route.fallback = rdma
                         .filter(|_| matches!(endpoint, Endpoint::Tcp(_)))
                         .map(|(_, why): &(_, Error)| why.to_string());
-                    return within(deadline, self.shake_hands(reactor, link, callers_drive))
+                    return within(deadline, self.shake_hands(reactor, link))
                         .await
                         .flatten()
                         .map_err(silent);
@@ -129,16 +124,10 @@ impl Dialer {
         }
     }
 
-    async fn shake_hands(
-        &self,
-        reactor: &Rc<Reactor>,
-        link: Established,
-        callers_drive: bool,
-    ) -> Result<Connection> {
+    async fn shake_hands(&self, reactor: &Rc<Reactor>, link: Established) -> Result<Connection> {
         let worker = Worker::new(reactor, self.service.clone(), &self.settings, 1);
-        let (settings, budget, meters) =
-            (self.settings.clone(), self.budget.clone(), worker.meters().clone());
-        let core = Core::new(Side::Client, link, settings, budget, meters, callers_drive);
+        let (settings, budget) = (self.settings.clone(), self.budget.clone());
+        let core = Core::new(Side::Client, link, settings, budget, worker.home());
         let stay = attend(worker, core, None);
         let conn = stay.conn().owning();
         conn.until(Milestone::Open).await.map_err(|error| match error.close_reason() {

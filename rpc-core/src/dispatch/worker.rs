@@ -164,6 +164,10 @@ impl Worker {
         self.meters.running.load(Relaxed)
     }
 
+    pub(super) fn home(&self) -> (crate::reactor::Handle, Arc<Meters>) {
+        (self.reactor.handle().clone(), self.meters.clone())
+    }
+
     /// What this thread counts.
     pub fn meters(&self) -> &Arc<Meters> {
         &self.meters

@@ -51,6 +51,12 @@ impl DerefMut for Buffer {
     }
 }
 
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
 /// Read-only registered bytes, from [`Buffer::freeze`]. Clones and slices share them.
 #[derive(Clone)]
 pub struct SharedBuffer(pub(crate) Span);
@@ -94,6 +100,10 @@ mod sealed {
 }
 
 /// What a write can send and a region can expose: [`Buffer`], [`SharedBuffer`] or [`Memory`].
+/// No other type can implement it.
+#[diagnostic::on_unimplemented(
+    note = "copy the bytes with `conn.buffer_from(..)`, or hand them over with `Memory::from(..)`"
+)]
 pub trait Source: sealed::Registered {}
 
 /// What a read can fill: [`Buffer`] or [`Memory`].

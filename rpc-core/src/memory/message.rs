@@ -9,6 +9,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::thread::LocalKey;
 
+const SLACK_BYTES: usize = 256;
+
 /// A received request or reply. It derefs to `[u8]`.
 #[derive(Default)]
 pub struct Message(Reused<Contents>);
@@ -46,6 +48,10 @@ impl Message {
     /// Adds to a message that is not large.
     #[inline]
     pub(crate) fn append(&mut self, raw: Raw<'_>) {
+        if self.0.small.is_empty() && self.0.small.capacity() > 4 * raw.len() + SLACK_BYTES {
+            // The message may be kept for long, and must not keep a much larger one's room.
+            self.0.small = Vec::new();
+        }
         raw.append_to(&mut self.0.small);
     }
 
@@ -300,6 +306,7 @@ macro_rules! payload_from {
 payload_from! {
     bytes: &'a [u8] => Form::Slice(bytes);
     bytes: &'a Vec<u8> => Form::Slice(bytes);
+    message: &'a Message => Form::Slice(message);
     text: &'a str => Form::Slice(text.as_bytes());
     text: &'a String => Form::Slice(text.as_bytes());
     text: String => Form::Owned(Body::Bytes(text.into()));

@@ -88,3 +88,9 @@ fn a_budget_lets_one_oversized_hold_in_alone() {
     let _small = (budget.try_hold(6).unwrap(), budget.try_hold(4).unwrap());
     assert!(budget.try_hold(1).is_none());
 }
+
+#[test]
+fn a_small_message_does_not_keep_a_large_ones_room() {
+    drop(Message::copy_of([0; 60_000][..].into()));
+    assert!(Message::copy_of([0; 8][..].into()).reset() <= 300);
+}

@@ -68,6 +68,15 @@ pub(super) struct Entry {
     pub state: State,
 }
 
+impl Entry {
+    /// 1 if a task needs somebody to poll for this. One that waits for the connection's end does
+    /// not, or it would keep the background thread polling beside every caller.
+    #[inline]
+    fn awaited(&self) -> usize {
+        (self.waker.is_some() && !matches!(self.state, State::Until(Milestone::Gone))).into()
+    }
+}
+
 pub(super) struct Ops {
     table: Slab<Entry>,
     next_generation: u32,
@@ -134,10 +143,11 @@ impl Ops {
             self.table.remove(id.key as usize);
             self.detached -= 1;
         } else {
+            let awaited = entry.awaited();
             entry.state = State::Done(result);
             if let Some(waker) = entry.waker.take() {
                 self.woken.push(waker);
-                self.awaited -= 1;
+                self.awaited -= awaited;
             }
         }
         self.pending -= 1;
@@ -261,7 +271,8 @@ impl Session {
             Some(old) => old.clone_from(waker),
             None => {
                 entry.waker = Some(waker.clone());
-                self.ops.awaited += 1;
+                let awaited = entry.awaited();
+                self.ops.awaited += awaited;
             }
         }
     }
@@ -307,8 +318,9 @@ impl Session {
             }
             Some(entry) => {
                 entry.detached = true;
-                let was_awaited = entry.waker.take().is_some();
-                self.ops.awaited -= usize::from(was_awaited);
+                let awaited = entry.awaited();
+                entry.waker = None;
+                self.ops.awaited -= awaited;
                 self.ops.detached += 1;
                 return Ok(());
             }

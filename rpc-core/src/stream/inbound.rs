@@ -19,6 +19,8 @@ pub(super) struct ReadId(usize);
 struct PostedRead {
     bytes: Vec<u8>,
     len: usize,
+    /// Where in the stream its bytes so far end.
+    end: u64,
 }
 
 pub(super) struct Inbound {
@@ -126,7 +128,7 @@ impl Inbound {
     }
 
     pub fn post(&mut self, len: usize) -> ReadId {
-        let id = ReadId(self.reads.insert(PostedRead { bytes: Vec::new(), len }));
+        let id = ReadId(self.reads.insert(PostedRead { bytes: Vec::new(), len, end: 0 }));
         if len > 0 {
             self.unfilled.push_back(id);
             self.fill_reads();
@@ -136,7 +138,7 @@ impl Inbound {
 
     fn fill_reads(&mut self) {
         while let Some(id) = self.unfilled.front().filter(|_| !self.ready.is_empty()) {
-            let PostedRead { bytes, len } = &mut self.reads[id.0];
+            let PostedRead { bytes, len, end } = &mut self.reads[id.0];
             if bytes.is_empty() {
                 bytes.reserve_exact(RESERVED_BYTES.min(*len));
             }
@@ -144,6 +146,7 @@ impl Inbound {
             let count = piece.len().min(*len - bytes.len());
             bytes.extend_from_slice(&piece[..count]);
             self.ready.drain(..count);
+            *end = self.received - self.ready.len() as u64;
             if bytes.len() == *len {
                 self.unfilled.pop_front();
             }
@@ -157,17 +160,22 @@ impl Inbound {
 
     /// Ends a posted read and returns its bytes, if it is full. Otherwise they are read again.
     pub fn withdraw(&mut self, id: ReadId) -> Option<Vec<u8>> {
-        let PostedRead { bytes, len } = self.reads.remove(id.0);
-        if bytes.len() == len {
-            return Some(bytes);
+        if self.reads[id.0].bytes.len() == self.reads[id.0].len {
+            return Some(self.reads.remove(id.0).bytes);
         }
+        self.give_back(id);
+        None
+    }
+
+    /// Ends a posted read. Its bytes are read again, unless a later read has gone past them.
+    pub fn give_back(&mut self, id: ReadId) {
+        let PostedRead { mut bytes, end, .. } = self.reads.remove(id.0);
         self.unfilled.retain(|other| *other != id);
-        if !bytes.is_empty() {
-            debug_assert!(self.ready.is_empty());
+        if !bytes.is_empty() && end == self.received - self.ready.len() as u64 {
+            bytes.extend(self.ready.drain(..));
             self.ready = bytes.into();
             self.fill_reads();
         }
-        None
     }
 
     /// Frees what nobody will read.

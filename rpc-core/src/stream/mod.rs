@@ -58,7 +58,7 @@ impl Connection {
     /// if this side has 1,024 streams open on the connection or the peer has no room.
     pub fn open_stream(&self, id: u32) -> Op<Stream> {
         let registered = End::register(self, None);
-        let end = match registered.and_then(|end| Pump::spawn(end.clone(), self).map(|()| end)) {
+        let end = match registered.inspect(|end| Pump::spawn(end.clone(), self)) {
             Ok(end) => end,
             Err(error) => return Op::ready(Err(error)),
         };

@@ -49,7 +49,7 @@ async fn follow(
     outcome.map_err(|error| error.with_bytes_done(reported))
 }
 
-/// Dropping it hands back the bytes of a read that is not full.
+/// Dropping it hands back the read's bytes.
 struct Reading {
     owner: Arc<Owner>,
     id: Option<ReadId>,
@@ -68,7 +68,9 @@ impl Reading {
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        self.withdraw();
+        if let Some(id) = self.id {
+            self.owner.0.change(|state| state.inbound.give_back(id));
+        }
     }
 }
 
@@ -108,7 +110,7 @@ impl Stream {
     /// 1,024 can be posted at once.
     ///
     /// If the stream ends first, it fails with [`ErrorKind::Closed`]. A read that fails or is
-    /// cancelled before it is full leaves its bytes for the next one.
+    /// cancelled leaves its bytes for the next one, unless a later read has gone past them.
     pub fn post_read(&self, len: usize) -> Op<Vec<u8>> {
         let posted = self.end().with(|state| {
             check_range("a posted read's length", len, 0..=MAX_MESSAGE_BYTES)?;

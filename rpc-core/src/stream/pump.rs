@@ -5,7 +5,6 @@ use super::end::{End, violation};
 use crate::connection::{Connection, Op, sleep};
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::memory::Message;
-use crate::reactor::Handle;
 use crate::wire::Rpc;
 use crate::wire::stream::{CHUNK, CHUNKS_IN_FLIGHT, Receipt, UPDATE};
 use bytes::Bytes;
@@ -63,14 +62,13 @@ pub(super) struct Pump {
 }
 
 impl Pump {
-    pub fn spawn(end: Arc<End>, owner: &Connection) -> Result<()> {
-        let home = if owner.core.callers_drive { Handle::background() } else { Handle::nearest() }?;
+    pub fn spawn(end: Arc<End>, owner: &Connection) {
+        let home = &owner.core.home;
         let conn = Connection::new(owner.core.clone()).with_timeout(None);
         let (closed, _owner) = (conn.closed(), owner.clone());
         let mut pump =
             Pump { end, conn, _owner, closed, chunks: VecDeque::new(), update: None, linger: None };
         home.run(|reactor| reactor.spawn(poll_fn(move |context| pump.poll(context))));
-        Ok(())
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {

@@ -27,7 +27,7 @@ pub(crate) fn on_open(
         _ => return call.reply(Opened::TooMany.encode()),
     };
     end.start(intake);
-    Pump::spawn(end.clone(), conn)?;
+    Pump::spawn(end.clone(), conn);
     // This handle outlives the handler's, so that the peer hears of its error and not of a drop.
     let stream = Stream::new(end.clone(), conn.clone());
     call.reply(Opened::Accepted(end.intake).encode())?;

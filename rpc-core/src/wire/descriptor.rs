@@ -3,7 +3,7 @@
 use super::{Malformed, Reader, join};
 use crate::error::{Error, Result};
 use std::fmt;
-use std::ops::BitOr;
+use std::ops::{BitOr, BitOrAssign};
 
 const FORMAT: u8 = 1;
 const MAPPED: u8 = 1;
@@ -39,6 +39,12 @@ impl BitOr for Access {
 
     fn bitor(self, other: Access) -> Access {
         Access(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Access {
+    fn bitor_assign(&mut self, other: Access) {
+        self.0 |= other.0;
     }
 }
 

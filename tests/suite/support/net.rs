@@ -54,7 +54,11 @@ impl Net {
 
     /// A count for a test, smaller where the CPUs are emulated.
     pub fn scale(native: usize, emulated: usize) -> usize {
-        if Net::is_guest() { emulated } else { native }
+        if Net::is_guest() && std::env::var_os("COVERB_TEST_FULL").is_none() {
+            emulated
+        } else {
+            native
+        }
     }
 
     /// An address to listen on that nothing else uses.

@@ -1,6 +1,7 @@
 //! A link over one reliable queue pair. Frames that are queued together share a SEND.
 #![allow(unsafe_code)]
 
+use super::buffers::{Buffers, Packet, packet_bytes};
 use super::cm::Id;
 use super::credits::{Credits, RESERVED_RECEIVES};
 use super::device::{Domain, query_port};
@@ -11,73 +12,17 @@ use super::sender::{Purpose, Sender};
 use super::sys;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Abilities, Interests, Link, Local, Posted, Sink, Work, served_grant};
-use crate::memory::{Block, Pool, Raw, Span};
+use crate::memory::{Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{
     Access, Atomic, Grant, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Reader,
-    Serial, Target, packet_header,
+    Serial, Target,
 };
 use std::mem::MaybeUninit;
 
 /// Marks the `wr_id` of a receive. After a failure, nothing else tells it from a send.
 const RECEIVE: u64 = 1 << 63;
-/// The packet buffer holds this many full packets, and has a margin for one more.
-const PACKETS_IN_FLIGHT: usize = 3;
 const WORK_BYTES: usize = 1 << 20;
-
-/// The connection's own registered memory, which no remote key covers: atomics' results, receive
-/// buffers, and packets to send.
-struct Buffers {
-    block: Block,
-    lkey: u32,
-    stride: usize,
-    receives_at: usize,
-    packets_at: usize,
-}
-
-impl Buffers {
-    fn new(
-        domain: &'static Domain,
-        settings: &Settings,
-        sends: usize,
-        receives: usize,
-    ) -> Result<Buffers> {
-        let stride = packet_bytes(settings.message_buffer_bytes).next_multiple_of(64);
-        let receives_at = (8 * sends).next_multiple_of(64);
-        let packets_at = receives_at + receives * stride;
-        let block = Block::private(packets_at + (PACKETS_IN_FLIGHT + 1) * stride)?;
-        let lkey = domain.local_key(&block, &settings.pool)?.lkey;
-        Ok(Buffers { block, lkey, stride, receives_at, packets_at })
-    }
-
-    #[inline]
-    fn at(&self, offset: usize) -> *mut u8 {
-        self.block.start().wrapping_add(offset)
-    }
-
-    #[inline]
-    fn element(&self, offset: usize, bytes: usize) -> sys::ibv_sge {
-        sys::ibv_sge {
-            addr: self.at(offset).expose_provenance() as u64,
-            length: bytes as u32,
-            lkey: self.lkey,
-        }
-    }
-
-    #[inline]
-    fn receive_offset(&self, index: usize) -> usize {
-        self.receives_at + index * self.stride
-    }
-
-    #[inline]
-    fn ring_bytes(&self) -> usize {
-        PACKETS_IN_FLIGHT * self.stride
-    }
-}
-
-fn packet_bytes(payload_bytes: usize) -> usize {
-    PACKET_HEADER_BYTES + HEADER_BYTES + payload_bytes
-}
 
 pub(super) struct VerbsLink {
     // The queue drops first, which ends the device's access to all the rest.
@@ -89,14 +34,6 @@ pub(super) struct VerbsLink {
     credits: Credits,
     pub own: QueueSetup,
     abilities: Abilities,
-    /// Positions in the packet buffer, in bytes since the first packet.
-    open_at: u64,
-    free_to: u64,
-    signalled_at: u64,
-    /// Where `open_at` lies in the block.
-    open_offset: usize,
-    /// The open packet's length with its header, or 0.
-    open_bytes: usize,
     /// [`Link::has_room`] has promised to take the next frame.
     promised: bool,
     completions: Box<[MaybeUninit<sys::ibv_wc>]>,
@@ -145,11 +82,6 @@ impl VerbsLink {
                 isolates_keys: limits.windows,
                 ..Abilities::frames_only(0)
             },
-            open_at: 0,
-            free_to: 0,
-            signalled_at: 0,
-            open_offset: buffers.packets_at,
-            open_bytes: 0,
             promised: false,
             completions: vec![MaybeUninit::zeroed(); 16].into(),
             failure: None,
@@ -171,52 +103,30 @@ impl VerbsLink {
 
     #[inline]
     fn post_receive(&mut self, index: usize) -> Result<()> {
-        let buffer = self.buffers.element(self.buffers.receive_offset(index), self.buffers.stride);
+        let buffer = self.buffers.receive_element(index);
         // SAFETY: the buffer is ours, outlives the queue, and is not read until its completion.
         unsafe { self.queue.post_receive(RECEIVE | index as u64, buffer) }
-    }
-
-    #[inline]
-    fn fits(&self, packet_bytes: usize) -> bool {
-        (self.open_at - self.free_to) as usize + packet_bytes <= self.buffers.ring_bytes()
     }
 
     #[inline]
     fn can_open(&self, payload_bytes: usize) -> bool {
         self.credits.available() > 0
             && (self.sender.has_slot() || self.promised)
-            && self.fits(packet_bytes(payload_bytes))
+            && self.buffers.fits(packet_bytes(payload_bytes))
     }
 
     #[inline]
     fn close_packet(&mut self) {
-        if self.open_bytes == 0 {
+        if self.buffers.open_bytes() == 0 {
             return;
         }
-        let (offset, bytes) = (self.open_offset, std::mem::take(&mut self.open_bytes));
-        self.open_at += bytes.next_multiple_of(64) as u64;
-        self.open_offset += bytes.next_multiple_of(64);
-        if self.open_offset >= self.buffers.packets_at + self.buffers.ring_bytes() {
-            self.open_offset -= self.buffers.ring_bytes();
-        }
-        let heavy = self.open_at - self.signalled_at >= self.buffers.stride as u64;
-        if heavy {
-            self.signalled_at = self.open_at;
-        }
-        let send_flags = u32::from(bytes <= self.queue.inline_bytes) * sys::IBV_SEND_INLINE;
+        let Packet { element, end, heavy } = self.buffers.close(self.credits.take_owed());
+        let inline = element.length as usize <= self.queue.inline_bytes;
+        let send_flags = u32::from(inline) * sys::IBV_SEND_INLINE;
         let request =
             sys::ibv_send_wr { opcode: sys::IBV_WR_SEND, send_flags, ..Default::default() };
-        // SAFETY: the packet lies in the packet buffer, which keeps it until `free_to` has passed it.
-        unsafe {
-            let header = packet_header(self.credits.take_owed());
-            self.buffers.at(offset).cast::<[u8; PACKET_HEADER_BYTES]>().write(header);
-            self.sender.stage(
-                request,
-                self.buffers.element(offset, bytes),
-                Purpose::Packet { end: self.open_at },
-                heavy,
-            );
-        }
+        // SAFETY: the buffers keep the packet until they are freed to its end.
+        unsafe { self.sender.stage(request, element, Purpose::Packet { end }, heavy) };
     }
 
     fn stage_key_request(&mut self, request: sys::ibv_send_wr, purpose: Purpose) {
@@ -262,15 +172,12 @@ impl VerbsLink {
             sink.immediate(u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data }))?;
             true
         } else {
-            let bytes = (completion.byte_len as usize).min(self.buffers.stride);
-            // SAFETY: the receive has completed, and its buffer is posted again only below.
-            let packet =
-                unsafe { Raw::new(self.buffers.at(self.buffers.receive_offset(index)), bytes) };
+            let packet = self.buffers.received(index, completion.byte_len as usize);
             let header: [u8; PACKET_HEADER_BYTES] =
                 packet.first().ok_or_else(|| Malformed::new("a packet has no header"))?;
             self.credits.regain(Reader(&header).u32()?)?;
             sink.packet(packet.skip(PACKET_HEADER_BYTES))?;
-            bytes > PACKET_HEADER_BYTES
+            packet.len() > PACKET_HEADER_BYTES
         };
         self.post_receive(index).map_err(lost)?;
         if took_credit {
@@ -282,17 +189,12 @@ impl VerbsLink {
     fn on_send(&mut self, wr_id: u64, sink: &mut dyn Sink) {
         while let Some(purpose) = self.sender.retire(wr_id) {
             match purpose {
-                Purpose::Packet { end } => self.free_to = end,
+                Purpose::Packet { end } => self.buffers.free_to(end),
                 Purpose::Transfer { .. } => {
                     drop(purpose);
                     sink.completed(0);
                 }
-                Purpose::Atomic { result } => {
-                    // SAFETY: the slot is aligned and in the block, and the device has finished with it.
-                    let value = unsafe { self.buffers.at(result).cast::<u64>().read_volatile() };
-                    sink.completed(value);
-                }
-
+                Purpose::Atomic { slot } => sink.completed(self.buffers.result(slot)),
                 Purpose::Bind | Purpose::Barrier => {}
                 Purpose::Invalidate(region) => {
                     self.keys.closed(region);
@@ -368,26 +270,20 @@ impl Link for VerbsLink {
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
         assert!(payload.len() <= self.abilities.payload_bytes);
-        let grown = self.open_bytes + HEADER_BYTES + payload.len();
-        if self.open_bytes == 0
+        let grown = self.buffers.open_bytes() + HEADER_BYTES + payload.len();
+        if self.buffers.open_bytes() == 0
             || grown > packet_bytes(self.abilities.payload_bytes)
-            || !self.fits(grown)
+            || !self.buffers.fits(grown)
         {
             self.close_packet();
             if !self.can_open(payload.len()) {
                 return false;
             }
             self.credits.spend();
-            (self.open_bytes, self.promised) = (PACKET_HEADER_BYTES, false);
+            self.buffers.open();
+            self.promised = false;
         }
-        // SAFETY: the packet stays within one stride, which the margin covers from any start, and
-        // `fits` has shown that the device is done with these bytes.
-        unsafe {
-            let frame = self.buffers.at(self.open_offset + self.open_bytes);
-            Raw::from(&head[..]).copy_words_to_ptr(frame);
-            payload.copy_to_ptr(frame.add(HEADER_BYTES));
-        }
-        self.open_bytes += HEADER_BYTES + payload.len();
+        self.buffers.append(head, payload);
         true
     }
 
@@ -398,11 +294,11 @@ impl Link for VerbsLink {
     }
 
     fn flush(&mut self) {
-        if self.open_bytes == 0
+        if self.buffers.open_bytes() == 0
             && self.credits.must_travel_alone()
-            && self.fits(PACKET_HEADER_BYTES)
+            && self.buffers.fits(PACKET_HEADER_BYTES)
         {
-            self.open_bytes = PACKET_HEADER_BYTES;
+            self.buffers.open();
         }
         self.close_packet();
         let outcome = self.sender.ring(&mut self.queue);
@@ -489,8 +385,8 @@ impl Link for VerbsLink {
                     swap,
                     rkey,
                 };
-                let result = 8 * self.sender.next_slot();
-                (opcode, (self.buffers.element(result, 8), Purpose::Atomic { result }, 0))
+                let slot = self.sender.next_slot();
+                (opcode, (self.buffers.result_element(slot), Purpose::Atomic { slot }, 0))
             }
         };
         // SAFETY: the purpose holds the local span, and an atomic's result lands in our own block.

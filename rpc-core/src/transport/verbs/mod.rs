@@ -4,6 +4,7 @@
 //! thread holds it can drive it. One protection domain per device serves the whole process, so
 //! that memory is registered once.
 
+mod buffers;
 mod cm;
 mod credits;
 mod device;

@@ -28,7 +28,7 @@ pub(super) enum Purpose {
         bytes: usize,
     },
     Atomic {
-        result: usize,
+        slot: usize,
     },
     Bind,
     /// What follows is posted only once this has completed, and so everything before it.
