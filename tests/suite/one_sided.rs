@@ -352,7 +352,13 @@ fn forged(remote: RemoteRegion, at: usize, bytes: &[u8]) -> RemoteRegion {
 fn is_refused(conn: &Connection, remote: RemoteRegion, offset: usize, memory: &Memory) {
     let error =
         conn.write(conn.buffer_from(b"intruder").unwrap(), remote.at(offset)).wait().unwrap_err();
-    assert!(matches!(error.close_reason(), Some(CloseReason::AccessRefused(_))), "{error:?}");
+    // On RDMA the owner's disconnect can overtake its card's refusal.
+    let overtaken = conn.transport() == coverb::Transport::Rdma
+        && matches!(error.close_reason(), Some(CloseReason::Lost(_)));
+    assert!(
+        overtaken || matches!(error.close_reason(), Some(CloseReason::AccessRefused(_))),
+        "{error:?}"
+    );
     assert!(memory.to_vec().iter().all(|&byte| byte == 0));
 }
 
