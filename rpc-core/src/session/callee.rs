@@ -224,10 +224,13 @@ impl Session {
     }
 
     /// Whether a peer that does not read its replies has made us hold too many. It gets no more
-    /// handlers until that has eased.
+    /// handlers until that has eased. Replies behind a write that waits for the peer's hooks do not
+    /// count: those hooks may be waiting for ours in the same way.
     #[inline]
     fn is_clogged(&self) -> bool {
         self.callee.unsent_bytes > self.settings.message_budget_bytes / 16
+            && (self.transfers.open_immediates < self.peer.call_slots
+                || self.output.has_passed(self.output.last_write))
     }
 
     /// The next thing to run. Without `room` for another handler, calls are turned away, while

@@ -140,7 +140,7 @@ pub(super) struct Transfers {
     posted: VecDeque<PostedWork>,
     asked: VecDeque<Asked>,
     /// Those whose hooks the peer has not reported finished.
-    open_immediates: usize,
+    pub open_immediates: usize,
 }
 
 impl Transfers {

@@ -46,7 +46,7 @@ mod tests {
     use super::workload::run;
 
     /// Seeds that have found a fault.
-    const KEPT: [u64; 1] = [98];
+    const KEPT: [u64; 2] = [98, 583_833];
 
     #[test]
     fn every_seed_holds() {
