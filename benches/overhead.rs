@@ -2,27 +2,36 @@
 //!
 //!     cargo bench --bench overhead
 //!
-//! With `ADDRESS CALLS` it instead makes that many raw calls with both ends on one thread, so that
-//! neither spins while it waits. `benches/instructions` counts those.
+//! With `ADDRESS CALLS` it instead makes that many raw calls, for `benches/instructions` to count.
 
-use coverb::{Result, Server, ServerBuilder};
+use coverb::{Client, PollMode, Result, Server, ServerBuilder};
+use std::hint::black_box;
 use std::time::Instant;
 
 const RAW: u32 = 1;
 const ASYNC: u32 = 2;
-const DRIVE: u32 = 3;
 const ROUNDS: usize = 101;
 const CALLS_PER_ROUND: u32 = 20_000;
 
 #[coverb::service]
 trait Typed {
-    fn echo(&self, words: [u32; 8]) -> [u32; 8];
+    fn add(&self, a: u64, b: u64) -> u64;
+    fn bytes(&self, bytes: [u8; 32]) -> [u8; 32];
+    fn words(&self, words: [u32; 8]) -> [u32; 8];
 }
 
 struct Echo;
 
 impl Typed for Echo {
-    fn echo(&self, words: [u32; 8]) -> [u32; 8] {
+    fn add(&self, a: u64, b: u64) -> u64 {
+        a + b
+    }
+
+    fn bytes(&self, bytes: [u8; 32]) -> [u8; 32] {
+        bytes
+    }
+
+    fn words(&self, words: [u32; 8]) -> [u32; 8] {
         words
     }
 }
@@ -46,12 +55,15 @@ fn compare() -> Result<()> {
     let server = server().pin_to([0]).listen(format!("shm://overhead-{}", std::process::id()))?;
     let conn = coverb::connect(server.local_addr())?;
     coverb::pin_this_thread(1)?;
-    // Each of these words takes four bytes on the wire.
-    let (typed, words, bytes) = (TypedClient::new(conn.clone()), [1 << 27; 8], [7; 32]);
+    // Each of these numbers takes four bytes on the wire.
+    let (words, bytes, number) = black_box(([1 << 27; 8], [7; 32], 1 << 27));
+    let typed = TypedClient::new(conn.clone());
     let raw = || Ok(conn.call(RAW, &bytes).wait()? == bytes);
-    let others: [(&str, &dyn Fn() -> Result<bool>); 2] = [
+    let others: [(&str, &dyn Fn() -> Result<bool>); 4] = [
         ("async", &|| Ok(conn.call(ASYNC, &bytes).wait()? == bytes)),
-        ("typed", &|| Ok(typed.echo(words).wait()? == words)),
+        ("typed, a sum", &|| Ok(typed.add(number, number).wait()? == 2 * number)),
+        ("typed, 32 bytes", &|| Ok(typed.bytes(bytes).wait()? == bytes)),
+        ("typed, 8 varints", &|| Ok(typed.words(words).wait()? == words)),
     ];
     for (name, other) in others {
         let round = |_| Ok((nanos_per_call(&raw)?, nanos_per_call(other)?));
@@ -67,22 +79,16 @@ fn compare() -> Result<()> {
     Ok(())
 }
 
-fn on_one_thread(address: &str, calls: u32) -> Result<()> {
-    let server = server().register_rpc_func(DRIVE, move |call| {
-        let conn = coverb::connect(String::from_utf8_lossy(call.request()))?;
-        call.reply(&[])?;
-        (0..calls).try_for_each(|_| conn.call(RAW, &[7; 32]).wait().map(drop))?;
-        call.conn().close().wait()
-    });
-    let server = server.listen_all([address, &format!("shm://overhead-{}", std::process::id())])?;
-    let conn = coverb::connect(&server.local_addrs()[1])?;
-    conn.call(DRIVE, server.local_addr().to_string()).wait()?;
-    conn.closed().wait().map(drop)
+/// Neither end sleeps, as it would not at full speed.
+fn make_calls(address: &str, calls: u32) -> Result<()> {
+    let server = server().poll_mode(PollMode::Spin).listen(address)?;
+    let conn = Client::builder().poll_mode(PollMode::Spin).connect(server.local_addr())?;
+    (0..calls).try_for_each(|_| conn.call(RAW, &[7; 32]).wait().map(drop))
 }
 
 fn main() -> Result<()> {
     match &std::env::args().skip(1).filter(|it| it != "--bench").collect::<Vec<_>>()[..] {
-        [address, calls] => on_one_thread(address, calls.parse().expect("CALLS is a number")),
+        [address, calls] => make_calls(address, calls.parse().expect("CALLS is a number")),
         _ => compare(),
     }
 }

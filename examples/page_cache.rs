@@ -75,7 +75,7 @@ impl Cache {
             writes.push((source, destination.at(index * PAGE_BYTES)));
         }
         // One operation for all the pages. While it runs, this thread serves the other clients.
-        call.conn().write_many(writes, None).wait()?;
+        call.conn().write_many(writes).wait()?;
         call.reply(checksums)
     }
 }

@@ -22,7 +22,7 @@
 pub mod __private;
 
 #[doc(inline)]
-pub use __private::{Replies, ReplySender};
+pub use __private::{CallTarget, Replies, ReplySender};
 pub use coverb_client::{
     Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
     CompletionSet, EndpointStatus, Outcome, Submission, connect,

@@ -93,8 +93,9 @@ fn memcpy(call: &mut Call<'_>) -> Result<()> {
     let region = call.conn().context::<Region>();
     let region =
         region.ok_or_else(|| Status::new(NO_REGION, "there is no region; call RPC 1 first"))?;
+    let end = offset.saturating_add(len);
     region
-        .copy_within(offset, offset.saturating_add(len), len)
+        .copy_within(offset..end, end)
         .map_err(|error| Status::new(BAD_REQUEST, error.to_string()))?;
     call.reply(&[])
 }

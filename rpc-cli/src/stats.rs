@@ -118,10 +118,8 @@ fn family<V: Display>(
 
 fn histogram(rpc: &RpcStats) -> Vec<(String, f64)> {
     let (id, mut so_far, mut samples) = (rpc.id, 0.0, Vec::new());
-    for &(bound_ns, count) in &rpc.latency_buckets {
-        so_far += count as f64;
-        let bound =
-            if bound_ns == u64::MAX { "+Inf".into() } else { (bound_ns as f64 / 1e9).to_string() };
+    for (bound, count) in rpc.cumulative_buckets() {
+        so_far = count as f64;
         samples.push((format!("_bucket{{id=\"{id}\",le=\"{bound}\"}}"), so_far));
     }
     samples.push((format!("_sum{{id=\"{id}\"}}"), rpc.latency_sum_ns as f64 / 1e9));

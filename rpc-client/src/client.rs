@@ -55,8 +55,7 @@ impl fmt::Debug for Client {
 #[must_use]
 pub struct ClientBuilder {
     settings: Settings,
-    #[doc(hidden)]
-    pub service: Service,
+    service: Service,
 }
 
 impl ClientBuilder {

@@ -3,6 +3,7 @@
 //! Text from a peer is escaped on its way into any of these, so it can be logged as it is.
 
 use std::any::Any;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -17,9 +18,9 @@ pub enum ErrorKind {
     Application,
     /// The handler panicked, did not reply, or passed on an error that is not a status.
     Handler,
-    /// The peer has no handler under that id.
+    /// The peer has no handler for calls or streams under that id.
     UnknownRpc,
-    /// No region or stream is published under that name.
+    /// No region is published under that name.
     NotFound,
     /// The deadline passed.
     DeadlineExceeded,
@@ -27,6 +28,8 @@ pub enum ErrorKind {
     Cancelled,
     /// The connection has ended, for [`Error::close_reason`]; or without that, a stream or channel has.
     Closed,
+    /// The peer has finished its stream before a read of an exact length was filled.
+    UnexpectedEof,
     /// The peer or a local queue is at a limit. Try again later.
     Overloaded,
     /// The server is shutting down. Try another.
@@ -128,7 +131,8 @@ impl Error {
         Error::from(cause.into()).context(what)
     }
 
-    pub(crate) fn closed(reason: &CloseReason) -> Error {
+    #[doc(hidden)]
+    pub fn closed(reason: &CloseReason) -> Error {
         let mut error = Error::new(ErrorKind::Closed, format!("the connection ended: {reason}"));
         error.0.close_reason = Some(reason.clone());
         error
@@ -147,6 +151,10 @@ impl Error {
     pub(crate) fn returning(mut self, value: impl Any + Send + Sync) -> Error {
         self.0.returned = Some(Box::new(value));
         self
+    }
+
+    pub(crate) fn returned<T: Any>(&self) -> Option<&T> {
+        self.0.returned.as_deref()?.downcast_ref()
     }
 
     pub(crate) fn take_returned<T: Any>(&mut self) -> Option<T> {
@@ -203,6 +211,7 @@ impl From<Error> for io::Error {
         let kind = match error.kind() {
             ErrorKind::DeadlineExceeded => io::ErrorKind::TimedOut,
             ErrorKind::Closed => io::ErrorKind::ConnectionReset,
+            ErrorKind::UnexpectedEof => io::ErrorKind::UnexpectedEof,
             ErrorKind::Unreachable | ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             _ => io::ErrorKind::Other,
@@ -284,8 +293,26 @@ impl fmt::Display for CloseReason {
     }
 }
 
+/// Refuses a setting or argument called `name` unless it lies in `range`.
+pub fn check_range<T: PartialOrd + fmt::Debug>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = range.into_inner();
+    Err(Error::invalid(format!("{name} is {value:?}; it must be from {least:?} to {most:?}")))
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
 /// Text that is safe on one line of a log or a terminal.
-pub fn escape(text: &[u8]) -> String {
+pub(crate) fn escape(text: &[u8]) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in String::from_utf8_lossy(text).chars() {
         match c {

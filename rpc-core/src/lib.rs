@@ -1,7 +1,10 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `wire`, `memory` ← `link` ← `transport`, `session` ← `reactor` ←
-//! `connection` ← `dispatch`, `stream` ← `typed`.
+//! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `link`, `settings` ←
+//! `transport`, `session` ← `meters`, `reactor` ← `connection` ← `dispatch`, `stream` ← `typed`.
+//!
+//! The one exception is that `dispatch` and `stream` import each other: every service's table holds
+//! the handlers in `stream::serve`, and those take a [`Call`].
 
 mod address;
 mod connection;
@@ -20,19 +23,18 @@ pub mod typed;
 mod wire;
 
 pub use address::{Address, Transport};
-pub use connection::{Connection, Lent, Op, Region, RegionName, sleep, within, yield_now};
+pub use connection::{Connection, Lent, Op, Region, sleep, within, yield_now};
 pub use dispatch::{Call, Executor, Responder};
-pub use error::{CloseReason, Error, ErrorKind, Result, Status, escape};
+pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
 pub use memory::{
     Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
-    locked_memory_limit,
 };
 pub use session::ConnectionStats;
 pub use settings::PollMode;
 pub use stream::Stream;
 pub use time::Time;
 pub use typed::TypedService;
-pub use wire::{Access, RemoteAddr, RemoteRegion, Rpc};
+pub use wire::{Access, RegionName, RemoteAddr, RemoteRegion, Rpc};
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -77,6 +77,13 @@ pub(crate) enum Posted {
     Full,
 }
 
+/// Whether a frame is the last for now, so that the link is flushed with it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Doorbell {
+    Now,
+    Later,
+}
+
 /// Where a link delivers what it finds.
 pub(crate) trait Sink {
     /// Takes the whole frames at the start of `bytes` and returns their length.
@@ -119,6 +126,13 @@ pub(crate) trait Link: Send {
     /// Queues one frame, or returns `false` if there is no room now.
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool;
 
+    /// [`Link::send`], and then [`Link::flush`].
+    fn send_last(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let sent = self.send(head, payload);
+        self.flush();
+        sent
+    }
+
     /// Whether a frame with this payload is sure to be taken next, even after a [`Link::expose`].
     fn has_room(&mut self, payload_bytes: usize) -> bool;
 
@@ -128,9 +142,14 @@ pub(crate) trait Link: Send {
     /// Delivers some of what has arrived, and says whether there was anything.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason>;
 
-    /// How many polls in a row take about as long as `cheap_polls` that make no system call.
-    fn polls_per_spin(&self, cheap_polls: usize) -> usize {
-        cheap_polls
+    /// Like [`Link::poll`], but where looking is cheap it looks on for a fraction of a microsecond.
+    fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        self.poll(sink)
+    }
+
+    /// Whether the last poll is known to have taken all there was, on a link where another is dear.
+    fn is_drained(&self) -> bool {
+        false
     }
 
     /// Asks for a wake-up on input and, if `wants_room`, on room to send. Poll and flush once more

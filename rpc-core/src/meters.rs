@@ -15,14 +15,17 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 /// Every call is timed at first, and then one in this many. It is prime, so that it does not fall
 /// in step with a pattern in the calls.
-const SAMPLE_EVERY: u32 = 127;
+const SAMPLE_EVERY: u64 = 127;
 /// The buckets end at 2⁷ ns, 2⁸ ns and so on to a minute, and one more takes the rest.
 const FIRST_BUCKET_LOG: u32 = 7;
 const BUCKETS: usize = 31;
 
+#[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct RpcMeter {
     calls: AtomicU64,
+    /// The count after which the next call is timed.
+    untimed_to: AtomicU64,
     errors: AtomicU64,
     latency_sum_ns: AtomicU64,
     latency: [AtomicU64; BUCKETS],
@@ -53,24 +56,33 @@ impl Drop for Sample {
     }
 }
 
-impl Meters {
-    pub(crate) fn new(rpcs: impl Iterator<Item = Rpc>) -> Meters {
-        let meter = || {
-            let (calls, errors, latency_sum_ns, latency) = Default::default();
-            Arc::new(RpcMeter { calls, errors, latency_sum_ns, latency })
-        };
-        Meters { rpcs: rpcs.map(|rpc| (rpc, meter())).collect(), running: AtomicUsize::new(0) }
+impl RpcMeter {
+    #[inline(always)]
+    pub fn count_call(self: &Arc<Self>) -> Option<Box<Sample>> {
+        let calls = self.calls.load(Relaxed) + 1;
+        self.calls.store(calls, Relaxed);
+        (calls > self.untimed_to.load(Relaxed)).then(|| self.sample(calls))
     }
 
-    #[inline]
-    pub(crate) fn count_call(&self, index: usize) -> Option<Box<Sample>> {
-        let (meter, every) = (&self.rpcs[index].1, u64::from(SAMPLE_EVERY));
-        let calls = meter.calls.load(Relaxed) + 1;
-        meter.calls.store(calls, Relaxed);
-        (calls <= every || calls.is_multiple_of(every)).then(|| {
-            let weight = if calls <= every { 1 } else { every };
-            Box::new(Sample { meter: meter.clone(), start: Time::now(), weight })
-        })
+    #[cold]
+    fn sample(self: &Arc<Self>, calls: u64) -> Box<Sample> {
+        let gap = |calls| if calls < SAMPLE_EVERY { 1 } else { SAMPLE_EVERY };
+        self.untimed_to.store(calls + gap(calls) - 1, Relaxed);
+        Box::new(Sample { meter: self.clone(), start: Time::now(), weight: gap(calls - 1) })
+    }
+}
+
+impl Meters {
+    pub(crate) fn new(rpcs: impl Iterator<Item = Rpc>) -> Meters {
+        Meters {
+            rpcs: rpcs.map(|rpc| (rpc, Arc::default())).collect(),
+            running: AtomicUsize::new(0),
+        }
+    }
+
+    /// Each handler's own counters, by position in the service's table.
+    pub(crate) fn of_handlers(&self) -> impl Iterator<Item = Arc<RpcMeter>> {
+        self.rpcs.iter().map(|(_, meter)| meter.clone())
     }
 
     pub(crate) fn count_error(&self, rpc: Rpc) {
@@ -116,6 +128,18 @@ pub struct RpcStats {
     pub latency_buckets: Vec<(u64, u64)>,
 }
 
+impl RpcStats {
+    /// The latency buckets as Prometheus has them: each `le` label, with the count up to there.
+    #[doc(hidden)]
+    pub fn cumulative_buckets(&self) -> impl Iterator<Item = (String, u64)> {
+        self.latency_buckets.iter().scan(0u64, |so_far, &(bound_ns, count)| {
+            *so_far = so_far.saturating_add(count);
+            let seconds = (bound_ns != u64::MAX).then(|| (bound_ns as f64 / 1e9).to_string());
+            Some((seconds.unwrap_or("+Inf".into()), *so_far))
+        })
+    }
+}
+
 /// One connection of a server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -123,7 +147,7 @@ pub struct RpcStats {
 pub struct PeerStats {
     /// The connection's id.
     pub id: u64,
-    /// The peer's address.
+    /// The peer's address, as text, so that a snapshot from a later version can be read.
     pub peer: String,
     /// Its counters.
     pub stats: ConnectionStats,
@@ -187,14 +211,7 @@ impl ServerStats {
             let id = rpc.id.to_string();
             counter!("coverb_rpc_calls_total", "id" => id.clone()).absolute(rpc.calls);
             counter!("coverb_rpc_errors_total", "id" => id.clone()).absolute(rpc.errors);
-            let mut so_far = 0;
-            for &(bound_ns, count) in &rpc.latency_buckets {
-                so_far += count;
-                let le = if bound_ns == u64::MAX {
-                    "+Inf".into()
-                } else {
-                    (bound_ns as f64 / 1e9).to_string()
-                };
+            for (le, so_far) in rpc.cumulative_buckets() {
                 counter!("coverb_rpc_latency_seconds_bucket", "id" => id.clone(), "le" => le)
                     .absolute(so_far);
             }

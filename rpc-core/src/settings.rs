@@ -1,34 +1,23 @@
 //! The settings that both ends of a connection have, with their defaults and ranges.
 
-use crate::error::{Error, Result};
+use crate::error::{Result, check_range};
 use crate::memory::Pool;
 use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES};
-use std::fmt::Debug;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// What a thread does while it has nothing to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PollMode {
-    /// Spin for 100 µs after the last work, then sleep.
+    /// Spin briefly after the last work, then sleep: for about 100 µs, or for up to 1 ms once work
+    /// has kept coming that soon.
     #[default]
     Adaptive,
     /// Never sleep: the lowest latency, at the price of a core.
     Spin,
     /// Sleep at once: the least CPU time.
     Sleep,
-}
-
-impl PollMode {
-    pub(crate) fn spin_time(self) -> Duration {
-        match self {
-            PollMode::Adaptive => Duration::from_micros(100),
-            PollMode::Spin => Duration::MAX,
-            PollMode::Sleep => Duration::ZERO,
-        }
-    }
 }
 
 /// See the setters in [`crate::common_setters`] for what each one means.
@@ -119,19 +108,6 @@ impl Settings {
         check_range("receive_queue_depth", self.receive_queue_depth, 1..=4096)?;
         check_range("read_depth", self.read_depth, 1..=254)
     }
-}
-
-/// Refuses a setting called `name` unless it lies in `range`.
-pub fn check_range<T: PartialOrd + Debug>(
-    name: &str,
-    value: T,
-    range: RangeInclusive<T>,
-) -> Result<()> {
-    if range.contains(&value) {
-        return Ok(());
-    }
-    let (least, most) = range.into_inner();
-    Err(Error::invalid(format!("{name} is {value:?}; it must be from {least:?} to {most:?}")))
 }
 
 /// The setters that the server's and the client's builder share. The builder has a field

@@ -4,7 +4,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use std::time::Duration;
 
 /// Timeouts from this length up start from the coarse clock, which is five times cheaper to read.
-const COARSE_FROM: Duration = Duration::from_secs(2);
+const COARSE_FROM: Timeout = Timeout(2_000_000_000);
 /// The longest kernel tick, added to coarse readings so that no deadline comes early.
 const COARSE_LAG: Duration = Duration::from_millis(10);
 
@@ -37,7 +37,7 @@ impl Time {
     /// This time plus `span`, or [`Time::NEVER`] if that is out of range.
     #[inline]
     pub fn after(self, span: Duration) -> Time {
-        Time(self.0.saturating_add(nanos(span)))
+        Timeout(nanos(span)).counted_from(self)
     }
 
     /// The span from `earlier` to this time, or zero.
@@ -49,6 +49,41 @@ impl Time {
     /// The span from now to this time, unless it never comes.
     pub fn left(self) -> Option<Duration> {
         (self != Time::NEVER).then(|| self.since(Time::now()))
+    }
+}
+
+/// The nanoseconds that something may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Timeout(pub u64);
+
+impl Timeout {
+    pub const ZERO: Timeout = Timeout(0);
+    pub const NONE: Timeout = Timeout(u64::MAX);
+
+    /// What is left until `deadline`. The clock is read only if that ever comes.
+    #[inline]
+    pub fn until(deadline: Time, clock: &Clock) -> Timeout {
+        match deadline {
+            Time::NEVER => Timeout::NONE,
+            _ => Timeout(deadline.0.saturating_sub(clock.now().0)),
+        }
+    }
+
+    #[inline]
+    pub fn counted_from(self, start: Time) -> Time {
+        Time(start.0.saturating_add(self.0))
+    }
+}
+
+impl Default for Timeout {
+    fn default() -> Timeout {
+        Timeout::NONE
+    }
+}
+
+impl From<Option<Duration>> for Timeout {
+    fn from(span: Option<Duration>) -> Timeout {
+        span.map_or(Timeout::NONE, |span| Timeout(nanos(span)))
     }
 }
 
@@ -82,13 +117,19 @@ impl Clock {
 
     /// The end of `timeout`, counted from now: never early, and late by at most half a percent.
     #[inline(always)]
-    pub fn deadline(&self, timeout: Option<Duration>) -> Time {
+    pub fn deadline(&self, timeout: Timeout) -> Time {
+        self.shared_deadline(timeout, &mut None)
+    }
+
+    /// Like [`Clock::deadline`], for timeouts that start together and so can share a `coarse`
+    /// reading.
+    #[inline(always)]
+    pub fn shared_deadline(&self, timeout: Timeout, coarse: &mut Option<Time>) -> Time {
         match (self, timeout) {
-            (_, None) => Time::NEVER,
-            (Clock::System, Some(long)) if long >= COARSE_FROM => {
-                Time::coarse().after(COARSE_LAG).after(long)
-            }
-            (_, Some(timeout)) => self.now().after(timeout),
+            (_, Timeout::NONE) => Time::NEVER,
+            (Clock::System, _) if timeout >= COARSE_FROM => timeout
+                .counted_from(*coarse.get_or_insert_with(|| Time::coarse().after(COARSE_LAG))),
+            _ => timeout.counted_from(self.now()),
         }
     }
 }

@@ -6,26 +6,52 @@ use quote::{format_ident, quote};
 
 pub fn client(service: &Service) -> TokenStream {
     let (visibility, client) = (&service.visibility, format_ident!("{}Client", service.ident));
-    let summary = format!("Calls the methods of [`{}`] on a connection.", service.ident);
-    let methods = service.methods.iter().map(|it| method(service, it));
+    let summary =
+        format!("Calls the methods of [`{}`] on a connection or a channel.", service.ident);
+    let methods = |bound: bool| {
+        let chosen = service.methods.iter().filter(move |it| it.needs_connection() == bound);
+        chosen.map(|it| method(service, it))
+    };
+    let (anywhere, on_a_connection) = (methods(false), methods(true));
     quote! {
         #[doc = #summary]
         #[derive(::core::clone::Clone, ::core::fmt::Debug)]
-        #visibility struct #client(::coverb::Connection);
+        #visibility struct #client<CoverbTarget = ::coverb::Connection>(CoverbTarget);
+
+        #[allow(dead_code, clippy::type_complexity, clippy::too_many_arguments)]
+        impl<CoverbTarget: ::coverb::CallTarget> #client<CoverbTarget> {
+            /// A client whose calls go over `target`, with its deadline.
+            pub fn new(target: CoverbTarget) -> Self {
+                Self(target)
+            }
+
+            /// The same client with this deadline for its calls, or none.
+            #[must_use]
+            pub fn with_timeout(
+                &self,
+                timeout: impl ::core::convert::Into<::core::option::Option<::core::time::Duration>>,
+            ) -> Self {
+                Self(::coverb::__private::with_timeout(&self.0, timeout.into()))
+            }
+
+            #(#anywhere)*
+        }
 
         #[allow(dead_code, clippy::type_complexity, clippy::too_many_arguments)]
         impl #client {
-            /// A client whose calls go over `conn`, with its deadline.
-            pub fn new(conn: ::coverb::Connection) -> Self {
-                Self(conn)
-            }
-
             /// The connection that the calls go over.
             pub fn conn(&self) -> &::coverb::Connection {
                 &self.0
             }
 
-            #(#methods)*
+            #(#on_a_connection)*
+        }
+
+        // Further helpers come through traits like this one, so that they take no method's name.
+        impl<CoverbTarget> ::core::convert::AsRef<CoverbTarget> for #client<CoverbTarget> {
+            fn as_ref(&self) -> &CoverbTarget {
+                &self.0
+            }
         }
     }
 }
@@ -60,8 +86,12 @@ fn method(service: &Service, method: &Method) -> TokenStream {
             quote!(call_lending(&self.0, #id, #name, #request, [#(#lent),*], #take)),
         )
     } else {
-        let decode = quote!(|#reply| ::coverb::__private::decode_reply(#name, &#reply, #take));
-        (value, quote!(call(&self.0, #id, #name, #request, #decode)))
+        let decode = quote!(|#reply| ::coverb::__private::finish_call(#name, #reply, #take));
+        let runs = if method.idempotent { quote!(Idempotently) } else { quote!(AtMostOnce) };
+        (
+            value,
+            quote!(call(&self.0, (#id, ::coverb::__private::Runs::#runs), #name, #request, #decode)),
+        )
     };
     let fallback = docs.is_empty().then(|| format!("Calls `{name}`.")).into_iter();
     quote! {

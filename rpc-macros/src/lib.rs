@@ -19,6 +19,7 @@ use quote::quote;
 /// | `#[coverb::service(name = "…")]` | the trait | the name from which ids are derived; default: the trait's |
 /// | `#[coverb::service(codec = "…")]` | the trait | `"postcard"`, the default, or `"prost"` |
 /// | `#[rpc(id = 7)]` | a method | its id, in place of the derived one |
+/// | `#[rpc(idempotent)]` | a method | a channel may try it again even if it may have run |
 /// | `#[lent(READ \| WRITE)]` | a `RemoteRegion` argument | the caller lends a `Buffer` with these rights |
 ///
 /// The manual's page on typed services has the forms that a method can take, and examples.

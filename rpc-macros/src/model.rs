@@ -1,5 +1,6 @@
 //! A service once it has been checked.
 
+use crate::types::{is_bytes, is_named, is_unit};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
@@ -9,9 +10,14 @@ pub struct Service {
     pub visibility: Visibility,
     pub ident: Ident,
     pub name: String,
-    /// The type that encodes and decodes its values.
-    pub codec: TokenStream,
+    pub codec: Codec,
     pub methods: Vec<Method>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Codec {
+    Postcard,
+    Prost,
 }
 
 pub struct Method {
@@ -20,6 +26,7 @@ pub struct Method {
     /// `Service.method`.
     pub name: String,
     pub id: u32,
+    pub idempotent: bool,
     pub is_async: bool,
     pub arguments: Vec<Argument>,
     pub output: Output,
@@ -75,17 +82,26 @@ impl Method {
         })
     }
 
+    /// Streams and lent buffers live and die with one connection, so a channel cannot carry them.
+    pub fn needs_connection(&self) -> bool {
+        self.streamed().is_some() || self.lent().next().is_some()
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &Argument> {
         self.arguments.iter().filter(|argument| matches!(argument.role, Role::Value))
     }
 }
 
 impl Service {
-    /// Descriptors and `()` have the same form under every codec.
+    /// The type that encodes and decodes `ty`. Descriptors and `()` have the same form under every
+    /// codec.
     fn codec_for(&self, ty: &Type) -> TokenStream {
-        match crate::types::is_named(ty, "RemoteRegion") || crate::types::is_unit(ty) {
-            true => quote!(::coverb::__private::Postcard),
-            false => self.codec.clone(),
+        match self.codec {
+            Codec::Postcard if is_bytes(ty) => quote!(::coverb::__private::PostcardBytes),
+            Codec::Prost if !is_named(ty, "RemoteRegion") && !is_unit(ty) => {
+                quote!(::coverb::__prost_codec!())
+            }
+            _ => quote!(::coverb::__private::Postcard),
         }
     }
 

@@ -1,9 +1,9 @@
 //! From a trait to a [`Service`], or to errors that say what to write instead.
 
-use crate::model::{Argument, Method, Role, Service, derived_id};
+use crate::model::{Argument, Codec, Method, Role, Service, derived_id};
 use crate::types;
 use proc_macro2::TokenStream;
-use quote::{ToTokens, format_ident, quote};
+use quote::{ToTokens, format_ident};
 use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
@@ -13,7 +13,7 @@ use syn::{
 };
 
 /// The methods that the generated code defines.
-const RESERVED: [&str; 3] = ["new", "conn", "into_service"];
+const RESERVED: [&str; 4] = ["new", "conn", "with_timeout", "into_service"];
 const RIGHTS: [&str; 4] = ["READ", "WRITE", "ATOMIC", "HOST_ATOMIC"];
 
 fn refuse<T>(at: impl ToTokens, fault: impl std::fmt::Display) -> Result<T> {
@@ -21,8 +21,7 @@ fn refuse<T>(at: impl ToTokens, fault: impl std::fmt::Display) -> Result<T> {
 }
 
 pub fn service(options: TokenStream, item: &ItemTrait) -> Result<Service> {
-    let (mut name, mut codec) =
-        (item.ident.unraw().to_string(), quote!(::coverb::__private::Postcard));
+    let (mut name, mut codec) = (item.ident.unraw().to_string(), Codec::Postcard);
     let parser = syn::meta::parser(|option| {
         if option.path.is_ident("name") {
             name = option.value()?.parse::<LitStr>()?.value();
@@ -30,7 +29,7 @@ pub fn service(options: TokenStream, item: &ItemTrait) -> Result<Service> {
             let choice: LitStr = option.value()?.parse()?;
             match &*choice.value() {
                 "postcard" => {}
-                "prost" => codec = quote!(::coverb::__prost_codec!()),
+                "prost" => codec = Codec::Prost,
                 _ => return refuse(choice, r#"the codecs are "postcard" and "prost""#),
             }
         } else {
@@ -96,10 +95,12 @@ fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
         FnArg::Receiver(_) => None,
     });
     let name = format!("{service}.{}", ident.unraw());
+    let options = method_options(&function.attrs)?;
     let method = Method {
         docs: function.attrs.iter().filter(|it| it.path().is_ident("doc")).cloned().collect(),
         ident: ident.clone(),
-        id: explicit_id(&function.attrs)?.unwrap_or_else(|| derived_id(&name)),
+        id: options.id.unwrap_or_else(|| derived_id(&name)),
+        idempotent: options.idempotent,
         name,
         is_async: signature.asyncness.is_some(),
         arguments: typed.enumerate().map(argument).collect::<Result<_>>()?,
@@ -108,6 +109,12 @@ fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
     let value = &method.output.value;
     if types::referent(value).is_some() || types::is_impl(value) {
         return refuse(value, "a reply is a value that the caller owns; name its type");
+    }
+    if method.idempotent && method.needs_connection() {
+        return refuse(
+            ident,
+            "a method that streams or is lent buffers is never tried again; remove `idempotent`",
+        );
     }
     check_streaming(&method).map(|()| method)
 }
@@ -128,19 +135,30 @@ fn check_streaming(method: &Method) -> Result<()> {
     }
 }
 
-fn explicit_id(attributes: &[Attribute]) -> Result<Option<u32>> {
-    let mut id = None;
+#[derive(Default)]
+struct MethodOptions {
+    id: Option<u32>,
+    idempotent: bool,
+}
+
+fn method_options(attributes: &[Attribute]) -> Result<MethodOptions> {
+    let mut options = MethodOptions::default();
     for attribute in attributes.iter().filter(|it| it.path().is_ident("rpc")) {
         attribute.parse_nested_meta(|option| {
-            if !option.path.is_ident("id") || id.is_some() {
-                return Err(option.error("a method's one option is `id`, as in `#[rpc(id = 7)]`"));
+            if option.path.is_ident("idempotent") {
+                options.idempotent = true;
+            } else if option.path.is_ident("id") && options.id.is_none() {
+                let number: LitInt = option.value()?.parse()?;
+                let id = number.base10_parse().or_else(|_| refuse(&number, "an id is a `u32`"))?;
+                options.id = Some(id);
+            } else {
+                return Err(option
+                    .error("a method takes one `id` and `idempotent`, as in `#[rpc(id = 7)]`"));
             }
-            let number: LitInt = option.value()?.parse()?;
-            id = Some(number.base10_parse().or_else(|_| refuse(&number, "an id is a `u32`"))?);
             Ok(())
         })?;
     }
-    Ok(id)
+    Ok(options)
 }
 
 fn argument((position, typed): (usize, &PatType)) -> Result<Argument> {

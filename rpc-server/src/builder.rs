@@ -4,8 +4,10 @@ use crate::acceptor::Acceptor;
 use crate::receiver::{Receiver, StateMaker, check_cores};
 use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
-use coverb_core::settings::{Settings, check_range};
-use coverb_core::{Address, Budget, Connection, Error, ErrorKind, Pool, Result, transport};
+use coverb_core::settings::Settings;
+use coverb_core::{
+    Address, Budget, Connection, Error, ErrorKind, Pool, Result, check_range, transport,
+};
 use std::any::Any;
 use std::fmt;
 use std::rc::Rc;
@@ -36,8 +38,7 @@ pub(crate) struct Plan {
 #[must_use]
 pub struct ServerBuilder {
     settings: Settings,
-    #[doc(hidden)]
-    pub service: Service,
+    service: Service,
     options: Options,
     handle: ServerHandle,
 }

@@ -1,13 +1,10 @@
 //! Values to bytes and back. A message is its values one after another, so each delimits itself.
 
-use coverb_core::{Error, ErrorKind, Payload};
+use super::encoder::Encoder;
+use coverb_core::{Error, ErrorKind};
 use postcard::ser_flavors::Flavor;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 use std::fmt::Display;
-
-/// A message up to this size is built on the stack.
-const INLINE_BYTES: usize = 512;
 
 /// Why a value could not be encoded or decoded.
 pub struct Fault(Box<str>);
@@ -24,21 +21,6 @@ impl Fault {
     #[cold]
     pub(super) fn of(self, method: &str, what: &str) -> Error {
         Error::new(ErrorKind::Codec, format!("{method}: cannot {what}: {}", self.0))
-    }
-}
-
-/// A message that is being built.
-#[derive(Default)]
-pub struct Encoder(pub(super) SmallVec<[u8; INLINE_BYTES]>);
-
-impl Encoder {
-    /// Gives up what is on the heap, so that a large message is not copied.
-    #[inline]
-    pub(super) fn payload(&mut self) -> Payload<'_> {
-        match self.0.spilled() {
-            true => std::mem::take(&mut self.0).into_vec().into(),
-            false => self.0[..].into(),
-        }
     }
 }
 
@@ -77,7 +59,7 @@ pub fn put_either<T, E>(
     put_value: impl FnOnce(&T, &mut Encoder) -> Coded,
     put_error: impl FnOnce(&E, &mut Encoder) -> Coded,
 ) -> Coded {
-    output.0.push(either.is_err().into());
+    output.extend(&[either.is_err().into()]);
     match either {
         Ok(value) => put_value(value, output),
         Err(error) => put_error(error, output),
@@ -116,15 +98,15 @@ pub struct Postcard;
 impl Flavor for &mut Encoder {
     type Output = ();
 
-    #[inline]
+    #[inline(always)]
     fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.0.push(byte);
+        self.extend(&[byte]);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        self.0.extend_from_slice(bytes);
+        self.extend(bytes);
         Ok(())
     }
 

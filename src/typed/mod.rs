@@ -1,18 +1,24 @@
 //! What the code from `#[coverb::service]` calls. None of it is a supported API.
 
+mod bytes;
 mod codec;
+mod encoder;
 #[cfg(feature = "prost")]
 mod protobuf;
 mod streaming;
+mod target;
 mod unary;
 
-pub use codec::{Encoder, Postcard, put, put_either, take, take_either};
+pub use bytes::PostcardBytes;
+pub use codec::{Postcard, put, put_either, take, take_either};
 pub use coverb_core::Rpc;
 pub use coverb_core::typed::service;
+pub use encoder::Encoder;
 #[cfg(feature = "prost")]
 pub use protobuf::Prost;
 pub use streaming::{Replies, ReplySender, call_streaming, send_error, serve_streaming};
-pub use unary::{call, call_lending, decode_reply, decode_request, lent, reply};
+pub use target::{CallTarget, Runs, with_timeout};
+pub use unary::{call, call_lending, decode_request, finish_call, lent, reply};
 
 #[cfg(feature = "prost")]
 #[doc(hidden)]

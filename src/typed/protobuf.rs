@@ -1,6 +1,7 @@
 //! The protobuf codec. Each value is a message behind its length as a varint.
 
-use super::codec::{Coded, Decode, Encode, Encoder, Fault};
+use super::codec::{Coded, Decode, Encode, Fault};
+use super::encoder::Encoder;
 use prost::Message;
 
 /// The codec of `#[coverb::service(codec = "prost")]`.
@@ -10,9 +11,9 @@ pub struct Prost;
 impl<T: Message> Encode<T> for Prost {
     #[inline]
     fn encode(value: &T, output: &mut Encoder) -> Coded {
-        let (start, len) = (output.0.len(), value.encoded_len());
-        output.0.resize(start + prost::length_delimiter_len(len) + len, 0);
-        value.encode_length_delimited(&mut &mut output.0[start..]).map_err(Fault::new)
+        let len = value.encoded_len();
+        let mut room = output.grow(prost::length_delimiter_len(len) + len);
+        value.encode_length_delimited(&mut room).map_err(Fault::new)
     }
 }
 

@@ -3,12 +3,14 @@
 //! A record is a length and a message. The caller sends one; the handler sends any number, and then
 //! [`END`] in place of a length.
 
-use super::codec::{Coded, Encoder, Fault, put_either};
+use super::codec::{Coded, Fault, put_either};
+use super::encoder::Encoder;
 use super::unary::decode_reply;
-use coverb_core::typed::check_size;
+use coverb_core::typed::{after_reply, check_size};
 use coverb_core::{Connection, Op, Result, Stream};
 use std::fmt;
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -23,21 +25,21 @@ fn record(
     put: impl FnOnce(&mut Encoder) -> Coded,
 ) -> Result<Encoder> {
     let mut record = Encoder::default();
-    record.0.extend_from_slice(&END);
+    record.extend(&END);
     put(&mut record).map_err(|fault| fault.of(method, what))?;
-    let len = record.0.len() - END.len();
+    let len = record.bytes().len() - END.len();
     check_size(conn, len).map_err(|error| error.context(method))?;
-    record.0[..END.len()].copy_from_slice(&(len as u32).to_le_bytes());
+    record.bytes()[..END.len()].copy_from_slice(&(len as u32).to_le_bytes());
     Ok(record)
 }
 
-async fn read_record(stream: &Stream, method: &str) -> Result<Option<Vec<u8>>> {
+async fn read_record(stream: &Stream) -> Result<Option<Vec<u8>>> {
     let header = stream.post_read(END.len()).await?;
     let len = match header.try_into().expect("a posted read is exact") {
         END => return Ok(None),
         len => u32::from_le_bytes(len) as usize,
     };
-    check_size(stream.conn(), len).map_err(|error| error.context(method))?;
+    check_size(stream.conn(), len)?;
     stream.post_read(len).await.map(Some)
 }
 
@@ -66,15 +68,15 @@ impl<T> Replies<T> {
 
     fn next_record(&mut self) -> Option<Op<Option<Vec<u8>>>> {
         self.next.take().or_else(|| {
-            let (stream, method) = (self.stream.clone()?, self.method);
-            Some(Op::from_future(async move { read_record(&stream, method).await }))
+            let stream = self.stream.clone()?;
+            Some(Op::from_future(async move { read_record(&stream).await }))
         })
     }
 
     fn decode(&mut self, record: Result<Option<Vec<u8>>>) -> Option<Result<T>> {
         let reply = record.transpose().map(|record| {
             let record =
-                record.map_err(|error| coverb_core::typed::after_reply(error, Vec::new()))?;
+                record.map_err(|error| after_reply(error.context(self.method), Vec::new()))?;
             decode_reply(self.method, &record, self.take)
         });
         if !matches!(reply, Some(Ok(_))) {
@@ -118,7 +120,7 @@ impl<T> ReplySender<T> {
 
     fn send_with(&self, put: impl FnOnce(&mut Encoder) -> Coded) -> Op<()> {
         match record(self.conn(), (self.method, "encode a reply"), put) {
-            Ok(record) => self.stream.write_whole(&record.0),
+            Ok(mut record) => self.stream.write_whole(record.bytes()),
             Err(error) => Op::ready(Err(error)),
         }
     }
@@ -144,7 +146,7 @@ pub fn call_streaming<T: 'static>(
     take: Take<T>,
 ) -> Op<Replies<T>> {
     let request = match record(conn, (method, "encode the request"), put) {
-        Ok(request) => request.0.into_vec(),
+        Ok(request) => request.into_vec(),
         Err(error) => return Op::ready(Err(error)),
     };
     conn.open_stream(id).then(|open| async move {
@@ -163,12 +165,14 @@ pub fn serve_streaming<T>(
     handle: impl FnOnce(&[u8], &ReplySender<T>) -> Result<()>,
 ) -> Result<()> {
     let missing = || Fault::new("there is none").of(method, "decode the request");
-    let request = crate::wait(read_record(&stream, method))??.ok_or_else(missing)?;
+    let request = crate::wait(read_record(&stream))?.map_err(|error| error.context(method))?;
+    let request = request.ok_or_else(missing)?;
     let mut sender = ReplySender { method, put, stream };
-    if let Err(error) = handle(&request, &sender) {
-        // The error aborts the stream, which would discard the replies that have not left.
+    let outcome = catch_unwind(AssertUnwindSafe(|| handle(&request, &sender)));
+    if !matches!(outcome, Ok(Ok(()))) {
+        // A failure aborts the stream, which would discard the replies that have not left.
         let _ = sender.stream.flush();
-        return Err(error);
+        return outcome.unwrap_or_else(|panic| resume_unwind(panic));
     }
     sender.stream.write_whole(&END).wait()?;
     sender.stream.close().wait()

@@ -1,21 +1,23 @@
 //! Both ends of a typed call with one reply.
 
-use super::codec::{Coded, Encoder, Fault, take_all};
+use super::codec::{Coded, Fault, take_all};
+use super::encoder::Encoder;
+use super::target::{CallTarget, Runs};
 use coverb_core::typed::{after_reply, before_sending};
 use coverb_core::{Access, Buffer, Call, Connection, Lent, Message, Op, RemoteRegion, Result};
 
 /// Calls `id` with the request that `put` encodes.
 #[inline]
 pub fn call<T: 'static>(
-    conn: &Connection,
-    id: u32,
+    target: &impl CallTarget,
+    (id, runs): (u32, Runs),
     method: &str,
     put: impl FnOnce(&mut Encoder) -> Coded,
-    decode: fn(Message) -> Result<T>,
+    decode: fn(Result<Message>) -> Result<T>,
 ) -> Op<T> {
     let mut request = Encoder::default();
     match put(&mut request) {
-        Ok(()) => conn.call(id, request.payload()).decoded(decode),
+        Ok(()) => target.start(id, request.payload(), runs).decoded(decode),
         Err(fault) => Op::ready(Err(fault.of(method, "encode the request"))),
     }
 }
@@ -35,7 +37,7 @@ pub fn call_lending<T: 'static, const N: usize>(
         return Op::ready(Err(before_sending(fault.of(method, "encode the request"), buffers)));
     }
     conn.call_lending(id, request.payload(), buffers).then(|call| async move {
-        let Lent { reply, buffers, .. } = call.await?;
+        let Lent { reply, buffers, .. } = call.await.map_err(|error| error.context(method))?;
         match decode_reply(method, &reply, take) {
             Ok(value) => Ok((value, buffers.try_into().expect("every buffer comes back"))),
             Err(error) => Err(after_reply(error, buffers)),
@@ -43,9 +45,19 @@ pub fn call_lending<T: 'static, const N: usize>(
     })
 }
 
+/// The result of a call to `method`, whose name any error gets.
+#[inline]
+pub fn finish_call<T>(
+    method: &str,
+    reply: Result<Message>,
+    take: impl FnOnce(&mut &[u8]) -> Coded<T>,
+) -> Result<T> {
+    decode_reply(method, &reply.map_err(|error| error.context(method))?, take)
+}
+
 /// Decodes a whole reply.
 #[inline]
-pub fn decode_reply<'de, T>(
+pub(super) fn decode_reply<'de, T>(
     method: &str,
     reply: &'de [u8],
     take: impl FnOnce(&mut &'de [u8]) -> Coded<T>,

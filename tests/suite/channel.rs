@@ -22,6 +22,7 @@ tests![
     calls_are_spread_and_fail_over,
     draining_server_finishes_its_calls_and_gets_no_more,
     lost_call_is_repeated_only_if_idempotent,
+    typed_client_repeats_only_idempotent_methods,
     idempotent_call_outlives_a_drain_timeout,
     failures_of_the_handler_are_final,
     attempts_are_bounded,
@@ -116,7 +117,7 @@ fn call_waits_for_a_server_that_is_not_up_yet(net: Net) {
     let channel = builder(net, [&address]).max_attempts(1).build().unwrap();
     channel.call(WORK, b"detached").detach().unwrap();
     let call = channel.call(Net::ECHO, b"patient");
-    eventually("connecting has failed", || channel.endpoints()[0].last_error.is_some());
+    eventually("connecting has failed", || channel.endpoints()[0].last_error().is_some());
     assert!(matches!(channel.state(), ChannelState::Connecting | ChannelState::BackingOff));
 
     let _server = listen_again(&address, || gated(net, &gate));
@@ -129,7 +130,7 @@ fn deadline_ends_the_wait_and_says_why(net: Net) {
     let address = net.vacant_address();
     let channel = builder(net, [&address]).build().unwrap().with_timeout(SHORT);
     fails(channel.connection().wait(), ErrorKind::DeadlineExceeded, &address);
-    eventually("connecting has failed", || channel.endpoints()[0].last_error.is_some());
+    eventually("connecting has failed", || channel.endpoints()[0].last_error().is_some());
     let result = channel.call(Net::ECHO, &[]).wait();
     assert!(!fails(result, ErrorKind::DeadlineExceeded, "cannot connect").may_have_run());
 
@@ -200,6 +201,35 @@ fn lost_call_is_repeated_only_if_idempotent(net: Net) {
     assert_eq!(channel.call_idempotent(WORK, b"again").wait().unwrap(), b"again");
     assert_eq!(runs.get(), 4);
     assert_eq!(channel.endpoints()[0].connections, 4);
+}
+
+fn typed_client_repeats_only_idempotent_methods(net: Net) {
+    // Only their clients are used: the server's handler is a raw one.
+    #[coverb::service]
+    #[allow(dead_code)]
+    trait Lossy {
+        #[rpc(id = 1)]
+        fn once(&self, value: u8) -> u8;
+    }
+    #[coverb::service]
+    #[allow(dead_code)]
+    trait Harmless {
+        #[rpc(id = 1, idempotent)]
+        fn again(&self, value: u8) -> u8;
+    }
+    let runs = Counter::default();
+    let server = net.serve(lossy(net, &runs, 2));
+    let channel = channel_to(net, [&server]);
+    let error =
+        fails(LossyClient::new(channel.clone()).once(5).wait(), ErrorKind::Closed, "Lossy.once");
+    assert!(error.may_have_run() && runs.get() == 1);
+    let harmless = HarmlessClient::new(channel);
+    assert_eq!((harmless.again(6).wait().unwrap(), runs.get()), (6, 3));
+    let hasty = harmless.with_timeout(Duration::ZERO);
+    eventually("it is ready", || hasty.as_ref().state() == ChannelState::Ready);
+    let conn = hasty.as_ref().connection().wait().unwrap();
+    fails(conn.call(Net::ECHO, &[]).wait(), ErrorKind::DeadlineExceeded, "");
+    fails(hasty.again(7).wait(), ErrorKind::DeadlineExceeded, "Harmless.again");
 }
 
 fn idempotent_call_outlives_a_drain_timeout(net: Net) {
@@ -341,7 +371,7 @@ fn hook_that_fails_or_panics_is_run_again(net: Net) {
     channel.call(Net::ECHO, &[]).wait().unwrap();
     let status = channel.endpoints().remove(0);
     assert_eq!(status.connections, 1);
-    assert!(status.last_error.unwrap().contains("connect hook failed"));
+    assert!(status.last_error().unwrap().to_string().contains("connect hook failed"));
     eventually("the failed connections have closed", || server.handle().connections().len() == 1);
 }
 

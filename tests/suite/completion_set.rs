@@ -85,7 +85,7 @@ fn one_sided_operations_give_their_memory_back(net: Net) {
     assert!(matches!(succeeds(set, 2, Kind::Write, 50), Outcome::SharedBuffer(_)));
     assert_eq!(immediates.next(), 9);
     let writes = [(part(150..160), region.at(150)), (part(160..300), region.at(160))];
-    set.submit(3).unwrap().write_many(&conn, writes, None);
+    set.submit(3).unwrap().write_many(&conn, writes);
     assert!(matches!(succeeds(set, 3, Kind::Write, 150), Outcome::Pieces(it) if it.len() == 2));
 
     set.submit(4).unwrap().read(&conn, Memory::alloc(300).unwrap(), region.at(0));
@@ -93,7 +93,7 @@ fn one_sided_operations_give_their_memory_back(net: Net) {
         matches!(succeeds(set, 4, Kind::Read, 300), Outcome::Memory(it) if it.to_vec() == bytes)
     );
     let reads = [200, 20].map(|offset| (part(0..7), region.at(offset)));
-    set.submit(5).unwrap().read_many(&conn, reads, None);
+    set.submit(5).unwrap().read_many(&conn, reads);
     let Outcome::Pieces(pieces) = succeeds(set, 5, Kind::Read, 14) else { panic!() };
     let [Outcome::Buffer(far), Outcome::Buffer(near)] = &pieces[..] else { panic!() };
     assert_eq!((&far[..], &near[..]), (&bytes[200..207], &bytes[20..27]));
@@ -102,6 +102,13 @@ fn one_sided_operations_give_their_memory_back(net: Net) {
     assert!(matches!(succeeds(set, 6, Kind::Atomic, 8), Outcome::Word(0)));
     set.submit(7).unwrap().compare_swap(&conn, region.at(1024), 5, 6);
     assert!(matches!(succeeds(set, 7, Kind::Atomic, 8), Outcome::Word(5)));
+
+    set.submit(8).unwrap().write_many_with_imm(&conn, [(part(0..3), region.at(0))], 10);
+    assert!(matches!(succeeds(set, 8, Kind::Write, 3), Outcome::Pieces(it) if it.len() == 1));
+    assert_eq!(immediates.next(), 10);
+    set.submit(9).unwrap().read_many_with_imm(&conn, [(part(0..4), region.at(0))], 11);
+    assert!(matches!(succeeds(set, 9, Kind::Read, 4), Outcome::Pieces(it) if it.len() == 1));
+    assert_eq!(immediates.next(), 11);
 }
 
 /// A stream whose other end sends back what it reads.
@@ -154,7 +161,7 @@ fn stream_read_fails_when_the_stream_ends_first(net: Net) {
     set.submit(1).unwrap().read_stream(&stream, 6);
     let done = next(set);
     assert_eq!((done.tag, done.kind), (1, Kind::StreamRead));
-    assert_eq!(done.bytes, fails(done.result, ErrorKind::Closed, "").bytes_done());
+    assert_eq!(done.bytes, fails(done.result, ErrorKind::UnexpectedEof, "").bytes_done());
 }
 
 fn failures_arrive_as_completions(net: Net) {

@@ -38,6 +38,7 @@ fn address_in_use_and_nobody_listening_are_told_apart(net: Net) {
         &format!("{address}: nobody is listening"),
     );
     assert!(!error.may_have_run());
+    assert_eq!(error.setup_step(), Some(coverb::SetupStep::Connect));
 }
 
 fn bad_settings_are_named_with_their_range(net: Net) {

@@ -27,11 +27,12 @@ fn connect_hook_sees_the_peer_and_can_refuse_with_a_reason(net: Net) {
     }));
     let conn = net.client().credential("friend").connect(server.local_addr()).unwrap();
     assert_eq!((&peers.next(), conn.peer_addr()), (conn.local_addr(), server.local_addr()));
-    fails(
+    let error = fails(
         net.client().connect(server.local_addr()),
         ErrorKind::Refused,
         r"refused: friends\u{1b} only",
     );
+    assert_eq!(error.setup_step(), Some(coverb::SetupStep::Handshake));
     Net::echoes(&conn);
     assert_eq!(conn.setup_times().last().unwrap().0, coverb::SetupStep::Handshake);
 }
@@ -176,7 +177,7 @@ fn panicking_hooks_harm_no_other_connection(net: Net) {
     );
     drop(net.connect(&server));
     (0..3).for_each(|_| {
-        drop(conn.write_many(Vec::<(coverb::Memory, _)>::new(), Some(1)).wait().unwrap())
+        drop(conn.write_many_with_imm(Vec::<(coverb::Memory, _)>::new(), 1).wait().unwrap())
     });
     Net::echoes(&conn);
 }

@@ -229,7 +229,7 @@ fn bad_access_fails_unsent_and_returns_the_buffer(net: Net) {
     fails(client.fetch_add(remote.at(4), 1).wait(), ErrorKind::BadAccess, "misaligned");
     let pieces = [(buffer(), remote.at(0)), (buffer(), remote.at(64))];
     assert_eq!(
-        fails(client.write_many(pieces, None).wait(), ErrorKind::BadAccess, "piece 1")
+        fails(client.write_many(pieces).wait(), ErrorKind::BadAccess, "piece 1")
             .take_buffers()
             .len(),
         2
@@ -273,16 +273,16 @@ fn scatter_and_gather_report_progress(net: Net) {
         (0..count).map(piece).collect()
     };
     let write = client
-        .write_many(reversed(&bytes.clone().into()), Some(1))
+        .write_many_with_imm(reversed(&bytes.clone().into()), 1)
         .on_progress(move |done| reported.send(done));
     assert_eq!(write.wait().unwrap().len(), count);
     assert!(immediates.next() == 1 && region.to_vec().chunks(page).rev().eq(bytes.chunks(page)));
     let reports: Vec<_> =
         std::iter::from_fn(|| (!reports.is_empty()).then(|| reports.next())).collect();
     assert!(reports.is_sorted_by(|a, b| a < b) && reports.last() == Some(&(bytes.len() as u64)));
-    client.read_many(reversed(&back), Some(2)).wait().unwrap();
+    client.read_many_with_imm(reversed(&back), 2).wait().unwrap();
     assert!(immediates.next() == 2 && back.to_vec() == bytes);
-    assert!(client.write_many(Vec::<(Memory, _)>::new(), None).wait().unwrap().is_empty());
+    assert!(client.write_many(Vec::<(Memory, _)>::new()).wait().unwrap().is_empty());
 }
 
 fn failed_scatter_says_how_much_is_done(net: Net) {
@@ -292,7 +292,7 @@ fn failed_scatter_says_how_much_is_done(net: Net) {
     let pieces = (0..200_000).map(|at| (source.clone(), kept.at(at % 256 * 4096)));
     let started = Events::new();
     let sent = started.clone();
-    let mut write = client.write_many(pieces, None).on_progress(move |done| sent.send(done));
+    let mut write = client.write_many(pieces).on_progress(move |done| sent.send(done));
     while started.is_empty() {
         assert!(
             futures_lite::future::block_on(futures_lite::future::poll_once(&mut write)).is_none()

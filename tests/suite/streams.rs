@@ -234,7 +234,7 @@ fn failed_posted_read_leaves_its_bytes(net: Net) {
     drop(dropped);
     assert_eq!(next.wait().unwrap(), b"ab");
     near.finish().wait().unwrap();
-    fails(far.post_read(5).wait(), ErrorKind::Closed, "after 4 of 5 bytes");
+    fails(far.post_read(5).wait(), ErrorKind::UnexpectedEof, "after 4 of 5 bytes");
     assert_eq!(rest(&mut far).unwrap(), b"cdef");
 }
 
@@ -342,7 +342,7 @@ fn killed_peer_is_an_error(net: Net) {
 
 fn unknown_and_doubled_ids_are_errors(net: Net) {
     let rig = Rig::new(net);
-    fails(rig.conn.open_stream(Net::ECHO).wait(), ErrorKind::NotFound, "opening stream 999");
+    fails(rig.conn.open_stream(Net::ECHO).wait(), ErrorKind::UnknownRpc, "opening stream 999");
     settles(&rig.conn);
     let doubled = net.server().register_stream_func(1, echo).register_stream_func(1, echo);
     fails(doubled.listen(net.address()), ErrorKind::InvalidInput, "stream 1 is registered twice");

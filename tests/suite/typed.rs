@@ -110,6 +110,7 @@ impl Calc for Calculator {
         match to {
             2 => Ok(Err(Trouble::Tired)),
             3 => Err(Status::new(3, "lost count").into()),
+            4 => panic!("on purpose"),
             _ => Ok(Ok(())),
         }
     }
@@ -230,6 +231,9 @@ fn replies_stream_in_order_up_to_an_error(net: Net) {
     assert_eq!(count(1), [Ok(Ok(0))]);
     assert_eq!(count(2), [Ok(Ok(0)), Ok(Ok(1)), Ok(Err(Trouble::Tired))]);
     assert_eq!(count(3), [Ok(Ok(0)), Ok(Ok(1)), Ok(Ok(2)), Err(ErrorKind::Application)]);
+    let mut replies: Vec<_> = calc.count(4).wait().unwrap().iter().collect();
+    fails(replies.pop().unwrap(), ErrorKind::Handler, "Calc.count");
+    assert!(replies.into_iter().map(Result::unwrap).eq((0..4).map(Ok)));
     settles(&conn);
 }
 

@@ -84,6 +84,9 @@ impl<'a> Team<'a> {
         duration_ns: u64,
         stride: u64,
     ) -> Result<Tally> {
+        // Made before the clock starts, so that allocating them is no part of the run.
+        let own_tally = Tally::new();
+        let tallies: Vec<_> = windows[1..].iter().map(|_| Tally::new()).collect();
         let start_ns = self.clock.now_ns();
         let threads = windows.len() as f64;
         // In an open loop the threads take turns, so that together they offer an even rate.
@@ -97,12 +100,12 @@ impl<'a> Team<'a> {
         let (first, others) = windows.split_first_mut().expect("there is at least one thread");
         thread::scope(|scope| {
             let mut running = Vec::new();
-            for (thread, window) in (1..).zip(others) {
+            for ((thread, window), tally) in (1..).zip(others).zip(tallies) {
                 let core = self.bench.placement.cores.iter().cycle().nth(thread);
                 let schedule = schedule(thread);
                 let run = move || {
                     core.map_or(Ok(()), |&core| coverb::pin_this_thread(core))?;
-                    anyhow::Ok(window.run(schedule))
+                    anyhow::Ok(window.run(schedule, tally))
                 };
                 running.push(
                     thread::Builder::new()
@@ -110,7 +113,7 @@ impl<'a> Team<'a> {
                         .context("cannot start a thread")?,
                 );
             }
-            running.into_iter().try_fold(first.run(schedule(0)), |all, thread| {
+            running.into_iter().try_fold(first.run(schedule(0), own_tally), |all, thread| {
                 Ok(all.merge(thread.join().expect("a thread of the benchmark panicked")?))
             })
         })

@@ -70,8 +70,7 @@ impl<'a, W: Work> Window<'a, W> {
     }
 
     /// Runs until the schedule and all that it started have ended.
-    pub fn run(&mut self, schedule: Schedule) -> Tally {
-        let mut tally = Tally::new();
+    pub fn run(&mut self, schedule: Schedule, mut tally: Tally) -> Tally {
         self.untimed = 0;
         match schedule.pace_ns {
             None => self.closed_loop(schedule, &mut tally),

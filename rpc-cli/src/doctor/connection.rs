@@ -4,10 +4,10 @@ use super::{Finding, Verdict, list};
 use crate::ping::probe;
 use crate::units::Nanos;
 use coverb::{Address, Client, Connection, Error, ErrorKind, SetupStep, Transport};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-pub fn findings(client: &Client, address: &Address, timeout: Duration) -> Vec<Finding> {
+pub fn findings(client: &Client, address: &Address) -> Vec<Finding> {
     let (mut findings, mut hosts) = (Vec::new(), Vec::new());
     if address.transport() != Some(Transport::Shm) {
         let text = address.to_string();
@@ -24,7 +24,7 @@ pub fn findings(client: &Client, address: &Address, timeout: Duration) -> Vec<Fi
     }
     match client.connect(address).wait() {
         Ok(conn) => findings.extend(passed(&conn)),
-        Err(error) => findings.push(failed(address, &hosts, timeout, &error)),
+        Err(error) => findings.push(failed(address, &hosts, &error)),
     }
     findings
 }
@@ -53,33 +53,18 @@ fn passed(conn: &Connection) -> Vec<Finding> {
     findings
 }
 
-fn failed(address: &Address, hosts: &[SocketAddr], timeout: Duration, error: &Error) -> Finding {
-    let (detail, transport) = (error.to_string(), address.transport());
-    let finding = |step: &dyn ToString, fix: &[&str]| {
-        Finding::ok(step.to_string(), &detail).judged(Verdict::Fail, fix)
+fn failed(address: &Address, hosts: &[SocketAddr], error: &Error) -> Finding {
+    let step = error.setup_step().unwrap_or(SetupStep::Connect);
+    let fix = match (step, error.kind()) {
+        (SetupStep::BindAddr | SetupStep::ResolveAddr | SetupStep::ResolveRoute, _) => hosts
+            .first()
+            .map(|it| format!("ip route get {}   # it must leave by an RDMA interface", it.ip())),
+        (SetupStep::CreateQp, ErrorKind::OutOfMemory) => Some("ulimit -l unlimited".into()),
+        (SetupStep::Connect, ErrorKind::Unreachable) => Some(format!(
+            "coverb serve '{address}'   # on the server, or whatever should listen there"
+        )),
+        _ => None,
     };
-    // Silence and nonsense look alike before and after TCP has connected, so that is tried alone.
-    let tcp_connects = || {
-        transport.is_none_or(|it| it == Transport::Tcp)
-            && hosts.iter().any(|host| TcpStream::connect_timeout(host, timeout).is_ok())
-    };
-    // The errors of these steps name them.
-    let unresolved = [SetupStep::BindAddr, SetupStep::ResolveAddr, SetupStep::ResolveRoute]
-        .into_iter()
-        .find(|step| transport == Some(Transport::Rdma) && detail.contains(&format!("({step}: ")));
-    let serve =
-        format!("coverb serve '{address}'   # on the server, or whatever should listen there");
-    match (error.kind(), unresolved.zip(hosts.first())) {
-        (ErrorKind::Refused | ErrorKind::Overloaded, _) => finding(&SetupStep::Handshake, &[]),
-        (_, Some((step, host))) => finding(
-            &step,
-            &[&format!("ip route get {}   # it must leave by an RDMA interface", host.ip())],
-        ),
-        (ErrorKind::Unsupported, _) => finding(&SetupStep::CreateId, &[]),
-        (ErrorKind::OutOfMemory, _) if transport == Some(Transport::Rdma) => {
-            finding(&SetupStep::CreateQp, &["ulimit -l unlimited"])
-        }
-        _ if tcp_connects() => finding(&SetupStep::Handshake, &[]),
-        _ => finding(&SetupStep::Connect, &[&serve]),
-    }
+    Finding::ok(step.to_string(), error.to_string())
+        .judged(Verdict::Fail, fix.as_deref().as_slice())
 }

@@ -104,7 +104,7 @@ impl Doctor {
         let devices = devices.unwrap_or_default();
         checks.extend(machine::findings(&devices));
         if let Some(address) = &self.address {
-            checks.extend(connection::findings(&client, address, self.timeout));
+            checks.extend(connection::findings(&client, address));
         }
         let failed =
             checks.iter().find(|it| it.verdict == Verdict::Fail).map(|it| it.check.clone());

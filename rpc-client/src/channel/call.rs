@@ -101,7 +101,9 @@ impl Call {
             };
             let kind = error.kind();
             if matches!(kind, ErrorKind::Closed | ErrorKind::ShuttingDown) {
-                self.channel.roster().retire(&conn, &error);
+                let why = error.close_reason().map(Error::closed);
+                let why = why.unwrap_or_else(|| Error::new(kind, error.to_string()));
+                self.channel.roster().retire(&conn, why);
             }
             attempts_left -= 1;
             if attempts_left == 0 || !self.repeat.allows(&error) {

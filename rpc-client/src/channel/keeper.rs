@@ -20,16 +20,14 @@ async fn reconnect(shared: &Shared, index: usize) {
                 backoff = shared.options.backoff;
                 roster.mark_ready(index, &conn);
                 let lost = async {
-                    match conn.closed().await {
-                        Ok(reason) => roster.retire(&conn, &reason),
-                        Err(error) => roster.retire(&conn, &error),
-                    }
+                    let ending = conn.closed().await;
+                    roster.retire(&conn, ending.map_or_else(|it| it, |it| Error::closed(&it)));
                 };
                 or(lost, roster.retired(index)).await;
             }
             Err(error) => {
                 tracing::debug!("a channel will try again: {error}");
-                roster.mark_failed(index, &error);
+                roster.mark_failed(index, error);
             }
         }
         // Also after a connection that worked: all the clients of a server lose it at once.

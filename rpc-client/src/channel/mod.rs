@@ -83,14 +83,16 @@ impl Channel {
     }
 
     /// The connection whose turn it is, once there is one: for one-sided operations, notifications
-    /// and calls that must stay in order. Nothing that is done on it is tried again.
+    /// and calls that must stay in order. It has the channel's timeout, and nothing that is done on
+    /// it is tried again.
     pub fn connection(&self) -> Op<Connection> {
         let (channel, deadline) = (self.clone(), self.deadline());
         match self.roster().pick_or_queue() {
             Ok(pick) => Op::from_future(async move {
                 let conn = pick.connection(deadline).await;
-                drop(channel);
-                conn
+                // The channel stays open until here.
+                let held = channel;
+                conn.map(|conn| conn.with_timeout(held.timeout))
             }),
             Err(error) => Op::ready(Err(error)),
         }

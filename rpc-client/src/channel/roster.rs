@@ -35,8 +35,14 @@ pub struct EndpointStatus {
     pub state: ChannelState,
     /// The connections to it that have become ready so far.
     pub connections: u64,
+    last_error: Option<Arc<Error>>,
+}
+
+impl EndpointStatus {
     /// Why it last failed or was lost, even if it has recovered since.
-    pub last_error: Option<String>,
+    pub fn last_error(&self) -> Option<&Error> {
+        self.last_error.as_deref()
+    }
 }
 
 struct Endpoint {
@@ -140,20 +146,20 @@ impl Roster {
         self.arrived.notify(usize::MAX);
     }
 
-    pub fn mark_failed(&self, index: usize, error: &Error) {
+    pub fn mark_failed(&self, index: usize, error: Error) {
         self.update(index, |endpoint| {
             endpoint.status.state = ChannelState::BackingOff;
-            endpoint.status.last_error = Some(error.to_string());
+            endpoint.status.last_error = Some(error.into());
         });
     }
 
     /// Sends no more calls to `conn`. Those in flight there go on.
-    pub fn retire(&self, conn: &Connection, why: &dyn std::fmt::Display) {
+    pub fn retire(&self, conn: &Connection, why: Error) {
         let mut table = self.table.lock();
         let Some(endpoint) = table.endpoints.iter_mut().find(|it| it.holds(conn)) else { return };
         let retired = endpoint.conn.take();
         endpoint.status.state = ChannelState::BackingOff;
-        endpoint.status.last_error = Some(why.to_string());
+        let why = endpoint.status.last_error.insert(why.into()).clone();
         drop((table, retired));
         tracing::debug!(peer = %conn.peer_addr(), "a channel lost a connection: {why}");
         self.departed.notify(usize::MAX);
@@ -183,7 +189,7 @@ impl Roster {
             let Some(conn) = self.take_turn(except)? else { return Ok(None) };
             // Its keeper learns of the end only once the link is gone.
             match conn.close_reason() {
-                Some(reason) => self.retire(&conn, &reason),
+                Some(reason) => self.retire(&conn, Error::closed(&reason)),
                 None => return Ok(Some(conn)),
             }
         }
@@ -222,7 +228,10 @@ impl Roster {
     fn excuses(&self) -> String {
         let excuse = |endpoint: &Endpoint| {
             let EndpointStatus { address, last_error, .. } = &endpoint.status;
-            format!("{address}: {}", last_error.as_deref().unwrap_or("no answer yet"))
+            match last_error {
+                Some(error) => format!("{address}: {error}"),
+                None => format!("{address}: no answer yet"),
+            }
         };
         self.table.lock().endpoints.iter().take(3).map(excuse).collect::<Vec<_>>().join("; ")
     }

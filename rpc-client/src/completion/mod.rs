@@ -9,8 +9,7 @@ pub use outcome::{Completion, CompletionKind, Outcome};
 pub use submission::Submission;
 
 use coverb_core::reactor::{sleep_until, wait};
-use coverb_core::settings::check_range;
-use coverb_core::{Error, ErrorKind, Op, Result, Time};
+use coverb_core::{Error, ErrorKind, Op, Result, Time, check_range};
 use futures_lite::future::or;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use std::fmt;

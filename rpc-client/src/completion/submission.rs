@@ -68,9 +68,18 @@ impl<Tag> Submission<'_, Tag> {
         self,
         conn: &Connection,
         reads: impl IntoIterator<Item = (D, RemoteAddr)>,
-        immediate: Option<u32>,
     ) {
-        self.add(Kind::Read, conn.read_many(reads, immediate), pieces);
+        self.add(Kind::Read, conn.read_many(reads), pieces);
+    }
+
+    /// [`Connection::read_many_with_imm`]. The outcome is [`Outcome::Pieces`].
+    pub fn read_many_with_imm<D: Destination + Into<Outcome>>(
+        self,
+        conn: &Connection,
+        reads: impl IntoIterator<Item = (D, RemoteAddr)>,
+        immediate: u32,
+    ) {
+        self.add(Kind::Read, conn.read_many_with_imm(reads, immediate), pieces);
     }
 
     /// [`Connection::write_many`]. The outcome is [`Outcome::Pieces`].
@@ -78,9 +87,18 @@ impl<Tag> Submission<'_, Tag> {
         self,
         conn: &Connection,
         writes: impl IntoIterator<Item = (S, RemoteAddr)>,
-        immediate: Option<u32>,
     ) {
-        self.add(Kind::Write, conn.write_many(writes, immediate), pieces);
+        self.add(Kind::Write, conn.write_many(writes), pieces);
+    }
+
+    /// [`Connection::write_many_with_imm`]. The outcome is [`Outcome::Pieces`].
+    pub fn write_many_with_imm<S: Source + Into<Outcome>>(
+        self,
+        conn: &Connection,
+        writes: impl IntoIterator<Item = (S, RemoteAddr)>,
+        immediate: u32,
+    ) {
+        self.add(Kind::Write, conn.write_many_with_imm(writes, immediate), pieces);
     }
 
     /// [`Connection::fetch_add`]. The outcome is [`Outcome::Word`].

@@ -4,6 +4,7 @@
 use super::engine::{Core, Engine};
 use crate::error::Result;
 use crate::link::Interests;
+use crate::memory::Message;
 use crate::reactor::Parker;
 use crate::session::{OpId, Output};
 use crate::settings::PollMode;
@@ -11,26 +12,42 @@ use crate::time::Time;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-/// The lock is let go this often, for the other users of the connection.
-const POLLS_PER_LOCK: usize = 16;
-/// About what a round trip on shared memory takes, with room to spare.
-const QUICK_LOCKS: usize = 16;
+/// The lock is let go between patient polls, for the other users of the connection. This many
+/// take some tens of microseconds, and so outlast a round trip to a peer that is near and awake.
+const QUICK_LOCKS: usize = 128;
 
 impl Core {
-    /// Polls for a moment, with no waker and no clock. Most calls end here.
-    #[inline(never)]
-    pub(super) fn drive_briefly(&self, op: OpId) -> Option<Result<Output>> {
-        let locks = if self.settings.poll_mode == PollMode::Sleep { 0 } else { QUICK_LOCKS };
-        (0..locks).find_map(|_| {
-            self.with(|engine| {
+    /// Polls for a moment, with no waker and no clock. Most operations end here.
+    #[inline(always)]
+    fn briefly<R>(&self, op: OpId, collect: impl Fn(&mut Engine, OpId) -> Option<R>) -> Option<R> {
+        if self.settings.poll_mode == PollMode::Sleep {
+            return None;
+        }
+        for _ in 0..QUICK_LOCKS {
+            let mut ended = true;
+            let result = self.with(|engine| {
                 engine.duty.note_caller();
-                if let Some(result) = engine.collect(op) {
-                    return Some(result);
+                if !engine.session.has_result(op) {
+                    ended = engine.spin_for(op);
                 }
-                engine.spin();
-                engine.collect(op)
-            })
-        })
+                collect(engine, op)
+            });
+            if ended {
+                return result;
+            }
+        }
+        None
+    }
+
+    #[inline(never)]
+    pub(super) fn result_briefly(&self, op: OpId) -> Option<Result<Output>> {
+        self.briefly(op, Engine::collect)
+    }
+
+    /// A failure is left for the longer way.
+    #[inline(never)]
+    pub(super) fn reply_briefly(&self, op: OpId) -> Option<Message> {
+        self.briefly(op, Engine::collect_reply)
     }
 
     pub(super) fn drive<T>(&self, mut future: Pin<&mut dyn Future<Output = T>>) -> T {
@@ -51,13 +68,21 @@ impl Core {
 }
 
 impl Engine {
-    /// Polls until something comes, a few times at most.
+    /// Says whether `op` has ended after a spin.
+    #[inline(never)]
+    fn spin_for(&mut self, op: OpId) -> bool {
+        self.release_held();
+        self.spin();
+        self.session.has_result(op)
+    }
+
+    /// Polls until something comes, for a moment at most.
     #[inline(always)]
     fn spin(&mut self) {
         if self.session.has_backlog() {
             self.receive(true);
             self.transmit();
-        } else if (0..self.link.polls_per_spin(POLLS_PER_LOCK)).any(|_| self.receive(false)) {
+        } else if self.receive_patiently() {
             self.transmit();
         }
     }
@@ -94,15 +119,24 @@ impl<'a> Caller<'a> {
                 self.parker.poll(&interests, until);
                 core.with(|engine| {
                     engine.duty.set_sleeper(None);
-                    engine.wake_link(Time::now());
+                    let now = Time::now();
+                    engine.wake_link(now);
                     engine.receive(true);
                     engine.transmit();
+                    self.note_activity(engine, now);
                 });
             }
             Next::Park => {
                 self.parker.park();
                 core.with(|engine| engine.duty.enter());
             }
+        }
+    }
+
+    fn note_activity(&mut self, engine: &mut Engine, now: Time) {
+        if std::mem::replace(&mut self.activity, engine.activity()) != self.activity {
+            engine.patience.learn(now.since(self.idle_since));
+            self.idle_since = now;
         }
     }
 
@@ -114,11 +148,9 @@ impl<'a> Caller<'a> {
             // The link may hold bytes that the kernel had no room for.
             engine.link.flush();
         }
-        if std::mem::replace(&mut self.activity, engine.activity()) != self.activity {
-            self.idle_since = now;
-        }
+        self.note_activity(engine, now);
         let alive = !engine.session.is_closed();
-        if alive && now.since(self.idle_since) < mode.spin_time() {
+        if alive && engine.patience.outlasts(now.since(self.idle_since), mode) {
             return Next::Spin;
         }
         if !alive || engine.duty.has_sleeper() || self.parker.open_doorbell().is_err() {

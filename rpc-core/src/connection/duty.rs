@@ -4,7 +4,6 @@
 //! that waits, or else the connection's home task. After callers have left, home stands by on a
 //! timer instead of taking over at once, so a run of calls wakes no other thread.
 
-use smallvec::SmallVec;
 use std::task::Waker;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -97,9 +96,16 @@ impl Duty {
         }
     }
 
-    /// Adds to `wake` whoever must now look at the connection.
+    /// Whether [`Duty::hand_over`] would certainly wake nobody. `pressing` says whether there is
+    /// something for home, or a task that waits.
     #[inline(always)]
-    pub fn hand_over(&mut self, needs: Needs, wake: &mut SmallVec<[Waker; 2]>) {
+    pub fn is_settled(&self, pressing: impl FnOnce() -> bool) -> bool {
+        !self.has_sleeper()
+            && (self.home == Home::Awake || (self.home == Home::Standby && !pressing()))
+    }
+
+    /// Adds to `wake` whoever must now look at the connection.
+    pub fn hand_over(&mut self, needs: Needs, wake: &mut Vec<Waker>) {
         if needs.stirred && matches!(self.sleeper, Sleeper::Asleep(_)) {
             self.wake_sleeper(wake);
         }
@@ -119,7 +125,7 @@ impl Duty {
     }
 
     #[cold]
-    fn wake_sleeper(&mut self, wake: &mut SmallVec<[Waker; 2]>) {
+    fn wake_sleeper(&mut self, wake: &mut Vec<Waker>) {
         if let Sleeper::Asleep(waker) = std::mem::replace(&mut self.sleeper, Sleeper::Woken) {
             wake.push(waker);
         }

@@ -2,12 +2,13 @@
 
 use super::context::Contexts;
 use super::duty::{Duty, Needs};
+use super::patience::Patience;
 use crate::error::Result;
-use crate::link::{Gone, Link};
-use crate::memory::{Budget, Raw};
+use crate::link::{Doorbell, Gone, Link};
+use crate::memory::{Budget, Message, Raw};
 use crate::meters::Meters;
 use crate::reactor::Handle;
-use crate::session::{OpId, Output, Session, Side, Terms};
+use crate::session::{OpId, Output, Session, Side, Terms, Ticket};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
@@ -27,6 +28,8 @@ pub(crate) struct Engine {
     pub session: Session,
     pub link: Box<dyn Link>,
     pub(super) duty: Duty,
+    /// That of the threads that wait for a result.
+    pub(super) patience: Patience,
     /// Counts the times that something has happened, for those who spin only while things do.
     activity: u64,
     /// Submissions that wait for a doorbell.
@@ -40,17 +43,33 @@ pub(crate) struct Engine {
 impl Engine {
     /// Reads from the link, and says whether there was anything. Unless `greedy`, it stops as soon
     /// as it expects no more: a fruitless poll would delay what it has found.
-    #[inline(always)]
     pub fn receive(&mut self, greedy: bool) -> bool {
         for packets in 0..PACKETS_PER_TURN {
             match self.link.poll(&mut self.session) {
-                Ok(true) if greedy || self.session.expects_replies() => {}
+                Ok(true) if greedy || self.expects_more() => {}
                 Ok(found) => return found || packets > 0,
                 Err(reason) => {
                     self.session.on_link_error(reason);
                     break;
                 }
             }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn expects_more(&self) -> bool {
+        self.session.expects_replies() && !self.link.is_drained()
+    }
+
+    /// Like [`Engine::receive`], for one who has nothing else to do for a moment.
+    #[inline(always)]
+    pub fn receive_patiently(&mut self) -> bool {
+        match self.link.poll_patiently(&mut self.session) {
+            Ok(false) => return false,
+            Ok(true) if self.expects_more() => drop(self.receive(false)),
+            Ok(true) => {}
+            Err(reason) => self.session.on_link_error(reason),
         }
         true
     }
@@ -62,37 +81,45 @@ impl Engine {
         self.held = 0;
     }
 
-    /// Whether the doorbell for a submission can wait, because more is about to follow.
+    /// The doorbell for a submission waits if more is about to follow.
     #[inline(always)]
-    fn holds(&mut self) -> bool {
+    fn doorbell(&mut self) -> Doorbell {
         let more_follows = std::mem::take(&mut self.harvesting) || self.session.has_arrivals();
-        let holds = more_follows && self.held < self.most_held && self.duty.is_watched();
-        self.held = if holds { self.held + 1 } else { 0 };
-        holds
+        if more_follows && self.held < self.most_held && self.duty.is_watched() {
+            self.held += 1;
+            return Doorbell::Later;
+        }
+        self.held = 0;
+        Doorbell::Now
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
     #[inline(always)]
     pub fn submitted(&mut self) {
         self.session.pump(&mut *self.link);
-        if !self.holds() {
+        if self.doorbell() == Doorbell::Now {
             self.link.flush();
         }
     }
 
     #[inline(always)]
     pub fn call_at_once(&mut self, rpc: Rpc, bytes: Raw<'_>, terms: Terms) -> Option<OpId> {
-        let holds = self.holds();
-        let ring = |link: &mut dyn Link| {
-            if !holds {
-                link.flush();
-            }
-        };
-        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), terms, ring);
+        let doorbell = self.doorbell();
+        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), terms, doorbell);
         if op.is_none() {
             self.transmit();
         }
         op
+    }
+
+    #[inline(always)]
+    pub fn reply_at_once(&mut self, ticket: Ticket, bytes: Raw<'_>) -> bool {
+        let doorbell = self.doorbell();
+        let sent = self.session.reply_at_once(&mut *self.link, ticket, bytes, doorbell);
+        if !sent || self.session.has_backlog() {
+            self.transmit();
+        }
+        sent
     }
 
     /// The result, if there is one. If not, its taker is about to wait, so nothing is held back.
@@ -100,10 +127,24 @@ impl Engine {
     pub fn collect(&mut self, op: OpId) -> Option<Result<Output>> {
         let result = self.session.collect(op);
         self.harvesting = result.is_some() && self.session.has_results();
-        if result.is_none() && self.held > 0 {
-            self.transmit();
+        if result.is_none() {
+            self.release_held();
         }
         result
+    }
+
+    #[inline(always)]
+    pub fn collect_reply(&mut self, op: OpId) -> Option<Message> {
+        let reply = self.session.collect_reply(op);
+        self.harvesting = reply.is_some() && self.session.has_results();
+        reply
+    }
+
+    #[inline(always)]
+    pub fn release_held(&mut self) {
+        if self.held > 0 {
+            self.transmit();
+        }
     }
 
     /// Does what is due at `now`.
@@ -149,12 +190,25 @@ impl Engine {
     }
 
     #[inline(always)]
+    fn needs_home(&self) -> bool {
+        self.session.has_arrivals() || self.session.is_closed()
+    }
+
+    #[inline(always)]
     fn settle(&mut self) {
+        let pressing = || self.needs_home() || self.session.is_awaited();
+        if self.session.is_orphaned() || !self.duty.is_settled(pressing) {
+            return self.hand_over();
+        }
+        self.activity += u64::from(self.session.take_activity());
+    }
+
+    #[inline(never)]
+    fn hand_over(&mut self) {
         self.session.close_if_unused();
         let stirred = self.session.take_activity();
         self.activity += u64::from(stirred);
-        let home = self.session.has_arrivals() || self.session.is_closed();
-        let needs = Needs { stirred, home, awaited: self.session.is_awaited() };
+        let needs = Needs { stirred, home: self.needs_home(), awaited: self.session.is_awaited() };
         self.duty.hand_over(needs, self.session.woken());
     }
 
@@ -195,6 +249,7 @@ impl Core {
             session: Session::new(side, settings.clone(), budget, abilities, Clock::System),
             link,
             duty: Duty::default(),
+            patience: Patience::default(),
             activity: 0,
             held: 0,
             most_held: abilities.burst - 1,
@@ -241,7 +296,7 @@ impl Core {
 
 #[inline(never)]
 fn wake_all(mut engine: parking_lot::MutexGuard<'_, Engine>) {
-    let woken = std::mem::take(engine.session.woken());
+    let woken: smallvec::SmallVec<[_; 32]> = engine.session.woken().drain(..).collect();
     drop(engine);
     woken.into_iter().for_each(std::task::Waker::wake);
 }

@@ -2,6 +2,7 @@
 
 use super::duty::Home;
 use super::engine::{Core, Engine};
+use super::patience::Patience;
 use crate::error::CloseReason;
 use crate::reactor::{Reactor, Timer, Watch};
 use crate::session::Arrival;
@@ -19,8 +20,7 @@ const ARRIVALS_PER_TURN: u32 = 64;
 const STALE: Duration = Duration::from_micros(100);
 /// How often arrivals that found no room for a handler are tried again.
 const ROOM_RETRY: Duration = Duration::from_millis(1);
-const POLLS_WHEN_ALONE: usize = 16;
-/// Beyond this many, idle connections sleep even on a thread that always spins.
+/// Beyond this many, idle connections spin only briefly, even on a thread that always spins.
 const MOST_SPINNING: usize = 8;
 
 pub(crate) enum Turn {
@@ -29,7 +29,7 @@ pub(crate) enum Turn {
     /// The task will be polled again when need be.
     Over,
     /// The connection has ended, and nothing is left to run.
-    Gone(CloseReason),
+    Gone,
 }
 
 pub(crate) struct Poller {
@@ -47,6 +47,7 @@ pub(crate) struct Poller {
     spinning: bool,
     activity: u64,
     idle_since: Time,
+    patience: Patience,
 }
 
 impl Poller {
@@ -63,6 +64,7 @@ impl Poller {
             spinning: false,
             activity: 0,
             idle_since: Time::default(),
+            patience: Patience::default(),
         }
     }
 
@@ -71,7 +73,7 @@ impl Poller {
     #[cold]
     pub fn give_way(&mut self, core: &Core) {
         core.with(Engine::transmit);
-        (self.started, self.last_poll_found) = (0, true);
+        (self.started, self.last_poll) = (0, Time::default());
         self.reactor.again(true);
     }
 
@@ -107,12 +109,17 @@ impl Poller {
         if self.armed || engine.duty.home != Home::Awake || engine.duty.home_waker.is_none() {
             self.wake_up(engine, waker, now);
         }
-        let greedy = self.last_poll_found || now.since(self.last_poll) > STALE;
+        let greedy = (self.last_poll_found && !engine.link.is_drained())
+            || now.since(self.last_poll) > STALE;
         // With nothing else to run, polling on here finds a packet sooner than going round the loop.
-        let alone = self.spinning && self.reactor.ready_count() == 0;
-        let polls = if alone { engine.link.polls_per_spin(POLLS_WHEN_ALONE) } else { 1 };
-        let found_at = (0..polls).position(|poll| engine.receive(greedy && poll == 0));
-        (self.last_poll, self.last_poll_found, self.spinning) = (now, found_at == Some(0), false);
+        let alone = self.spinning && self.reactor.has_leisure();
+        if alone && !greedy {
+            engine.receive_patiently();
+            self.last_poll_found = false;
+        } else {
+            self.last_poll_found = engine.receive(greedy);
+        }
+        (self.last_poll, self.spinning) = (now, false);
         engine.keep_time(now);
     }
 
@@ -127,7 +134,7 @@ impl Poller {
     }
 
     /// With nothing to run: spins on, leaves the connection to its callers, or sleeps.
-    #[inline]
+    #[inline(never)]
     fn rest(&mut self, core: &Core, engine: &mut Engine, waker: &Waker, room: bool) -> Turn {
         if self.reactor.is_stopping() {
             engine.session.close(CloseReason::Shutdown);
@@ -148,9 +155,10 @@ impl Poller {
             return Turn::Over;
         }
         if worked {
+            self.patience.learn(now.since(self.idle_since));
             self.idle_since = now;
         }
-        if worked || now.since(self.idle_since) < self.spin_time(core, engine) {
+        if worked || self.spins_on(core, engine, now) {
             self.spinning = true;
             self.reactor.again(worked);
         } else {
@@ -160,16 +168,17 @@ impl Poller {
     }
 
     #[inline]
-    fn spin_time(&self, core: &Core, engine: &Engine) -> Duration {
+    fn spins_on(&self, core: &Core, engine: &Engine, now: Time) -> bool {
+        // The background thread would take a core from the callers that it stands in for.
+        let briefly = (core.callers_drive && !engine.session.is_awaited())
+            || self.reactor.ready_count() >= MOST_SPINNING;
+        let wait = now.since(self.idle_since);
         match core.settings.poll_mode {
-            // The background thread would take a core from the callers that it stands in for.
-            PollMode::Spin if core.callers_drive && !engine.session.is_awaited() => {
-                PollMode::Adaptive
+            PollMode::Spin | PollMode::Adaptive if briefly => {
+                Patience::default().outlasts(wait, PollMode::Adaptive)
             }
-            PollMode::Spin if self.reactor.ready_count() >= MOST_SPINNING => PollMode::Adaptive,
-            mode => mode,
+            mode => self.patience.outlasts(wait, mode),
         }
-        .spin_time()
     }
 
     fn sleep(&mut self, engine: &mut Engine, waker: &Waker, retry: Time) {
@@ -212,6 +221,6 @@ impl Poller {
             return Turn::Over;
         }
         engine.duty.home_waker = None;
-        Turn::Gone(engine.session.close_reason().cloned().unwrap_or(CloseReason::Local))
+        Turn::Gone
     }
 }

@@ -4,7 +4,6 @@
 
 use super::duty::{Duty, Home, Needs};
 use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
-use smallvec::SmallVec;
 use std::task::{Wake, Waker};
 
 const HOME: usize = 0;
@@ -45,8 +44,10 @@ impl Connection {
     /// Polls the link if `polls`, and settles as the engine does.
     fn settle(&self, engine: &mut Engine, polls: bool) {
         let stirred = polls && std::mem::replace(&mut engine.read, engine.sent) != engine.sent;
-        let mut wake = SmallVec::new();
-        engine.duty.hand_over(Needs { stirred, home: false, awaited: engine.read < 2 }, &mut wake);
+        let (mut wake, awaited) = (Vec::new(), engine.read < 2);
+        if !engine.duty.is_settled(|| awaited) {
+            engine.duty.hand_over(Needs { stirred, home: false, awaited }, &mut wake);
+        }
         wake.into_iter().for_each(Waker::wake);
         let flags = std::mem::take(&mut *self.flags.lock().unwrap());
         engine.woken = [HOME, CALLER].map(|who| engine.woken[who] | flags[who]);

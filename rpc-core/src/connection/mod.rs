@@ -9,6 +9,7 @@ mod home;
 mod interleavings;
 mod one_sided;
 mod op;
+mod patience;
 mod region;
 
 pub(crate) use engine::Core;
@@ -17,18 +18,17 @@ pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
 pub use region::{Lent, Region};
 
-pub use crate::wire::RegionName;
-
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
 use crate::memory::{Buffer, Message, Payload, Pool, Raw};
 use crate::meters::ServerStats;
 use crate::reactor::{interruptible, scope, sleep_until};
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
-use crate::time::Time;
+use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{RequestKind, Rpc, SERVER_STATS};
 use op::Convert;
+use std::convert::identity;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,7 +57,7 @@ impl Drop for Owner {
 impl Connection {
     pub(crate) fn new(core: Arc<Core>) -> Connection {
         Connection {
-            terms: Terms { timeout: core.settings.timeout, batch: None },
+            terms: Terms { timeout: core.settings.timeout.into(), batch: None },
             core,
             _owner: None,
         }
@@ -71,13 +71,8 @@ impl Connection {
     /// The terms of a new operation, within the deadline of the call that this code serves.
     #[inline(always)]
     pub(crate) fn terms(&self) -> Terms {
-        match scope::deadline().left() {
-            None => self.terms,
-            Some(left) => Terms {
-                timeout: Some(self.terms.timeout.map_or(left, |it| it.min(left))),
-                ..self.terms
-            },
-        }
+        let inherited = Timeout::until(scope::deadline(), &Clock::System);
+        Terms { timeout: self.terms.timeout.min(inherited), ..self.terms }
     }
 
     #[inline(never)]
@@ -97,13 +92,14 @@ impl Connection {
         if let Some(id) =
             payload.contiguous().filter(|_| !lends).and_then(|it| self.call_at_once(rpc, it))
         {
-            return Op::submitted(&self.core, Ok(id), Convert::Reply(Ok));
+            payload.discard();
+            return Op::submitted(&self.core, Ok(id), Convert::Reply(identity));
         }
         let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
         Op::submitted(
             &self.core,
             id.map(|id| id.expect("a call has an operation")),
-            Convert::Reply(Ok),
+            Convert::Reply(identity),
         )
     }
 
@@ -129,7 +125,7 @@ impl Connection {
     /// A handle to the same connection whose operations have this deadline, or none.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Connection {
-        Connection { terms: Terms { timeout: timeout.into(), ..self.terms }, ..self.clone() }
+        Connection { terms: Terms { timeout: timeout.into().into(), ..self.terms }, ..self.clone() }
     }
 
     /// Submits the operations that `build` starts on the handle it is given, together and in order,
@@ -175,7 +171,7 @@ impl Connection {
     /// When an operation that starts now must end.
     #[doc(hidden)]
     pub fn deadline(&self) -> Time {
-        self.terms().timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
+        self.terms().timeout.counted_from(Time::now())
     }
 
     /// Closes the connection for all its handles. Calls in flight fail; notifications and writes

@@ -59,27 +59,44 @@ impl Connection {
         self.transfer(Transfer::new(Verb::Read, pieces([(into, from)]), None, D::EXCLUSIVE), one)
     }
 
-    /// Writes up to 1,048,576 pieces in order as one operation, and gives their sources back. With
-    /// `immediate`, the peer's hook runs once the last has landed.
+    /// Writes up to 1,048,576 pieces in order as one operation, and gives their sources back.
     ///
     /// Nothing is sent unless every piece is in bounds. [`Op::on_progress`] follows the transfer,
     /// and [`Error::bytes_done`](crate::Error::bytes_done) says how far a failed one got.
     pub fn write_many<S: Source>(
         &self,
         writes: impl IntoIterator<Item = (S, RemoteAddr)>,
-        immediate: Option<u32>,
     ) -> Op<Vec<S>> {
-        self.transfer(Transfer::new(Verb::Write, pieces(writes), immediate, S::EXCLUSIVE), all)
+        self.transfer(Transfer::new(Verb::Write, pieces(writes), None, S::EXCLUSIVE), all)
     }
 
-    /// The counterpart of [`Connection::write_many`]. With `immediate`, the peer's hook runs once
-    /// the last piece has been read.
+    /// Like [`Connection::write_many`], and the peer's hook runs once the last piece has landed.
+    pub fn write_many_with_imm<S: Source>(
+        &self,
+        writes: impl IntoIterator<Item = (S, RemoteAddr)>,
+        immediate: u32,
+    ) -> Op<Vec<S>> {
+        self.transfer(
+            Transfer::new(Verb::Write, pieces(writes), Some(immediate), S::EXCLUSIVE),
+            all,
+        )
+    }
+
+    /// The counterpart of [`Connection::write_many`].
     pub fn read_many<D: Destination>(
         &self,
         reads: impl IntoIterator<Item = (D, RemoteAddr)>,
-        immediate: Option<u32>,
     ) -> Op<Vec<D>> {
-        self.transfer(Transfer::new(Verb::Read, pieces(reads), immediate, D::EXCLUSIVE), all)
+        self.transfer(Transfer::new(Verb::Read, pieces(reads), None, D::EXCLUSIVE), all)
+    }
+
+    /// Like [`Connection::read_many`], and the peer's hook runs once the last piece has been read.
+    pub fn read_many_with_imm<D: Destination>(
+        &self,
+        reads: impl IntoIterator<Item = (D, RemoteAddr)>,
+        immediate: u32,
+    ) -> Op<Vec<D>> {
+        self.transfer(Transfer::new(Verb::Read, pieces(reads), Some(immediate), D::EXCLUSIVE), all)
     }
 
     fn atomic(&self, remote: RemoteAddr, update: Atomic) -> Op<u64> {

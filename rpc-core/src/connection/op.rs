@@ -1,10 +1,10 @@
 //! The one type of future that coverb returns.
 
 use super::engine::Core;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::memory::Message;
-use crate::reactor::{Blocker, Handle, blocker, scope, sleep_until};
-use crate::session::{OpId, Output, cancelled};
+use crate::reactor::{Blocker, Handle, blocker, is_plain_thread, scope, sleep_until};
+use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use parking_lot::Mutex;
 use std::fmt;
@@ -14,9 +14,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
-
-/// Operations of several steps that may run detached at once, in the whole process.
-const MAX_DETACHED: usize = 4096;
 
 /// An operation that has been submitted. Get its result with [`Op::wait`] or `.await`, under any
 /// executor.
@@ -69,16 +66,21 @@ struct Submitted {
 }
 
 impl Drop for Submitted {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.live {
-            let result = self.core.submit(|session, _| session.abandon(self.id));
-            drop(result);
+            self.abandon();
         }
     }
 }
 
 impl Submitted {
+    #[inline(never)]
+    fn abandon(&self) {
+        let result = self.core.submit(|session, _| session.abandon(self.id));
+        drop(result);
+    }
+
     fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Output>> {
         // After a panic in a callback, the id may be another operation's by now.
         if !self.live {
@@ -110,16 +112,18 @@ fn taken() -> Error {
 
 pub(crate) enum Convert<T> {
     Output(fn(Output) -> T),
-    Reply(fn(Message) -> Result<T>),
+    Reply(fn(Result<Message>) -> Result<T>),
 }
 
 impl<T> Convert<T> {
-    #[inline]
+    #[inline(always)]
     fn apply(&self, result: Result<Output>) -> Result<T> {
-        match (self, result?) {
-            (Convert::Output(convert), output) => Ok(convert(output)),
-            (Convert::Reply(convert), Output::Reply(reply)) => convert(reply),
-            (Convert::Reply(_), _) => unreachable!("a call ends with a reply or an error"),
+        match *self {
+            Convert::Output(convert) => result.map(convert),
+            Convert::Reply(convert) => convert(result.map(|output| match output {
+                Output::Reply(reply) => reply,
+                _ => unreachable!("a call ends with a reply or an error"),
+            })),
         }
     }
 }
@@ -143,7 +147,7 @@ impl<T> Op<T> {
         self
     }
 
-    #[doc(hidden)]
+    /// An operation that has ended with `result`, for a function of your own that returns an `Op`.
     #[inline]
     pub fn ready(result: Result<T>) -> Op<T> {
         Op(State::Ready(result))
@@ -196,23 +200,34 @@ impl<T> Op<T> {
     ///
     /// In a handler or hook this suspends the coroutine, and its thread serves other calls. In a
     /// `may` coroutine it parks that. A plain thread polls the connection itself. In `async` code
-    /// on a receiver thread it fails with [`ErrorKind::WouldDeadlock`].
+    /// on a receiver thread it fails with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline(always)]
-    pub fn wait(mut self) -> Result<T> {
-        let blocker = blocker();
-        if let (State::Submitted(submitted, convert), Ok(Blocker::Thread)) = (&mut self.0, &blocker)
-            && submitted.core.callers_drive
-            && let Some(result) = submitted.core.drive_briefly(submitted.id)
-        {
-            submitted.live = false;
-            return convert.apply(result);
+    pub fn wait(self) -> Result<T> {
+        match self.0 {
+            State::Submitted(mut submitted, convert) => {
+                if submitted.core.callers_drive && is_plain_thread() {
+                    let (core, id) = (&submitted.core, submitted.id);
+                    match convert {
+                        Convert::Reply(convert) if let Some(reply) = core.reply_briefly(id) => {
+                            submitted.live = false;
+                            return convert(Ok(reply));
+                        }
+                        Convert::Output(convert) if let Some(result) = core.result_briefly(id) => {
+                            submitted.live = false;
+                            return result.map(convert);
+                        }
+                        _ => {}
+                    }
+                }
+                Op(State::Submitted(submitted, convert)).wait_long()
+            }
+            state => Op(state).wait_long(),
         }
-        self.wait_long(blocker)
     }
 
     #[inline(never)]
-    fn wait_long(mut self, blocker: Result<Blocker>) -> Result<T> {
-        let blocker = blocker.map_err(|error| error.having_run(true))?;
+    fn wait_long(mut self) -> Result<T> {
+        let blocker = blocker().map_err(|error| error.having_run(true))?;
         match self.anchor().filter(|anchor| anchor.drives && blocker == Blocker::Thread) {
             Some(anchor) => anchor.core.drive(Pin::<&mut Self>::new(&mut self)),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
@@ -240,6 +255,7 @@ impl<T: Send + 'static> Op<T> {
     /// This fails if the operation has failed already. It also fails, and cancels the operation,
     /// if 4,096 detached ones are unfinished on the connection.
     pub fn detach(mut self) -> Result<()> {
+        /// Operations of several steps belong to no connection, so the process has one count.
         static DETACHED: AtomicUsize = AtomicUsize::new(0);
         match std::mem::replace(&mut self.0, State::Taken) {
             State::Submitted(mut submitted, _) => {
@@ -249,13 +265,9 @@ impl<T: Send + 'static> Op<T> {
             State::Composed(future, _) | State::Reporting(future, _) => {
                 let background = Handle::background()?;
                 let one_more = |count| (count < MAX_DETACHED).then_some(count + 1);
-                DETACHED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).map_err(
-                    |_| {
-                        let fault =
-                            format!("{MAX_DETACHED} detached operations are unfinished already");
-                        Error::new(ErrorKind::Overloaded, fault).having_run(true)
-                    },
-                )?;
+                DETACHED
+                    .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
+                    .map_err(|_| too_many_detached().having_run(true))?;
                 let task = async {
                     drop(future.await);
                     DETACHED.fetch_sub(1, Ordering::Relaxed);
@@ -296,16 +308,16 @@ impl<T: Send + 'static> Op<T> {
 }
 
 impl Op<Message> {
-    /// The same call with its reply passed through `decode`, at no further cost.
+    /// The same call with its result passed through `decode`, at no further cost.
     #[doc(hidden)]
     #[inline]
-    pub fn decoded<U: 'static>(self, decode: fn(Message) -> Result<U>) -> Op<U> {
+    pub fn decoded<U: 'static>(self, decode: fn(Result<Message>) -> Result<U>) -> Op<U> {
         match self.0 {
             State::Submitted(submitted, _) => {
                 Op(State::Submitted(submitted, Convert::Reply(decode)))
             }
-            State::Ready(result) => Op::ready(result.and_then(decode)),
-            state => Op(state).then(|reply| async move { decode(reply.await?) }),
+            State::Ready(result) => Op::ready(decode(result)),
+            state => Op(state).then(|reply| async move { decode(reply.await) }),
         }
     }
 }

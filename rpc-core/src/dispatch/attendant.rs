@@ -52,8 +52,10 @@ impl Stay {
         self.run_disconnect_hook();
     }
 
-    fn end(&self, reason: CloseReason) {
+    #[cold]
+    fn end(&self) {
         let peer = self.conn().peer_addr();
+        let reason = self.conn().close_reason().unwrap_or(CloseReason::Local);
         match reason {
             CloseReason::Local | CloseReason::Peer | CloseReason::Shutdown => {
                 tracing::debug!(%peer, "connection ended: {reason}");
@@ -78,6 +80,7 @@ impl Stay {
         });
     }
 
+    #[cold]
     fn consider(self: &Rc<Self>) {
         let (worker, keeper) = (&self.peer.worker, self.peer.keeper.clone());
         if let Some(Err(reason)) = keeper.seat.as_ref().map(|seat| seat.claim(&keeper.conn)) {
@@ -114,30 +117,30 @@ impl Attendant {
     #[inline]
     fn poll(&mut self, waker: &Waker) -> Poll<()> {
         let peer = &self.stay.peer;
+        let (core, worker) = (&*peer.keeper.conn.core, &*peer.worker);
         loop {
-            let label =
-                match self.poller.turn(&peer.keeper.conn.core, waker, peer.worker.has_room()) {
-                    Turn::Over => return Poll::Pending,
-                    Turn::Run(Arrival::Call(incoming)) => {
-                        let rpc = incoming.claim.rpc;
-                        peer.dispatch(incoming);
-                        Some(rpc)
-                    }
-                    Turn::Run(Arrival::Immediate(value)) => {
-                        peer.dispatch_immediate(value);
-                        None
-                    }
-                    Turn::Run(Arrival::Admission) => {
-                        self.stay.consider();
-                        None
-                    }
-                    Turn::Gone(reason) => {
-                        self.stay.end(reason);
-                        return Poll::Ready(());
-                    }
-                };
-            if peer.worker.reactor.overran(Label(label)) {
-                self.poller.give_way(&peer.keeper.conn.core);
+            let label = match self.poller.turn(core, waker, worker.has_room()) {
+                Turn::Over => return Poll::Pending,
+                Turn::Run(Arrival::Call(incoming)) => {
+                    let rpc = incoming.claim.rpc;
+                    peer.dispatch(incoming);
+                    Some(rpc)
+                }
+                Turn::Run(Arrival::Immediate(immediate)) => {
+                    peer.dispatch_immediate(immediate.value());
+                    None
+                }
+                Turn::Run(Arrival::Admission) => {
+                    self.stay.consider();
+                    None
+                }
+                Turn::Gone => {
+                    self.stay.end();
+                    return Poll::Ready(());
+                }
+            };
+            if worker.reactor.overran(Label(label)) {
+                self.poller.give_way(core);
                 return Poll::Pending;
             }
         }

@@ -2,7 +2,7 @@
 
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
-use crate::error::{Error, Result, escape};
+use crate::error::{Error, Result, escape, panic_text};
 use crate::memory::{Message, Payload, Raw};
 
 use crate::reactor::Reactor;
@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 impl Claim {
     #[inline(never)]
     fn reply_at_once(&self, conn: &Connection, bytes: Raw<'_>) -> bool {
-        conn.core.submit(|session, link| session.reply_at_once(link, self.ticket, bytes))
+        conn.core.with(|engine| engine.reply_at_once(self.ticket, bytes))
     }
 
     #[inline(never)]
@@ -40,11 +40,17 @@ impl Claim {
     }
 
     /// The span around a handler, if a subscriber wants one. Built-in calls have none.
-    #[inline]
-    fn span(&self) -> Option<tracing::Span> {
+    #[inline(always)]
+    fn span(&self) -> Option<Box<tracing::Span>> {
+        let wanted = tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG;
+        if wanted { self.make_span() } else { None }
+    }
+
+    #[cold]
+    fn make_span(&self) -> Option<Box<tracing::Span>> {
         match self.rpc {
             Rpc::App(id) if tracing::span_enabled!(tracing::Level::DEBUG) => {
-                Some(tracing::debug_span!("rpc", id))
+                Some(Box::new(tracing::debug_span!("rpc", id)))
             }
             _ => None,
         }
@@ -127,13 +133,15 @@ impl<'a> Run<'a> {
         Run { conn, worker, accepted, answer: Cell::new(Answer::Owed) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&self, outcome: Outcome) {
-        if self.answer.get() != Answer::Given || !matches!(outcome, Ok(Ok(()))) {
-            self.finish_otherwise(outcome);
+        match outcome {
+            Ok(Ok(())) if self.answer.get() == Answer::Given => {}
+            _ => self.finish_otherwise(outcome),
         }
     }
 
+    #[cold]
     fn finish_otherwise(&self, outcome: Outcome) {
         let (claim, conn) = (&self.accepted.claim, self.conn);
         match (outcome, self.answer.get()) {
@@ -155,11 +163,6 @@ impl<'a> Run<'a> {
     }
 }
 
-pub(super) fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
-}
-
 #[inline(always)]
 pub(super) fn run(
     handler: &super::service::Function,
@@ -167,7 +170,8 @@ pub(super) fn run(
     worker: Option<&Worker>,
     accepted: &Request,
 ) {
-    let _span = accepted.claim.span().map(tracing::Span::entered);
+    let span = accepted.claim.span();
+    let _entered = span.as_deref().map(tracing::Span::enter);
     let run = Run::new(conn, worker, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
         scope::enter(&run, || handler(&mut Call { run: &run }))
@@ -184,7 +188,7 @@ pub(super) async fn run_async(
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.claim.span();
     let outcome = poll_fn(|context| {
-        let _entered = span.as_ref().map(tracing::Span::enter);
+        let _entered = span.as_deref().map(tracing::Span::enter);
         let poll =
             catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
         match poll {
@@ -257,6 +261,7 @@ impl<'a> Call<'a> {
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
         if reply.contiguous().is_some_and(|bytes| claim.reply_at_once(self.run.conn, bytes)) {
+            reply.discard();
             return Ok(());
         }
         claim.reply(self.run.conn, self.run.accepted.message.share(reply))

@@ -10,7 +10,7 @@ use crate::reactor::{Handle, Reactor, Watch, interruptible};
 use crate::session::{Milestone, Side};
 use crate::settings::Settings;
 use crate::time::Time;
-use crate::transport::{Endpoint, Established};
+use crate::transport::{Endpoint, Established, SetupStep};
 use futures_lite::future::or;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -83,7 +83,7 @@ impl Dialer {
             match within(Time::now().after(share), self.dial(reactor, endpoint))
                 .await
                 .flatten()
-                .map_err(silent)
+                .map_err(|error| silent(error).in_step(SetupStep::Connect))
             {
                 Ok(mut link) => {
                     let rdma = failures.iter().find(|(it, _)| matches!(it, &&Endpoint::Rdma(_)));
@@ -93,7 +93,7 @@ impl Dialer {
                     return within(deadline, self.shake_hands(reactor, link))
                         .await
                         .flatten()
-                        .map_err(silent);
+                        .map_err(|error| silent(error).in_step(SetupStep::Handshake));
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Cancelled) => {
                     return Err(error);

@@ -1,8 +1,7 @@
 //! Places other than a receiver thread for handlers to run.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::reactor::Reactor;
-use crate::settings::check_range;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -43,7 +42,7 @@ thread_local! {
 
 /// Whether this thread runs handlers, and so must not wait for a thread that waits for them.
 pub fn runs_handlers() -> bool {
-    Reactor::current().is_some() || IN_POOL.get()
+    Reactor::is_here() || IN_POOL.get()
 }
 
 fn full() -> Error {

@@ -5,6 +5,7 @@ mod call;
 mod dial;
 mod directory;
 mod executor;
+mod routes;
 mod service;
 mod worker;
 

@@ -241,7 +241,8 @@ macro_rules! service_setters {
             self
         }
 
-        /// Runs `hook` as a coroutine for each immediate from a peer, once the data is in place.
+        /// Runs `hook` as a coroutine for each immediate from a peer, once the data of its write is
+        /// in place, or that of its `read_many_with_imm` has been read.
         pub fn on_write_imm(mut self, hook: impl Fn(&$crate::Connection, u32) + Send + Sync + 'static) -> Self {
             self.service.on_write_imm = Some(::std::sync::Arc::new(hook));
             self

@@ -1,12 +1,14 @@
 //! What one thread keeps for running one service's handlers.
 
 use super::attendant::Keeper;
-use super::call::{self, panic_text};
-use super::service::{Handler, Service, Starter};
-use crate::error::{CloseReason, Error, ErrorKind, Result};
+use super::call;
+use super::executor::Executor;
+use super::routes::{Routes, Start};
+use super::service::{Function, Service};
+use crate::error::{CloseReason, Error, ErrorKind, Result, panic_text};
 use crate::meters::Meters;
 use crate::reactor::{FiberPool, Job, Reactor};
-use crate::session::Incoming;
+use crate::session::{Claim, Incoming, Request};
 use crate::settings::Settings;
 use crate::wire::{Rpc, Verdict, split_lent};
 use std::any::Any;
@@ -23,8 +25,7 @@ use std::task::Context;
 pub struct Worker {
     pub(super) reactor: Rc<Reactor>,
     pub(super) service: Arc<Service>,
-    /// By position in the service's table, for its `async` handlers.
-    starters: Vec<Option<Starter>>,
+    routes: Routes,
     fibers: Rc<FiberPool<Errand>>,
     meters: Arc<Meters>,
     max_running: usize,
@@ -91,24 +92,15 @@ impl Job for Errand {
         Label(if let Errand::Call(_, _, accepted) = self { Some(accepted.claim.rpc) } else { None })
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(self) {
         match self {
-            Errand::Call(ref visit, index, ref accepted) => {
-                if let Handler::Coroutine(function) =
-                    &visit.worker.service.handlers[index as usize].1
-                {
-                    call::run(&**function, &visit.keeper.conn, Some(&visit.worker), accepted);
+            Errand::Call(visit, index, accepted) => {
+                if let Start::Coroutine(function) = &visit.worker.routes.at(index).start {
+                    call::run(&**function, &visit.keeper.conn, Some(&visit.worker), &accepted);
                 }
             }
-            Errand::Immediate(visit, value) => {
-                if let Some(hook) = &visit.worker.service.on_write_imm {
-                    let _ = guarded("the write-with-immediate hook", || {
-                        hook(&visit.keeper.conn, value)
-                    });
-                }
-                visit.finish_immediate();
-            }
+            Errand::Immediate(visit, value) => visit.run_immediate_hook(value),
             Errand::Other(body) => body(),
         }
     }
@@ -129,14 +121,10 @@ impl Worker {
         settings: &Settings,
         threads: usize,
     ) -> Rc<Worker> {
-        let starter = |(_, handler): &(Rpc, Handler)| match handler {
-            Handler::Async(make_starter) => Some(make_starter()),
-            _ => None,
-        };
         let meters = Arc::new(Meters::new(service.handlers.iter().map(|(rpc, _)| *rpc)));
         Rc::new(Worker {
             reactor: reactor.clone(),
-            starters: service.handlers.iter().map(starter).collect(),
+            routes: Routes::new(&service, &meters),
             service,
             fibers: FiberPool::new(settings.stack_bytes),
             meters,
@@ -197,6 +185,15 @@ impl Peer {
         self.keeper.conn.core.submit(|session, _| session.finish_immediate());
     }
 
+    #[inline(never)]
+    fn run_immediate_hook(&self, value: u32) {
+        if let Some(hook) = &self.worker.service.on_write_imm {
+            let _ = guarded("the write-with-immediate hook", || hook(&self.keeper.conn, value));
+        }
+        self.finish_immediate();
+    }
+
+    #[inline(never)]
     pub fn dispatch_immediate(self: &Rc<Self>, value: u32) {
         match self.worker.service.on_write_imm {
             Some(_) => self.worker.start_or_run(Errand::Immediate(Visit::new(self), value)),
@@ -204,64 +201,76 @@ impl Peer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn dispatch(self: &Rc<Self>, mut accepted: Incoming) {
-        let (worker, conn, claim) = (&*self.worker, &self.keeper.conn, accepted.claim);
-        if accepted.lends {
-            match split_lent(&accepted.message) {
-                Ok((len, lent)) => {
-                    accepted.message.truncate(len);
-                    accepted.lent = lent;
-                }
-                Err(fault) => {
-                    return conn.core.submit(|session, _| session.end(CloseReason::from(fault)));
-                }
-            }
+        let (worker, rpc) = (&*self.worker, accepted.claim.rpc);
+        if accepted.lends && !self.unpack_lent(&mut accepted) {
+            return;
         }
-        let Some(&index) = worker.service.index.get(&claim.rpc) else {
-            return claim.reject(
-                conn,
-                Verdict::UnknownRpc,
-                0,
-                &format!("the peer has no handler for {}", claim.rpc),
-            );
+        let Some((index, route)) = worker.routes.find(rpc, &worker.service) else {
+            return self.refuse_unknown(accepted);
         };
-        if let Some(sample) = worker.meters.count_call(index) {
+        if let Some(sample) = route.meter.count_call() {
             accepted.escort = Some(sample);
         }
-        match (&worker.service.handlers[index].1, &worker.starters[index]) {
-            (_, Some(starter)) => {
-                worker.start_async(starter(Visit::new(self), accepted), claim.rpc)
-            }
-            (Handler::Elsewhere(executor, function), _) => {
-                let (function, keeper) = (function.clone(), self.keeper.clone());
-                let job = move || match claim.is_cancelled(&keeper.conn) {
-                    true => claim.reject(
-                        &keeper.conn,
-                        Verdict::Dropped,
-                        0,
-                        "the deadline passed in the queue",
-                    ),
-                    false => call::run(&*function, &keeper.conn, None, &accepted),
-                };
-                if let Err(error) = executor.spawn(Box::new(job), conn.core.settings.stack_bytes) {
-                    claim.reject(conn, Verdict::Overloaded, 0, &error.to_string());
+        match &route.start {
+            Start::Coroutine(_) => match worker.fibers.take() {
+                Ok(fiber) => {
+                    let errand = Errand::Call(Visit::new(self), index, accepted);
+                    worker.fibers.start(&worker.reactor, fiber, errand);
                 }
-            }
-            _ => match worker.fibers.take() {
-                Ok(fiber) => worker.fibers.start(
-                    &worker.reactor,
-                    fiber,
-                    Errand::Call(Visit::new(self), index as u32, accepted),
-                ),
-                Err(error) => claim.reject(conn, Verdict::Overloaded, 0, &error.to_string()),
+                Err(error) => self.refuse_overloaded(accepted.claim, error),
             },
+            Start::Async(starter) => worker.start_async(starter(Visit::new(self), accepted), rpc),
+            Start::Elsewhere(executor, function) => self.send_away(executor, function, accepted),
+        }
+    }
+
+    /// Moves the descriptors out of the message, or ends the connection if they are malformed.
+    #[inline(never)]
+    fn unpack_lent(&self, request: &mut Request) -> bool {
+        match split_lent(&request.message) {
+            Ok((len, lent)) => {
+                request.message.truncate(len);
+                request.lent = lent;
+                true
+            }
+            Err(fault) => {
+                self.keeper.conn.core.submit(|session, _| session.end(CloseReason::from(fault)));
+                false
+            }
+        }
+    }
+
+    #[cold]
+    fn refuse_unknown(&self, accepted: Incoming) {
+        let fault = format!("the peer has no handler for {}", accepted.claim.rpc);
+        accepted.claim.reject(&self.keeper.conn, Verdict::UnknownRpc, 0, &fault);
+    }
+
+    #[cold]
+    fn refuse_overloaded(&self, claim: Claim, error: Error) {
+        claim.reject(&self.keeper.conn, Verdict::Overloaded, 0, &error.to_string());
+    }
+
+    #[inline(never)]
+    fn send_away(&self, executor: &Executor, function: &Arc<Function>, accepted: Incoming) {
+        let (function, keeper, claim) = (function.clone(), self.keeper.clone(), accepted.claim);
+        let job = move || match claim.is_cancelled(&keeper.conn) {
+            true => {
+                claim.reject(&keeper.conn, Verdict::Dropped, 0, "the deadline passed in the queue")
+            }
+            false => call::run(&*function, &keeper.conn, None, &accepted),
+        };
+        let stack_bytes = self.keeper.conn.core.settings.stack_bytes;
+        if let Err(error) = executor.spawn(Box::new(job), stack_bytes) {
+            self.refuse_overloaded(claim, error);
         }
     }
 }
 
 impl Worker {
-    #[inline]
+    #[inline(never)]
     fn start_async(&self, mut task: crate::reactor::Task, rpc: Rpc) {
         self.reactor.start(|waker| {
             if task.as_mut().poll(&mut Context::from_waker(waker)).is_ready() {

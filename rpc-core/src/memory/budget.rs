@@ -23,7 +23,8 @@ impl Budget {
     }
 
     /// What is drawn at present.
-    pub fn held_bytes(&self) -> usize {
+    #[cfg(test)]
+    pub(crate) fn held_bytes(&self) -> usize {
         self.requests.held_bytes.load(Relaxed) + self.replies.held_bytes.load(Relaxed)
     }
 }
@@ -67,7 +68,7 @@ impl Drop for Hold {
 }
 
 /// The bytes that this process may register with devices, or `None` if there is no limit.
-pub fn locked_memory_limit() -> Option<usize> {
+pub(crate) fn locked_memory_limit() -> Option<usize> {
     static LIMIT: LazyLock<Option<usize>> = LazyLock::new(|| {
         let exempt =
             capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));

@@ -4,7 +4,6 @@ use super::{Block, Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span,
 use crate::error::Result;
 use crate::wire::EAGER_BYTES;
 use bytes::Bytes;
-use std::cell::RefCell;
 use std::fmt;
 use std::ops::Deref;
 use std::thread::LocalKey;
@@ -23,22 +22,25 @@ struct Contents {
 }
 
 thread_local! {
-    static SPARE_CONTENTS: RefCell<Spares<Contents>> = const { Spares::new() };
+    static SPARE_CONTENTS: Spares<Contents> = const { Spares::new() };
 }
 
 impl Reuse for Contents {
-    const SPARES: &'static LocalKey<RefCell<Spares<Self>>> = &SPARE_CONTENTS;
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_CONTENTS;
 
     #[inline]
     fn reset(&mut self) -> usize {
-        self.large = None;
+        if self.large.is_some() {
+            std::hint::cold_path();
+            self.large = None;
+        }
         self.small.clear();
         self.small.capacity()
     }
 }
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_of(raw: Raw<'_>) -> Message {
         let mut message = Message::default();
         message.append(raw);
@@ -46,13 +48,14 @@ impl Message {
     }
 
     /// Adds to a message that is not large.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append(&mut self, raw: Raw<'_>) {
-        if self.0.small.is_empty() && self.0.small.capacity() > 4 * raw.len() + SLACK_BYTES {
+        let small = &mut self.0.small;
+        if small.capacity() > 4 * raw.len() + SLACK_BYTES && small.is_empty() {
             // The message may be kept for long, and must not keep a much larger one's room.
-            self.0.small = Vec::new();
+            *small = Vec::new();
         }
-        raw.append_to(&mut self.0.small);
+        raw.append_to(small);
     }
 
     /// Empties the message, and returns the capacity that it keeps.
@@ -232,6 +235,14 @@ impl<'a> Payload<'a> {
             Form::Slice(bytes) => Some(Raw::from(*bytes)),
             Form::List(_) => None,
             Form::Owned(body) => Some(body.raw()),
+        }
+    }
+
+    /// Drops it, which for a slice compiles to nothing.
+    #[inline(always)]
+    pub(crate) fn discard(self) {
+        if let Form::Owned(body) = self.0 {
+            drop(body);
         }
     }
 

@@ -17,8 +17,8 @@ mod span;
 mod tests;
 
 pub(crate) use block::{Block, Registration};
-pub(crate) use budget::{Allowance, Hold, hold_locked_memory};
-pub use budget::{Budget, locked_memory_limit};
+pub use budget::Budget;
+pub(crate) use budget::{Allowance, Hold, hold_locked_memory, locked_memory_limit};
 pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};
 pub(crate) use message::Body;

@@ -64,11 +64,17 @@ impl<'a> Raw<'a> {
             return None;
         }
         let mut bytes = [0; N];
-        for (index, chunk) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            // SAFETY: the word is in bounds, and the packed type asks for no alignment. The read is
-            // volatile so that the compiler cannot repeat it after the value has been checked.
-            let word = unsafe { self.start.cast::<Unaligned>().add(index).read_volatile() };
-            *chunk = { word.0 }.to_ne_bytes();
+        let (words, rest) = bytes.as_chunks_mut::<8>();
+        // SAFETY: the words are in bounds, and the packed types ask for no alignment. The reads are
+        // volatile so that the compiler cannot repeat one after its value has been checked.
+        unsafe {
+            for (index, word) in words.iter_mut().enumerate() {
+                *word = { self.start.cast::<Word>().add(index).read_volatile().0 }.to_ne_bytes();
+            }
+            if !rest.is_empty() {
+                let last = self.start.add(N - 4).cast::<Unaligned>().read_volatile();
+                rest.copy_from_slice(&{ last.0 }.to_ne_bytes());
+            }
         }
         Some(bytes)
     }
@@ -80,25 +86,33 @@ impl<'a> Raw<'a> {
 
     /// # Safety
     /// `self.len()` bytes at `to` are writable. They may overlap the source.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy_to_ptr(self, to: *mut u8) {
-        if (16..=64).contains(&self.len) {
-            // Four overlapping moves beat a call to memmove at the size of a typical small call.
-            let last = self.len - 16;
-            let offsets = [0, last.min(16), last.min(32), last];
-            // SAFETY: every offset is at most `len - 16`, and all loads come before any store.
-            unsafe {
-                let words = offsets.map(|at| self.start.add(at).cast::<u128>().read_unaligned());
-                for (at, word) in offsets.into_iter().zip(words) {
-                    to.add(at).cast::<u128>().write_unaligned(word);
-                }
+        // SAFETY: the source is readable by our invariant, the destination by the caller's, and
+        // every offset is at most `len - 16`.
+        unsafe {
+            // Overlapping moves beat a call to memmove at the size of a typical small call.
+            match self.len {
+                16..=32 => self.copy_blocks([0, self.len - 16], to),
+                33..=64 => self.copy_blocks([0, 16, self.len - 32, self.len - 16], to),
+                _ => ptr::copy(self.start, to, self.len),
             }
-        } else {
-            // SAFETY: the source is readable by our invariant, the destination by the caller's.
-            unsafe { ptr::copy(self.start, to, self.len) };
         }
         // The source may have changed by now, so the compiler must not read it again for the copy.
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// # Safety
+    /// 16 bytes at each offset are ours, and writable at `to`.
+    #[inline(always)]
+    unsafe fn copy_blocks<const N: usize>(self, offsets: [usize; N], to: *mut u8) {
+        // SAFETY: the caller vouches for the offsets, and all loads come before any store.
+        unsafe {
+            let blocks = offsets.map(|at| self.start.add(at).cast::<u128>().read_unaligned());
+            for (at, block) in offsets.into_iter().zip(blocks) {
+                to.add(at).cast::<u128>().write_unaligned(block);
+            }
+        }
     }
 
     /// Copies a few words that were just stored one by one, which a wider load would stall on.
@@ -124,7 +138,7 @@ impl<'a> Raw<'a> {
         unsafe { self.copy_to_ptr(to.as_mut_ptr()) };
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, to: &mut Vec<u8>) {
         to.reserve(self.len);
         // SAFETY: the spare capacity was just reserved, and the copy initialises it.

@@ -33,9 +33,13 @@ macro_rules! copy_methods {
             self.span().read(offset, bytes.len()).map(|raw| raw.copy_to(bytes))
         }
 
-        /// Copies `len` bytes from offset `from` to offset `to`. The two ranges may overlap.
-        pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
-            self.writable_span()?.write(to, self.span().read(from, len)?)
+        /// Copies the bytes in `from` to offset `to`, like a slice's method. They may overlap.
+        pub fn copy_within(
+            &self,
+            from: impl std::ops::RangeBounds<usize>,
+            to: usize,
+        ) -> Result<()> {
+            self.writable_span()?.write(to, self.span().slice(from)?.raw())
         }
 
         /// A copy of all the bytes.

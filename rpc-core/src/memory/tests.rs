@@ -52,7 +52,7 @@ fn copies_within_memory_match_a_vector_and_check_their_bounds() {
     for _ in 0..5000 {
         let (from, to, len) = (random.usize(..210), random.usize(..210), random.usize(..80));
         let fits = from.max(to) + len <= 200;
-        assert_eq!(memory.copy_within(from, to, len).is_ok(), fits);
+        assert_eq!(memory.copy_within(from..from + len, to).is_ok(), fits);
         if fits {
             model.copy_within(from..from + len, to);
             model[from.min(199)] = random.u8(..);

@@ -33,7 +33,8 @@ enum Pause {
     Finished,
 }
 
-/// The running fiber, and the waker that its resumer has lent it for this turn.
+/// The running fiber, and the waker that its resumer has lent it for this turn. Most jobs never
+/// wait, so the first turn has none.
 #[derive(Clone, Copy)]
 struct Running {
     yielder: *const Yielder<*const Waker, Pause>,
@@ -53,17 +54,25 @@ pub(super) fn is_running() -> bool {
 /// The waker of the running fiber's task.
 #[inline(never)]
 pub(super) fn waker() -> Option<Waker> {
-    // SAFETY: the resumer borrows the waker until the fiber next suspends, which clears `RUNNING`.
-    RUNNING.get().map(|running| unsafe { &*running.waker }.clone())
+    if RUNNING.get()?.waker.is_null() {
+        // The second turn follows at once.
+        pause();
+    }
+    // SAFETY: the resumer borrows the waker until the fiber next pauses, which clears `RUNNING`.
+    unsafe { RUNNING.get()?.waker.as_ref() }.cloned()
 }
 
 /// Lets the reactor go on until the running fiber's task is woken.
 #[inline(never)]
 pub(super) fn suspend() {
+    spans::set_aside(|| scope::set_aside(pause));
+}
+
+fn pause() {
     let running = RUNNING.take().expect("only a fiber suspends");
     // SAFETY: the yielder lives at the bottom of the stack that we are on.
     let yielder = unsafe { &*running.yielder };
-    let waker = spans::set_aside(|| scope::set_aside(|| yielder.suspend(Pause::Waiting)));
+    let waker = yielder.suspend(Pause::Waiting);
     RUNNING.set(Some(Running { waker, ..running }));
 }
 
@@ -74,7 +83,8 @@ pub(crate) struct Fiber<J> {
 }
 
 impl<J: Job> Fiber<J> {
-    fn new(stack_bytes: usize) -> Result<Fiber<J>> {
+    #[cold]
+    fn new(stack_bytes: usize) -> Result<Box<Fiber<J>>> {
         let stack = DefaultStack::new(stack_bytes)
             .map_err(|cause| Error::os("cannot allocate a stack", cause))?;
         let next_job = Rc::<Cell<Option<J>>>::default();
@@ -88,11 +98,14 @@ impl<J: Job> Fiber<J> {
                 waker = yielder.suspend(Pause::Finished);
             }
         });
-        Ok(Fiber { coroutine: ManuallyDrop::new(coroutine), next_job, busy: false })
+        Ok(Box::new(Fiber { coroutine: ManuallyDrop::new(coroutine), next_job, busy: false }))
     }
+}
 
-    #[inline]
-    fn resume(&mut self, waker: &Waker) {
+impl<J> Fiber<J> {
+    #[inline(always)]
+    fn resume(&mut self, waker: Option<&Waker>) {
+        let waker = waker.map_or(std::ptr::null(), std::ptr::from_ref);
         self.busy = matches!(self.coroutine.resume(waker), CoroutineResult::Yield(Pause::Waiting));
     }
 }
@@ -100,8 +113,8 @@ impl<J: Job> Fiber<J> {
 impl<J> Drop for Fiber<J> {
     fn drop(&mut self) {
         if !self.busy {
-            // With no job, the loop ends without reading the waker.
-            self.coroutine.resume(std::ptr::null());
+            // With no job, the loop ends.
+            self.resume(None);
             // SAFETY: the coroutine is not used again.
             unsafe { ManuallyDrop::drop(&mut self.coroutine) };
         }
@@ -123,7 +136,10 @@ impl<J: Job> FiberPool<J> {
     #[inline(always)]
     pub fn take(&self) -> Result<Box<Fiber<J>>> {
         let spare = self.spare.borrow_mut().pop();
-        spare.map_or_else(|| Fiber::new(self.stack_bytes).map(Box::new), Ok)
+        match spare {
+            Some(fiber) => Ok(fiber),
+            None => Fiber::new(self.stack_bytes),
+        }
     }
 
     #[inline(always)]
@@ -138,9 +154,19 @@ impl<J: Job> FiberPool<J> {
     #[inline(always)]
     pub fn start(self: &Rc<Self>, reactor: &Rc<Reactor>, mut fiber: Box<Fiber<J>>, job: J) {
         let label = job.label();
-        fiber.next_job.set(Some(job));
+        // The fiber took its last job, so there is none to drop.
+        std::mem::forget(fiber.next_job.replace(Some(job)));
+        fiber.resume(None);
+        match fiber.busy {
+            true => self.adopt(reactor, fiber, label),
+            false => self.give_back(fiber),
+        }
+    }
+
+    #[inline(never)]
+    fn adopt(self: &Rc<Self>, reactor: &Rc<Reactor>, mut fiber: Box<Fiber<J>>, label: J::Label) {
         reactor.start(|waker| {
-            fiber.resume(waker);
+            fiber.resume(Some(waker));
             if fiber.busy {
                 return Some(self.clone().finish(reactor.clone(), fiber, label));
             }
@@ -157,7 +183,7 @@ impl<J: Job> FiberPool<J> {
     ) -> Task {
         Box::pin(async move {
             poll_fn(|context| {
-                fiber.resume(context.waker());
+                fiber.resume(Some(context.waker()));
                 reactor.overran(label);
                 if fiber.busy { Poll::Pending } else { Poll::Ready(()) }
             })

@@ -125,7 +125,7 @@ impl Handle {
     }
 
     /// This thread's reactor, or else the background one.
-    pub fn nearest() -> Result<Handle> {
+    pub(crate) fn nearest() -> Result<Handle> {
         Reactor::current().map_or_else(Handle::background, |reactor| Ok(reactor.handle.clone()))
     }
 
@@ -135,7 +135,7 @@ impl Handle {
 
     /// The reactor, if this is its thread.
     #[inline]
-    pub fn here(&self) -> Option<Rc<Reactor>> {
+    pub(super) fn here(&self) -> Option<Rc<Reactor>> {
         Reactor::current().filter(|reactor| Arc::ptr_eq(&reactor.handle.0, &self.0))
     }
 

@@ -18,7 +18,7 @@ pub use handle::Handle;
 pub(crate) use park::Parker;
 pub(crate) use timer::Timer;
 pub use timer::sleep_until;
-pub(crate) use wait::{Blocker, blocker};
+pub(crate) use wait::{Blocker, blocker, is_plain_thread};
 pub use wait::{interruptible, wait};
 pub use watch::Watch;
 
@@ -40,6 +40,8 @@ const WATCH_INTERVAL: Duration = Duration::from_micros(50);
 const SPINS_PER_CLOCK_READ: u32 = 8;
 /// A thread wakes this long before a precise timer, and spins for the rest.
 const TIMER_LEAD: Duration = Duration::from_micros(100);
+/// Longer than the patient polls between two readings of the clock.
+const LEISURE: Duration = Duration::from_micros(5);
 /// A task that keeps the thread for this long is logged.
 const HOG_TIME: Duration = Duration::from_millis(100);
 
@@ -89,6 +91,7 @@ pub struct Reactor {
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Reactor>>> = const { RefCell::new(None) };
+    static IS_HERE: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Reactor {
@@ -107,9 +110,11 @@ impl Reactor {
             stopping: Cell::new(false),
         });
         CURRENT.set(Some(reactor.clone()));
+        IS_HERE.set(true);
         main(&reactor);
         reactor.turn_until_stopped();
         reactor.handle.close();
+        IS_HERE.set(false);
         CURRENT.set(None);
     }
 
@@ -117,6 +122,12 @@ impl Reactor {
     #[inline(never)]
     pub fn current() -> Option<Rc<Reactor>> {
         CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+    }
+
+    /// Whether this thread has a reactor.
+    #[inline(never)]
+    pub(crate) fn is_here() -> bool {
+        IS_HERE.get()
     }
 
     /// The way to this reactor from other threads.
@@ -270,6 +281,12 @@ impl Reactor {
         self.worked.set(self.worked.get() | worked);
     }
 
+    /// Whether the running task would delay nothing by keeping the thread for a moment.
+    #[inline]
+    pub(crate) fn has_leisure(&self) -> bool {
+        self.ready_count() == 0 && self.handle.no_timer_until(self.now().after(LEISURE))
+    }
+
     #[inline]
     pub(crate) fn ready_count(&self) -> usize {
         self.tasks.borrow().ready.len()
@@ -292,21 +309,27 @@ impl Reactor {
 
     /// After the application's code has run: whether that took long enough to show on the coarse
     /// clock. If it took very long, it is logged as `what`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn overran(&self, what: impl std::fmt::Display) -> bool {
-        let (coarse, before) = (Time::coarse(), self.now.get());
-        if coarse <= before {
-            return false;
+        let coarse = Time::coarse();
+        let overran = coarse > self.now.get();
+        if overran {
+            self.note_overrun(coarse, what);
         }
+        overran
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn note_overrun(&self, coarse: Time, what: impl std::fmt::Display) {
+        let took = coarse.since(self.now.get());
         self.worked.set(true);
         self.read_clock();
-        let took = coarse.since(before);
         if took >= HOG_TIME {
             tracing::warn!(
                 "{what} held its receiver thread for {took:?}; yield, or give it an executor"
             );
         }
-        true
     }
 
     /// Whether the thread is about to end, so that every wait fails.

@@ -1,8 +1,8 @@
 //! The call on whose behalf code runs. Its deadline and cancellation reach whatever that code waits
 //! for, without being passed along.
 //!
-//! Nothing here is inlined: a `may` coroutine can change threads, and its code must not keep the
-//! address of a thread-local across that.
+//! Only `replace` and `current` reach the cell, and neither is inlined: a `may` coroutine can change
+//! threads, and its code must not keep the address of a thread-local across that.
 #![allow(unsafe_code)]
 
 use super::Reactor;

@@ -38,6 +38,11 @@ impl Handle {
         }
     }
 
+    #[inline]
+    pub(super) fn no_timer_until(&self, at: Time) -> bool {
+        self.0.timers.earliest.load(Relaxed) > at.0
+    }
+
     /// When the first timer is due, and whether it is precise.
     pub(super) fn next_timer(&self) -> (Time, bool) {
         self.0

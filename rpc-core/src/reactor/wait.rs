@@ -15,10 +15,20 @@ pub(crate) enum Blocker {
     Thread,
 }
 
+/// Whether [`blocker`] would say [`Blocker::Thread`].
+#[inline(always)]
+pub(crate) fn is_plain_thread() -> bool {
+    #[cfg(feature = "may")]
+    if may::coroutine::is_coroutine() {
+        return false;
+    }
+    !Reactor::is_here()
+}
+
 /// What a wait here would suspend, unless it would freeze a reactor.
 #[inline]
 pub(crate) fn blocker() -> Result<Blocker> {
-    if Reactor::current().is_some() {
+    if Reactor::is_here() {
         return match (fiber::is_running(), std::thread::panicking()) {
             (true, false) => Ok(Blocker::Fiber),
             (_, true) => Err(would_deadlock("while it unwinds from a panic")),

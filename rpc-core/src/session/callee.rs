@@ -3,95 +3,19 @@
 //! Every request gets exactly one last word: a whole reply, or the end of a large one.
 
 use super::Session;
+use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
 use super::caller::too_large;
 use super::ops::{cancelled, timed_out};
 use super::output::Step;
 use crate::error::{Error, Result};
-use crate::link::Link;
-use crate::memory::{Body, Hold, Message, Payload, Raw, Reuse, Reused, Spares};
+use crate::link::{Doorbell, Link};
+use crate::memory::{Body, Message, Payload, Raw};
 use crate::time::Time;
-use crate::wire::{
-    Frame, Malformed, Part, RemoteRegion, RequestKind, Rpc, Size, Slot, Verdict, clip,
-};
-use std::cell::RefCell;
+use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict, clip};
 use std::collections::VecDeque;
 use std::task::Waker;
-use std::thread::LocalKey;
-use std::time::Duration;
 
 const MOST_WAITERS: usize = 4096;
-
-/// The right to answer one call.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Ticket {
-    slot: Slot,
-    turn: u32,
-}
-
-/// What identifies a call for as long as it is unanswered.
-#[derive(Clone, Copy)]
-pub(crate) struct Claim {
-    pub ticket: Ticket,
-    pub rpc: Rpc,
-    pub one_way: bool,
-    pub deadline: Time,
-}
-
-/// A request that is ready for its handler.
-pub(crate) type Incoming = Reused<Request>;
-
-pub(crate) struct Request {
-    pub claim: Claim,
-    pub message: Message,
-    /// The message still ends in the descriptors that belong in `lent`.
-    pub lends: bool,
-    pub lent: Vec<RemoteRegion>,
-    /// The part of the message budget that `message` takes.
-    pub hold: Option<Hold>,
-    /// Whatever the dispatcher wants dropped when the handler has finished.
-    pub escort: Option<Box<dyn Send + Sync>>,
-}
-
-impl Default for Request {
-    fn default() -> Request {
-        let ticket = Ticket { slot: Slot(0), turn: 0 };
-        let claim = Claim { ticket, rpc: Rpc::App(0), one_way: false, deadline: Time::NEVER };
-        Request {
-            claim,
-            message: Message::default(),
-            lends: false,
-            lent: Vec::new(),
-            hold: None,
-            escort: None,
-        }
-    }
-}
-
-thread_local! {
-    static SPARE_REQUESTS: RefCell<Spares<Request>> = const { Spares::new() };
-}
-
-impl Reuse for Request {
-    const SPARES: &'static LocalKey<RefCell<Spares<Self>>> = &SPARE_REQUESTS;
-
-    #[inline]
-    fn reset(&mut self) -> usize {
-        let bytes = self.message.reset();
-        if self.lends {
-            self.lent = Vec::new();
-        }
-        (self.hold, self.escort) = (None, None);
-        bytes
-    }
-}
-
-/// Something for a handler or a hook.
-pub(crate) enum Arrival {
-    Call(Incoming),
-    Immediate(u32),
-    /// The peer has passed the handshake and waits for the connect hook's word.
-    Admission,
-}
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
@@ -120,6 +44,14 @@ struct Call {
     waiters: Vec<Waker>,
 }
 
+impl Call {
+    #[inline(always)]
+    fn claim(&self, slot: Slot, rpc: Rpc) -> Claim {
+        let ticket = Ticket { slot, turn: self.turn };
+        Claim { ticket, rpc, one_way: self.one_way, deadline: self.deadline }
+    }
+}
+
 struct Reply {
     slot: Slot,
     verdict: Verdict,
@@ -138,12 +70,22 @@ pub(super) struct Callee {
     /// Replies in `replies` and among the large messages.
     pub unsent_bytes: usize,
     pub refusing: bool,
-    /// Those that the peer has not been told are finished.
+    /// Immediates that the peer has not been told are finished.
     pub open_immediates: usize,
     finished_immediates: usize,
 }
 
 impl Callee {
+    #[inline(always)]
+    fn queue(&mut self, claim: Claim, lends: bool, fill: impl FnOnce(&mut Request)) {
+        self.calls[claim.ticket.slot.index()].stage = Stage::Unanswered;
+        let mut incoming = Incoming::default();
+        let request = &mut *incoming;
+        (request.claim, request.lends) = (claim, lends);
+        fill(request);
+        self.arrivals.push_back(Arrival::Call(incoming));
+    }
+
     pub fn has_replies(&self) -> bool {
         !self.replies.is_empty()
     }
@@ -156,29 +98,22 @@ impl Session {
         slot: Slot,
         kind: RequestKind,
         size: Size,
-        time_left: Option<Duration>,
+        deadline: Time,
         payload: Raw<'_>,
     ) -> Result<(), Malformed> {
-        if slot.index() >= self.callee.calls.len() {
-            if slot.index() >= self.own.call_slots {
-                let most = self.own.call_slots;
-                return Err(Malformed(format!("slot {} is not among the {most} granted", slot.0)));
-            }
-            self.callee.calls.resize_with(slot.index() + 1, Call::default);
-        }
-        let deadline = self.clock.deadline(time_left.filter(|_| !kind.one_way));
-        let call = &mut self.callee.calls[slot.index()];
-        if call.stage != Stage::Idle {
-            return Err(Malformed(format!("a request came for slot {}, which is busy", slot.0)));
-        }
+        let call = match self.callee.calls.get_mut(slot.index()) {
+            Some(call) if matches!(call.stage, Stage::Idle) => call,
+            _ => self.new_slot(slot)?,
+        };
         call.stage = Stage::Arriving(kind);
         (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.one_way);
         (call.ending, call.deadline) = (None, deadline);
+        let claim = call.claim(slot, kind.rpc);
         self.callee.busy_slots += 1;
         self.ops.expire_by(deadline);
         match size {
             _ if self.callee.refusing => self.refuse_for_shutdown(slot),
-            Size::Whole => self.request_arrived(slot, |it| it.message.append(payload)),
+            Size::Whole => self.callee.queue(claim, kind.lends, |it| it.message.append(payload)),
             Size::Announced(bytes) => {
                 self.on_announcement(Part::Request(slot), bytes, payload, true)?
             }
@@ -186,16 +121,26 @@ impl Session {
         Ok(())
     }
 
-    #[inline(always)]
+    /// Makes room for a slot that is used for the first time.
+    #[cold]
+    fn new_slot(&mut self, slot: Slot) -> Result<&mut Call, Malformed> {
+        if slot.index() < self.callee.calls.len() {
+            return Err(Malformed(format!("a request came for slot {}, which is busy", slot.0)));
+        }
+        if slot.index() >= self.own.call_slots {
+            let most = self.own.call_slots;
+            return Err(Malformed(format!("slot {} is not among the {most} granted", slot.0)));
+        }
+        self.callee.calls.resize_with(slot.index() + 1, Call::default);
+        Ok(&mut self.callee.calls[slot.index()])
+    }
+
+    /// The last byte of a large request has come.
     pub(super) fn request_arrived(&mut self, slot: Slot, fill: impl FnOnce(&mut Request)) {
-        let call = &mut self.callee.calls[slot.index()];
-        let Stage::Arriving(RequestKind { rpc, one_way, lends }) = call.stage else { return };
-        call.stage = Stage::Unanswered;
-        let (ticket, mut incoming) = (Ticket { slot, turn: call.turn }, Incoming::default());
-        (incoming.claim, incoming.lends) =
-            (Claim { ticket, rpc, one_way, deadline: call.deadline }, lends);
-        fill(&mut incoming);
-        self.callee.arrivals.push_back(Arrival::Call(incoming));
+        let call = &self.callee.calls[slot.index()];
+        if let Stage::Arriving(kind) = call.stage {
+            self.callee.queue(call.claim(slot, kind.rpc), kind.lends, fill);
+        }
     }
 
     pub(super) fn on_immediate(&mut self, value: u32) -> Result<(), Malformed> {
@@ -203,7 +148,7 @@ impl Session {
             return Err(Malformed::new("more immediates came than slots were granted"));
         }
         self.callee.open_immediates += 1;
-        self.callee.arrivals.push_back(Arrival::Immediate(value));
+        self.callee.arrivals.push_back(Arrival::Immediate(Immediate(value as usize)));
         Ok(())
     }
 
@@ -212,7 +157,6 @@ impl Session {
         self.callee.finished_immediates += 1;
         if self.callee.finished_immediates >= self.own.call_slots.div_ceil(2) {
             let finished = std::mem::take(&mut self.callee.finished_immediates);
-
             self.send_control(Frame::ImmediatesDone(finished as u32));
             self.active = true;
         }
@@ -237,6 +181,20 @@ impl Session {
     /// what cannot be told so waits.
     #[inline(always)]
     pub fn next_arrival(&mut self, room: bool) -> Option<Arrival> {
+        match self.callee.arrivals.front()? {
+            Arrival::Call(incoming)
+                if room
+                    && self.callee.unsent_bytes == 0
+                    && self.callee.calls[incoming.claim.ticket.slot.index()].ending.is_none() =>
+            {
+                self.callee.arrivals.pop_front()
+            }
+            _ => self.sift_arrivals(room),
+        }
+    }
+
+    #[inline(never)]
+    fn sift_arrivals(&mut self, room: bool) -> Option<Arrival> {
         while !self.is_clogged() {
             let Arrival::Call(incoming) = self.callee.arrivals.front()? else {
                 return self
@@ -274,6 +232,7 @@ impl Session {
         );
     }
 
+    #[cold]
     fn refuse_for_shutdown(&mut self, slot: Slot) {
         self.queue_text(slot, Verdict::ShuttingDown, 0, "the peer is shutting down");
     }
@@ -291,7 +250,7 @@ impl Session {
     #[inline]
     fn unanswered(&mut self, ticket: Ticket) -> Option<&mut Call> {
         let call = self.callee.calls.get_mut(ticket.slot.index())?;
-        (call.turn == ticket.turn && call.stage == Stage::Unanswered).then_some(call)
+        (call.turn == ticket.turn && matches!(call.stage, Stage::Unanswered)).then_some(call)
     }
 
     /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
@@ -316,14 +275,20 @@ impl Session {
 
     /// Puts a small reply straight on the link, if nothing is in its way.
     #[inline(always)]
-    pub fn reply_at_once(&mut self, link: &mut dyn Link, ticket: Ticket, bytes: Raw<'_>) -> bool {
+    pub fn reply_at_once(
+        &mut self,
+        link: &mut dyn Link,
+        ticket: Ticket,
+        bytes: Raw<'_>,
+        doorbell: Doorbell,
+    ) -> bool {
         let frame =
             Frame::Reply { slot: ticket.slot, verdict: Verdict::Ok, size: Size::Whole, code: 0 };
         let sent = self.unanswered(ticket).is_some_and(|call| !call.one_way || bytes.len() == 0)
             && self.is_small(bytes)
             && self.way_is_clear()
             && self.output.has_passed(self.output.last_write)
-            && self.output.emit(link, frame, bytes);
+            && self.output.emit_ringing(link, frame, bytes, doorbell);
         if sent {
             self.active = true;
             self.reply_left(ticket.slot);
@@ -347,7 +312,10 @@ impl Session {
             self.queue_text(slot, Verdict::ReplyTooLarge, 0, &error.to_string());
             return Err(error);
         }
-        if payload.contiguous().is_some_and(|bytes| self.reply_at_once(link, ticket, bytes)) {
+        if payload
+            .contiguous()
+            .is_some_and(|bytes| self.reply_at_once(link, ticket, bytes, Doorbell::Later))
+        {
             return Ok(());
         }
         match payload.into_body(&self.settings.pool) {
@@ -388,11 +356,14 @@ impl Session {
         self.active = true;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn reply_left(&mut self, slot: Slot) {
         let call = &mut self.callee.calls[slot.index()];
         call.stage = Stage::Idle;
-        call.waiters.clear();
+        if !call.waiters.is_empty() {
+            std::hint::cold_path();
+            call.waiters.clear();
+        }
         self.callee.busy_slots -= 1;
     }
 
@@ -438,7 +409,7 @@ impl Session {
             return;
         }
         call.ending = Some(ending);
-        self.ops.woken.extend(call.waiters.drain(..));
+        self.ops.woken.append(&mut call.waiters);
         let stage = call.stage;
         match stage {
             Stage::Arriving(_) => drop(self.give_up_arrival(Part::Request(slot))),

@@ -7,12 +7,11 @@ use super::Session;
 use super::ops::{OpId, Output, State, Terms};
 use super::output::Step;
 use crate::error::{Error, ErrorKind, Result, Status, escape};
-use crate::link::Link;
+use crate::link::{Doorbell, Link};
 use crate::memory::{Message, Payload, Raw};
-use crate::time::Time;
+use crate::time::{Time, Timeout};
 use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict};
 use std::collections::VecDeque;
-use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Use {
@@ -42,13 +41,18 @@ impl Caller {
         self.slots.len() - self.free.len()
     }
 
-    #[inline]
-    fn reserve(&mut self, limit: usize) -> Option<Slot> {
-        if self.free.is_empty() && self.slots.len() < limit {
-            self.free.push(Slot(self.slots.len() as u16));
+    /// A slot, whose use the taker must set.
+    #[inline(always)]
+    fn take_slot(&mut self, limit: usize) -> Option<Slot> {
+        self.free.pop().or_else(|| self.new_slot(limit))
+    }
+
+    #[cold]
+    fn new_slot(&mut self, limit: usize) -> Option<Slot> {
+        (self.slots.len() < limit).then(|| {
             self.slots.push(Use::Free);
-        }
-        self.free.pop().inspect(|slot| self.slots[slot.index()] = Use::Reserved)
+            Slot(self.slots.len() as u16 - 1)
+        })
     }
 }
 
@@ -66,50 +70,42 @@ impl Session {
         kind: RequestKind,
         bytes: Raw<'_>,
         terms: Terms,
+        doorbell: Doorbell,
     ) -> Option<Slot> {
         let clear = self.is_small(bytes) && self.way_is_clear() && self.output.is_empty();
-        if !clear || terms.batch.is_some() || terms.timeout == Some(Duration::ZERO) {
+        if !clear || terms.batch.is_some() || terms.timeout == Timeout::ZERO {
             return None;
         }
-        let (slot, time_left) =
-            (self.caller.reserve(self.peer.call_slots)?, terms.timeout.filter(|_| !kind.one_way));
-        if !self.output.emit(
-            link,
-            Frame::Request { slot, kind, size: Size::Whole, time_left },
-            bytes,
-        ) {
+        let slot = self.caller.take_slot(self.peer.call_slots)?;
+        let time_left = if kind.one_way { Timeout::NONE } else { terms.timeout };
+        let frame = Frame::Request { slot, kind, size: Size::Whole, time_left };
+        if !self.output.emit_ringing(link, frame, bytes, doorbell) {
             self.release(slot);
             return None;
         }
-        self.caller.slots[slot.index()] = Use::Delivered;
         self.active = true;
         Some(slot)
     }
 
     #[inline(always)]
     fn await_reply(&mut self, slot: Slot, deadline: Time) -> OpId {
-        let op = self.ops.insert(deadline, State::Sent(slot));
+        let op = self.ops.insert_with(deadline, || State::Sent(slot));
         self.caller.slots[slot.index()] = Use::Awaited { op, one_way: false };
         op
     }
 
-    /// The common case of [`Session::call`], for a caller that falls back to that. `ring` runs as
-    /// soon as the request is on the link, so that the bookkeeping overlaps its flight.
+    /// The common case of [`Session::call`], for a caller that falls back to that. The bookkeeping
+    /// comes last, so that it overlaps the request's flight.
     #[inline(always)]
     pub fn call_at_once(
         &mut self,
         link: &mut dyn Link,
         (rpc, bytes): (Rpc, Raw<'_>),
         terms: Terms,
-        ring: impl FnOnce(&mut dyn Link),
+        doorbell: Doorbell,
     ) -> Option<OpId> {
-        let slot = self.request_at_once(
-            link,
-            RequestKind { rpc, one_way: false, lends: false },
-            bytes,
-            terms,
-        )?;
-        ring(link);
+        let kind = RequestKind { rpc, one_way: false, lends: false };
+        let slot = self.request_at_once(link, kind, bytes, terms, doorbell)?;
         Some(self.await_reply(slot, self.clock.deadline(terms.timeout)))
     }
 
@@ -126,8 +122,9 @@ impl Session {
             return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
         }
         if let Some(bytes) = payload.contiguous()
-            && let Some(slot) = self.request_at_once(link, kind, bytes, terms)
+            && let Some(slot) = self.request_at_once(link, kind, bytes, terms, Doorbell::Later)
         {
+            self.caller.slots[slot.index()] = Use::Delivered;
             return Ok((!kind.one_way).then(|| self.await_reply(slot, deadline)));
         }
         let body = payload.into_body(&self.settings.pool)?;
@@ -143,8 +140,8 @@ impl Session {
     }
 
     pub(super) fn enqueue_request(&mut self, op: OpId, fenced: bool) {
-        match self.caller.reserve(self.peer.call_slots) {
-            Some(slot) => self.output.push_request(op, slot, fenced),
+        match self.caller.take_slot(self.peer.call_slots) {
+            Some(slot) => self.reserve(slot, op, fenced),
             None => {
                 self.output.stalls += 1;
                 self.caller.waiting.push_back((op, fenced));
@@ -152,17 +149,29 @@ impl Session {
         }
     }
 
+    fn reserve(&mut self, slot: Slot, op: OpId, fenced: bool) {
+        self.caller.slots[slot.index()] = Use::Reserved;
+        self.output.push_request(op, slot, fenced);
+    }
+
     /// Hands the slot to the next waiting request, so none waits while a slot is free.
     #[inline(always)]
     fn release(&mut self, slot: Slot) {
+        if self.caller.waiting.is_empty() || !self.pass_on(slot) {
+            self.caller.slots[slot.index()] = Use::Free;
+            self.caller.free.push(slot);
+        }
+    }
+
+    #[inline(never)]
+    fn pass_on(&mut self, slot: Slot) -> bool {
         while let Some((op, fenced)) = self.caller.waiting.pop_front() {
             if self.ops.live(op).is_some() {
-                self.caller.slots[slot.index()] = Use::Reserved;
-                return self.output.push_request(op, slot, fenced);
+                self.reserve(slot, op, fenced);
+                return true;
             }
         }
-        self.caller.slots[slot.index()] = Use::Free;
-        self.caller.free.push(slot);
+        false
     }
 
     pub(super) fn release_if_unsent(&mut self, slot: Slot) {
@@ -180,7 +189,7 @@ impl Session {
             unreachable!("only requests are given slots")
         };
         let time_left =
-            (deadline != Time::NEVER && !kind.one_way).then(|| deadline.since(self.clock.now()));
+            if kind.one_way { Timeout::NONE } else { Timeout::until(deadline, &self.clock) };
         let frame = |size| Frame::Request { slot, kind, size, time_left };
         match self.send_message(link, Part::Request(slot), *body, frame) {
             Ok(size) => {
@@ -227,7 +236,7 @@ impl Session {
     ) -> Result<(), Malformed> {
         let using = self.caller.slots.get(slot.index()).copied().unwrap_or(Use::Free);
         if matches!(using, Use::Free | Use::Reserved) {
-            return Err(Malformed(format!("a reply came for slot {}, which is idle", slot.0)));
+            return Err(stray_reply(slot));
         }
         if self.large.count() > 0 {
             self.drop_outgoing(Part::Request(slot));
@@ -254,7 +263,10 @@ impl Session {
     #[inline(always)]
     pub(super) fn end_call(&mut self, slot: Slot, reply: Result<Message>) {
         if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
-            self.ops.finish(op, reply.map(Output::Reply));
+            match reply {
+                Ok(reply) => self.ops.finish_call(op, reply),
+                Err(error) => self.ops.finish(op, Err(error)),
+            }
         }
         self.release(slot);
     }
@@ -275,6 +287,11 @@ impl Session {
             _ => false,
         }
     }
+}
+
+#[cold]
+fn stray_reply(slot: Slot) -> Malformed {
+    Malformed(format!("a reply came for slot {}, which is idle", slot.0))
 }
 
 #[cold]

@@ -4,7 +4,7 @@
 //! both nonces and the client's hello. Until the server's welcome, nothing else may be sent.
 
 use super::Session;
-use super::callee::Arrival;
+use super::arrival::Arrival;
 use crate::error::CloseReason;
 use crate::link::Link;
 use crate::wire::{Frame, Greeting, Hello, Malformed, Nonce, Proof, Reader, Welcome};

@@ -5,11 +5,11 @@ use super::lifecycle::Phase;
 use crate::error::CloseReason;
 use crate::link::Sink;
 use crate::memory::Raw;
-use crate::wire::{Frame, HEADER_BYTES, Head, MESSAGE_BUFFER_BYTES, Malformed, Serial};
+use crate::time::Timeout;
+use crate::wire::{Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Serial};
 
 impl Session {
     /// The largest payload that `frame` may have.
-    #[inline(always)]
     fn payload_limit(&self, frame: &Frame) -> usize {
         match frame {
             _ if self.phase == Phase::Handshake => *MESSAGE_BUFFER_BYTES.start(),
@@ -18,37 +18,70 @@ impl Session {
         }
     }
 
+    /// Takes the frames of small calls at the start of `bytes`, and returns the rest. It does what
+    /// [`Session::take_frames`] would, with little enough in view to stay in registers.
     #[inline(always)]
-    fn on_frame(
-        &mut self,
-        (frame, head): (Frame, &Head),
-        payload: Raw<'_>,
-    ) -> Result<(), CloseReason> {
-        let is_open = matches!(self.phase, Phase::Open | Phase::Draining);
-        match frame {
-            Frame::Request { slot, kind, size, time_left } if is_open => {
-                self.on_request(slot, kind, size, time_left, payload)?
-            }
-            Frame::Reply { slot, verdict, size, code } if is_open => {
-                self.on_reply(slot, verdict, size, code, payload)?
-            }
-            Frame::Ping if is_open => return Ok(()),
-            _ => self.on_other_frame(head, payload)?,
+    fn take_plain_frames<'a>(&mut self, bytes: Raw<'a>) -> Result<Raw<'a>, Malformed> {
+        if self.phase != Phase::Open {
+            return Ok(bytes);
         }
-        self.active = true;
-        Ok(())
+        let (mut rest, mut arrived) = (bytes, None);
+        while let Some(head) = rest.first()
+            && let Some((frame, payload_bytes)) = Frame::decode_plain(&head)
+            && payload_bytes <= self.own.message_buffer_bytes.min(rest.len() - HEADER_BYTES)
+        {
+            let payload = rest.slice(HEADER_BYTES, payload_bytes);
+            match frame {
+                Frame::Request { slot, kind, size, time_left } => {
+                    let deadline = self.clock.shared_deadline(time_left, &mut arrived);
+                    self.on_request(slot, kind, size, deadline, payload)?
+                }
+                Frame::Reply { slot, verdict, size, code } => {
+                    self.on_reply(slot, verdict, size, code, payload)?
+                }
+                _ => break,
+            }
+            self.active = true;
+            rest = rest.skip(HEADER_BYTES + payload_bytes);
+        }
+        self.output.bytes_received += (bytes.len() - rest.len()) as u64;
+        Ok(rest)
     }
 
-    /// It decodes the header again, so that the frames of calls can stay in registers.
+    /// Takes the whole frames at the start of `rest`, and returns how many bytes are left.
     #[inline(never)]
-    fn on_other_frame(&mut self, head: &Head, payload: Raw<'_>) -> Result<(), CloseReason> {
-        let (frame, _) = Frame::decode(head)?;
+    fn take_frames(&mut self, mut rest: Raw<'_>) -> Result<usize, CloseReason> {
+        while self.phase < Phase::Parting || self.parts_in_peace() {
+            let Some(head) = rest.first() else { return Ok(rest.len()) };
+            let (frame, payload_bytes) = Frame::decode(&head)?;
+            let limit = self.payload_limit(&frame);
+            if payload_bytes > limit {
+                let fault = format!("a frame claims {payload_bytes} bytes; the limit is {limit}");
+                return Err(Malformed(fault).into());
+            }
+            if rest.len() - HEADER_BYTES < payload_bytes {
+                return Ok(rest.len());
+            }
+            self.on_frame(frame, rest.slice(HEADER_BYTES, payload_bytes))?;
+            self.output.bytes_received += (HEADER_BYTES + payload_bytes) as u64;
+            rest = rest.skip(HEADER_BYTES + payload_bytes);
+        }
+        Ok(0)
+    }
+
+    fn on_frame(&mut self, frame: Frame, payload: Raw<'_>) -> Result<(), CloseReason> {
+        self.active |= frame != Frame::Ping;
         match frame {
             Frame::Goodbye(farewell) => self.on_goodbye(farewell, &payload.to_vec()),
             _ if self.phase == Phase::Parting => {}
             _ if self.phase == Phase::Handshake => self.on_handshake(frame, &payload.to_vec())?,
-            Frame::Request { .. } | Frame::Reply { .. } | Frame::Ping => {
-                unreachable!("the caller takes these")
+            Frame::Ping => {}
+            Frame::Request { slot, kind, size, time_left } => {
+                let timeout = if kind.one_way { Timeout::NONE } else { time_left };
+                self.on_request(slot, kind, size, self.clock.deadline(timeout), payload)?
+            }
+            Frame::Reply { slot, verdict, size, code } => {
+                self.on_reply(slot, verdict, size, code, payload)?
             }
             Frame::Cancel(slot) => self.on_cancel(slot),
             Frame::Pull(part) => self.on_pull(part),
@@ -73,25 +106,12 @@ impl Session {
 }
 
 impl Sink for Session {
+    #[inline(always)]
     fn frames(&mut self, bytes: Raw<'_>) -> Result<usize, CloseReason> {
         self.life.heard = true;
-        let mut rest = bytes;
-        while self.phase < Phase::Parting || self.parts_in_peace() {
-            let Some(head) = rest.first() else { return Ok(bytes.len() - rest.len()) };
-            let (frame, payload_bytes) = Frame::decode(&head)?;
-            let limit = self.payload_limit(&frame);
-            if payload_bytes > limit {
-                let fault = format!("a frame claims {payload_bytes} bytes; the limit is {limit}");
-                return Err(Malformed(fault).into());
-            }
-            if rest.len() - HEADER_BYTES < payload_bytes {
-                return Ok(bytes.len() - rest.len());
-            }
-            self.on_frame((frame, &head), rest.slice(HEADER_BYTES, payload_bytes))?;
-            self.output.bytes_received += (HEADER_BYTES + payload_bytes) as u64;
-            rest = rest.skip(HEADER_BYTES + payload_bytes);
-        }
-        Ok(bytes.len())
+        let rest = self.take_plain_frames(bytes)?;
+        let unread = if rest.len() == 0 { 0 } else { self.take_frames(rest)? };
+        Ok(bytes.len() - unread)
     }
 
     fn completed(&mut self, value: u64) {
@@ -104,8 +124,7 @@ impl Sink for Session {
         if self.has_ended() {
             return Ok(());
         }
-        self.active = true;
-        self.on_other_frame(&Frame::Immediate(value).encode(0), Raw::EMPTY)
+        self.on_frame(Frame::Immediate(value), Raw::EMPTY)
     }
 
     fn withdrawn(&mut self, region: Serial) {

@@ -128,6 +128,10 @@ impl Session {
     }
 
     #[inline]
+    pub fn is_orphaned(&self) -> bool {
+        self.life.orphaned
+    }
+
     pub fn close_if_unused(&mut self) {
         if self.life.orphaned && self.phase <= Phase::Open && self.ops.only_await_the_end() {
             self.close(CloseReason::Local);

@@ -4,6 +4,7 @@
 //! link that a method is given; time comes from its [`Clock`]. Input only changes state and fills
 //! queues, which [`Session::pump`] empties.
 
+mod arrival;
 mod callee;
 mod caller;
 mod handshake;
@@ -17,10 +18,12 @@ mod regions;
 pub(crate) mod sim;
 mod transfer;
 
-pub(crate) use callee::{Arrival, Claim, Incoming, Request};
+pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
 pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
-pub(crate) use ops::{BatchId, Milestone, OpId, Output, Terms, cancelled, timed_out};
+pub(crate) use ops::{
+    BatchId, MAX_DETACHED, Milestone, OpId, Output, Terms, cancelled, timed_out, too_many_detached,
+};
 pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
 
 use crate::link::{Abilities, Link};
@@ -128,7 +131,7 @@ impl Session {
 
     /// The tasks to wake. The driver does that once it has let go of the session.
     #[inline]
-    pub fn woken(&mut self) -> &mut smallvec::SmallVec<[Waker; 2]> {
+    pub fn woken(&mut self) -> &mut Vec<Waker> {
         &mut self.ops.woken
     }
 

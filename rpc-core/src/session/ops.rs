@@ -1,32 +1,49 @@
-//! The table of this side's operations. Each ends once, through [`Ops::finish`].
+//! The table of this side's operations. Each ends once, through [`Ops::finish`] or its shortcut
+//! for replies, [`Ops::finish_call`].
 
 use super::Session;
 use super::transfer::Transfer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Body, Message};
-use crate::time::Time;
+use crate::time::{Time, Timeout};
 use crate::wire::{RequestKind, Slot};
-use slab::Slab;
-use smallvec::SmallVec;
+use std::num::NonZeroU64;
 use std::task::Waker;
-use std::time::Duration;
 
 /// Nothing else bounds operations that nobody holds.
-const MAX_DETACHED: usize = 4096;
+pub(crate) const MAX_DETACHED: usize = 4096;
 
+/// A table of up to this many entries is never shrunk.
+const SMALL_TABLE: usize = 1024;
+
+/// An entry's generation and its key, in one word, so that it travels in a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct OpId {
-    key: u32,
-    generation: u32,
+pub(crate) struct OpId(NonZeroU64);
+
+impl OpId {
+    #[inline(always)]
+    fn new(key: u32, generation: u32) -> OpId {
+        OpId(NonZeroU64::MIN | u64::from(key) << 1 | u64::from(generation) << 32)
+    }
+
+    #[inline(always)]
+    fn key(self) -> usize {
+        (self.0.get() as u32 >> 1) as usize
+    }
+
+    #[inline(always)]
+    fn generation(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BatchId(u64);
+pub(crate) struct BatchId(NonZeroU64);
 
 /// The conditions under which an operation is submitted.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Terms {
-    pub timeout: Option<Duration>,
+    pub timeout: Timeout,
     pub batch: Option<BatchId>,
 }
 
@@ -56,9 +73,13 @@ pub(super) enum State {
     /// Ends at the milestone at the latest. A revocation ends sooner.
     Until(Milestone),
     Done(Result<Output>),
+    Vacant,
 }
 
+/// Entries stay in place and are written field by field, since moving one costs as much as the
+/// rest of a call's bookkeeping. A vacant one has no waker, and is neither detached nor held.
 pub(super) struct Entry {
+    /// It changes when the entry falls vacant.
     generation: u32,
     detached: bool,
     /// In a batch that is still being built.
@@ -69,6 +90,11 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    #[inline]
+    fn is_live(&self) -> bool {
+        !matches!(self.state, State::Done(_) | State::Vacant)
+    }
+
     /// 1 if a task needs somebody to poll for this. One that waits for the connection's end does
     /// not, or it would keep the background thread polling beside every caller.
     #[inline]
@@ -78,8 +104,10 @@ impl Entry {
 }
 
 pub(super) struct Ops {
-    table: Slab<Entry>,
-    next_generation: u32,
+    table: Vec<Entry>,
+    vacant: Vec<u32>,
+    /// Where a new entry starts, so that no id of one that was given back can match it.
+    first_generation: u32,
     batches: Vec<(BatchId, Vec<OpId>)>,
     next_batch: u64,
     detached: usize,
@@ -89,35 +117,80 @@ pub(super) struct Ops {
     awaited: usize,
     /// The earliest deadline of anything in the session. It may be too early, never too late.
     pub next_expiry: Time,
-    pub woken: SmallVec<[Waker; 2]>,
+    pub woken: Vec<Waker>,
 }
 
 impl Default for Ops {
     fn default() -> Ops {
         Ops {
-            table: Slab::new(),
-            next_generation: 0,
+            table: Vec::new(),
+            vacant: Vec::new(),
+            first_generation: 0,
             batches: Vec::new(),
             next_batch: 0,
             detached: 0,
             pending: 0,
             awaited: 0,
             next_expiry: Time::NEVER,
-            woken: SmallVec::new(),
+            woken: Vec::new(),
         }
     }
 }
 
 impl Ops {
-    #[inline(always)]
     pub fn insert(&mut self, deadline: Time, state: State) -> OpId {
-        self.next_generation = self.next_generation.wrapping_add(1);
+        self.insert_with(deadline, || state)
+    }
+
+    #[inline(always)]
+    pub fn insert_with(&mut self, deadline: Time, state: impl FnOnce() -> State) -> OpId {
         self.pending += 1;
         self.expire_by(deadline);
-        let generation = self.next_generation;
+        let key = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let entry = &mut self.table[key as usize];
+        entry.deadline = deadline;
+        std::mem::forget(std::mem::replace(&mut entry.state, state()));
+        OpId::new(key, entry.generation)
+    }
+
+    /// Operations that have not ended, and results that nobody has taken yet.
+    #[inline]
+    fn occupied(&self) -> usize {
+        self.table.len() - self.vacant.len()
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let (generation, deadline, state) = (self.first_generation, Time::NEVER, State::Vacant);
         let entry =
             Entry { generation, detached: false, held: false, deadline, waker: None, state };
-        OpId { key: self.table.insert(entry) as u32, generation }
+        self.table.push(entry);
+        self.table.len() as u32 - 1
+    }
+
+    /// Gives back what a burst has left vacant at the table's end, which every scan would visit.
+    fn shrink(&mut self) {
+        if self.table.len() < SMALL_TABLE.max(4 * self.occupied()) {
+            return;
+        }
+        while let Some(last) = self.table.pop_if(|it| matches!(it.state, State::Vacant)) {
+            self.first_generation = self.first_generation.max(last.generation);
+        }
+        self.vacant.retain(|&key| (key as usize) < self.table.len());
+        // The lowest are taken first, so that the end stays vacant.
+        self.vacant.sort_unstable_by_key(|&key| std::cmp::Reverse(key));
+        self.table.shrink_to(SMALL_TABLE);
+        self.vacant.shrink_to(SMALL_TABLE);
+    }
+
+    /// Voids the id, and returns the state for its taker to make vacant.
+    #[inline(always)]
+    fn vacate(&mut self, id: OpId) -> &mut State {
+        self.vacant.push(id.key() as u32);
+        let entry = &mut self.table[id.key()];
+        (entry.generation, entry.detached, entry.held) =
+            (id.generation().wrapping_add(1), false, false);
+        &mut entry.state
     }
 
     #[inline]
@@ -125,22 +198,18 @@ impl Ops {
         self.next_expiry = self.next_expiry.min(deadline);
     }
 
-    #[inline]
-    fn entry(&mut self, id: OpId) -> Option<&mut Entry> {
-        self.table.get_mut(id.key as usize).filter(|entry| entry.generation == id.generation)
-    }
-
     /// The operation, unless it has ended. Queues keep the ids of ended ones and skip them.
-    #[inline]
+    #[inline(always)]
     pub fn live(&mut self, id: OpId) -> Option<&mut Entry> {
-        self.entry(id).filter(|entry| !matches!(entry.state, State::Done(_)))
+        let entry = self.table.get_mut(id.key())?;
+        (entry.generation == id.generation() && entry.is_live()).then_some(entry)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         let Some(entry) = self.live(id) else { return };
         if entry.detached {
-            self.table.remove(id.key as usize);
+            *self.vacate(id) = State::Vacant;
             self.detached -= 1;
         } else {
             let awaited = entry.awaited();
@@ -153,11 +222,22 @@ impl Ops {
         self.pending -= 1;
     }
 
+    /// [`Ops::finish`] for a call, with the reply in a register all the way.
+    #[inline(always)]
+    pub fn finish_call(&mut self, id: OpId, reply: Message) {
+        match self.live(id) {
+            Some(entry @ Entry { state: State::Sent(_), detached: false, waker: None, .. }) => {
+                let done = State::Done(Ok(Output::Reply(reply)));
+                std::mem::forget(std::mem::replace(&mut entry.state, done));
+                self.pending -= 1;
+            }
+            _ => self.finish(id, Ok(Output::Reply(reply))),
+        }
+    }
+
     pub fn select(&self, mut wanted: impl FnMut(&Entry) -> bool) -> Vec<OpId> {
-        let live = self.table.iter().filter(|(_, entry)| !matches!(entry.state, State::Done(_)));
-        live.filter(|(_, entry)| wanted(entry))
-            .map(|(key, entry)| OpId { key: key as u32, generation: entry.generation })
-            .collect()
+        let chosen = (0..).zip(&self.table).filter(|(_, entry)| entry.is_live() && wanted(entry));
+        chosen.map(|(key, entry)| OpId::new(key, entry.generation)).collect()
     }
 
     pub fn reach(&mut self, milestone: Milestone) {
@@ -169,7 +249,7 @@ impl Ops {
     pub fn only_await_the_end(&self) -> bool {
         self.table
             .iter()
-            .all(|(_, it)| matches!(it.state, State::Done(_) | State::Until(Milestone::Gone)))
+            .all(|it| !it.is_live() || matches!(it.state, State::Until(Milestone::Gone)))
     }
 
     pub fn is_detached(entry: &Entry) -> bool {
@@ -184,7 +264,7 @@ impl Session {
         if let Some(reason) = self.close_reason() {
             return Err(Error::closed(reason));
         }
-        if terms.timeout == Some(Duration::ZERO) {
+        if terms.timeout == Timeout::ZERO {
             return Err(timed_out());
         }
         self.active = true;
@@ -196,7 +276,7 @@ impl Session {
         match self.ops.batches.iter_mut().find(|(batch, _)| Some(*batch) == terms.batch) {
             Some((_, members)) => {
                 members.push(id);
-                self.ops.table[id.key as usize].held = true;
+                self.ops.table[id.key()].held = true;
             }
             None => self.enqueue(id, false),
         }
@@ -214,8 +294,8 @@ impl Session {
     }
 
     pub fn open_batch(&mut self) -> BatchId {
+        let batch = BatchId(NonZeroU64::MIN.saturating_add(self.ops.next_batch));
         self.ops.next_batch += 1;
-        let batch = BatchId(self.ops.next_batch);
         self.ops.batches.push((batch, Vec::new()));
         batch
     }
@@ -247,15 +327,33 @@ impl Session {
         id
     }
 
+    #[inline(always)]
+    pub fn has_result(&self, id: OpId) -> bool {
+        matches!(self.ops.table[id.key()].state, State::Done(_))
+    }
+
     /// The operation's result, once it has one. After that the id is void.
     #[inline(always)]
     pub fn collect(&mut self, id: OpId) -> Option<Result<Output>> {
-        if !matches!(self.ops.table[id.key as usize].state, State::Done(_)) {
+        if !self.has_result(id) {
             return None;
         }
-        match self.ops.table.remove(id.key as usize).state {
+        match std::mem::replace(self.ops.vacate(id), State::Vacant) {
             State::Done(result) => Some(result),
             _ => None,
+        }
+    }
+
+    /// [`Session::collect`] for a reply, in a register all the way. It leaves any other result.
+    #[inline(always)]
+    pub fn collect_reply(&mut self, id: OpId) -> Option<Message> {
+        let State::Done(Ok(Output::Reply(_))) = self.ops.table[id.key()].state else { return None };
+        match std::mem::replace(self.ops.vacate(id), State::Vacant) {
+            State::Done(Ok(Output::Reply(reply))) => Some(reply),
+            other => {
+                std::mem::forget(other);
+                None
+            }
         }
     }
 
@@ -312,10 +410,7 @@ impl Session {
     pub fn detach(&mut self, id: OpId) -> Result<()> {
         let full = self.ops.detached >= MAX_DETACHED;
         match self.ops.live(id) {
-            Some(_) if full => {
-                let fault = format!("{MAX_DETACHED} detached operations are unfinished already");
-                self.fail(id, Error::new(ErrorKind::Overloaded, fault));
-            }
+            Some(_) if full => self.fail(id, too_many_detached()),
             Some(entry) => {
                 entry.detached = true;
                 let awaited = entry.awaited();
@@ -338,11 +433,12 @@ impl Session {
     /// Whether results are ready that nobody has taken yet.
     #[inline]
     pub fn has_results(&self) -> bool {
-        self.ops.table.len() > self.ops.pending
+        self.ops.occupied() > self.ops.pending
     }
 
-    /// Fails what is overdue, and returns how many operations were looked at.
+    /// Fails what is overdue, and returns how many operations there are.
     pub(super) fn expire_ops(&mut self, now: Time) -> usize {
+        self.ops.shrink();
         let mut next = Time::NEVER;
         let overdue = self.ops.select(|entry| {
             if entry.deadline > now {
@@ -352,7 +448,7 @@ impl Session {
         });
         self.ops.expire_by(next);
         overdue.into_iter().for_each(|id| self.fail(id, timed_out()));
-        self.ops.table.len()
+        self.ops.occupied()
     }
 }
 
@@ -362,4 +458,33 @@ pub(crate) fn timed_out() -> Error {
 
 pub(crate) fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "cancelled")
+}
+
+pub(crate) fn too_many_detached() -> Error {
+    let fault = format!("{MAX_DETACHED} detached operations are unfinished already");
+    Error::new(ErrorKind::Overloaded, fault)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn table_shrinks_after_a_burst_and_old_ids_stay_void() {
+        let mut ops = Ops::default();
+        let burst = |ops: &mut Ops| {
+            let insert = |_| ops.insert(Time::NEVER, State::Until(Milestone::Open));
+            (0..10_000).map(insert).collect::<Vec<_>>()
+        };
+        let old = burst(&mut ops);
+        for &id in &old[1..] {
+            ops.live(id).unwrap().detached = true;
+            ops.detached += 1;
+            ops.finish(id, Ok(Output::Nothing));
+        }
+        ops.shrink();
+        assert_eq!((ops.table.len(), ops.vacant.len()), (1, 0));
+        assert!(burst(&mut ops).into_iter().all(|id| ops.live(id).is_some()));
+        assert!(ops.live(old[0]).is_some() && old[1..].iter().all(|&id| ops.live(id).is_none()));
+    }
 }

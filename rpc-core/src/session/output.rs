@@ -7,7 +7,7 @@
 use super::Session;
 use super::lifecycle::Phase;
 use super::ops::{OpId, State};
-use crate::link::Link;
+use crate::link::{Doorbell, Link};
 use crate::memory::Raw;
 use crate::wire::{Frame, HEADER_BYTES, Slot};
 use std::collections::VecDeque;
@@ -50,8 +50,25 @@ pub(super) struct Output {
 impl Output {
     #[inline(always)]
     pub fn emit(&mut self, link: &mut dyn Link, frame: Frame, payload: Raw<'_>) -> bool {
-        let sent = link.send(&frame.encode(payload.len()), payload);
-        self.bytes_sent += u64::from(sent) * (HEADER_BYTES + payload.len()) as u64;
+        self.emit_ringing(link, frame, payload, Doorbell::Later)
+    }
+
+    #[inline(always)]
+    pub fn emit_ringing(
+        &mut self,
+        link: &mut dyn Link,
+        frame: Frame,
+        payload: Raw<'_>,
+        doorbell: Doorbell,
+    ) -> bool {
+        let head = frame.encode(payload.len());
+        let sent = match doorbell {
+            Doorbell::Now => link.send_last(&head, payload),
+            Doorbell::Later => link.send(&head, payload),
+        };
+        if sent {
+            self.bytes_sent += (HEADER_BYTES + payload.len()) as u64;
+        }
         sent
     }
 

@@ -131,7 +131,7 @@ impl Session {
 
     /// Starts to end the peer's access.
     pub fn revoke(&mut self, region: Serial) {
-        let until = self.clock.deadline(Some(GRACE));
+        let until = self.clock.deadline(Some(GRACE).into());
         let open = self.regions.exposed.get_mut(&region).filter(|it| it.standing == Standing::Open);
         if let Some(exposed) = open {
             exposed.standing = Standing::Asked { until };

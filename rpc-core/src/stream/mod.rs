@@ -54,7 +54,7 @@ impl Drop for Owner {
 impl Connection {
     /// Opens a stream to the handler that the peer has registered for streams under `id`.
     ///
-    /// It fails with [`ErrorKind::NotFound`] if there is none, and with [`ErrorKind::Overloaded`]
+    /// It fails with [`ErrorKind::UnknownRpc`] if there is none, and with [`ErrorKind::Overloaded`]
     /// if this side has 1,024 streams open on the connection or the peer has no room.
     pub fn open_stream(&self, id: u32) -> Op<Stream> {
         let registered = End::register(self, None);
@@ -86,7 +86,9 @@ impl Stream {
                 self.end().start(intake);
                 return Ok(());
             }
-            Opened::UnknownId => Error::new(ErrorKind::NotFound, "the peer has no handler for it"),
+            Opened::UnknownId => {
+                Error::new(ErrorKind::UnknownRpc, "the peer has no handler for it")
+            }
             Opened::TooMany => {
                 Error::new(ErrorKind::Overloaded, "the peer is at its limit of streams or handlers")
             }

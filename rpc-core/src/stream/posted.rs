@@ -5,9 +5,8 @@ use super::outbound::BUFFER_BYTES;
 use super::state::State;
 use super::{Owner, Stream};
 use crate::connection::{Op, Reporter, within};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Body, Payload};
-use crate::settings::check_range;
 use crate::time::Time;
 use crate::wire::MAX_MESSAGE_BYTES;
 use std::io::IoSlice;
@@ -109,7 +108,7 @@ impl Stream {
     /// Reads exactly `len` bytes, at most 2 GiB, after the reads that were posted before. Up to
     /// 1,024 can be posted at once.
     ///
-    /// If the stream ends first, it fails with [`ErrorKind::Closed`]. A read that fails or is
+    /// If the stream ends first, it fails with [`ErrorKind::UnexpectedEof`]. A read that fails or is
     /// cancelled leaves its bytes for the next one, unless a later read has gone past them.
     pub fn post_read(&self, len: usize) -> Op<Vec<u8>> {
         let posted = self.end().with(|state| {
@@ -124,7 +123,7 @@ impl Stream {
             let filled = state.inbound.filled(id);
             let short = |()| {
                 let fault = format!("the stream ended after {filled} of {len} bytes");
-                Err(Error::new(ErrorKind::Closed, fault))
+                Err(Error::new(ErrorKind::UnexpectedEof, fault))
             };
             let ending = || state.read_ending().map(|ending| ending.and_then(short));
             (filled as u64, if filled == len { Some(Ok(())) } else { ending() })

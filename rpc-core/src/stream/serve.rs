@@ -4,7 +4,7 @@ use super::Stream;
 use super::end::{End, violation};
 use super::pump::Pump;
 use crate::dispatch::Call;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, panic_text};
 use crate::wire::stream::{Abort, Chunk, Open, Opened, Receipt, Update};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -39,9 +39,7 @@ pub(crate) fn on_open(
             error.status().cloned().map_or_else(failed, Abort::Status)
         }
         Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Abort::HandlerFailed(format!("its handler panicked: {text}"))
+            Abort::HandlerFailed(format!("its handler panicked: {}", panic_text(&*panic)))
         }
     };
     end.change(|state| state.abort(abort));
@@ -54,19 +52,15 @@ pub(crate) fn on_chunk(call: &mut Call<'_>) -> Result<()> {
     let Some(end) = End::find(conn, chunk.key) else {
         return call.reply(&Receipt::Discarded.encode());
     };
-    let receipt = end.with(|state| state.on_chunk(&chunk)).map_err(|it| violation(conn, it))?;
     // The answer goes first, since a reader that has all it wants may close the connection.
-    let replied = call.reply(&receipt.encode());
-    end.announce();
-    replied
+    let replied = call.reply(&end.with(|state| state.receipt()).encode());
+    end.change(|state| state.on_chunk(&chunk)).map_err(|it| violation(conn, it)).and(replied)
 }
 
 pub(crate) fn on_update(call: &mut Call<'_>) -> Result<()> {
     let conn = call.conn();
     let update = Update::decode(call.request()).map_err(|it| violation(conn, it))?;
     let Some(end) = End::find(conn, update.key) else { return call.reply(&[]) };
-    end.with(|state| state.on_update(&update)).map_err(|it| violation(conn, it))?;
     let replied = call.reply(&[]);
-    end.announce();
-    replied
+    end.change(|state| state.on_update(&update)).map_err(|it| violation(conn, it)).and(replied)
 }

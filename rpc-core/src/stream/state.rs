@@ -104,10 +104,15 @@ impl State {
         self.stop == News::None && self.failure.is_none()
     }
 
-    pub fn on_chunk(&mut self, chunk: &Chunk<'_>) -> Result<Receipt, Malformed> {
+    /// What becomes of a chunk that comes now.
+    pub fn receipt(&self) -> Receipt {
+        if self.is_receiving() { Receipt::Taken } else { Receipt::Discarded }
+    }
+
+    pub fn on_chunk(&mut self, chunk: &Chunk<'_>) -> Result<(), Malformed> {
         match self.is_receiving() {
-            true => self.inbound.on_chunk(chunk.offset, chunk.data).map(|()| Receipt::Taken),
-            false => Ok(Receipt::Discarded),
+            true => self.inbound.on_chunk(chunk.offset, chunk.data),
+            false => Ok(()),
         }
     }
 

@@ -185,3 +185,15 @@ fn unreachable(cause: impl fmt::Display) -> Error {
 fn nobody_listens() -> Error {
     unreachable("nobody is listening there")
 }
+
+impl Error {
+    /// For a failure to connect: the step that failed, unless that was looking up a name.
+    pub fn setup_step(&self) -> Option<SetupStep> {
+        self.returned().copied()
+    }
+
+    /// Notes the step, unless a more exact one has been.
+    pub(crate) fn in_step(self, step: SetupStep) -> Error {
+        if self.setup_step().is_some() { self } else { self.returning(step) }
+    }
+}

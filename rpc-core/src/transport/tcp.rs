@@ -1,5 +1,4 @@
 //! Frames over a TCP stream. The peer's session serves all one-sided operations.
-#![allow(unsafe_code)]
 
 use super::{
     Dial, Established, Listener, Route, SetupStep, Stopwatch, nobody_listens, unreachable,
@@ -36,14 +35,20 @@ struct TcpLink {
 
 impl TcpLink {
     /// Writes the queued output and then `payload`, and queues what the kernel does not take.
+    #[allow(unsafe_code)]
     fn write(&mut self, payload: Raw<'_>) {
         let part = |raw: Raw<'_>| libc::iovec { iov_base: raw.as_ptr() as _, iov_len: raw.len() };
-        let mut parts = [part(self.output[..].into()), part(payload)];
+        let (mut parts, socket) =
+            ([part(self.output[..].into()), part(payload)], self.socket.as_raw_fd());
         // SAFETY: zero is a valid `msghdr`, and both parts stay readable during the call.
         let written = unsafe {
-            let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-            libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+            if payload.len() == 0 {
+                libc::send(socket, parts[0].iov_base, parts[0].iov_len, libc::MSG_NOSIGNAL)
+            } else {
+                let mut message: libc::msghdr = std::mem::zeroed();
+                (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+                libc::sendmsg(socket, &message, libc::MSG_NOSIGNAL)
+            }
         };
         let written =
             usize::try_from(written).unwrap_or_else(|_| match io::Error::last_os_error() {
@@ -124,8 +129,8 @@ impl Link for TcpLink {
         Ok(true)
     }
 
-    fn polls_per_spin(&self, _: usize) -> usize {
-        1
+    fn is_drained(&self) -> bool {
+        self.unread.end < self.input.len()
     }
 
     fn arm(&mut self, _: bool) {

@@ -1,9 +1,8 @@
 //! The frame header: `kind u8, flags u8, slot u16, payload length u32, a u32, b u32, c u64`.
 
 use super::{Malformed, Reader, Serial, VERSION, join};
-use crate::time::nanos;
+use crate::time::Timeout;
 use std::fmt;
-use std::time::Duration;
 
 pub(crate) const HEADER_BYTES: usize = 24;
 pub(crate) type Head = [u8; HEADER_BYTES];
@@ -175,7 +174,7 @@ pub(crate) enum Frame {
         slot: Slot,
         kind: RequestKind,
         size: Size,
-        time_left: Option<Duration>,
+        time_left: Timeout,
     },
     Reply {
         slot: Slot,
@@ -226,6 +225,35 @@ struct Fields {
 }
 
 impl Fields {
+    /// The fields, and the length of the payload.
+    #[inline(always)]
+    fn read(head: &Head) -> (Fields, usize) {
+        let [first, second, c] = [0, 1, 2].map(|at| u64::from_le_bytes(head.as_chunks().0[at]));
+        let (kind, flags, slot) = (first as u8, (first >> 8) as u8, (first >> 16) as u16);
+        let (a, b) = (second as u32, (second >> 32) as u32);
+        (Fields { kind, flags, slot, a, b, c }, (first >> 32) as usize)
+    }
+
+    #[inline(always)]
+    fn size(&self) -> Size {
+        if self.flags & ANNOUNCED == 0 { Size::Whole } else { Size::Announced(self.b) }
+    }
+
+    #[inline(always)]
+    fn request(&self) -> Frame {
+        let Fields { flags, slot, a, c, .. } = *self;
+        let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
+        let kind = RequestKind { rpc, one_way: flags & ONE_WAY != 0, lends: flags & LENDS != 0 };
+        let time_left = if c == 0 { Timeout::NONE } else { Timeout(c) };
+        Frame::Request { slot: Slot(slot), kind, size: self.size(), time_left }
+    }
+
+    #[inline(always)]
+    fn reply(&self) -> Frame {
+        let (slot, verdict) = (Slot(self.slot), Verdict::from_code(self.a));
+        Frame::Reply { slot, verdict, size: self.size(), code: self.c as u32 }
+    }
+
     #[inline(always)]
     fn sized(self, size: Size) -> Fields {
         match size {
@@ -261,7 +289,7 @@ impl Frame {
                 };
                 let flags =
                     space | (u8::from(kind.one_way) * ONE_WAY) | (u8::from(kind.lends) * LENDS);
-                let c = time_left.map_or(0, |left| nanos(left).max(1));
+                let c = if time_left == Timeout::NONE { 0 } else { time_left.0.max(1) };
                 Fields { flags, slot, a, c, ..of(7) }.sized(size)
             }
             Frame::Reply { slot: Slot(slot), verdict, size, code } => {
@@ -291,14 +319,22 @@ impl Frame {
         join(&[&first.to_le_bytes(), &second.to_le_bytes(), &c.to_le_bytes()])
     }
 
-    /// The frame and the length of its payload.
+    /// Like [`Frame::decode`], for only the frames of a small call that goes well.
     #[inline(always)]
+    pub fn decode_plain(head: &Head) -> Option<(Frame, usize)> {
+        let (fields, payload_bytes) = Fields::read(head);
+        match (fields.kind, fields.flags) {
+            (7, 0) => Some((fields.request(), payload_bytes)),
+            (8, 0) if fields.a == Verdict::Ok as u32 => Some((fields.reply(), payload_bytes)),
+            _ => None,
+        }
+    }
+
+    /// The frame and the length of its payload.
     pub fn decode(head: &Head) -> Result<(Frame, usize), Malformed> {
-        let mut fields = Reader(head);
-        let [kind, flags] = fields.array()?;
-        let (slot, payload_bytes) = (Slot(fields.u16()?), fields.u32()?);
-        let (a, b, c) = (fields.u32()?, fields.u32()?, fields.u64()?);
-        let size = if flags & ANNOUNCED == 0 { Size::Whole } else { Size::Announced(b) };
+        let (fields, payload_bytes) = Fields::read(head);
+        let Fields { kind, flags, a, b, c, .. } = fields;
+        let slot = Slot(fields.slot);
         let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
         let region = Serial(a);
         let frame = match kind {
@@ -310,14 +346,8 @@ impl Frame {
             4 => Frame::Welcome,
             5 => Frame::Goodbye(Farewell::from_code(a)),
             6 => Frame::Ping,
-            7 => {
-                let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
-                let kind =
-                    RequestKind { rpc, one_way: flags & ONE_WAY != 0, lends: flags & LENDS != 0 };
-                let time_left = (c != 0).then(|| Duration::from_nanos(c));
-                Frame::Request { slot, kind, size, time_left }
-            }
-            8 => Frame::Reply { slot, verdict: Verdict::from_code(a), size, code: c as u32 },
+            7 => fields.request(),
+            8 => fields.reply(),
             9 => Frame::Cancel(slot),
             10 => Frame::Pull(part),
             11 => Frame::Data(part),
@@ -337,7 +367,7 @@ impl Frame {
         if flags >= OF_REPLY << 1 {
             return Err(unknown(kind, flags));
         }
-        Ok((frame, payload_bytes as usize))
+        Ok((frame, payload_bytes))
     }
 }
 

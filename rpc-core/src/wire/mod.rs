@@ -18,7 +18,9 @@ pub(crate) use frame::{
     Atomic, Farewell, Frame, HEADER_BYTES, Head, Offer, Part, RequestKind, Size, Slot, Verdict,
 };
 pub(crate) use handshake::{Greeting, Hello, Nonce, Proof, Welcome};
-pub(crate) use setup::{PACKET_HEADER_BYTES, QueueSetup, ShmNotice, packet_header};
+pub(crate) use setup::{
+    PACKET_HEADER_BYTES, QueueSetup, ShmNotice, packet_header, returned_credits,
+};
 pub use system::RegionName;
 pub(crate) use system::{OPEN_REGION, OpenRegion, SERVER_STATS};
 

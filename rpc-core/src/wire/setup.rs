@@ -21,6 +21,11 @@ pub(crate) fn packet_header(credits: u32) -> [u8; PACKET_HEADER_BYTES] {
     credits.to_le_bytes()
 }
 
+#[inline]
+pub(crate) fn returned_credits(header: [u8; PACKET_HEADER_BYTES]) -> u32 {
+    u32::from_le_bytes(header)
+}
+
 /// The private data of an RDMA connect or accept.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct QueueSetup {

@@ -1,7 +1,7 @@
 //! coverb's own calls and their payloads.
 
 use super::{Malformed, Reader, Rpc};
-use crate::error::{Error, Result};
+use crate::error::{Result, check_range};
 use std::fmt;
 
 /// The reply is the region's descriptor, or empty if there is none.
@@ -25,12 +25,10 @@ enum Name {
 impl RegionName {
     pub(crate) fn check(&self) -> Result<()> {
         match &self.0 {
-            Name::Text(text) => crate::settings::check_range(
-                "a region name's length",
-                text.len(),
-                0..=MAX_NAME_BYTES,
-            ),
-            Name::Number(_) => Ok::<(), Error>(()),
+            Name::Text(text) => {
+                check_range("a region name's length", text.len(), 0..=MAX_NAME_BYTES)
+            }
+            Name::Number(_) => Ok(()),
         }
     }
 }
@@ -44,6 +42,12 @@ impl From<u64> for RegionName {
 impl From<&str> for RegionName {
     fn from(text: &str) -> RegionName {
         text.to_owned().into()
+    }
+}
+
+impl From<&String> for RegionName {
+    fn from(text: &String) -> RegionName {
+        text.clone().into()
     }
 }
 

@@ -33,7 +33,7 @@ fn every_frame_has_its_bytes() {
     let (slot, region, addr) = (Slot(0x0201), Serial(9), 0x1122);
     let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false, lends: false };
     let flagged = RequestKind { rpc: Rpc::System(1), one_way: true, lends: true };
-    let time_left = Some(Duration::from_micros(1));
+    let time_left = crate::time::Timeout(1000);
     for (frame, bytes) in [
         (Frame::Hello, "01 00 0000 05000000 01000000 00000000 636f766572620d0a"),
         (Frame::Challenge, "02 00 0000 05000000 00000000 00000000 0000000000000000"),
@@ -49,7 +49,12 @@ fn every_frame_has_its_bytes() {
             "07 00 0102 05000000 0b0a0000 00000000 e803000000000000",
         ),
         (
-            Frame::Request { slot, kind: flagged, size: Size::Announced(1 << 16), time_left: None },
+            Frame::Request {
+                slot,
+                kind: flagged,
+                size: Size::Announced(1 << 16),
+                time_left: Default::default(),
+            },
             "07 0f 0102 05000000 01000000 00000100 0000000000000000",
         ),
         (

@@ -47,7 +47,7 @@ pub struct Process {
 
 impl Process {
     pub fn command(net: Net, role: Role, argument: &str) -> Command {
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = Command::new(std::env::current_exe().unwrap());
         command
             .env(ROLE, format!("{} {} {argument}", (role as usize).wrapping_sub(origin()), net.0));
         command

@@ -130,7 +130,8 @@ impl World {
     fn terms(&mut self) -> Terms {
         Terms {
             timeout: (self.random.u8(..4) == 0)
-                .then(|| Duration::from_micros(self.random.u64(..400))),
+                .then(|| Duration::from_micros(self.random.u64(..400)))
+                .into(),
             batch: None,
         }
     }
@@ -182,7 +183,7 @@ impl World {
     /// A write, a read that must see it, and a write that the read must not see.
     fn batch(&mut self, at: usize) {
         let batch = self.ends[at].session.open_batch();
-        let terms = Terms { timeout: None, batch: Some(batch) };
+        let terms = Terms { batch: Some(batch), ..Terms::default() };
         let number = self.write(at, terms, true);
         self.transfer(
             at,

@@ -43,9 +43,20 @@ impl ShmLink {
     #[inline]
     fn wake_peer(&self, change: Wish) {
         if self.rings.peer_bell().is_due(change) {
-            // If the socket is full the peer will wake anyway, and if it is closed we will hear.
-            let _ = self.socket.send(ShmNotice::Wake, None);
+            self.send_wake();
         }
+    }
+
+    #[cold]
+    fn send_wake(&self) {
+        // If the socket is full the peer will wake anyway, and if it is closed we will hear.
+        let _ = self.socket.send(ShmNotice::Wake, None);
+    }
+
+    #[inline(never)]
+    fn push(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let pushed = self.rings.push(head, payload);
+        self.or_fail(pushed)
     }
 
     #[inline]
@@ -91,8 +102,13 @@ impl Link for ShmLink {
     }
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
-        let pushed = self.rings.push(head, payload);
-        self.or_fail(pushed)
+        self.rings.push_small(head, payload) || self.push(head, payload)
+    }
+
+    fn send_last(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let sent = self.rings.publish_line(head, payload) || self.send(head, payload);
+        self.flush();
+        sent
     }
 
     fn has_room(&mut self, payload_bytes: usize) -> bool {
@@ -102,21 +118,27 @@ impl Link for ShmLink {
 
     fn flush(&mut self) {
         self.rings.publish();
-        if let bytes @ 1.. = std::mem::take(&mut self.rings.published_bytes) {
+        if std::mem::take(&mut self.rings.published) {
             self.wake_peer(Wish::INPUT);
-            self.rings.prepare(bytes);
         }
     }
 
+    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
         let Some(packet) = self.rings.peek()? else {
-            return self.failure.clone().map_or(Ok(false), Err);
+            let Some(reason) = &self.failure else { return Ok(false) };
+            return Err(reason.clone());
         };
         sink.packet(packet)?;
         if self.rings.consume(packet.len()) {
             self.wake_peer(Wish::ROOM);
         }
         Ok(true)
+    }
+
+    fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        self.rings.linger();
+        self.poll(sink)
     }
 
     fn arm(&mut self, wants_room: bool) {

@@ -17,6 +17,7 @@ const LINE_BYTES: usize = 64;
 const WORD_BYTES: usize = 8;
 const DRAFT_BYTES: usize = 2048;
 const PREFETCH_BYTES: usize = 8 << 10;
+const PATIENT_LOOKS: usize = 512;
 const CONTROL_BYTES: usize = 4096;
 /// Control words lie two lines apart, because processors fetch lines in pairs.
 const CONTROL_STRIDE: usize = 128;
@@ -53,14 +54,15 @@ impl Layout {
         CONTROL_BYTES + writer as usize * (self.ring_bytes + self.packet_bytes())
     }
 
-    pub fn block_bytes(self) -> usize {
-        CONTROL_BYTES + 2 * (self.ring_bytes + self.packet_bytes())
+    #[inline]
+    fn spot(self, writer: End, position: u64) -> Spot {
+        let offset = self.ring_offset(writer) + (position as usize & (self.ring_bytes - 1));
+        let lap = (position >> self.ring_bytes.trailing_zeros()) as u32;
+        Spot { offset, stamp: lap.wrapping_add(1) }
     }
 
-    /// The upper half of the word of a packet at `position`.
-    #[inline]
-    fn stamp(self, position: u64) -> u32 {
-        ((position >> self.ring_bytes.trailing_zeros()) as u32).wrapping_add(1)
+    pub fn block_bytes(self) -> usize {
+        CONTROL_BYTES + 2 * (self.ring_bytes + self.packet_bytes())
     }
 }
 
@@ -94,22 +96,36 @@ impl StaleLines {
 #[repr(align(64))]
 struct Draft([u8; DRAFT_BYTES]);
 
+#[derive(Clone, Copy)]
+struct Spot {
+    offset: usize,
+    /// The upper half of the word of a packet there.
+    stamp: u32,
+}
+
 pub(super) struct Rings {
     draft: Draft,
-    draft_bytes: usize,
+    /// The open packet may grow to this in the draft with no further check.
+    draft_limit: usize,
+    /// Where in the open packet the frames start that went to the ring itself, if any did.
+    direct_from: usize,
     stale: StaleLines,
     block: Block,
     layout: Layout,
     own: End,
     peer: End,
+    /// Where in the block the open packet starts, and its stamp.
+    open: Spot,
+    /// The same for the next packet to read.
+    next: Spot,
     /// Where the open packet starts, counted in bytes since the first.
     written: u64,
     /// The frames in the open packet.
     open_bytes: usize,
     /// How far the peer is known to have read.
     credit: u64,
-    /// The length of the last packet, if one has been published since this was last cleared.
-    pub published_bytes: usize,
+    /// A packet has been published since this was last cleared.
+    pub published: bool,
     read: u64,
     reported: u64,
 }
@@ -126,9 +142,12 @@ impl Rings {
             written: 0,
             open_bytes: 0,
             credit: 0,
-            published_bytes: 0,
+            published: false,
             draft: Draft([0; DRAFT_BYTES]),
-            draft_bytes: 0,
+            draft_limit: DRAFT_BYTES - WORD_BYTES,
+            direct_from: usize::MAX,
+            open: layout.spot(own, 0),
+            next: layout.spot(peer, 0),
             stale: StaleLines(vec![false; layout.ring_bytes / LINE_BYTES].into()),
             read: 0,
             reported: 0,
@@ -136,15 +155,14 @@ impl Rings {
     }
 
     #[inline]
-    fn at(&self, writer: End, position: u64) -> *mut u8 {
-        let offset = position as usize & (self.layout.ring_bytes - 1);
-        self.block.start().wrapping_add(self.layout.ring_offset(writer) + offset)
+    fn at(&self, spot: Spot) -> *mut u8 {
+        self.block.start().wrapping_add(spot.offset)
     }
 
     #[inline]
-    fn word(&self, writer: End, position: u64) -> &AtomicU64 {
+    fn word(&self, spot: Spot) -> &AtomicU64 {
         // SAFETY: positions are multiples of a line, so the word is aligned and inside the ring.
-        unsafe { AtomicU64::from_ptr(self.at(writer, position).cast()) }
+        unsafe { AtomicU64::from_ptr(self.at(spot).cast()) }
     }
 
     #[inline]
@@ -180,93 +198,145 @@ impl Rings {
         let end = self.written + lines(self.open_bytes + HEADER_BYTES + payload_bytes);
         if end - self.credit > self.layout.ring_bytes as u64 {
             let credit = self.read_position(self.peer).load(Acquire);
-            if !(self.credit..=self.written).contains(&credit) {
+            let on_a_line = credit.is_multiple_of(LINE_BYTES as u64);
+            if !(on_a_line && (self.credit..=self.written).contains(&credit)) {
                 return Err(Malformed::new("the peer's position in the ring is impossible"));
             }
             self.credit = credit;
+            self.limit_draft();
         }
         Ok(end - self.credit <= self.layout.ring_bytes as u64)
     }
 
-    /// Adds a frame to the open packet, if it fits.
     #[inline]
-    pub fn push(&mut self, head: &Head, payload: Raw<'_>) -> Result<bool, Malformed> {
-        if !self.make_room(payload.len())? {
-            return Ok(false);
-        }
-        let (at, frame_bytes) = (WORD_BYTES + self.open_bytes, HEADER_BYTES + payload.len());
-        let packet = if at + frame_bytes <= DRAFT_BYTES {
-            self.draft_bytes = at + frame_bytes;
-            self.draft.0.as_mut_ptr()
-        } else {
-            self.at(self.own, self.written)
-        };
-        // SAFETY: the frame fits the draft, or the packet stays within `packet_bytes`, which the
-        // margin covers from any start.
+    fn limit_draft(&mut self) {
+        let free_bytes = self.layout.ring_bytes - (self.written - self.credit) as usize;
+        self.draft_limit = free_bytes.min(DRAFT_BYTES).saturating_sub(WORD_BYTES);
+    }
+
+    /// # Safety
+    /// The open packet starts at `packet`, and has room for the frame.
+    #[inline(always)]
+    unsafe fn append(&mut self, packet: *mut u8, head: &Head, payload: Raw<'_>) {
+        let at = WORD_BYTES + self.open_bytes;
+        self.open_bytes += HEADER_BYTES + payload.len();
+        // SAFETY: the caller vouches for the room.
         unsafe {
             Raw::from(&head[..]).copy_words_to_ptr(packet.add(at));
             payload.copy_to_ptr(packet.add(at + HEADER_BYTES));
         }
-        self.open_bytes += frame_bytes;
+    }
+
+    /// Adds a frame to the open packet, if that takes no more than a copy to the draft.
+    #[inline(always)]
+    pub fn push_small(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let fits = self.open_bytes + HEADER_BYTES + payload.len() <= self.draft_limit;
+        if fits {
+            let draft = self.draft.0.as_mut_ptr();
+            // SAFETY: the limit lies within the draft.
+            unsafe { self.append(draft, head, payload) };
+        }
+        fits
+    }
+
+    /// Adds a frame to the open packet, if it fits.
+    pub fn push(&mut self, head: &Head, payload: Raw<'_>) -> Result<bool, Malformed> {
+        if !self.make_room(payload.len())? {
+            return Ok(false);
+        }
+        if !self.push_small(head, payload) {
+            self.direct_from = self.direct_from.min(self.open_bytes);
+            // SAFETY: the packet stays within `packet_bytes`, which the margin covers from any start.
+            unsafe { self.append(self.at(self.open), head, payload) };
+        }
         Ok(true)
+    }
+
+    /// Publishes a frame as a packet of its own, if nothing is open and one line will do.
+    #[inline(always)]
+    pub fn publish_line(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let fits = self.open_bytes == 0
+            && payload.len() <= LINE_BYTES - WORD_BYTES - HEADER_BYTES
+            && self.draft_limit > 0;
+        if fits {
+            // SAFETY: a draft limit above zero means that a line of the ring is free.
+            self.seal(LINE_BYTES as u64, |rings| unsafe {
+                rings.append(rings.at(rings.open), head, payload)
+            });
+        }
+        fits
     }
 
     /// Lets the reader see the open packet.
     #[inline]
     pub fn publish(&mut self) {
-        if self.open_bytes == 0 {
-            return;
+        if self.open_bytes > 0 {
+            self.publish_draft();
         }
-        let (start, span) = (self.at(self.own, self.written), lines(self.open_bytes));
-        let next = self.written + span;
-        if self.stale.note_packet(self.written, span, self.layout) {
-            // The reader will look there next, and old payload must not pass for a packet.
-            self.word(self.own, next).store(u64::from(!self.layout.stamp(next)) << 32, Relaxed);
-        }
-        let draft =
-            Raw::from(&self.draft.0[..std::mem::take(&mut self.draft_bytes).max(WORD_BYTES)]);
-        let first_line = draft.len().min(LINE_BYTES);
-        // SAFETY: the draft is the start of the packet, which lies in the ring and its margin. The
-        // line that the reader polls comes last, so that it changes hands once.
-        unsafe {
-            if draft.len() > LINE_BYTES {
-                draft.skip(LINE_BYTES).copy_to_ptr(start.add(LINE_BYTES));
-            }
-            draft.slice(WORD_BYTES, first_line - WORD_BYTES).copy_to_ptr(start.add(WORD_BYTES));
-        }
-        let word = u64::from(self.layout.stamp(self.written)) << 32 | self.open_bytes as u64;
-        self.word(self.own, self.written).store(word, Release);
-        (self.written, self.open_bytes, self.published_bytes) = (next, 0, span as usize);
     }
 
-    /// Takes the lines of the next packet from the reader's cache ahead of time, on the guess that
-    /// it will be as long as the last.
-    #[inline]
-    pub fn prepare(&self, packet_bytes: usize) {
-        let free_bytes = self.layout.ring_bytes - (self.written - self.credit) as usize;
-        let start = self.at(self.own, self.written);
-        for offset in
-            (LINE_BYTES..packet_bytes.min(free_bytes).min(PREFETCH_BYTES)).step_by(LINE_BYTES)
-        {
-            prefetch_for_writing(start.wrapping_add(offset));
+    #[inline(never)]
+    fn publish_draft(&mut self) {
+        let drafted = std::mem::replace(&mut self.direct_from, usize::MAX).min(self.open_bytes);
+        self.seal(lines(self.open_bytes), |rings| {
+            let (start, draft) = (rings.at(rings.open), &rings.draft.0[..WORD_BYTES + drafted]);
+            let (first_line, rest) = draft.split_at(draft.len().min(LINE_BYTES));
+            // SAFETY: the draft is the start of the packet, which lies in the ring and its margin.
+            // The line that the reader polls comes last, so that it changes hands once.
+            unsafe {
+                if !rest.is_empty() {
+                    Raw::from(rest).copy_to_ptr(start.add(LINE_BYTES));
+                }
+                Raw::from(&first_line[WORD_BYTES..]).copy_to_ptr(start.add(WORD_BYTES));
+            }
+        });
+    }
+
+    /// Publishes the open packet, which takes `span` of the ring once `fill` has completed it.
+    #[inline(always)]
+    fn seal(&mut self, span: u64, fill: impl FnOnce(&mut Rings)) {
+        let following = self.written + span;
+        if self.stale.note_packet(self.written, span, self.layout) {
+            // The reader will look there next, and old payload must not pass for a packet.
+            let spot = self.layout.spot(self.own, following);
+            self.word(spot).store(u64::from(!spot.stamp) << 32, Relaxed);
+        }
+        fill(self);
+        let word = u64::from(self.open.stamp) << 32 | self.open_bytes as u64;
+        self.word(self.open).store(word, Release);
+        (self.written, self.open_bytes, self.published) = (following, 0, true);
+        self.open = self.layout.spot(self.own, following);
+        self.limit_draft();
+    }
+
+    /// Returns when there is a packet, or after a moment.
+    #[inline(never)]
+    pub fn linger(&self) {
+        let (word, stamp) = (self.word(self.next), self.next.stamp);
+        for _ in 0..PATIENT_LOOKS {
+            if (word.load(Relaxed) >> 32) as u32 == stamp {
+                return;
+            }
         }
     }
 
     /// The frames of the next packet, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Result<Option<Raw<'_>>, Malformed> {
-        let word = self.word(self.peer, self.read).load(Acquire);
-        if (word >> 32) as u32 != self.layout.stamp(self.read) {
+        let word = self.word(self.next).load(Acquire);
+        if (word >> 32) as u32 != self.next.stamp {
             return Ok(None);
         }
         let bytes = word as u32 as usize;
         if !(HEADER_BYTES..=self.layout.packet_bytes() - WORD_BYTES).contains(&bytes) {
-            return Err(Malformed(format!("the ring holds a packet of {bytes} bytes")));
+            return Err(impossible_packet(bytes));
         }
-        let start = self.at(self.peer, self.read);
+        let start = self.at(self.next);
         // Each frame's place depends on the one before, so their misses would come one by one.
-        for offset in (LINE_BYTES..(WORD_BYTES + bytes).min(PREFETCH_BYTES)).step_by(LINE_BYTES) {
+        let mut offset = LINE_BYTES;
+        while offset < (WORD_BYTES + bytes).min(PREFETCH_BYTES) {
             prefetch(start.wrapping_add(offset));
+            offset += LINE_BYTES;
         }
         // SAFETY: the packet is within `packet_bytes`, which the margin covers from any start.
         Ok(Some(unsafe { Raw::new(start.add(WORD_BYTES), bytes) }))
@@ -277,6 +347,7 @@ impl Rings {
     #[inline]
     pub fn consume(&mut self, bytes: usize) -> bool {
         self.read += lines(bytes);
+        self.next = self.layout.spot(self.peer, self.read);
         let due = self.read - self.reported >= self.layout.ring_bytes as u64 / 8;
         if due {
             self.reported = self.read;
@@ -284,6 +355,11 @@ impl Rings {
         }
         due
     }
+}
+
+#[cold]
+fn impossible_packet(bytes: usize) -> Malformed {
+    Malformed(format!("the ring holds a packet of {bytes} bytes"))
 }
 
 /// The room that a packet with `frame_bytes` of frames takes.
@@ -298,15 +374,6 @@ fn prefetch(_line: *const u8) {
     // SAFETY: a prefetch accesses nothing, whatever the address.
     unsafe {
         std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-}
-
-#[inline]
-fn prefetch_for_writing(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above. A processor without the instruction takes it for a no-op.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -327,9 +394,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut unread = std::collections::VecDeque::new();
         for _ in 0..20_000 {
-            let forged = u64::from(writer.layout.stamp(writer.written) + 1) << 32 | 32;
-            let payload = forged.to_ne_bytes().repeat(random.usize(..2000));
-            let fits = writer.push(&[7; HEADER_BYTES], payload[..].into()).unwrap();
+            let forged = u64::from(writer.open.stamp + 1) << 32 | 32;
+            let most_words = random.choice([6, 300, 2000]).unwrap();
+            let payload = forged.to_ne_bytes().repeat(random.usize(..most_words));
+            let (head, raw) = ([7; HEADER_BYTES], payload[..].into());
+            let fits = writer.publish_line(&head, raw) || writer.push(&head, raw).unwrap();
             writer.publish();
             unread.extend(fits.then_some(payload));
             while (!fits || random.bool())
@@ -343,11 +412,20 @@ mod tests {
     }
 
     #[test]
-    fn a_scribbled_length_or_position_is_an_error() {
-        let (mut writer, reader) = pair();
-        writer.word(End::Client, 0).store(1 << 32 | u64::from(u32::MAX), Relaxed);
+    fn a_scribbled_length_is_an_error() {
+        let (writer, reader) = pair();
+        writer.word(writer.open).store(1 << 32 | u64::from(u32::MAX), Relaxed);
         assert!(reader.peek().is_err());
-        reader.read_position(End::Server).store(u64::MAX, Relaxed);
+    }
+
+    #[test]
+    fn a_position_ahead_of_the_writer_or_within_a_line_is_an_error() {
+        [u64::MAX, 1 << 40, 20].into_iter().for_each(refuses_position);
+    }
+
+    fn refuses_position(position: u64) {
+        let (mut writer, reader) = pair();
+        reader.read_position(End::Server).store(position, Relaxed);
         let outcomes = (0..100).map(|_| writer.push(&[0; HEADER_BYTES], [0; 1024][..].into()));
         assert!(outcomes.take_while(|it| *it != Ok(false)).any(|it| it.is_err()));
     }

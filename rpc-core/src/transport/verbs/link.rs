@@ -15,14 +15,14 @@ use crate::link::{Abilities, Interests, Link, Local, Posted, Sink, Work, served_
 use crate::memory::{Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{
-    Access, Atomic, Grant, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Reader,
-    Serial, Target,
+    Access, Atomic, Grant, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
+    Target, returned_credits,
 };
-use std::mem::MaybeUninit;
 
 /// Marks the `wr_id` of a receive. After a failure, nothing else tells it from a send.
 const RECEIVE: u64 = 1 << 63;
 const WORK_BYTES: usize = 1 << 20;
+const PATIENT_POLLS: usize = 16;
 
 pub(super) struct VerbsLink {
     // The queue drops first, which ends the device's access to all the rest.
@@ -36,7 +36,6 @@ pub(super) struct VerbsLink {
     abilities: Abilities,
     /// [`Link::has_room`] has promised to take the next frame.
     promised: bool,
-    completions: Box<[MaybeUninit<sys::ibv_wc>]>,
     /// Reported once the completion queue is empty.
     failure: Option<CloseReason>,
 }
@@ -83,7 +82,6 @@ impl VerbsLink {
                 ..Abilities::frames_only(0)
             },
             promised: false,
-            completions: vec![MaybeUninit::zeroed(); 16].into(),
             failure: None,
             buffers,
         };
@@ -115,18 +113,66 @@ impl VerbsLink {
             && self.buffers.fits(packet_bytes(payload_bytes))
     }
 
-    #[inline]
+    /// Finishes the open packet, and returns it with the flags of its SEND.
+    #[inline(always)]
+    fn finish_packet(&mut self) -> (Packet, u32) {
+        let packet = self.buffers.close(self.credits.take_owed());
+        let inline = packet.element.length as usize <= self.queue.inline_bytes;
+        (packet, u32::from(inline) * sys::IBV_SEND_INLINE)
+    }
+
+    #[inline(always)]
     fn close_packet(&mut self) {
-        if self.buffers.open_bytes() == 0 {
-            return;
+        if self.buffers.open_bytes() > 0 {
+            self.stage_packet();
         }
-        let Packet { element, end, heavy } = self.buffers.close(self.credits.take_owed());
-        let inline = element.length as usize <= self.queue.inline_bytes;
-        let send_flags = u32::from(inline) * sys::IBV_SEND_INLINE;
+    }
+
+    #[inline(never)]
+    fn stage_packet(&mut self) {
+        let (Packet { element, end, heavy }, send_flags) = self.finish_packet();
         let request =
             sys::ibv_send_wr { opcode: sys::IBV_WR_SEND, send_flags, ..Default::default() };
         // SAFETY: the buffers keep the packet until they are freed to its end.
         unsafe { self.sender.stage(request, element, Purpose::Packet { end }, heavy) };
+    }
+
+    /// Posts the open packet, and whatever is staged before it.
+    #[inline(always)]
+    fn post_packet(&mut self) {
+        if !self.sender.is_clear() {
+            self.stage_packet();
+            return self.post_staged();
+        }
+        let (packet, send_flags) = self.finish_packet();
+        // SAFETY: the buffers keep the packet until they are freed to its end.
+        let outcome = unsafe { self.sender.post_packet(&mut self.queue, packet, send_flags) };
+        self.note(outcome);
+    }
+
+    #[inline(never)]
+    fn post_staged(&mut self) {
+        let outcome = self.sender.ring(&mut self.queue);
+        self.note(outcome);
+    }
+
+    /// Delivers the completions that the last poll took.
+    #[inline(never)]
+    fn deliver(&mut self, count: usize, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        for index in 0..count {
+            let completion = self.queue.completion(index);
+            match completion.status {
+                sys::IBV_WC_SUCCESS if completion.wr_id & RECEIVE != 0 => {
+                    self.on_receive(index, sink)?
+                }
+                sys::IBV_WC_SUCCESS => self.on_send(completion.wr_id, sink),
+                status => return Err(self.on_failure(status)),
+            }
+        }
+        match &self.failure {
+            Some(reason) if count == 0 => Err(reason.clone()),
+            _ => Ok(count > 0),
+        }
     }
 
     fn stage_key_request(&mut self, request: sys::ibv_send_wr, purpose: Purpose) {
@@ -160,12 +206,9 @@ impl VerbsLink {
         Ok((buffer, purpose, u32::from(inline) * sys::IBV_SEND_INLINE))
     }
 
-    #[inline]
-    fn on_receive(
-        &mut self,
-        completion: &sys::ibv_wc,
-        sink: &mut dyn Sink,
-    ) -> Result<(), CloseReason> {
+    #[inline(always)]
+    fn on_receive(&mut self, polled: usize, sink: &mut dyn Sink) -> Result<(), CloseReason> {
+        let completion = self.queue.completion(polled);
         let index = (completion.wr_id & !RECEIVE) as usize;
         let took_credit = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
             // SAFETY: this opcode makes `imm_data` the valid member.
@@ -175,7 +218,7 @@ impl VerbsLink {
             let packet = self.buffers.received(index, completion.byte_len as usize);
             let header: [u8; PACKET_HEADER_BYTES] =
                 packet.first().ok_or_else(|| Malformed::new("a packet has no header"))?;
-            self.credits.regain(Reader(&header).u32()?)?;
+            self.credits.regain(returned_credits(header))?;
             sink.packet(packet.skip(PACKET_HEADER_BYTES))?;
             packet.len() > PACKET_HEADER_BYTES
         };
@@ -186,6 +229,7 @@ impl VerbsLink {
         Ok(())
     }
 
+    #[inline(never)]
     fn on_send(&mut self, wr_id: u64, sink: &mut dyn Sink) {
         while let Some(purpose) = self.sender.retire(wr_id) {
             match purpose {
@@ -240,12 +284,17 @@ impl VerbsLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note(&mut self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.read_events();
-            self.failure.get_or_insert(lost(error));
+            self.fail(error);
         }
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.read_events();
+        self.failure.get_or_insert(lost(error));
     }
 }
 
@@ -259,6 +308,7 @@ impl Drop for VerbsLink {
     }
 }
 
+#[cold]
 fn lost(error: Error) -> CloseReason {
     CloseReason::Lost(error.to_string())
 }
@@ -268,6 +318,7 @@ impl Link for VerbsLink {
         self.abilities
     }
 
+    #[inline(always)]
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
         assert!(payload.len() <= self.abilities.payload_bytes);
         let grown = self.buffers.open_bytes() + HEADER_BYTES + payload.len();
@@ -293,6 +344,15 @@ impl Link for VerbsLink {
         self.promised
     }
 
+    fn send_last(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let sent = self.send(head, payload);
+        match sent {
+            true => self.post_packet(),
+            false => self.flush(),
+        }
+        sent
+    }
+
     fn flush(&mut self) {
         if self.buffers.open_bytes() == 0
             && self.credits.must_travel_alone()
@@ -300,30 +360,28 @@ impl Link for VerbsLink {
         {
             self.buffers.open();
         }
-        self.close_packet();
-        let outcome = self.sender.ring(&mut self.queue);
-        self.note(outcome);
+        if self.buffers.open_bytes() > 0 {
+            self.post_packet();
+        } else if self.sender.has_staged() {
+            self.post_staged();
+        }
     }
 
+    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
-        let mut space = std::mem::take(&mut self.completions);
-        let outcome = self.queue.poll(&mut space).map_err(lost).and_then(|completions| {
-            for completion in completions {
-                match completion.status {
-                    sys::IBV_WC_SUCCESS if completion.wr_id & RECEIVE != 0 => {
-                        self.on_receive(completion, sink)?
-                    }
-                    sys::IBV_WC_SUCCESS => self.on_send(completion.wr_id, sink),
-                    status => return Err(self.on_failure(status)),
-                }
+        match self.queue.poll().map_err(lost)? {
+            0 if self.failure.is_none() => Ok(false),
+            count => self.deliver(count, sink),
+        }
+    }
+
+    fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        for _ in 1..PATIENT_POLLS {
+            if self.poll(sink)? {
+                return Ok(true);
             }
-            match &self.failure {
-                Some(reason) if completions.is_empty() => Err(reason.clone()),
-                _ => Ok(!completions.is_empty()),
-            }
-        });
-        self.completions = space;
-        outcome
+        }
+        self.poll(sink)
     }
 
     fn arm(&mut self, _: bool) {

@@ -7,11 +7,11 @@ use super::library::{api, cm_result, created, unblock, verbs_result};
 use super::sys;
 use crate::error::Result;
 use crate::link::Interest;
-use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 /// No attribute gives a device's limit, so these are tried in turn.
 const INLINE_BYTES: [u32; 3] = [128, 64, 0];
+const COMPLETIONS_PER_POLL: usize = 16;
 
 struct CompletionChannel(NonNull<sys::ibv_comp_channel>);
 
@@ -40,6 +40,7 @@ pub(super) struct Queue {
     pub domain: &'static Domain,
     pub inline_bytes: usize,
     armed: bool,
+    completions: [sys::ibv_wc; COMPLETIONS_PER_POLL],
 }
 
 // SAFETY: verbs objects belong to no thread.
@@ -55,7 +56,8 @@ impl Queue {
     ) -> Result<Queue, (Id, crate::Error)> {
         match Queue::create_parts(&id, domain, sends, receives) {
             Ok((cq, channel, inline_bytes)) => {
-                Ok(Queue { cq, channel, id, domain, inline_bytes, armed: false })
+                let completions = Default::default();
+                Ok(Queue { cq, channel, id, domain, inline_bytes, armed: false, completions })
             }
             Err(error) => Err((id, error)),
         }
@@ -114,7 +116,7 @@ impl Queue {
     /// # Safety
     /// The chain is valid, and the memory that it names stays registered and is left to the device
     /// until its completion is polled or this queue is dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_sends(&mut self, chain: *mut sys::ibv_send_wr) -> Result<()> {
         let post = self.domain.operations().post_send.expect("every provider can send");
         // SAFETY: the queue pair is live, and the caller vouches for the chain.
@@ -123,7 +125,7 @@ impl Queue {
 
     /// # Safety
     /// As for [`Queue::post_sends`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_receive(&mut self, wr_id: u64, mut buffer: sys::ibv_sge) -> Result<()> {
         let post = self.domain.operations().post_recv.expect("every provider can receive");
         let mut request =
@@ -134,19 +136,19 @@ impl Queue {
         })
     }
 
-    #[inline]
-    pub fn poll<'a>(
-        &mut self,
-        space: &'a mut [MaybeUninit<sys::ibv_wc>],
-    ) -> Result<&'a [sys::ibv_wc]> {
+    /// Takes some completions, and says how many. [`Queue::completion`] has them until the next poll.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<usize> {
         let poll = self.domain.operations().poll_cq.expect("every provider can poll");
+        let space = &mut self.completions;
         // SAFETY: the completion queue is live, and `space` has room for as many entries as we ask for.
-        let count =
-            unsafe { poll(self.cq.0.as_ptr(), space.len() as _, space.as_mut_ptr().cast()) };
-        verbs_result("ibv_poll_cq", count.min(0))?;
-        // SAFETY: the provider filled the first `count`, and the caller zeroed `space` once, which
-        // covers the fields that a provider leaves alone.
-        Ok(unsafe { space[..count as usize].assume_init_ref() })
+        let count = unsafe { poll(self.cq.0.as_ptr(), space.len() as _, space.as_mut_ptr()) };
+        verbs_result("ibv_poll_cq", count.min(0)).map(|()| count as usize)
+    }
+
+    #[inline(always)]
+    pub fn completion(&self, index: usize) -> &sys::ibv_wc {
+        &self.completions[index]
     }
 
     /// Asks for one event, at the next new completion.

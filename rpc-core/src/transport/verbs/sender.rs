@@ -4,6 +4,7 @@
 //! signalled that a full queue or a full packet buffer always has a completion coming.
 #![allow(unsafe_code)]
 
+use super::buffers::Packet;
 use super::device::Mr;
 use super::queue::Queue;
 use super::sys;
@@ -126,15 +127,65 @@ impl Sender {
         self.entries.push_back(purpose);
     }
 
+    #[inline(always)]
+    pub fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// Whether a request can be posted now, as it is, without passing any other.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        !(self.has_staged() || self.fence_next || self.is_held(self.entries.len()))
+            && self.has_slot()
+    }
+
+    /// Whether nothing may follow the `posted` requests yet.
+    #[inline(always)]
+    fn is_held(&self, posted: usize) -> bool {
+        self.broken || (posted > 0 && matches!(self.entries[posted - 1], Purpose::Barrier))
+    }
+
+    /// Counts a request that is being posted, and returns the flag that signals it, if it must be.
+    #[inline(always)]
+    fn signal(&mut self, wanted: bool) -> u32 {
+        let signalled = wanted || self.unsignalled >= self.depth / 4;
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        u32::from(signalled) * sys::IBV_SEND_SIGNALED
+    }
+
+    /// Does for one SEND what [`Sender::stage`] and [`Sender::ring`] would, if the way
+    /// [`is_clear`](Sender::is_clear).
+    ///
+    /// # Safety
+    /// The link keeps the packet's bytes until it is retired.
+    #[inline(always)]
+    pub unsafe fn post_packet(
+        &mut self,
+        queue: &mut Queue,
+        mut packet: Packet,
+        flags: u32,
+    ) -> Result<()> {
+        let mut request = sys::ibv_send_wr {
+            wr_id: self.retired + self.entries.len() as u64,
+            sg_list: &mut packet.element,
+            num_sge: 1,
+            opcode: sys::IBV_WR_SEND,
+            send_flags: flags | self.signal(packet.heavy),
+            ..Default::default()
+        };
+        // SAFETY: the request and its element outlive the call, and the caller vouches for the bytes.
+        let outcome = unsafe { queue.post_sends(&mut request) };
+        self.entries.push_back(Purpose::Packet { end: packet.end });
+        self.broken = outcome.is_err();
+        outcome
+    }
+
     /// Posts the staged requests that have slots, with one doorbell.
     #[inline]
     pub fn ring(&mut self, queue: &mut Queue) -> Result<()> {
         let posted = self.entries.len() - self.staged.len();
         let count = self.staged.len().min(self.depth - posted);
-        if count == 0
-            || self.broken
-            || (posted > 0 && matches!(self.entries[posted - 1], Purpose::Barrier))
-        {
+        if count == 0 || self.is_held(posted) {
             return Ok(());
         }
         let count =
@@ -146,14 +197,8 @@ impl Sender {
         let outcome = unsafe {
             for index in 0..count {
                 let staged = chain.add(index);
-                self.unsignalled += 1;
-                if Some(index) == last_awaited
-                    || (*staged).heavy
-                    || self.unsignalled > self.depth / 4
-                {
-                    (*staged).request.send_flags |= sys::IBV_SEND_SIGNALED;
-                    self.unsignalled = 0;
-                }
+                (*staged).request.send_flags |=
+                    self.signal(Some(index) == last_awaited || (*staged).heavy);
                 (*staged).request.sg_list = &raw mut (*staged).buffer;
                 if index + 1 < count {
                     (*staged).request.next = &raw mut (*staged.add(1)).request;

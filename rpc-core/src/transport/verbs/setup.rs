@@ -60,6 +60,7 @@ struct VerbsDial {
 
 fn no_route(step: SetupStep, cause: impl std::fmt::Display) -> Error {
     unreachable(format_args!("no RDMA device leads there ({step}: {cause}); {}", addresses_note()))
+        .in_step(step)
 }
 
 pub(in crate::transport) fn dial(
@@ -67,7 +68,7 @@ pub(in crate::transport) fn dial(
     settings: &Arc<Settings>,
 ) -> Result<Box<dyn Dial>> {
     let mut stopwatch = Stopwatch::start();
-    let mut id = Id::new()?;
+    let mut id = Id::new().map_err(|error| error.in_step(SetupStep::CreateId))?;
     id.set_traffic_class(settings)?;
     stopwatch.lap(SetupStep::CreateId);
     let source =
@@ -87,7 +88,8 @@ impl VerbsDial {
     fn connect(&mut self, id: Id) -> Result<Stage> {
         self.stopwatch.lap(SetupStep::ResolveRoute);
         check_device(&id, &self.settings)?;
-        let mut link = VerbsLink::new(id, &self.settings).map_err(|(_, error)| error)?;
+        let mut link = VerbsLink::new(id, &self.settings)
+            .map_err(|(_, error)| error.in_step(SetupStep::CreateQp))?;
         self.stopwatch.lap(SetupStep::CreateQp);
         let depth = self.settings.read_depth;
         let reads =

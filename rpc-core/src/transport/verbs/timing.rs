@@ -59,6 +59,8 @@ impl StepTimes {
     }
 }
 
+// Most ends become paired, and a box would add an allocation to the step that is timed.
+#[allow(clippy::large_enum_variant)]
 enum End {
     Bare(Id),
     Paired(Queue),

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use super::{errno_or_zero, null_or_object};
+use crate::config::Pace;
 use crate::cq::Urgency;
 use crate::host::with_device;
 use crate::sys::*;
@@ -61,7 +62,7 @@ unsafe extern "C" fn post_recv(
 /// # Safety
 /// `out` must have room for `room` completions.
 unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> c_int {
-    with_device(|device| {
+    let polled = with_device(|device| {
         device.advance_for_poll()?;
         let mut count = 0;
         while count < room
@@ -71,9 +72,14 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> 
             unsafe { out.add(count as usize).write(wc) };
             count += 1;
         }
-        Ok(count)
-    })
-    .unwrap_or_else(|errno| -errno)
+        Ok((count, device.pace))
+    });
+    if polled == Ok((0, Pace::Instant)) {
+        // Only another thread can bring news. Under valgrind, which runs one at a time, this also
+        // keeps spinning out of a count of instructions.
+        std::thread::yield_now();
+    }
+    polled.map_or_else(|errno| -errno, |(count, _)| count)
 }
 
 extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

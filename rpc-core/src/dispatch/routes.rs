@@ -1,0 +1,60 @@
+//! A service's table as one thread uses it: from an id to its handler and its counters.
+
+use super::executor::Executor;
+use super::service::{Function, Handler, Service, Starter};
+use crate::meters::{Meters, RpcMeter};
+use crate::wire::Rpc;
+use std::cell::Cell;
+use std::sync::Arc;
+
+const HINTS: usize = 64;
+
+pub(super) enum Start {
+    Coroutine(Arc<Function>),
+    Async(Starter),
+    Elsewhere(Executor, Arc<Function>),
+}
+
+pub(super) struct Route {
+    rpc: Rpc,
+    pub meter: Arc<RpcMeter>,
+    pub start: Start,
+}
+
+pub(super) struct Routes {
+    /// By position in the service's table.
+    routes: Vec<Route>,
+    /// By the low bits of an id: the position where the last such id was found.
+    hints: [Cell<u32>; HINTS],
+}
+
+impl Routes {
+    pub fn new(service: &Service, meters: &Meters) -> Routes {
+        let route = |((rpc, handler), meter): (&(Rpc, Handler), _)| {
+            let start = match handler.clone() {
+                Handler::Coroutine(function) => Start::Coroutine(function),
+                Handler::Async(make_starter) => Start::Async(make_starter()),
+                Handler::Elsewhere(executor, function) => Start::Elsewhere(executor, function),
+            };
+            Route { rpc: *rpc, meter, start }
+        };
+        let routes = service.handlers.iter().zip(meters.of_handlers()).map(route).collect();
+        Routes { routes, hints: [const { Cell::new(0) }; HINTS] }
+    }
+
+    #[inline(always)]
+    pub fn at(&self, position: u32) -> &Route {
+        &self.routes[position as usize]
+    }
+
+    #[inline(always)]
+    pub fn find(&self, rpc: Rpc, service: &Service) -> Option<(u32, &Route)> {
+        let (Rpc::App(id) | Rpc::System(id)) = rpc;
+        let hint = &self.hints[id as usize % HINTS];
+        if self.at(hint.get()).rpc != rpc {
+            std::hint::cold_path();
+            hint.set(*service.index.get(&rpc)? as u32);
+        }
+        Some((hint.get(), self.at(hint.get())))
+    }
+}
