@@ -9,7 +9,7 @@ use peer_common::Op;
 use crate::parse;
 use crate::process::{Ended, Invocation, PATIENCE, Process};
 use crate::runner::{Runner, still_running};
-use crate::trial::{Gap, Sample, Transport, Trial};
+use crate::trial::{Gap, Program, Sample, Transport, Trial};
 
 /// Payloads up to this size are sent inline where perftest can, as in the raw ping-pong.
 const INLINE_BYTES: u64 = 64;
@@ -43,6 +43,7 @@ pub fn ucx(
         .arg("-z")
         .arg("-f")
         .arg("-v");
+    let client = if trial.program == Program::UcxCopying { client.arg("-y") } else { client };
     let output = run_pair(runner, trial, server, client, "Connection refused")?;
     Ok(parse::ucx(&output.stdout, ping_pong)?)
 }

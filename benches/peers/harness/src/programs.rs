@@ -41,7 +41,7 @@ impl Programs {
             Program::Tonic => self.built("peer-tonic"),
             Program::RawVerbs => self.built("peer-raw-verbs"),
             Program::Floors => self.built("peer-floors"),
-            Program::Ucx => self
+            Program::Ucx | Program::UcxCopying => self
                 .ucx
                 .clone()
                 .ok_or(Gap::Missing("ucx_perftest is not on PATH or in UCX_PREFIX".into())),

@@ -117,6 +117,8 @@ fn shm_calls() -> Vec<Vec<Row>> {
             Row::new("shm-4k-ucx", "shm, 4 KiB echo, median", page, P50)
                 .against("UCX `ucp_am_lat`", page.by(Ucx))
                 .at_most(1.0),
+            Row::new("shm-4k-ucx-copying", "shm, 4 KiB echo, median", page, P50)
+                .against("the same, copying the payload out", page.by(UcxCopying)),
         ],
         vec![
             Row::new("shm-1m-ucx", "shm, 1 MiB echo, median", large, P50)
@@ -232,6 +234,11 @@ fn verbs() -> Vec<Vec<Row>> {
     let (deep, connect) =
         (Trial { depth: 64, ..echo }, Trial { op: Op::Connect, connections: 100, ..echo });
     let median = |id| Row::new(id, "verbs, 32 B echo, median", echo, P50);
+    // The peers never sleep, so this compares like with like.
+    let spinning = |id| {
+        let trial = Trial { poll: Some(Poll::Spin), ..echo };
+        Row::new(id, "verbs, 32 B echo, always spinning, median", trial, P50)
+    };
     let latency = |id, work, tool, op| {
         let trial = Trial { op, size: 8, ..echo };
         vec![Row::new(id, work, trial, P50).against(tool, trial.by(Perftest)).at_most(1.1)]
@@ -247,6 +254,15 @@ fn verbs() -> Vec<Vec<Row>> {
                 .against("twice `ib_send_lat`", echo.by(Perftest))
                 .at_most(1.25),
             median("verbs-echo-ucx").against("UCX `ucp_am_lat` over RC", echo.by(Ucx)).at_most(1.0),
+            spinning("verbs-spin-raw")
+                .against("raw SEND ping-pong", echo.by(RawVerbs))
+                .at_most(1.1),
+            spinning("verbs-spin-perftest")
+                .against("twice `ib_send_lat`", echo.by(Perftest))
+                .at_most(1.25),
+            spinning("verbs-spin-ucx")
+                .against("UCX `ucp_am_lat` over RC", echo.by(Ucx))
+                .at_most(1.0),
         ],
         vec![
             Row::new("verbs-depth64", "verbs, 32 B echo, depth 64", deep, Rate)

@@ -30,7 +30,7 @@ impl Measure for Runner<'_> {
     fn measure(&self, trial: &Trial, previous: Option<&Sample>) -> Result<Sample, Gap> {
         let program = Invocation::new(&self.programs.path(trial)?);
         match trial.program {
-            Program::Ucx => foreign::ucx(self, program, trial, previous),
+            Program::Ucx | Program::UcxCopying => foreign::ucx(self, program, trial, previous),
             Program::Perftest => foreign::perftest(self, program, trial, previous),
             Program::Cmtime => foreign::cmtime(self, program, trial),
             _ => self.serve_and_bench(program, trial),

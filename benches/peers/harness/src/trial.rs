@@ -14,6 +14,8 @@ pub enum Program {
     RawVerbs,
     Floors,
     Ucx,
+    /// UCX, made to copy each payload out at the receiver as an application would.
+    UcxCopying,
     Perftest,
     Cmtime,
 }
