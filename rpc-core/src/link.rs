@@ -29,6 +29,8 @@ pub(crate) struct Abilities {
     pub immediates: bool,
     /// A key works on this connection alone.
     pub isolates_keys: bool,
+    /// Kernel threads do the device's work, on the same cores that poll it.
+    pub software_device: bool,
 }
 
 impl Abilities {
@@ -43,6 +45,7 @@ impl Abilities {
             device_atomics: true,
             immediates: false,
             isolates_keys: true,
+            software_device: false,
         }
     }
 }

@@ -10,8 +10,8 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PollMode {
-    /// Spin briefly after the last work, then sleep: for about 100 µs, or for up to 1 ms once work
-    /// has kept coming that soon.
+    /// Spin for about 100 µs after the last work, then sleep. On a software RDMA device the spin
+    /// lasts up to 3 ms once work has kept coming that soon.
     #[default]
     Adaptive,
     /// Never sleep: the lowest latency, at the price of a core.
@@ -77,8 +77,9 @@ impl Settings {
             retry_count: 6,
             rnr_retry_count: 6,
             ack_timeout: 17,
-            send_queue_depth: 128,
-            receive_queue_depth: 14,
+            // Soft-RoCE adds one and rounds up to a power of two, so 64 would take twice the memory.
+            send_queue_depth: 63,
+            receive_queue_depth: 8,
             read_depth: 16,
             traffic_class: None,
         }
@@ -163,9 +164,9 @@ macro_rules! common_setters {
             rnr_retry_count(count: u8) => rnr_retry_count = count;
             /// The NIC resends after 4.096 µs × 2^`exponent`. Default 17 (0.5 s); 1 to 31.
             ack_timeout_exponent(exponent: u8) => ack_timeout = exponent;
-            /// RDMA work requests in flight on a connection. Default 128; 1 to 8,192.
+            /// RDMA work requests in flight on a connection. Default 63; 1 to 8,192.
             send_queue_depth(depth: usize) => send_queue_depth = depth;
-            /// RDMA message buffers that the peer may fill ahead. Default 14; 1 to 4,096.
+            /// RDMA message buffers that the peer may fill ahead. Default 8; 1 to 4,096.
             receive_queue_depth(depth: usize) => receive_queue_depth = depth;
             /// RDMA reads and atomics in flight each way, if both devices allow as many.
             /// Default 16; 1 to 254.

@@ -40,6 +40,11 @@ impl Time {
         Timeout(nanos(span)).counted_from(self)
     }
 
+    /// The last multiple of `grid` up to this time.
+    pub(crate) fn rounded_down(self, grid: Duration) -> Time {
+        Time(self.0 - self.0 % nanos(grid).max(1))
+    }
+
     /// The span from `earlier` to this time, or zero.
     #[inline]
     pub fn since(self, earlier: Time) -> Duration {

@@ -23,7 +23,7 @@ impl Core {
         if self.settings.poll_mode == PollMode::Sleep {
             return None;
         }
-        for _ in 0..QUICK_LOCKS {
+        for _ in 0..if self.software_device { 1 } else { QUICK_LOCKS } {
             let mut ended = true;
             let result = self.with(|engine| {
                 engine.duty.note_caller();
@@ -90,6 +90,8 @@ impl Engine {
 
 enum Next {
     Spin,
+    /// Spin on, after other threads have had the core.
+    Yield,
     Sleep(Interests, Time),
     Park,
 }
@@ -115,6 +117,7 @@ impl<'a> Caller<'a> {
         let core = self.core;
         match core.with(|engine| self.plan(engine)) {
             Next::Spin => {}
+            Next::Yield => std::thread::yield_now(),
             Next::Sleep(interests, until) => {
                 self.parker.poll(&interests, until);
                 core.with(|engine| {
@@ -151,7 +154,8 @@ impl<'a> Caller<'a> {
         self.note_activity(engine, now);
         let alive = !engine.session.is_closed();
         if alive && engine.patience.outlasts(now.since(self.idle_since), mode) {
-            return Next::Spin;
+            let fruitless = self.idle_since != now;
+            return if self.core.software_device && fruitless { Next::Yield } else { Next::Spin };
         }
         if !alive || engine.duty.has_sleeper() || self.parker.open_doorbell().is_err() {
             engine.duty.leave();

@@ -230,6 +230,7 @@ pub(crate) struct Core {
     /// Those of the home thread.
     pub meters: Arc<Meters>,
     pub isolates_keys: bool,
+    pub(super) software_device: bool,
     /// Home is the background reactor, so a thread that waits does better to poll for itself.
     pub callers_drive: bool,
 }
@@ -249,7 +250,7 @@ impl Core {
             session: Session::new(side, settings.clone(), budget, abilities, Clock::System),
             link,
             duty: Duty::default(),
-            patience: Patience::default(),
+            patience: Patience::new(abilities.software_device),
             activity: 0,
             held: 0,
             most_held: abilities.burst - 1,
@@ -265,6 +266,7 @@ impl Core {
             contexts: Contexts::default(),
             meters,
             isolates_keys: abilities.isolates_keys,
+            software_device: abilities.software_device,
             callers_drive: home.is_background(),
             home,
         }

@@ -2,7 +2,7 @@
 
 use super::duty::Home;
 use super::engine::{Core, Engine};
-use super::patience::Patience;
+use super::patience::{BRIEF, Patience};
 use crate::error::CloseReason;
 use crate::reactor::{Reactor, Timer, Watch};
 use crate::session::Arrival;
@@ -51,7 +51,7 @@ pub(crate) struct Poller {
 }
 
 impl Poller {
-    pub fn new(reactor: &Rc<Reactor>) -> Poller {
+    pub fn new(reactor: &Rc<Reactor>, core: &Core) -> Poller {
         Poller {
             watch: Some(Watch::new(reactor)),
             timer: Timer::new(reactor.handle().clone(), false),
@@ -64,7 +64,7 @@ impl Poller {
             spinning: false,
             activity: 0,
             idle_since: Time::default(),
-            patience: Patience::default(),
+            patience: Patience::new(core.software_device),
         }
     }
 
@@ -161,6 +161,9 @@ impl Poller {
         if worked || self.spins_on(core, engine, now) {
             self.spinning = true;
             self.reactor.again(worked);
+            if core.software_device {
+                self.reactor.offer_core();
+            }
         } else {
             self.sleep(engine, waker, retry);
         }
@@ -174,9 +177,7 @@ impl Poller {
             || self.reactor.ready_count() >= MOST_SPINNING;
         let wait = now.since(self.idle_since);
         match core.settings.poll_mode {
-            PollMode::Spin | PollMode::Adaptive if briefly => {
-                Patience::default().outlasts(wait, PollMode::Adaptive)
-            }
+            PollMode::Spin | PollMode::Adaptive if briefly => wait < BRIEF,
             mode => self.patience.outlasts(wait, mode),
         }
     }

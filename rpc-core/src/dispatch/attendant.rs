@@ -167,7 +167,8 @@ pub(super) fn attend(worker: Rc<Worker>, core: Core, seat: Option<Box<dyn Seat>>
         admitted: Cell::new(false),
         ended: RefCell::default(),
     });
-    let mut attendant = Attendant { stay: stay.clone(), poller: Poller::new(&reactor) };
+    let mut attendant =
+        Attendant { stay: stay.clone(), poller: Poller::new(&reactor, &stay.conn().core) };
     reactor.spawn(poll_fn(move |context| attendant.poll(context.waker())));
     stay
 }

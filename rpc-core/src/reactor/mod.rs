@@ -86,6 +86,8 @@ pub struct Reactor {
     again: Cell<bool>,
     /// Something other than a fruitless poll has run since the clock was read.
     worked: Cell<bool>,
+    /// A task that spins is waiting for work that other threads must do.
+    core_offered: Cell<bool>,
     stopping: Cell<bool>,
 }
 
@@ -107,6 +109,7 @@ impl Reactor {
             now: Cell::new(Time::now()),
             again: Cell::new(false),
             worked: Cell::new(false),
+            core_offered: Cell::new(false),
             stopping: Cell::new(false),
         });
         CURRENT.set(Some(reactor.clone()));
@@ -143,8 +146,12 @@ impl Reactor {
             }
             let any_ready = self.run_ready();
             spins += 1;
-            if any_ready && !self.worked.get() && spins < SPINS_PER_CLOCK_READ {
-                continue;
+            if any_ready && !self.worked.get() {
+                if self.core_offered.take() {
+                    std::thread::yield_now();
+                } else if spins < SPINS_PER_CLOCK_READ {
+                    continue;
+                }
             }
             spins = 0;
             let now = self.read_clock();
@@ -279,6 +286,12 @@ impl Reactor {
     pub(crate) fn again(&self, worked: bool) {
         self.again.set(true);
         self.worked.set(self.worked.get() | worked);
+    }
+
+    /// Lets other threads have the core after the next round that achieves nothing.
+    #[inline]
+    pub(crate) fn offer_core(&self) {
+        self.core_offered.set(true);
     }
 
     /// Whether the running task would delay nothing by keeping the thread for a moment.

@@ -13,6 +13,7 @@ use std::time::Duration;
 /// How long a goodbye waits for the peer to hang up.
 const LINGER: Duration = Duration::from_secs(1);
 const BEATS_PER_LIMIT: u32 = 5;
+const GRID_PER_BEAT: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) enum Phase {
@@ -110,7 +111,8 @@ impl Session {
     fn heartbeat(&mut self, now: Time) {
         let (limit, beat) = (self.own.silence_limit, self.beat());
         let beats = (limit.as_nanos() / beat.as_nanos()) as u32;
-        self.life.next_timer = now.after(beat);
+        // On a grid, so that one wake-up serves many idle connections.
+        self.life.next_timer = now.after(beat).rounded_down(beat / GRID_PER_BEAT);
         self.life.silent_beats = if self.life.heard { 0 } else { self.life.silent_beats + 1 };
         self.life.heard = false;
         if self.life.silent_beats + 1 >= beats {

@@ -47,6 +47,11 @@ impl Limits {
         self.attributes.vendor_id == 0xff_ffff
     }
 
+    /// Whether it is Soft-RoCE or Soft-iWARP.
+    pub fn is_software(&self) -> bool {
+        self.is_soft_roce() || self.attributes.vendor_id == 0x62_6d74
+    }
+
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
     }

@@ -79,6 +79,7 @@ impl VerbsLink {
                 device_reads: !limits.iwarp,
                 device_atomics: limits.has_atomics(),
                 isolates_keys: limits.windows,
+                software_device: limits.is_software(),
                 ..Abilities::frames_only(0)
             },
             promised: false,

@@ -148,7 +148,7 @@ impl Sender {
     /// Counts a request that is being posted, and returns the flag that signals it, if it must be.
     #[inline(always)]
     fn signal(&mut self, wanted: bool) -> u32 {
-        let signalled = wanted || self.unsignalled >= self.depth / 4;
+        let signalled = wanted || self.unsignalled >= self.depth / 2;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         u32::from(signalled) * sys::IBV_SEND_SIGNALED
     }
