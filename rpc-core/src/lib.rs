@@ -1,10 +1,7 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
 //! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `link`, `settings` ←
-//! `transport`, `session` ← `meters`, `reactor` ← `connection` ← `dispatch`, `stream` ← `typed`.
-//!
-//! The one exception is that `dispatch` and `stream` import each other: every service's table holds
-//! the handlers in `stream::serve`, and those take a [`Call`].
+//! `transport`, `session` ← `meters`, `reactor` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
 mod connection;

@@ -102,7 +102,8 @@ impl Acceptor {
         let mut busy = shared.roll.connections();
         while !busy.is_empty() {
             let overdue = Time::now() >= deadline;
-            for conn in busy.extract_if(.., |conn| conn.drain() || overdue) {
+            for conn in busy.extract_if(.., |conn| (conn.drain() && !conn.has_streams()) || overdue)
+            {
                 conn.close_as(CloseReason::Shutdown);
             }
             let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;

@@ -99,7 +99,7 @@ impl ServerBuilder {
         max_connections(count: usize) => max_connections = count;
         /// The most handshakes in progress. Past it, clients wait. Default 256.
         max_handshakes(count: usize) => max_handshakes = count;
-        /// How long a shutdown lets calls finish before it cancels them. Default 5 s.
+        /// How long a shutdown lets calls and streams finish before it cancels them. Default 5 s.
         drain_timeout(timeout: Duration) => drain_timeout = timeout;
         /// Whether every admitted client may read the counters, which name the other clients.
         /// Default: no.

@@ -1,6 +1,7 @@
 //! Values to bytes and back. A message is its values one after another, so each delimits itself.
 
 use super::encoder::Encoder;
+use super::nesting::take_shallow;
 use coverb_core::{Error, ErrorKind};
 use postcard::ser_flavors::Flavor;
 use serde::{Deserialize, Serialize};
@@ -128,8 +129,6 @@ impl<T: Serialize> Encode<T> for Postcard {
 impl<'de, T: Deserialize<'de>> Decode<'de, T> for Postcard {
     #[inline]
     fn decode(input: &mut &'de [u8]) -> Coded<T> {
-        let (value, rest) = postcard::take_from_bytes(input).map_err(Fault::new)?;
-        *input = rest;
-        Ok(value)
+        take_shallow(input)
     }
 }

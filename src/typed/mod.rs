@@ -3,6 +3,7 @@
 mod bytes;
 mod codec;
 mod encoder;
+mod nesting;
 #[cfg(feature = "prost")]
 mod protobuf;
 mod streaming;

@@ -23,7 +23,7 @@ use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
 use crate::memory::{Buffer, Message, Payload, Pool, Raw};
 use crate::meters::ServerStats;
 use crate::reactor::{interruptible, scope, sleep_until};
-use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
+use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Refusal, Terms, timed_out};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{RequestKind, Rpc, SERVER_STATS};
@@ -204,7 +204,7 @@ impl Connection {
     #[doc(hidden)]
     pub fn drain(&self) -> bool {
         self.core.with(|engine| {
-            engine.session.refuse_calls();
+            engine.session.refuse(Refusal::NewWork);
             engine.session.has_answered_all()
         })
     }

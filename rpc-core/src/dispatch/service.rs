@@ -65,8 +65,12 @@ impl Default for Service {
             on_write_imm: None,
         };
         service.insert(OPEN, Handler::Async(Arc::new(|| Box::new(start_stream))));
-        service.add_async(CHUNK, async |call| stream::on_chunk(call));
-        service.add_async(UPDATE, async |call| stream::on_update(call));
+        service.add_async(CHUNK, async |call| {
+            stream::on_chunk(call.conn(), call.request(), |it| call.reply(it))
+        });
+        service.add_async(UPDATE, async |call| {
+            stream::on_update(call.conn(), call.request(), |it| call.reply(it))
+        });
         service
     }
 }
@@ -77,7 +81,8 @@ fn start_stream(visit: Visit, accepted: Incoming) -> Task {
     let (worker, room) = (visit.worker.clone(), visit.worker.has_room());
     let service = worker.service.clone();
     let open = move |call: &mut Call<'_>| {
-        stream::on_open(call, room, |id| service.streams.get(&id).cloned())
+        let find = |id| service.streams.get(&id).cloned();
+        stream::on_open(call.conn(), call.request(), |it| call.reply(it), room, find)
     };
     let body = move || run(&open, &visit.keeper.conn, Some(&visit.worker), &accepted);
     worker.run_hook("a stream's handler", body, drop);

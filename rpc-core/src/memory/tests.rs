@@ -94,3 +94,18 @@ fn a_small_message_does_not_keep_a_large_ones_room() {
     drop(Message::copy_of([0; 60_000][..].into()));
     assert!(Message::copy_of([0; 8][..].into()).reset() <= 300);
 }
+
+#[test]
+fn the_pool_asks_for_huge_pages_where_the_kernel_has_them() {
+    let buffer = Pool::new(8 << 20).try_alloc(4 << 20).unwrap();
+    let mappings = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let holds_buffer = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
+        Some((start?..end?).contains(&buffer.as_ptr().addr()))
+    };
+    let mut lines = mappings.lines().skip_while(|line| holds_buffer(line) != Some(true));
+    let flags = lines.find_map(|line| line.strip_prefix("VmFlags:")).unwrap();
+    let transparent = std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists();
+    assert!(flags.contains(" ht") || flags.contains(" hg") == transparent, "{flags}");
+}

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Body, Message, Payload, Raw};
 use crate::time::Time;
+use crate::wire::stream::{CHUNK, UPDATE};
 use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict, clip};
 use std::collections::VecDeque;
 use std::task::Waker;
@@ -31,6 +32,23 @@ enum Stage {
 enum Ending {
     Cancelled,
     Expired,
+}
+
+/// Which of the peer's new requests are turned away.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Refusal {
+    #[default]
+    None,
+    /// All but those that carry on a stream.
+    NewWork,
+    All,
+}
+
+impl Refusal {
+    #[inline(always)]
+    fn covers(self, rpc: Rpc) -> bool {
+        self != Refusal::None && (self == Refusal::All || !matches!(rpc, CHUNK | UPDATE))
+    }
 }
 
 #[derive(Default)]
@@ -69,7 +87,7 @@ pub(super) struct Callee {
     replies: VecDeque<Reply>,
     /// Replies in `replies` and among the large messages.
     pub unsent_bytes: usize,
-    pub refusing: bool,
+    refusal: Refusal,
     /// Immediates that the peer has not been told are finished.
     pub open_immediates: usize,
     finished_immediates: usize,
@@ -112,7 +130,7 @@ impl Session {
         self.callee.busy_slots += 1;
         self.ops.expire_by(deadline);
         match size {
-            _ if self.callee.refusing => self.refuse_for_shutdown(slot),
+            _ if self.callee.refusal.covers(kind.rpc) => self.refuse_for_shutdown(slot),
             Size::Whole => self.callee.queue(claim, kind.lends, |it| it.message.append(payload)),
             Size::Announced(bytes) => {
                 self.on_announcement(Part::Request(slot), bytes, payload, true)?
@@ -221,7 +239,7 @@ impl Session {
     }
 
     pub(super) fn drop_request(&mut self, slot: Slot) {
-        if self.callee.refusing {
+        if self.callee.refusal != Refusal::None {
             return self.refuse_for_shutdown(slot);
         }
         self.queue_text(
@@ -237,9 +255,9 @@ impl Session {
         self.queue_text(slot, Verdict::ShuttingDown, 0, "the peer is shutting down");
     }
 
-    /// Turns away every request that comes from now on.
-    pub fn refuse_calls(&mut self) {
-        self.callee.refusing = true;
+    /// Turns such requests away from now on.
+    pub fn refuse(&mut self, refusal: Refusal) {
+        self.callee.refusal = self.callee.refusal.max(refusal);
     }
 
     /// Whether every call of the peer has had its last word.

@@ -3,8 +3,8 @@
 //! The side that ends a connection says goodbye and waits for the other to drop its link, so that
 //! what was sent before is not lost to a reset.
 
-use super::Session;
 use super::ops::{Milestone, Ops, State};
+use super::{Refusal, Session};
 use crate::error::{CloseReason, Error, Result, escape};
 use crate::time::Time;
 use crate::wire::{Farewell, Frame, clip};
@@ -152,7 +152,7 @@ impl Session {
         let doomed = self.ops.select(|it| self.awaits_reply(&it.state) && !Ops::is_detached(it));
         doomed.into_iter().for_each(|op| self.fail(op, Error::closed(&reason)));
         self.life.reason = Some(reason);
-        self.refuse_calls();
+        self.refuse(Refusal::All);
         self.cancel_incoming();
         self.enter(Phase::Draining, Some(patience));
     }

@@ -19,6 +19,7 @@ pub(crate) mod sim;
 mod transfer;
 
 pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
+pub(crate) use callee::Refusal;
 pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
 pub(crate) use ops::{

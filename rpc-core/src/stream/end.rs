@@ -80,6 +80,11 @@ impl End {
         conn.context::<Table>()?.0.lock().ends.get(&key)?.upgrade()
     }
 
+    pub fn all(conn: &Connection) -> Vec<Arc<End>> {
+        let Some(table) = conn.context::<Table>() else { return Vec::new() };
+        table.0.lock().ends.values().filter_map(Weak::upgrade).collect()
+    }
+
     /// Lets this end write, now that it knows what the peer takes.
     pub fn start(&self, peer: Intake) {
         self.with(|state| state.outbound.start(peer, self.intake.chunk_bytes));

@@ -69,6 +69,12 @@ impl Connection {
             opened.map(|()| stream).map_err(|it| it.context(format_args!("opening stream {id}")))
         })
     }
+
+    /// Whether an end on this side may still send or take bytes.
+    #[doc(hidden)]
+    pub fn has_streams(&self) -> bool {
+        End::all(self).iter().any(|end| !end.with(|state| state.retired))
+    }
 }
 
 impl Stream {

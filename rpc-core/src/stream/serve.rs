@@ -3,7 +3,7 @@
 use super::Stream;
 use super::end::{End, violation};
 use super::pump::Pump;
-use crate::dispatch::Call;
+use crate::connection::Connection;
 use crate::error::{ErrorKind, Result, panic_text};
 use crate::wire::stream::{Abort, Chunk, Open, Opened, Receipt, Update};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,24 +13,24 @@ pub(crate) type StreamHandler = dyn Fn(Stream) -> Result<()> + Send + Sync;
 
 /// Accepts a stream and runs the handler that `find` gives for its id, if there is `room` for one.
 pub(crate) fn on_open(
-    call: &mut Call<'_>,
+    conn: &Connection,
+    request: &[u8],
+    reply: impl FnOnce(&[u8]) -> Result<()>,
     room: bool,
     find: impl FnOnce(u32) -> Option<Arc<StreamHandler>>,
 ) -> Result<()> {
-    let conn = call.conn();
-    let Open { key, id, intake } =
-        Open::decode(call.request()).map_err(|it| violation(conn, it))?;
-    let Some(handler) = find(id) else { return call.reply(Opened::UnknownId.encode()) };
+    let Open { key, id, intake } = Open::decode(request).map_err(|it| violation(conn, it))?;
+    let Some(handler) = find(id) else { return reply(&Opened::UnknownId.encode()) };
     let end = match room.then(|| End::register(conn, Some(key))) {
         Some(Ok(end)) => end,
         Some(Err(error)) if error.kind() != ErrorKind::Overloaded => return Err(error),
-        _ => return call.reply(Opened::TooMany.encode()),
+        _ => return reply(&Opened::TooMany.encode()),
     };
     end.start(intake);
     Pump::spawn(end.clone(), conn);
     // This handle outlives the handler's, so that the peer hears of its error and not of a drop.
     let stream = Stream::new(end.clone(), conn.clone());
-    call.reply(Opened::Accepted(end.intake).encode())?;
+    reply(&Opened::Accepted(end.intake).encode())?;
     let abort = match catch_unwind(AssertUnwindSafe(|| handler(stream.clone()))) {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => {
@@ -46,21 +46,27 @@ pub(crate) fn on_open(
     Ok(())
 }
 
-pub(crate) fn on_chunk(call: &mut Call<'_>) -> Result<()> {
-    let conn = call.conn();
-    let chunk = Chunk::decode(call.request()).map_err(|it| violation(conn, it))?;
+pub(crate) fn on_chunk(
+    conn: &Connection,
+    request: &[u8],
+    reply: impl FnOnce(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let chunk = Chunk::decode(request).map_err(|it| violation(conn, it))?;
     let Some(end) = End::find(conn, chunk.key) else {
-        return call.reply(&Receipt::Discarded.encode());
+        return reply(&Receipt::Discarded.encode());
     };
     // The answer goes first, since a reader that has all it wants may close the connection.
-    let replied = call.reply(&end.with(|state| state.receipt()).encode());
+    let replied = reply(&end.with(|state| state.receipt()).encode());
     end.change(|state| state.on_chunk(&chunk)).map_err(|it| violation(conn, it)).and(replied)
 }
 
-pub(crate) fn on_update(call: &mut Call<'_>) -> Result<()> {
-    let conn = call.conn();
-    let update = Update::decode(call.request()).map_err(|it| violation(conn, it))?;
-    let Some(end) = End::find(conn, update.key) else { return call.reply(&[]) };
-    let replied = call.reply(&[]);
+pub(crate) fn on_update(
+    conn: &Connection,
+    request: &[u8],
+    reply: impl FnOnce(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let update = Update::decode(request).map_err(|it| violation(conn, it))?;
+    let Some(end) = End::find(conn, update.key) else { return reply(&[]) };
+    let replied = reply(&[]);
     end.change(|state| state.on_update(&update)).map_err(|it| violation(conn, it)).and(replied)
 }
