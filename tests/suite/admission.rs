@@ -1,16 +1,17 @@
 //! The shared key and the limits on connections and handshakes.
 
+use crate::raw::Peer;
 use crate::support::{Counter, Gate, Net, eventually, fails};
 use coverb::ErrorKind;
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 tests![
     shared_key_admits_only_its_holders,
     shared_key_never_crosses_the_wire[Tcp],
     connection_limit_turns_clients_away_until_one_leaves,
-    stalled_handshake_times_out_and_frees_its_place[Tcp],
+    stalled_handshake_times_out_and_frees_its_place,
     client_gives_up_on_a_server_that_never_admits_it,
 ];
 
@@ -89,13 +90,12 @@ fn connection_limit_turns_clients_away_until_one_leaves(net: Net) {
 }
 
 fn stalled_handshake_times_out_and_frees_its_place(net: Net) {
-    let server =
-        net.serve(net.server().max_handshakes(1).handshake_timeout(Duration::from_millis(500)));
-    let mut silent = TcpStream::connect(server.local_addr().socket_addr().unwrap()).unwrap();
+    let limit = Duration::from_secs(if Net::is_guest() { 3 } else { 1 });
+    let server = net.serve(net.server().max_handshakes(1).handshake_timeout(limit));
+    let (start, mut silent) = (Instant::now(), Peer::open(&server));
     let conn = net.connect(&server);
-    // The real client got its turn only after the silent one had been dropped.
-    silent.set_nonblocking(true).unwrap();
-    assert_eq!(silent.read(&mut [0]).unwrap(), 0);
+    assert!(start.elapsed() >= limit, "the real client did not wait for the silent one's place");
+    assert_eq!(silent.next_frame(), None);
     Net::echoes(&conn);
 }
 

@@ -1,64 +1,32 @@
 //! A peer that breaks the protocol loses its connection and harms no other.
 
+use crate::raw::rdma::QueuePair;
+use crate::raw::shm::Rings;
+use crate::raw::{Peer, frame, hello};
 use crate::support::{Events, Gate, Net, eventually, fails, noise};
-use coverb::{CloseReason, ErrorKind, Pool};
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use coverb::{CloseReason, Connection, ErrorKind, Pool, Server, ServerBuilder};
+use std::io::Write;
+use std::net::TcpListener;
 
 tests![
-    another_protocol_or_version_is_told_so[Tcp],
-    each_lie_ends_the_connection_with_its_reason[Tcp],
-    announcing_huge_messages_allocates_no_more_than_the_budget[Tcp],
+    another_protocol_or_version_is_told_so,
+    each_lie_ends_the_connection_with_its_reason,
+    announcing_huge_messages_allocates_no_more_than_the_budget,
+    frame_that_outruns_its_packet_ends_the_connection[Shm, Rdma],
     client_survives_a_server_that_talks_nonsense[Tcp],
     scribbled_ring_ends_the_connection[Shm],
+    lie_in_a_packet_header_ends_the_connection[Rdma],
+    packet_larger_than_a_receive_ends_the_connection[Rdma, Guest],
+    rdma_client_of_another_version_is_rejected[Rdma],
     foreign_rdma_client_is_rejected[Rdma, Guest],
 ];
 
-fn frame(kind: u8, flags: u8, slot: u16, [a, b]: [u32; 2], c: u64, payload: &[u8]) -> Vec<u8> {
-    let len = payload.len() as u32;
-    [
-        &[kind, flags][..],
-        &slot.to_le_bytes(),
-        &len.to_le_bytes(),
-        &a.to_le_bytes(),
-        &b.to_le_bytes(),
-        &c.to_le_bytes(),
-        payload,
-    ]
-    .concat()
-}
-
-fn hello(version: u32) -> Vec<u8> {
-    let limits = [7, 8192, 1 << 26, 600_000, 16, 0].map(u32::to_le_bytes).concat();
-    frame(
-        1,
-        0,
-        0,
-        [version, 0],
-        u64::from_le_bytes(*b"coverb\r\n"),
-        &[&limits[..], &[0; 18]].concat(),
-    )
-}
-
-fn open(server: &coverb::Server) -> TcpStream {
-    TcpStream::connect(server.local_addr().socket_addr().unwrap()).unwrap()
-}
-
-fn admitted(server: &coverb::Server) -> TcpStream {
-    let (mut socket, mut welcome) = (open(server), [0; 24 + 56]);
-    socket.write_all(&hello(1)).unwrap();
-    socket.read_exact(&mut welcome).unwrap();
-    assert_eq!(welcome[0], 4);
-    socket
-}
-
-/// Sends `bytes` and returns all that comes back before the server hangs up.
-fn last_words(mut socket: TcpStream, bytes: &[u8]) -> String {
-    let mut answer = Vec::new();
-    socket.write_all(bytes).unwrap();
-    socket.shutdown(std::net::Shutdown::Write).unwrap();
-    let _ = socket.read_to_end(&mut answer);
-    String::from_utf8_lossy(&answer).into_owned()
+/// A server with one honest client, and the reasons for which its connections end.
+fn watched(net: Net, server: ServerBuilder) -> (Server, Connection, Events<CloseReason>) {
+    let reasons = Events::new();
+    let own = reasons.clone();
+    let (server, conn) = net.pair(server.on_disconnect(move |_, reason| own.send(reason.clone())));
+    (server, conn, reasons)
 }
 
 fn another_protocol_or_version_is_told_so(net: Net) {
@@ -69,18 +37,19 @@ fn another_protocol_or_version_is_told_so(net: Net) {
         (frame(7, 0, 0, [Net::ECHO, 0], 0, b"before admission"), "out of place in the handshake"),
         (frame(13, 0, 0, [1, 0], 0, b"before admission"), "out of place in the handshake"),
     ] {
-        assert!(last_words(open(&server), &bytes).contains(answer), "{answer}");
+        let mut peer = Peer::open(&server);
+        peer.wire.send(&bytes);
+        let goodbye = peer.goodbye();
+        assert!(goodbye.contains(answer), "{goodbye}");
     }
     Net::echoes(&conn);
 }
 
 fn each_lie_ends_the_connection_with_its_reason(net: Net) {
-    let (reasons, gate) = (Events::new(), Gate::new());
-    let own = reasons.clone();
+    let gate = Gate::new();
     let server =
         net.server().max_calls_per_connection(2).register_rpc_func(1, move |_| gate.pass());
-    let (server, conn) =
-        net.pair(server.on_disconnect(move |_, reason| own.send(reason.to_string())));
+    let (server, conn, reasons) = watched(net, server);
     let request = |slot| frame(7, 0, slot, [1, 0], 0, &[]);
     let mut huge = request(0);
     huge[4..8].fill(0xff);
@@ -102,11 +71,10 @@ fn each_lie_ends_the_connection_with_its_reason(net: Net) {
         (hello(1), "after the handshake"),
         (frame(5, 0, 0, [4, 0], 0, b"line\nbreak"), r"line\nbreak"),
     ] {
-        let mut socket = admitted(&server);
-        socket.write_all(&bytes).unwrap();
-        assert!(socket.read(&mut [0; 1024]).is_ok());
-        drop(socket);
-        let logged = reasons.next();
+        let mut liar = Peer::open(&server).admitted();
+        liar.wire.send(&bytes);
+        liar.goodbye();
+        let logged = reasons.next().to_string();
         assert!(logged.contains(reason), "{logged}");
     }
     Net::echoes(&conn);
@@ -115,11 +83,11 @@ fn each_lie_ends_the_connection_with_its_reason(net: Net) {
 fn announcing_huge_messages_allocates_no_more_than_the_budget(net: Net) {
     let pool = Pool::new(1 << 40);
     let (server, conn) = net.pair(net.server().pool(pool.clone()).message_budget(4 << 20));
-    let mut liars: Vec<_> = (0..8).map(|_| admitted(&server)).collect();
+    let mut liars: Vec<_> = (0..8).map(|_| Peer::open(&server).admitted()).collect();
     for liar in &mut liars {
-        (0..100).for_each(|slot| {
-            liar.write_all(&frame(7, 8, slot, [Net::ECHO, 1 << 20], 0, &[])).unwrap()
-        });
+        let requests: Vec<_> =
+            (0..100).map(|slot| frame(7, 8, slot, [Net::ECHO, 1 << 20], 0, &[])).collect();
+        requests.chunks(25).for_each(|packet| liar.wire.send(&packet.concat()));
     }
     let announced =
         || server.handle().connections().iter().map(|it| it.stats().large_messages).sum::<usize>();
@@ -128,6 +96,18 @@ fn announcing_huge_messages_allocates_no_more_than_the_budget(net: Net) {
     assert!(pool.stats().used_bytes <= 4 << 20);
     drop(liars);
     assert_eq!(conn.call(Net::ECHO, vec![0; 1 << 20]).wait().unwrap().len(), 1 << 20);
+}
+
+fn frame_that_outruns_its_packet_ends_the_connection(net: Net) {
+    let (server, conn, reasons) = watched(net, net.server());
+    let request = frame(7, 0, 0, [Net::ECHO, 0], 0, &[0; 100]);
+    for len in [10, 24, 123] {
+        let mut liar = Peer::open(&server).admitted();
+        liar.wire.send(&request[..len]);
+        assert_ne!(liar.goodbye(), "");
+        assert!(matches!(reasons.next(), CloseReason::Protocol(_)), "{len} bytes");
+    }
+    Net::echoes(&conn);
 }
 
 fn client_survives_a_server_that_talks_nonsense(net: Net) {
@@ -140,48 +120,48 @@ fn client_survives_a_server_that_talks_nonsense(net: Net) {
 }
 
 fn scribbled_ring_ends_the_connection(net: Net) {
-    use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage};
-    let reasons = Events::new();
-    let own = reasons.clone();
-    let (server, conn) =
-        net.pair(net.server().on_disconnect(move |_, reason| own.send(reason.clone())));
-    let name = server.local_addr().to_string().replace("shm://", "coverb/");
+    let (server, conn, reasons) = watched(net, net.server());
     for seed in 0..20 {
-        let socket = net::socket_with(
-            net::AddressFamily::UNIX,
-            net::SocketType::SEQPACKET,
-            net::SocketFlags::CLOEXEC,
-            None,
-        )
-        .unwrap();
-        net::connect(&socket, &net::SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap())
-            .unwrap();
-        let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        net::recvmsg(
-            &socket,
-            &mut [std::io::IoSliceMut::new(&mut [0; 64])],
-            &mut control,
-            net::RecvFlags::CMSG_CLOEXEC,
-        )
-        .unwrap();
-        let Some(RecvAncillaryMessage::ScmRights(mut passed)) = control.drain().next() else {
-            panic!("no rings")
-        };
-        let rings = passed.next().unwrap();
-        assert!(rustix::fs::ftruncate(&rings, 0).is_err());
-        let publish = |at: u64, claimed: usize, bytes: &[u8]| {
-            rustix::io::pwrite(&rings, bytes, 4096 + at + 8).unwrap();
-            rustix::io::pwrite(&rings, &(1 << 32 | claimed as u64).to_ne_bytes(), 4096 + at)
-                .unwrap();
-            let _ = net::send(&socket, &[0], net::SendFlags::NOSIGNAL);
-        };
-        publish(0, hello(1).len(), &hello(1));
-        eventually("the scribbler is admitted", || server.handle().connections().len() == 2);
-        publish(128, [u32::MAX as usize, 3, 25, 4000][seed % 4], &noise(seed as u64, 4000));
+        let mut scribbler = Peer::over(Box::new(Rings::open(&server))).admitted();
+        assert!(scribbler.wire.memory.set_len(0).is_err());
+        scribbler.wire.publish([u32::MAX, 3, 25, 4000][seed % 4], &noise(seed as u64, 4000));
+        scribbler.goodbye();
         assert!(matches!(reasons.next(), CloseReason::Protocol(_)), "seed {seed}");
         Net::echoes(&conn);
     }
+}
+
+/// Sends `packet` as a client that has been admitted, and waits to be dropped.
+fn send_packet(server: &Server, packet: &[u8]) {
+    let mut liar = Peer::over(Box::new(QueuePair::open(server, 1).unwrap())).admitted();
+    liar.wire.send_packet(packet);
+    liar.goodbye();
+}
+
+fn lie_in_a_packet_header_ends_the_connection(net: Net) {
+    let (server, conn, reasons) = watched(net, net.server());
+    for (packet, reason) in [
+        (&1000u32.to_le_bytes()[..], "1000 credits came back that were not spent"),
+        (&[0; 3], "a packet has no header"),
+    ] {
+        send_packet(&server, packet);
+        assert_eq!(reasons.next(), CloseReason::Protocol(reason.into()));
+    }
+    Net::echoes(&conn);
+}
+
+fn packet_larger_than_a_receive_ends_the_connection(net: Net) {
+    let (server, conn, reasons) = watched(net, net.server());
+    send_packet(&server, &[0; 16_000]);
+    assert!(matches!(reasons.next(), CloseReason::Lost(_)));
+    Net::echoes(&conn);
+}
+
+fn rdma_client_of_another_version_is_rejected(net: Net) {
+    let (server, conn) = net.pair(net.server());
+    let rejection = QueuePair::open(&server, 7).err().unwrap();
+    assert!(rejection.contains("version 7 is not the supported version 1"), "{rejection}");
+    Net::echoes(&conn);
 }
 
 fn foreign_rdma_client_is_rejected(net: Net) {

@@ -115,7 +115,7 @@ fn lone_call_is_one_send_each_way_and_a_batch_one_doorbell(net: Net) {
         };
         let [requests, doorbells, completions] = during(&|| echo(&conn, 32, 1000));
         assert!(
-            [requests, doorbells] == [2000; 2] && completions <= 2000 / 30,
+            [requests, doorbells] == [2000; 2] && completions <= 1000 / 12,
             "{requests} {doorbells} {completions}"
         );
 

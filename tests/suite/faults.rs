@@ -2,7 +2,7 @@
 
 use crate::support::process::Process;
 use crate::support::{Events, Gate, Net, eventually, noise};
-use coverb::{Access, CloseReason, Connection, Memory, PollMode, Server};
+use coverb::{Access, CloseReason, Connection, Memory, PollMode, Server, Transport};
 use rustix::process::Signal;
 use std::time::{Duration, Instant};
 
@@ -40,8 +40,11 @@ fn silence_limit(signal: Signal) -> Duration {
     }
 }
 
-fn check_reason(signal: Signal, reason: &CloseReason) {
+fn check_reason(net: Net, signal: Signal, moment: Moment, reason: &CloseReason) {
+    // The kernel may free a dead process's keys before its queue pair.
+    let keys_in_use = net.0 == Transport::Rdma && matches!(moment, Moment::MidBulk);
     match signal {
+        Signal::KILL if keys_in_use && matches!(reason, CloseReason::AccessRefused(_)) => {}
         Signal::KILL => assert!(matches!(reason, CloseReason::Lost(_)), "{reason:?}"),
         _ => assert_eq!(*reason, CloseReason::Silent(silence_limit(signal))),
     }
@@ -98,7 +101,9 @@ fn server_fault(net: Net, signal: Signal) {
             Moment::MidBulk => haul(&conn, || server.signal(signal)).unwrap_err(),
         };
         check_reason(
+            net,
             signal,
+            moment,
             error.close_reason().unwrap_or_else(|| panic!("{moment:?}: {error:?}")),
         );
         eventually("the pool is unused", || pool.stats().used_bytes == 0);
@@ -142,7 +147,7 @@ fn client_fault(net: Net, signal: Signal) {
         assert_eq!(client.line(), "ready");
         let parked = matches!(moment, Moment::MidCall).then(|| endings.next());
         client.signal(signal);
-        check_reason(signal, &reasons.next());
+        check_reason(net, signal, moment, &reasons.next());
         parked.into_iter().for_each(|_| {
             assert_eq!(endings.next().unwrap_err().kind(), coverb::ErrorKind::Cancelled)
         });

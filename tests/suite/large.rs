@@ -1,12 +1,13 @@
 //! Messages that do not fit one frame.
 
 use crate::support::{Counter, Gate, Net, eventually, fails, noise, settles};
-use coverb::{ErrorKind, Pool};
+use coverb::{ErrorKind, Memory, Pool};
 use std::time::Duration;
 
 tests![
     payloads_survive_at_every_threshold,
     message_larger_than_the_pool_survives,
+    registered_source_is_pulled_without_a_copy[Rdma, Guest],
     message_of_the_default_limit_survives,
     one_byte_over_the_limit_fails_that_call_alone,
     small_calls_pass_a_large_one_that_waits_for_budget,
@@ -57,6 +58,24 @@ fn message_larger_than_the_pool_survives(net: Net) {
     let bytes = noise(1, 3 << 20);
     assert!(conn.call(Net::ECHO, &bytes).wait().unwrap() == bytes);
     assert!(pool.stats().reserved_bytes <= 256 << 10);
+}
+
+fn registered_source_is_pulled_without_a_copy(net: Net) {
+    let (pool, bytes) = (Pool::default(), noise(1, 1 << 20));
+    let server =
+        net.serve(net.server().register_rpc_func(1, |call| {
+            call.reply(&crc32fast::hash(call.request()).to_le_bytes())
+        }));
+    let conn = net.client().pool(pool.clone()).connect(server.local_addr()).unwrap();
+    let checksum = crc32fast::hash(&bytes).to_le_bytes();
+    assert_eq!(conn.call(1, Memory::from(bytes.clone())).wait().unwrap(), checksum);
+    assert!(
+        pool.stats().reserved_bytes == 0 && conn.stats().bytes_sent < 4096,
+        "{:?}",
+        conn.stats()
+    );
+    assert_eq!(conn.call(1, &bytes).wait().unwrap(), checksum);
+    assert!(pool.stats().reserved_bytes > 0, "a slice must be copied into the pool");
 }
 
 fn message_of_the_default_limit_survives(net: Net) {

@@ -31,6 +31,7 @@ mod locked_memory;
 mod named;
 mod one_sided;
 mod overload;
+mod raw;
 mod shutdown;
 mod soak;
 mod stats;

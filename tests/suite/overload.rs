@@ -60,13 +60,15 @@ fn greedy_client_does_not_starve_another(net: Net) {
 
 fn client_that_takes_no_replies_is_made_to_wait(net: Net) {
     let (pool, served, gate) = (Pool::default(), Counter::default(), Gate::new());
-    let (own_served, own_gate) = (served.clone(), gate.clone());
+    let (own_served, own_gate, deaf) = (served.clone(), gate.clone(), Gate::new());
+    let own_deaf = deaf.clone();
     let server = net
         .server()
         .pool(pool.clone())
         .message_budget(16 << 20)
         .silence_limit(Duration::from_secs(600));
     let server = net.serve(server.register_rpc_func(1, move |call| {
+        own_deaf.hog();
         own_served.add();
         call.reply_with(256 << 10, |_| {})
     }));
@@ -75,6 +77,11 @@ fn client_that_takes_no_replies_is_made_to_wait(net: Net) {
     let (_host, trigger) = net.pair(net.server().register_rpc_func(1, move |call| {
         let conn = client.clone().connect(&address)?;
         let calls: Vec<_> = conn.batch(|batch| (0..30).map(|_| batch.call(1, &[])).collect());
+        // With a small queue, the batch may leave only at a later poll.
+        while deaf.arrived.get() == 0 {
+            call.yield_now()?;
+        }
+        deaf.open();
         own_gate.hog();
         calls.into_iter().try_for_each(|call| call.wait().map(drop))?;
         call.reply(&[])

@@ -1,12 +1,15 @@
 //! Stopping a server, and dropping things in any order.
 
-use crate::support::{Events, Gate, Net, eventually, fails};
+use crate::support::{Events, Gate, Net, eventually, fails, noise};
 use coverb::{Access, CloseReason, ErrorKind, Memory};
 use std::any::Any;
+use std::io::{Read, Write};
 use std::time::Duration;
 
 tests![
     shutdown_drains_calls_and_turns_new_ones_away,
+    shutdown_drains_streams_and_turns_new_ones_away,
+    shutdown_ends_a_stream_that_outlasts_the_drain_in_an_error,
     shutdown_cancels_what_outlasts_the_drain,
     shutdown_works_from_a_handler_twice_and_from_two_threads,
     things_drop_in_any_order_with_calls_in_flight,
@@ -32,6 +35,37 @@ fn shutdown_drains_calls_and_turns_new_ones_away(net: Net) {
     assert_eq!(call.wait().unwrap().len(), 300_000);
     server.wait().unwrap();
     assert_eq!(conn.closed().wait().unwrap(), CloseReason::Shutdown);
+}
+
+/// Answers a stream, once it has ended, with its own bytes.
+fn repeat_stream(mut stream: coverb::Stream) -> coverb::Result<()> {
+    let mut bytes = Vec::new();
+    stream.read_to_end(&mut bytes)?;
+    stream.write_all(&bytes)?;
+    stream.close().wait()
+}
+
+fn shutdown_drains_streams_and_turns_new_ones_away(net: Net) {
+    let server = net.server().drain_timeout(Duration::from_secs(600));
+    let (server, conn) = net.pair(server.register_stream_func(1, repeat_stream));
+    let mut stream = conn.open_stream(1).wait().unwrap();
+    server.handle().shutdown();
+    eventually("calls are turned away", || conn.call(Net::ECHO, &[]).wait().is_err());
+    fails(conn.open_stream(1).wait(), ErrorKind::ShuttingDown, "shutting down");
+    let (sent, mut received) = (noise(1, 600_000), Vec::new());
+    stream.write_all(&sent).unwrap();
+    stream.finish().wait().unwrap();
+    stream.read_to_end(&mut received).unwrap();
+    assert!(received == sent);
+    server.wait().unwrap();
+}
+
+fn shutdown_ends_a_stream_that_outlasts_the_drain_in_an_error(net: Net) {
+    let server = net.server().drain_timeout(Duration::from_millis(10));
+    let (server, conn) = net.pair(server.register_stream_func(1, repeat_stream));
+    let mut stream = conn.open_stream(1).wait().unwrap();
+    drop(server);
+    fails(stream.read(&mut [0]).map_err(coverb::Error::from), ErrorKind::Closed, "");
 }
 
 fn shutdown_cancels_what_outlasts_the_drain(net: Net) {
@@ -107,7 +141,7 @@ fn spawning_a_child_during_traffic_leaks_no_descriptor(net: Net) {
     let (server, conn) = net.pair(net.server());
     server.handle().publish(1, Memory::alloc(4096).unwrap(), Access::READ).unwrap();
     conn.open_region(1).wait().unwrap();
-    let bytes = crate::support::noise(1, 300_000);
+    let bytes = noise(1, 300_000);
     for _ in 0..5 {
         let call = conn.call(Net::ECHO, &bytes);
         let listing =

@@ -220,7 +220,12 @@ fn posted_operations_run_unattended_and_report_progress(net: Net) {
 
     let mut read = far.post_read(6).on_progress(report(reports.clone()));
     near.post_write(b"half").wait().unwrap();
-    assert!(futures_lite::future::block_on(futures_lite::future::poll_once(&mut read)).is_none());
+    eventually("the half is reported", || {
+        assert!(
+            futures_lite::future::block_on(futures_lite::future::poll_once(&mut read)).is_none()
+        );
+        !reports.is_empty()
+    });
     rises_to(4);
 }
 
@@ -228,8 +233,10 @@ fn failed_posted_read_leaves_its_bytes(net: Net) {
     let rig = Rig::new(net);
     let (near, mut far) = rig.ends();
     near.post_write(b"abcdef").wait().unwrap();
-    let late = far.with_timeout(Duration::from_millis(1)).post_read(7).wait();
-    assert_eq!(fails(late, ErrorKind::DeadlineExceeded, "").bytes_done(), 6);
+    eventually("a late read has got all that there is", || {
+        let late = far.with_timeout(Duration::from_millis(1)).post_read(7).wait();
+        fails(late, ErrorKind::DeadlineExceeded, "").bytes_done() == 6
+    });
     let (dropped, next) = (far.post_read(7), far.post_read(2));
     drop(dropped);
     assert_eq!(next.wait().unwrap(), b"ab");

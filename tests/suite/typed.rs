@@ -16,6 +16,7 @@ tests![
     ids_and_payloads_are_as_documented,
     clash_of_ids_names_the_methods,
     undecodable_message_fails_that_call_and_names_the_method,
+    value_that_nests_too_deeply_fails_that_call,
     descriptors_and_lent_buffers_are_arguments,
     methods_run_on_an_executor_and_on_a_client,
     replies_stream_in_order_up_to_an_error,
@@ -192,6 +193,26 @@ fn undecodable_message_fails_that_call_and_names_the_method(net: Net) {
     stream.post_write(&[0xff, 0xff, 0xff, 0x7f]).wait().unwrap();
     fails(stream.post_read(1).wait(), handler, "Calc.count: a message of 2147483647 bytes is over");
     assert_eq!(calc.add(1, 2).wait().unwrap(), 3);
+}
+
+#[derive(Serialize, Deserialize)]
+struct Chain(Option<Box<Chain>>);
+
+#[coverb::service]
+trait Chains {
+    #[rpc(id = 1)]
+    fn length(&self, chain: Chain) -> u8 {
+        std::iter::successors(chain.0.as_ref(), |link| link.0.as_ref()).count() as u8
+    }
+}
+
+impl Chains for () {}
+
+fn value_that_nests_too_deeply_fails_that_call(net: Net) {
+    let (_server, conn) = net.pair(net.server().register_service(Chains::into_service(())));
+    let send_chain = |links| conn.call(1, [vec![1; links], vec![0]].concat()).wait();
+    fails(send_chain(100_000), ErrorKind::Handler, "nests deeper than 131072 bytes of stack");
+    assert_eq!(send_chain(50).unwrap(), [50]);
 }
 
 fn descriptors_and_lent_buffers_are_arguments(net: Net) {

@@ -1,7 +1,7 @@
 //! The command on a real device, and against rdma-core's `cmtime`.
 
 use crate::support::*;
-use crate::{bench, call, demo, doctor, ping};
+use crate::{bench, call, demo, doctor, ping, serve, stats};
 use rustix::process::Signal;
 use std::process::Command;
 use std::time::Instant;
@@ -68,6 +68,20 @@ fn call_and_ping_get_answers() {
     run(&format!("call {address} 99")).fails(1, "no handler");
     server.stop(Signal::INT).ok();
     run(&format!("call {address} 2")).fails(1, "nobody is listening");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn serve_ends_when_told_and_refuses_an_address_in_use() {
+    serve::ends_on_a_signal(&place());
+    serve::stops_on_rpc_5_if_allowed(&place());
+    serve::refuses_an_address_in_use(&place());
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn stats_shows_the_counters() {
+    stats::shows_each_format(&place());
 }
 
 #[test]

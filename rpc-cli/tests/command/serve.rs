@@ -17,39 +17,45 @@ fn it_names_each_address_and_serves_on_all() {
     assert_eq!(ended.stderr.matches("disconnected: closed by the peer").count(), 2);
 }
 
+pub fn ends_on_a_signal(place: &str) {
+    for signal in [Signal::INT, Signal::TERM] {
+        let (server, address) = serve(place);
+        let conn = coverb::connect(address).unwrap();
+        server.stop(signal).ok();
+        assert_eq!(conn.closed().wait().unwrap(), coverb::CloseReason::Shutdown);
+    }
+}
+
 #[test]
 fn a_signal_ends_it_cleanly_and_tells_its_clients() {
-    for signal in [Signal::INT, Signal::TERM] {
-        for place in places() {
-            let (server, address) = serve(&place);
-            let conn = coverb::connect(address).unwrap();
-            server.stop(signal).ok();
-            assert_eq!(conn.closed().wait().unwrap(), coverb::CloseReason::Shutdown);
-        }
-    }
+    places().iter().for_each(|place| ends_on_a_signal(place));
+}
+
+pub fn stops_on_rpc_5_if_allowed(place: &str) {
+    let (server, address) = serve(place);
+    run(&format!("call {address} 5")).fails(1, "--allow-shutdown");
+    run(&format!("call {address} 2")).ok();
+    server.stop(Signal::TERM).ok();
+
+    let (server, address) = serve(&format!("{place} --allow-shutdown"));
+    run(&format!("call {address} 5")).ok();
+    server.end().ok();
 }
 
 #[test]
 fn rpc_5_stops_it_only_if_allowed() {
-    for place in places() {
-        let (server, address) = serve(&place);
-        run(&format!("call {address} 5")).fails(1, "--allow-shutdown");
-        run(&format!("call {address} 2")).ok();
-        server.stop(Signal::TERM).ok();
+    places().iter().for_each(|place| stops_on_rpc_5_if_allowed(place));
+}
 
-        let (server, address) = serve(&format!("{place} --allow-shutdown"));
-        run(&format!("call {address} 5")).ok();
-        server.end().ok();
-    }
+pub fn refuses_an_address_in_use(place: &str) {
+    let (_server, address) = serve(place);
+    let ended = run(&format!("serve {} {address}", shm()));
+    assert_eq!(ended.fails(1, &format!("cannot listen on {address}")).text(), "");
 }
 
 #[test]
 fn an_address_in_use_fails_before_any_is_announced() {
-    for place in places() {
-        let (_server, address) = serve(&place);
-        let ended = run(&format!("serve {} {address}", shm()));
-        assert_eq!(ended.fails(1, &format!("cannot listen on {address}")).text(), "");
-    }
+    places().iter().for_each(|place| refuses_an_address_in_use(place));
 }
 
 #[test]

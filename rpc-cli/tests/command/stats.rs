@@ -1,18 +1,20 @@
 use crate::support::{holds, places, run, serve};
 
+pub fn shows_each_format(place: &str) {
+    let (_server, address) = serve(&format!("{place} --stats"));
+    run(&format!("call {address} 2 --data hello")).ok();
+    run(&format!("call {address} 3")).fails(1, "offset");
+    let json = run(&format!("stats {address} --json")).json().remove(0);
+    assert_eq!([&json["rpcs"][1]["calls"], &json["rpcs"][2]["errors"]], [1, 1]);
+    let text = run(&format!("stats {address} --prometheus")).ok();
+    holds(&text, "coverb_rpc_errors_total{id=\"3\"} 1\n");
+    holds(&text, "coverb_rpc_latency_seconds_bucket{id=\"2\",le=\"+Inf\"} 1\n");
+    holds(&run(&format!("stats {address}")).ok(), "live handlers");
+}
+
 #[test]
 fn a_server_that_opts_in_shows_its_counters_in_each_format() {
-    for place in places() {
-        let (_server, address) = serve(&format!("{place} --stats"));
-        run(&format!("call {address} 2 --data hello")).ok();
-        run(&format!("call {address} 3")).fails(1, "offset");
-        let json = run(&format!("stats {address} --json")).json().remove(0);
-        assert_eq!([&json["rpcs"][1]["calls"], &json["rpcs"][2]["errors"]], [1, 1]);
-        let text = run(&format!("stats {address} --prometheus")).ok();
-        holds(&text, "coverb_rpc_errors_total{id=\"3\"} 1\n");
-        holds(&text, "coverb_rpc_latency_seconds_bucket{id=\"2\",le=\"+Inf\"} 1\n");
-        holds(&run(&format!("stats {address}")).ok(), "live handlers");
-    }
+    places().iter().for_each(|place| shows_each_format(place));
 }
 
 #[test]
