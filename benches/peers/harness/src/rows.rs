@@ -90,7 +90,7 @@ impl Row {
 }
 
 pub fn groups() -> Vec<Vec<Row>> {
-    [shm_calls(), shm_crowds(), shm_bulk(), tcp(), verbs()].concat()
+    [shm_calls(), shm_crowds(), shm_bulk(), tcp(), verbs(), verbs_crowds()].concat()
 }
 
 fn shm_calls() -> Vec<Vec<Row>> {
@@ -282,6 +282,39 @@ fn verbs() -> Vec<Vec<Row>> {
             )
             .against("`cmtime`, up to connect", connect.by(Cmtime))
             .at_most(1.5),
+        ],
+    ]
+}
+
+/// A smaller crowd than on shm, since the guest takes a second for each hundred connections.
+fn verbs_crowds() -> Vec<Vec<Row>> {
+    let echo = Trial::echo(Transport::Verbs);
+    let crowded = Trial { idle_connections: 100, ..echo };
+    let idle = |id, work, trial| {
+        Row::new(id, work, Trial { idle_server: true, ..trial }, ServerCpu).at_most(0.01)
+    };
+    vec![
+        vec![
+            Row::new(
+                "verbs-crowd-latency",
+                "verbs, beside 100 idle connections, median",
+                crowded,
+                P50,
+            )
+            .against("without them", echo)
+            .at_most(1.1),
+            Row::new(
+                "verbs-crowd-memory",
+                "verbs, server memory per idle connection, of 100",
+                crowded,
+                ServerMemory,
+            )
+            .per_idle_connection()
+            .at_most((192 * KIB) as f64),
+        ],
+        vec![
+            idle("verbs-idle-cpu", "verbs, idle server's CPU", echo),
+            idle("verbs-idle-cpu-clients", "verbs, idle server's CPU, 100 clients", crowded),
         ],
     ]
 }

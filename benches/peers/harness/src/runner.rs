@@ -65,15 +65,20 @@ impl<'a> Runner<'a> {
     }
 
     pub fn start_server(&self, trial: &Trial, server: &Invocation) -> Result<Process> {
-        match &self.options.server_via {
-            Some(prefix) if trial.transport == Transport::Verbs => {
-                Process::start_via(prefix, server)
-            }
-            _ => Process::start(server),
+        match self.server_via(trial) {
+            Some(prefix) => Process::start_via(prefix, server),
+            None => Process::start(server),
         }
     }
 
+    fn server_via(&self, trial: &Trial) -> Option<&str> {
+        self.options.server_via.as_deref().filter(|_| trial.transport == Transport::Verbs)
+    }
+
     fn serve_and_bench(&self, program: Invocation, trial: &Trial) -> Result<Sample, Gap> {
+        if self.server_via(trial).is_some() && (trial.idle_server || trial.idle_connections > 0) {
+            return Err(Gap::Missing("the server's CPU and memory are on another host".into()));
+        }
         let chosen =
             self.options.poll.filter(|_| trial.program == Program::Coverb && !trial.idle_server);
         let side = |command, address: &str, core| {
