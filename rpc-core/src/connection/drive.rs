@@ -23,7 +23,7 @@ impl Core {
         if self.settings.poll_mode == PollMode::Sleep {
             return None;
         }
-        for _ in 0..if self.software_device { 1 } else { QUICK_LOCKS } {
+        for _ in 0..QUICK_LOCKS {
             let mut ended = true;
             let result = self.with(|engine| {
                 engine.duty.note_caller();
