@@ -18,9 +18,8 @@ pub(crate) struct Abilities {
     pub chunk_bytes: usize,
     /// The largest piece of posted work.
     pub work_bytes: usize,
-    /// How many submissions in quick succession should share a doorbell. More make each cheaper,
-    /// and fewer let the peer start sooner.
-    pub burst: u32,
+    /// A doorbell costs so little that it is worth ringing early, to keep both ends at work.
+    pub cheap_doorbell: bool,
     /// A device reads exposed memory, so large messages are worth offering.
     pub device_reads: bool,
     /// The device does atomics on exposed memory.
@@ -40,7 +39,7 @@ impl Abilities {
             payload_bytes,
             chunk_bytes: payload_bytes.min(128 << 10),
             work_bytes: 1 << 20,
-            burst: 32,
+            cheap_doorbell: false,
             device_reads: false,
             device_atomics: true,
             immediates: false,

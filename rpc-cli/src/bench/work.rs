@@ -65,7 +65,7 @@ impl Work for Echo {
         Ok(echo)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, conn: &Connection, serial: u64) -> Op<Message> {
         match self.0.slice(serial) {
             // One frame is copied to the transport either way, and a slice needs no counting.

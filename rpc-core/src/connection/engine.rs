@@ -2,6 +2,7 @@
 
 use super::context::Contexts;
 use super::duty::{Duty, Needs};
+use super::lock::{Guard, Lock};
 use super::patience::Patience;
 use crate::error::Result;
 use crate::link::{Doorbell, Gone, Link};
@@ -21,6 +22,10 @@ use std::time::Duration;
 /// Packets read in one go, so that a busy peer leaves time for the others.
 const PACKETS_PER_TURN: usize = 32;
 
+/// The most submissions in quick succession that share a doorbell. More would make each cheaper,
+/// and fewer let the peer start sooner.
+const BURST: usize = 32;
+
 /// How often a link that never sleeps is asked whether its peer has died.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -33,8 +38,8 @@ pub(crate) struct Engine {
     /// Counts the times that something has happened, for those who spin only while things do.
     activity: u64,
     /// Submissions that wait for a doorbell.
-    held: u32,
-    most_held: u32,
+    held: usize,
+    cheap_doorbell: bool,
     /// A result has just been taken and more are ready, so its taker will be back at once.
     harvesting: bool,
     next_check: Time,
@@ -84,13 +89,22 @@ impl Engine {
     /// The doorbell for a submission waits if more is about to follow.
     #[inline(always)]
     fn doorbell(&mut self) -> Doorbell {
-        let more_follows = std::mem::take(&mut self.harvesting) || self.session.has_arrivals();
-        if more_follows && self.held < self.most_held && self.duty.is_watched() {
+        let harvesting =
+            std::mem::take(&mut self.harvesting) && !(self.cheap_doorbell && self.holds_half());
+        let more_follows = harvesting || self.session.has_arrivals();
+        if more_follows && self.held + 1 < BURST && self.duty.is_watched() {
             self.held += 1;
             return Doorbell::Later;
         }
         self.held = 0;
         Doorbell::Now
+    }
+
+    /// Whether the next submission would make over half of those in flight. With more held back,
+    /// the two ends would take turns.
+    #[inline(always)]
+    fn holds_half(&self) -> bool {
+        2 * (self.held + 1) > self.session.in_flight()
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
@@ -220,7 +234,7 @@ impl Engine {
 
 /// What all handles of one connection share.
 pub(crate) struct Core {
-    engine: Mutex<Engine>,
+    engine: Lock<Engine>,
     pub id: u64,
     pub route: Route,
     pub stopwatch: Mutex<Stopwatch>,
@@ -253,12 +267,12 @@ impl Core {
             patience: Patience::new(abilities.software_device),
             activity: 0,
             held: 0,
-            most_held: abilities.burst - 1,
+            cheap_doorbell: abilities.cheap_doorbell,
             harvesting: false,
             next_check: Time::now().after(CHECK_INTERVAL),
         };
         Core {
-            engine: Mutex::new(engine),
+            engine: Lock::new(engine),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             route,
             stopwatch: Mutex::new(stopwatch),
@@ -297,7 +311,7 @@ impl Core {
 }
 
 #[inline(never)]
-fn wake_all(mut engine: parking_lot::MutexGuard<'_, Engine>) {
+fn wake_all(mut engine: Guard<'_, Engine>) {
     let woken: smallvec::SmallVec<[_; 32]> = engine.session.woken().drain(..).collect();
     drop(engine);
     woken.into_iter().for_each(std::task::Waker::wake);

@@ -7,6 +7,7 @@ mod engine;
 mod home;
 #[cfg(test)]
 mod interleavings;
+mod lock;
 mod one_sided;
 mod op;
 mod patience;

@@ -202,26 +202,34 @@ impl<T> Op<T> {
     /// `may` coroutine it parks that. A plain thread polls the connection itself. In `async` code
     /// on a receiver thread it fails with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline(always)]
-    pub fn wait(self) -> Result<T> {
-        match self.0 {
-            State::Submitted(mut submitted, convert) => {
-                if submitted.core.callers_drive && is_plain_thread() {
-                    let (core, id) = (&submitted.core, submitted.id);
-                    match convert {
-                        Convert::Reply(convert) if let Some(reply) = core.reply_briefly(id) => {
-                            submitted.live = false;
-                            return convert(Ok(reply));
-                        }
-                        Convert::Output(convert) if let Some(result) = core.result_briefly(id) => {
-                            submitted.live = false;
-                            return result.map(convert);
-                        }
-                        _ => {}
-                    }
+    pub fn wait(mut self) -> Result<T> {
+        if let State::Submitted(submitted, convert) = &mut self.0
+            && submitted.core.callers_drive
+            && is_plain_thread()
+        {
+            let (core, id) = (&submitted.core, submitted.id);
+            match *convert {
+                Convert::Reply(convert) if let Some(reply) = core.reply_briefly(id) => {
+                    self.end_briefly();
+                    return convert(Ok(reply));
                 }
-                Op(State::Submitted(submitted, convert)).wait_long()
+                Convert::Output(convert) if let Some(result) = core.result_briefly(id) => {
+                    self.end_briefly();
+                    return result.map(convert);
+                }
+                _ => {}
             }
-            state => Op(state).wait_long(),
+        }
+        self.wait_long()
+    }
+
+    /// Drops a submitted operation whose result has been taken. It stays in place until then,
+    /// because moving it out in pieces stalls the processor.
+    #[inline(always)]
+    fn end_briefly(self) {
+        match self.0 {
+            State::Submitted(mut submitted, _) => submitted.live = false,
+            other => std::mem::forget(other),
         }
     }
 

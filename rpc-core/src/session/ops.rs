@@ -436,6 +436,12 @@ impl Session {
         self.ops.occupied() > self.ops.pending
     }
 
+    /// Operations that have not ended, or whose result nobody has taken.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.ops.occupied()
+    }
+
     /// Fails what is overdue, and returns how many operations there are.
     pub(super) fn expire_ops(&mut self, now: Time) -> usize {
         self.ops.shrink();

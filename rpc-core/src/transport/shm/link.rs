@@ -98,7 +98,7 @@ impl ShmLink {
 
 impl Link for ShmLink {
     fn abilities(&self) -> Abilities {
-        Abilities { burst: 16, ..Abilities::frames_only(self.layout.payload_bytes()) }
+        Abilities { cheap_doorbell: true, ..Abilities::frames_only(self.layout.payload_bytes()) }
     }
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
@@ -118,8 +118,9 @@ impl Link for ShmLink {
 
     fn flush(&mut self) {
         self.rings.publish();
-        if std::mem::take(&mut self.rings.published) {
+        if let Some(bytes) = self.rings.take_published() {
             self.wake_peer(Wish::INPUT);
+            self.rings.claim_lines(bytes);
         }
     }
 

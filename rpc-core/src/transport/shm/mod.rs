@@ -1,6 +1,7 @@
 //! Shared memory: the server passes a sealed memfd with two rings over a Unix socket.
 
 mod bell;
+mod hints;
 #[cfg(test)]
 mod interleavings;
 mod link;

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use super::bell::Bell;
+use super::hints::{prefetch, prefetch_for_writing, spin_should_pause};
 use crate::memory::{Block, Raw};
 use crate::wire::{HEADER_BYTES, Head, Malformed};
 use std::ops::RangeInclusive;
@@ -17,7 +18,9 @@ const LINE_BYTES: usize = 64;
 const WORD_BYTES: usize = 8;
 const DRAFT_BYTES: usize = 2048;
 const PREFETCH_BYTES: usize = 8 << 10;
+/// Either takes a few hundred nanoseconds.
 const PATIENT_LOOKS: usize = 512;
+const PAUSED_LOOKS: usize = 16;
 const CONTROL_BYTES: usize = 4096;
 /// Control words lie two lines apart, because processors fetch lines in pairs.
 const CONTROL_STRIDE: usize = 128;
@@ -124,8 +127,9 @@ pub(super) struct Rings {
     open_bytes: usize,
     /// How far the peer is known to have read.
     credit: u64,
-    /// A packet has been published since this was last cleared.
-    pub published: bool,
+    /// The room that the last packet took, until [`Rings::take_published`].
+    published_bytes: usize,
+    pauses: bool,
     read: u64,
     reported: u64,
 }
@@ -142,7 +146,8 @@ impl Rings {
             written: 0,
             open_bytes: 0,
             credit: 0,
-            published: false,
+            published_bytes: 0,
+            pauses: spin_should_pause(),
             draft: Draft([0; DRAFT_BYTES]),
             draft_limit: DRAFT_BYTES - WORD_BYTES,
             direct_from: usize::MAX,
@@ -209,9 +214,13 @@ impl Rings {
     }
 
     #[inline]
+    fn free_bytes(&self) -> usize {
+        self.layout.ring_bytes - (self.written - self.credit) as usize
+    }
+
+    #[inline]
     fn limit_draft(&mut self) {
-        let free_bytes = self.layout.ring_bytes - (self.written - self.credit) as usize;
-        self.draft_limit = free_bytes.min(DRAFT_BYTES).saturating_sub(WORD_BYTES);
+        self.draft_limit = self.free_bytes().min(DRAFT_BYTES).saturating_sub(WORD_BYTES);
     }
 
     /// # Safety
@@ -304,19 +313,37 @@ impl Rings {
         fill(self);
         let word = u64::from(self.open.stamp) << 32 | self.open_bytes as u64;
         self.word(self.open).store(word, Release);
-        (self.written, self.open_bytes, self.published) = (following, 0, true);
+        (self.written, self.open_bytes, self.published_bytes) = (following, 0, span as usize);
         self.open = self.layout.spot(self.own, following);
         self.limit_draft();
+    }
+
+    /// The room that the last packet took, if one has been published since this was last asked.
+    #[inline]
+    pub fn take_published(&mut self) -> Option<usize> {
+        Some(std::mem::take(&mut self.published_bytes)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Gets the lines for a next packet of `bytes` back from the reader's cache, while that is busy
+    /// with the last. The first stays, since the reader polls it.
+    #[inline]
+    pub fn claim_lines(&self, bytes: usize) {
+        let mut offset = LINE_BYTES;
+        while offset < bytes && offset < self.free_bytes().min(PREFETCH_BYTES) {
+            prefetch_for_writing(self.at(self.open).wrapping_add(offset));
+            offset += LINE_BYTES;
+        }
     }
 
     /// Returns when there is a packet, or after a moment.
     #[inline(never)]
     pub fn linger(&self) {
         let (word, stamp) = (self.word(self.next), self.next.stamp);
-        for _ in 0..PATIENT_LOOKS {
-            if (word.load(Relaxed) >> 32) as u32 == stamp {
-                return;
-            }
+        let has_come = || (word.load(Relaxed) >> 32) as u32 == stamp;
+        if self.pauses {
+            (0..PAUSED_LOOKS).take_while(|_| !has_come()).for_each(|_| std::hint::spin_loop());
+        } else {
+            (0..PATIENT_LOOKS).take_while(|_| !has_come()).for_each(drop);
         }
     }
 
@@ -366,15 +393,6 @@ fn impossible_packet(bytes: usize) -> Malformed {
 #[inline]
 fn lines(frame_bytes: usize) -> u64 {
     (WORD_BYTES + frame_bytes).next_multiple_of(LINE_BYTES) as u64
-}
-
-#[inline]
-fn prefetch(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch accesses nothing, whatever the address.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
 }
 
 #[cfg(test)]

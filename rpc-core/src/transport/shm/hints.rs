@@ -1,0 +1,34 @@
+//! Hints to the processor about cache lines that change hands. None changes what a program computes.
+#![allow(unsafe_code)]
+
+#[inline]
+pub(super) fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch accesses nothing, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
+
+/// Takes the line from the other cores, so that a later store need not wait for that.
+#[inline]
+pub(super) fn prefetch_for_writing(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above. The intrinsic would give an ordinary prefetch at the baseline's features.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Whether a spin on a line ends sooner with a pause between its loads. Intel's cores flush their
+/// pipeline when the line changes under loads that they have run ahead.
+pub(super) fn spin_should_pause() -> bool {
+    // `cpuid` traps in a virtual machine, so it is asked once.
+    static IS_INTEL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *IS_INTEL
+}
