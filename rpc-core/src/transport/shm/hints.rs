@@ -19,16 +19,3 @@ pub(super) fn prefetch_for_writing(_line: *const u8) {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
-
-/// Whether a spin on a line ends sooner with a pause between its loads. Intel's cores flush their
-/// pipeline when the line changes under loads that they have run ahead.
-pub(super) fn spin_should_pause() -> bool {
-    // `cpuid` traps in a virtual machine, so it is asked once.
-    static IS_INTEL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    });
-    *IS_INTEL
-}

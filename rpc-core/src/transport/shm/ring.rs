@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 use super::bell::Bell;
-use super::hints::{prefetch, prefetch_for_writing, spin_should_pause};
+use super::hints::{prefetch, prefetch_for_writing};
 use crate::memory::{Block, Raw};
 use crate::wire::{HEADER_BYTES, Head, Malformed};
 use std::ops::RangeInclusive;
@@ -18,9 +18,7 @@ const LINE_BYTES: usize = 64;
 const WORD_BYTES: usize = 8;
 const DRAFT_BYTES: usize = 2048;
 const PREFETCH_BYTES: usize = 8 << 10;
-/// Either takes a few hundred nanoseconds.
 const PATIENT_LOOKS: usize = 512;
-const PAUSED_LOOKS: usize = 16;
 const CONTROL_BYTES: usize = 4096;
 /// Control words lie two lines apart, because processors fetch lines in pairs.
 const CONTROL_STRIDE: usize = 128;
@@ -129,7 +127,6 @@ pub(super) struct Rings {
     credit: u64,
     /// The room that the last packet took, until [`Rings::take_published`].
     published_bytes: usize,
-    pauses: bool,
     read: u64,
     reported: u64,
 }
@@ -147,7 +144,6 @@ impl Rings {
             open_bytes: 0,
             credit: 0,
             published_bytes: 0,
-            pauses: spin_should_pause(),
             draft: Draft([0; DRAFT_BYTES]),
             draft_limit: DRAFT_BYTES - WORD_BYTES,
             direct_from: usize::MAX,
@@ -325,7 +321,7 @@ impl Rings {
     }
 
     /// Gets the lines for a next packet of `bytes` back from the reader's cache, while that is busy
-    /// with the last. The first stays, since the reader polls it.
+    /// with the last. The reader polls the first, and would take it back.
     #[inline]
     pub fn claim_lines(&self, bytes: usize) {
         let mut offset = LINE_BYTES;
@@ -339,11 +335,10 @@ impl Rings {
     #[inline(never)]
     pub fn linger(&self) {
         let (word, stamp) = (self.word(self.next), self.next.stamp);
-        let has_come = || (word.load(Relaxed) >> 32) as u32 == stamp;
-        if self.pauses {
-            (0..PAUSED_LOOKS).take_while(|_| !has_come()).for_each(|_| std::hint::spin_loop());
-        } else {
-            (0..PATIENT_LOOKS).take_while(|_| !has_come()).for_each(drop);
+        for _ in 0..PATIENT_LOOKS {
+            if (word.load(Relaxed) >> 32) as u32 == stamp {
+                return;
+            }
         }
     }
 
@@ -358,6 +353,8 @@ impl Rings {
         if !(HEADER_BYTES..=self.layout.packet_bytes() - WORD_BYTES).contains(&bytes) {
             return Err(impossible_packet(bytes));
         }
+        // An answer is likely, and its line takes about as long to come as the answer to make.
+        prefetch_for_writing(self.at(self.open));
         let start = self.at(self.next);
         // Each frame's place depends on the one before, so their misses would come one by one.
         let mut offset = LINE_BYTES;
