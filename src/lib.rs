@@ -27,7 +27,7 @@ pub use coverb_client::{
     Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
     CompletionSet, EndpointStatus, Outcome, Submission, connect,
 };
-pub use coverb_core::meters::{PeerStats, RpcStats, ServerStats, ThreadStats};
+pub use coverb_core::meters::{LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};
 pub use coverb_core::reactor::{spawn_local, wait};
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};

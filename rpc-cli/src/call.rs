@@ -23,7 +23,8 @@ pub struct Call {
     /// The server
     #[arg(value_name = "ADDR")]
     address: Address,
-    /// The function's id
+    /// The function's id, in decimal or as 0x and hexadecimal
+    #[arg(value_parser = rpc_id)]
     id: u32,
     /// The request [default: empty]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -38,6 +39,12 @@ pub struct Call {
     limit: MessageLimit,
     #[command(flatten)]
     key: Key,
+}
+
+fn rpc_id(text: &str) -> Result<u32, String> {
+    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));
+    u32::from_str_radix(digits, radix)
+        .map_err(|_| format!("an id is a number from 0 to {}", u32::MAX))
 }
 
 impl Call {

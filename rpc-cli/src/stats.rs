@@ -50,16 +50,16 @@ impl Stats {
 
 /// The bucket that holds the given share of the calls.
 fn quantile(rpc: &RpcStats, share: f64) -> String {
-    let wanted = share * rpc.latency_buckets.iter().map(|it| it.1 as f64).sum::<f64>();
+    let wanted = share * rpc.latency_buckets.iter().map(|it| it.count as f64).sum::<f64>();
     let mut so_far = 0.0;
     let bucket = rpc.latency_buckets.iter().find(|bucket| {
-        so_far += bucket.1 as f64;
+        so_far += bucket.count as f64;
         so_far > 0.0 && so_far >= wanted
     });
-    match bucket {
+    match bucket.map(|bucket| bucket.max_ns) {
         None => "-".into(),
-        Some((u64::MAX, _)) => "over a minute".into(),
-        Some(&(bound_ns, _)) => format!("≤ {}", Nanos(bound_ns as f64)),
+        Some(None) => "over a minute".into(),
+        Some(Some(max_ns)) => format!("≤ {}", Nanos(max_ns as f64)),
     }
 }
 
@@ -77,8 +77,10 @@ fn tables(stats: &ServerStats) -> String {
     let [mut rpcs, mut peers, mut threads] = <[Table; 3]>::default();
     rpcs.row(["rpc", "calls", "errors", "p50", "p99"]);
     for rpc in &stats.rpcs {
-        let counts = [rpc.id.into(), rpc.calls, rpc.errors].map(|it| it.to_string());
-        rpcs.row(counts.into_iter().chain([quantile(rpc, 0.5), quantile(rpc, 0.99)]));
+        let name =
+            rpc.method.as_ref().map_or(rpc.id.to_string(), |it| it.escape_debug().to_string());
+        let [calls, errors] = [rpc.calls, rpc.errors].map(|it| it.to_string());
+        rpcs.row([name, calls, errors, quantile(rpc, 0.5), quantile(rpc, 0.99)]);
     }
     peers.row(["peer"].into_iter().chain(COLUMNS.map(|column| column.0)));
     for peer in &stats.connections {
@@ -116,22 +118,29 @@ fn family<V: Display>(
     }
 }
 
+/// An RPC's labels, without their braces.
+fn rpc_labels(rpc: &RpcStats) -> String {
+    let pairs =
+        rpc.labels().into_iter().map(|(name, value)| format!("{name}=\"{}\"", label(&value)));
+    pairs.collect::<Vec<_>>().join(",")
+}
+
 fn histogram(rpc: &RpcStats) -> Vec<(String, f64)> {
-    let (id, mut so_far, mut samples) = (rpc.id, 0.0, Vec::new());
+    let (labels, mut so_far, mut samples) = (rpc_labels(rpc), 0.0, Vec::new());
     for (bound, count) in rpc.cumulative_buckets() {
         so_far = count as f64;
-        samples.push((format!("_bucket{{id=\"{id}\",le=\"{bound}\"}}"), so_far));
+        samples.push((format!("_bucket{{{labels},le=\"{bound}\"}}"), so_far));
     }
-    samples.push((format!("_sum{{id=\"{id}\"}}"), rpc.latency_sum_ns as f64 / 1e9));
-    samples.push((format!("_count{{id=\"{id}\"}}"), so_far));
+    samples.push((format!("_sum{{{labels}}}"), rpc.latency_sum_ns as f64 / 1e9));
+    samples.push((format!("_count{{{labels}}}"), so_far));
     samples
 }
 
 fn prometheus(stats: &ServerStats) -> String {
     let mut text = String::new();
-    let rpcs = || stats.rpcs.iter().map(|rpc| (format!("{{id=\"{}\"}}", rpc.id), rpc));
-    family(&mut text, "rpc_calls_total", "counter", rpcs().map(|(id, rpc)| (id, rpc.calls)));
-    family(&mut text, "rpc_errors_total", "counter", rpcs().map(|(id, rpc)| (id, rpc.errors)));
+    let rpcs = || stats.rpcs.iter().map(|rpc| (format!("{{{}}}", rpc_labels(rpc)), rpc));
+    family(&mut text, "rpc_calls_total", "counter", rpcs().map(|(at, rpc)| (at, rpc.calls)));
+    family(&mut text, "rpc_errors_total", "counter", rpcs().map(|(at, rpc)| (at, rpc.errors)));
     family(&mut text, "rpc_latency_seconds", "histogram", stats.rpcs.iter().flat_map(histogram));
     for (_, name, kind, value) in COLUMNS {
         let peers = stats.connections.iter();
@@ -178,5 +187,8 @@ mod tests {
             prometheus(&stats).contains("{connection=\"1\",peer=\"a\\\"} 1\\n\\\\\u{fffd}\"} 0\n")
         );
         assert!(tables(&stats).contains(r"1\n\\\u{1b}"));
+        let stats = serde_json::from_str(r#"{"rpcs": [{"id": 1, "method": "a\"\n"}]}"#).unwrap();
+        assert!(prometheus(&stats).contains(r#"calls_total{id="1",method="a\"\n"} 0"#));
+        assert!(tables(&stats).contains(r#"a\"\n"#));
     }
 }

@@ -27,6 +27,7 @@ pub(crate) struct RpcMeter {
     /// The count after which the next call is timed.
     untimed_to: AtomicU64,
     errors: AtomicU64,
+    method: Option<&'static str>,
     latency_sum_ns: AtomicU64,
     latency: [AtomicU64; BUCKETS],
 }
@@ -73,9 +74,11 @@ impl RpcMeter {
 }
 
 impl Meters {
-    pub(crate) fn new(rpcs: impl Iterator<Item = Rpc>) -> Meters {
+    /// For these ids, each with the name of its typed method.
+    pub(crate) fn new(rpcs: impl Iterator<Item = (Rpc, Option<&'static str>)>) -> Meters {
+        let meter = |method| Arc::new(RpcMeter { method, ..Default::default() });
         Meters {
-            rpcs: rpcs.map(|rpc| (rpc, Arc::default())).collect(),
+            rpcs: rpcs.map(|(rpc, method)| (rpc, meter(method))).collect(),
             running: AtomicUsize::new(0),
         }
     }
@@ -99,7 +102,7 @@ impl Meters {
 #[serde(default)]
 #[non_exhaustive]
 pub struct ServerStats {
-    /// One for each registered id, in order.
+    /// One for each id that has a handler of calls, in order.
     pub rpcs: Vec<RpcStats>,
     /// One for each open connection, oldest first.
     pub connections: Vec<PeerStats>,
@@ -116,27 +119,46 @@ pub struct ServerStats {
 pub struct RpcStats {
     /// The id.
     pub id: u32,
+    /// `Service.method`, if the id is a typed method's.
+    pub method: Option<String>,
     /// Calls and notifications that were given to the handler or its executor.
     pub calls: u64,
     /// Those that it failed.
     pub errors: u64,
     /// The time that finished handlers took together, in nanoseconds, as sampled.
     pub latency_sum_ns: u64,
-    /// Pairs of a time in nanoseconds and the handlers that took at most that, and more than the
-    /// time before. The last time is `u64::MAX`. After the first 127 calls on a thread, one call in
+    /// The time in the handler, shortest first. After the first 127 calls on a thread, one call in
     /// 127 is timed and stands for them all.
-    pub latency_buckets: Vec<(u64, u64)>,
+    pub latency_buckets: Vec<LatencyBucket>,
+}
+
+/// The handlers that took longer than those of the bucket before.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LatencyBucket {
+    /// The most that they took, in nanoseconds. The last bucket has no bound.
+    pub max_ns: Option<u64>,
+    /// How many there were.
+    pub count: u64,
 }
 
 impl RpcStats {
     /// The latency buckets as Prometheus has them: each `le` label, with the count up to there.
     #[doc(hidden)]
     pub fn cumulative_buckets(&self) -> impl Iterator<Item = (String, u64)> {
-        self.latency_buckets.iter().scan(0u64, |so_far, &(bound_ns, count)| {
-            *so_far = so_far.saturating_add(count);
-            let seconds = (bound_ns != u64::MAX).then(|| (bound_ns as f64 / 1e9).to_string());
+        self.latency_buckets.iter().scan(0u64, |so_far, bucket| {
+            *so_far = so_far.saturating_add(bucket.count);
+            let seconds = bucket.max_ns.map(|max_ns| (max_ns as f64 / 1e9).to_string());
             Some((seconds.unwrap_or("+Inf".into()), *so_far))
         })
+    }
+
+    /// The labels of its metrics.
+    #[doc(hidden)]
+    pub fn labels(&self) -> Vec<(&'static str, String)> {
+        let method = self.method.clone().map(|name| ("method", name));
+        [("id", self.id.to_string())].into_iter().chain(method).collect()
     }
 }
 
@@ -172,8 +194,9 @@ pub fn snapshot<'a>(
     connections: impl Iterator<Item = (u64, String, ConnectionStats)>,
     pool: PoolStats,
 ) -> ServerStats {
-    let bound = |bucket| {
-        if bucket == BUCKETS - 1 { u64::MAX } else { 1 << (bucket as u32 + FIRST_BUCKET_LOG) }
+    let empty = |bucket| {
+        let max_ns = (bucket < BUCKETS - 1).then(|| 1 << (bucket as u32 + FIRST_BUCKET_LOG));
+        LatencyBucket { max_ns, count: 0 }
     };
     let mut rpcs = BTreeMap::new();
     let sum_up = |(meters, (uptime_ns, busy_ns)): (&Meters, _)| {
@@ -181,7 +204,8 @@ pub fn snapshot<'a>(
             let &Rpc::App(id) = rpc else { continue };
             let sum = rpcs.entry(id).or_insert_with(|| RpcStats {
                 id,
-                latency_buckets: (0..BUCKETS).map(|it| (bound(it), 0)).collect(),
+                latency_buckets: (0..BUCKETS).map(empty).collect(),
+                method: meter.method.map(Into::into),
                 ..Default::default()
             });
             sum.calls += meter.calls.load(Relaxed);
@@ -191,7 +215,7 @@ pub fn snapshot<'a>(
             sum.latency_buckets
                 .iter_mut()
                 .zip(&meter.latency)
-                .for_each(|(sum, it)| sum.1 += it.load(Relaxed));
+                .for_each(|(sum, it)| sum.count += it.load(Relaxed));
         }
         ThreadStats { uptime_ns, busy_ns, live_handlers: meters.running.load(Relaxed) }
     };
@@ -208,12 +232,12 @@ impl ServerStats {
     pub fn record(&self) {
         use metrics::{counter, gauge};
         for rpc in &self.rpcs {
-            let id = rpc.id.to_string();
-            counter!("coverb_rpc_calls_total", "id" => id.clone()).absolute(rpc.calls);
-            counter!("coverb_rpc_errors_total", "id" => id.clone()).absolute(rpc.errors);
+            let labels = rpc.labels();
+            counter!("coverb_rpc_calls_total", &labels).absolute(rpc.calls);
+            counter!("coverb_rpc_errors_total", &labels).absolute(rpc.errors);
             for (le, so_far) in rpc.cumulative_buckets() {
-                counter!("coverb_rpc_latency_seconds_bucket", "id" => id.clone(), "le" => le)
-                    .absolute(so_far);
+                let labels = [&labels[..], &[("le", le)]].concat();
+                counter!("coverb_rpc_latency_seconds_bucket", &labels).absolute(so_far);
             }
         }
         for (index, thread) in self.threads.iter().enumerate() {

@@ -3,7 +3,7 @@
 use crate::connection::Connection;
 use crate::dispatch::{Executor, Service};
 use crate::error::{Error, Result};
-use crate::memory::Buffer;
+use crate::memory::Source;
 use crate::wire::RemoteRegion;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
@@ -39,14 +39,14 @@ impl fmt::Debug for TypedService {
     }
 }
 
-/// Attaches the buffers that were to be lent to an error that kept the request from leaving.
-pub fn before_sending(error: Error, lent: Vec<Buffer>) -> Error {
-    error.returning(lent)
+/// Attaches `sources` for [`Error::take_buffers`], if they are buffers.
+pub fn returning<S: Source>(error: Error, sources: Vec<S>) -> Error {
+    crate::connection::returning(error, sources)
 }
 
-/// Marks an error that arose after the handler ran, and attaches the buffers that were lent.
-pub fn after_reply(error: Error, lent: Vec<Buffer>) -> Error {
-    error.having_run(true).returning(lent)
+/// Marks an error that arose after the handler ran.
+pub fn after_reply(error: Error) -> Error {
+    error.having_run(true)
 }
 
 /// Refuses a message of `bytes` that is over this side's size limit.

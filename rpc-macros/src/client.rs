@@ -62,7 +62,7 @@ fn method(service: &Service, method: &Method) -> TokenStream {
     let parameters =
         method.arguments.iter().filter_map(|Argument { ident, ty, role }| match role {
             Role::Value => Some(quote!(#ident: #ty)),
-            Role::Lent(_) => Some(quote!(#ident: ::coverb::Buffer)),
+            Role::Lent(_) => Some(quote!(#ident: CoverbSource)),
             Role::Call | Role::Replies(_) => None,
         });
     let puts = method.values().map(|Argument { ident, ty, .. }| {
@@ -82,7 +82,7 @@ fn method(service: &Service, method: &Method) -> TokenStream {
         )
     } else if let count @ 1.. = lent.len() {
         (
-            quote!((#value, [::coverb::Buffer; #count])),
+            quote!((#value, [CoverbSource; #count])),
             quote!(call_lending(&self.0, #id, #name, #request, [#(#lent),*], #take)),
         )
     } else {
@@ -93,12 +93,13 @@ fn method(service: &Service, method: &Method) -> TokenStream {
             quote!(call(&self.0, (#id, ::coverb::__private::Runs::#runs), #name, #request, #decode)),
         )
     };
+    let generics = (!lent.is_empty()).then(|| quote!(<CoverbSource: ::coverb::Source>));
     let fallback = docs.is_empty().then(|| format!("Calls `{name}`.")).into_iter();
     quote! {
         #(#docs)*
         #(#[doc = #fallback])*
         #[inline]
-        pub fn #ident(&self, #(#parameters),*) -> ::coverb::Op<#result> {
+        pub fn #ident #generics(&self, #(#parameters),*) -> ::coverb::Op<#result> {
             let #request = |#output: &mut ::coverb::__private::Encoder| {
                 #(#puts)*
                 ::core::result::Result::Ok(())

@@ -75,8 +75,7 @@ impl<T> Replies<T> {
 
     fn decode(&mut self, record: Result<Option<Vec<u8>>>) -> Option<Result<T>> {
         let reply = record.transpose().map(|record| {
-            let record =
-                record.map_err(|error| after_reply(error.context(self.method), Vec::new()))?;
+            let record = record.map_err(|error| after_reply(error.context(self.method)))?;
             decode_reply(self.method, &record, self.take)
         });
         if !matches!(reply, Some(Ok(_))) {

@@ -3,8 +3,8 @@
 use super::codec::{Coded, Fault, take_all};
 use super::encoder::Encoder;
 use super::target::{CallTarget, Runs};
-use coverb_core::typed::{after_reply, before_sending};
-use coverb_core::{Access, Buffer, Call, Connection, Lent, Message, Op, RemoteRegion, Result};
+use coverb_core::typed::{after_reply, returning};
+use coverb_core::{Access, Call, Connection, Lent, Message, Op, RemoteRegion, Result, Source};
 
 /// Calls `id` with the request that `put` encodes.
 #[inline]
@@ -23,24 +23,24 @@ pub fn call<T: 'static>(
 }
 
 /// Like [`call`], with buffers that come back beside the reply or in the error.
-pub fn call_lending<T: 'static, const N: usize>(
+pub fn call_lending<T: 'static, S: Source, const N: usize>(
     conn: &Connection,
     id: u32,
     method: &'static str,
     put: impl FnOnce(&mut Encoder) -> Coded,
-    buffers: [(Buffer, Access); N],
+    buffers: [(S, Access); N],
     take: fn(&mut &[u8]) -> Coded<T>,
-) -> Op<(T, [Buffer; N])> {
+) -> Op<(T, [S; N])> {
     let mut request = Encoder::default();
     if let Err(fault) = put(&mut request) {
         let buffers = buffers.map(|(buffer, _)| buffer).into();
-        return Op::ready(Err(before_sending(fault.of(method, "encode the request"), buffers)));
+        return Op::ready(Err(returning(fault.of(method, "encode the request"), buffers)));
     }
     conn.call_lending(id, request.payload(), buffers).then(|call| async move {
         let Lent { reply, buffers, .. } = call.await.map_err(|error| error.context(method))?;
         match decode_reply(method, &reply, take) {
-            Ok(value) => Ok((value, buffers.try_into().expect("every buffer comes back"))),
-            Err(error) => Err(after_reply(error, buffers)),
+            Ok(value) => Ok((value, buffers.try_into().ok().expect("every buffer comes back"))),
+            Err(error) => Err(returning(error, buffers)),
         }
     })
 }
@@ -62,7 +62,7 @@ pub(super) fn decode_reply<'de, T>(
     reply: &'de [u8],
     take: impl FnOnce(&mut &'de [u8]) -> Coded<T>,
 ) -> Result<T> {
-    take_all(reply, take).map_err(|it| after_reply(it.of(method, "decode the reply"), Vec::new()))
+    take_all(reply, take).map_err(|it| after_reply(it.of(method, "decode the reply")))
 }
 
 /// Decodes a whole request.

@@ -21,6 +21,7 @@ tests![
     waiting_calls_are_bounded,
     calls_are_spread_and_fail_over,
     draining_server_finishes_its_calls_and_gets_no_more,
+    connection_that_has_turned_a_call_away_is_not_handed_out_again,
     lost_call_is_repeated_only_if_idempotent,
     typed_client_repeats_only_idempotent_methods,
     idempotent_call_outlives_a_drain_timeout,
@@ -188,6 +189,22 @@ fn draining_server_finishes_its_calls_and_gets_no_more(net: Net) {
         assert_eq!(channel.call(Net::ECHO, b"on").wait().unwrap(), b"on");
         channel.endpoints()[0].state != ChannelState::Ready
     });
+    gate.open();
+    assert_eq!(held.wait().unwrap(), b"held");
+}
+
+fn connection_that_has_turned_a_call_away_is_not_handed_out_again(net: Net) {
+    let gate = Gate::new();
+    let old = net.serve(gated(net, &gate).drain_timeout(crate::support::PATIENCE));
+    let address = net.vacant_address();
+    let channel = builder(net, [&old.local_addr().to_string(), &address]).build().unwrap();
+    let draining = channel.connection().wait().unwrap();
+    let held = draining.call(WORK, b"held");
+    gate.arrived.reaches(1);
+    let _new = listen_again(&address, || net.server());
+    old.handle().shutdown();
+    eventually("a call is turned away", || draining.call(Net::ECHO, &[]).wait().is_err());
+    (0..4).for_each(|_| Net::echoes(&channel.connection().wait().unwrap()));
     gate.open();
     assert_eq!(held.wait().unwrap(), b"held");
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 tests![
     shutdown_drains_calls_and_turns_new_ones_away,
     shutdown_drains_streams_and_turns_new_ones_away,
+    shutdown_does_not_wait_for_a_kept_stream_that_both_ends_have_finished,
     shutdown_ends_a_stream_that_outlasts_the_drain_in_an_error,
     shutdown_cancels_what_outlasts_the_drain,
     shutdown_works_from_a_handler_twice_and_from_two_threads,
@@ -58,6 +59,23 @@ fn shutdown_drains_streams_and_turns_new_ones_away(net: Net) {
     stream.read_to_end(&mut received).unwrap();
     assert!(received == sent);
     server.wait().unwrap();
+}
+
+fn shutdown_does_not_wait_for_a_kept_stream_that_both_ends_have_finished(net: Net) {
+    let kept = Events::new();
+    let own = kept.clone();
+    let server = net.server().drain_timeout(Duration::from_secs(600));
+    let (server, conn) =
+        net.pair(server.register_stream_func(1, move |stream| {
+            stream.finish().wait().map(|()| own.send(stream))
+        }));
+    let mut near = conn.open_stream(1).wait().unwrap();
+    near.write_all(b"unread").unwrap();
+    near.finish().wait().unwrap();
+    let (mut far, mut text) = (kept.next(), String::new());
+    drop(server);
+    far.read_to_string(&mut text).unwrap();
+    assert_eq!(text, "unread");
 }
 
 fn shutdown_ends_a_stream_that_outlasts_the_drain_in_an_error(net: Net) {

@@ -34,7 +34,11 @@ fn snapshot_counts_calls_errors_latency_and_live_handlers(net: Net) {
     });
     let rpcs = server.handle().stats().rpcs;
     let timed = |rpc: &coverb::RpcStats, from_ns| {
-        rpc.latency_buckets.iter().filter(|it| it.0 >= from_ns).map(|it| it.1).sum::<u64>()
+        let buckets = rpc.latency_buckets.iter();
+        buckets
+            .filter(|it| it.max_ns.is_none_or(|ns| ns >= from_ns))
+            .map(|it| it.count)
+            .sum::<u64>()
     };
     assert_eq!(
         [rpcs[0].id.into(), rpcs[0].calls, rpcs[0].errors, timed(&rpcs[0], 3_000_000)],

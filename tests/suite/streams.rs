@@ -8,6 +8,7 @@ use std::time::Duration;
 
 tests![
     cancelled_full_read_leaves_its_bytes,
+    write_to_an_aborted_stream_admits_that_earlier_bytes_may_have_counted,
     echo_returns_pieces_of_every_size_in_order,
     many_streams_share_a_connection,
     server_opens_a_stream_to_the_client,
@@ -243,6 +244,14 @@ fn failed_posted_read_leaves_its_bytes(net: Net) {
     near.finish().wait().unwrap();
     fails(far.post_read(5).wait(), ErrorKind::UnexpectedEof, "after 4 of 5 bytes");
     assert_eq!(rest(&mut far).unwrap(), b"cdef");
+}
+
+fn write_to_an_aborted_stream_admits_that_earlier_bytes_may_have_counted(net: Net) {
+    let rig = Rig::new(net);
+    let (mut near, far) = rig.ends();
+    far.abort(Status::new(413, "too much"));
+    let written = near.write_all(&vec![0; PLENTY]).map_err(Error::from);
+    assert!(fails(written, ErrorKind::Application, "too much").may_have_run());
 }
 
 fn cancelled_posted_write_aborts_the_stream(net: Net) {

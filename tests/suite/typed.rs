@@ -14,9 +14,11 @@ tests![
     values_of_every_form_arrive,
     application_errors_are_typed_and_apart_from_failures,
     ids_and_payloads_are_as_documented,
+    counters_name_the_methods,
     clash_of_ids_names_the_methods,
     undecodable_message_fails_that_call_and_names_the_method,
     value_that_nests_too_deeply_fails_that_call,
+    call_whose_decoder_panicked_takes_no_other_calls_reply,
     descriptors_and_lent_buffers_are_arguments,
     methods_run_on_an_executor_and_on_a_client,
     replies_stream_in_order_up_to_an_error,
@@ -172,6 +174,12 @@ trait Skewed {
     fn ping(&self, extra: u8);
 }
 
+fn counters_name_the_methods(net: Net) {
+    let rpcs = start(net).0.handle().stats().rpcs;
+    let method = |id| rpcs.iter().find(|rpc| rpc.id == id).unwrap().method.as_deref();
+    assert_eq!([method(7), method(Net::ECHO)], [Some("Calc.divide"), None]);
+}
+
 fn clash_of_ids_names_the_methods(net: Net) {
     let clashing = net.server().register_rpc_func(7, |_| Ok(())).register_service(calculator());
     let fault = "RPC 7 is registered twice; it is the id of Calc.divide";
@@ -215,6 +223,16 @@ fn value_that_nests_too_deeply_fails_that_call(net: Net) {
     assert_eq!(send_chain(50).unwrap(), [50]);
 }
 
+fn call_whose_decoder_panicked_takes_no_other_calls_reply(net: Net) {
+    let (_server, conn) = net.pair(net.server());
+    let mut broken = conn.call(Net::ECHO, &[]).decoded::<()>(|it| it.map(|_| panic!("on purpose")));
+    let poll = std::panic::AssertUnwindSafe(|| futures_lite::future::block_on(&mut broken));
+    std::panic::catch_unwind(poll).unwrap_err();
+    let next = conn.call(Net::ECHO, b"mine");
+    fails(broken.wait(), ErrorKind::InvalidInput, "taken already");
+    assert_eq!(next.wait().unwrap(), b"mine");
+}
+
 fn descriptors_and_lent_buffers_are_arguments(net: Net) {
     let (_server, conn, calc) = start(net);
     let region = conn.expose(Memory::from(b"peek".to_vec()), Access::READ).unwrap();
@@ -223,6 +241,9 @@ fn descriptors_and_lent_buffers_are_arguments(net: Net) {
     let (len, [from, to]) = calc.copy(from, 3, to).wait().unwrap();
     assert_eq!((len, &to[..]), (3, &b"abcz"[..]));
     assert_eq!(calc.copy(from, 5, to).wait().unwrap_err().take_buffers().len(), 2);
+    let memory = Memory::from(b"abwx".to_vec());
+    calc.copy(memory.slice(..2).unwrap(), 2, memory.slice(2..).unwrap()).wait().unwrap();
+    assert_eq!(memory.to_vec(), b"abab");
 }
 
 fn methods_run_on_an_executor_and_on_a_client(net: Net) {

@@ -85,6 +85,10 @@ impl Bench {
         let cases = self.cases()?;
         // A path that cannot be written must not cost a whole sweep. Old contents stay until then.
         for path in self.csv.iter().chain(&self.svg) {
+            anyhow::ensure!(
+                path != "-",
+                "--csv and --svg take a file's name; write ./- or /dev/stdout"
+            );
             File::options()
                 .append(true)
                 .create(true)

@@ -155,6 +155,7 @@ fn a_sweep_gives_a_table_csv_and_svg() {
         run(&format!("bench {address} {few} {files}")).ok();
         assert!(!std::fs::read_to_string(&svg).unwrap().contains("NaN"));
     }
+    run(&format!("bench {address} --duration 1h --csv -")).fails(1, "/dev/stdout");
     run(&format!("bench {address} --duration 1h --csv /nonexistent/a.csv"))
         .fails(1, "cannot write");
 }

@@ -18,7 +18,7 @@ fn the_reply_comes_out_raw() {
     for place in places() {
         let (_server, address) = serve(&place);
         assert_eq!(run(&format!("call {address} 2")).ok(), "");
-        assert_eq!(run(&format!("call {address} 2 --data -x")).ok(), "-x");
+        assert_eq!(run(&format!("call {address} 0x2 --data -x")).ok(), "-x");
         assert_eq!(
             shell(&format!("echo piped | $COVERB call {address} 2 --data-file -")).end().ok(),
             "piped\n"

@@ -100,9 +100,7 @@ impl Call {
                 Err(error) => error,
             };
             let kind = error.kind();
-            if matches!(kind, ErrorKind::Closed | ErrorKind::ShuttingDown) {
-                let why = error.close_reason().map(Error::closed);
-                let why = why.unwrap_or_else(|| Error::new(kind, error.to_string()));
+            if let Some(why) = conn.refusal() {
                 self.channel.roster().retire(&conn, why);
             }
             attempts_left -= 1;

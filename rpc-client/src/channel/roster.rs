@@ -188,8 +188,8 @@ impl Roster {
         loop {
             let Some(conn) = self.take_turn(except)? else { return Ok(None) };
             // Its keeper learns of the end only once the link is gone.
-            match conn.close_reason() {
-                Some(reason) => self.retire(&conn, Error::closed(&reason)),
+            match conn.refusal() {
+                Some(why) => self.retire(&conn, why),
                 None => return Ok(Some(conn)),
             }
         }

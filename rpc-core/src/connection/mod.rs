@@ -17,6 +17,7 @@ pub(crate) use engine::Core;
 pub(crate) use home::{Poller, Turn};
 pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
+pub(crate) use region::returning;
 pub use region::{Lent, Region};
 
 use crate::address::{Address, Transport};
@@ -208,6 +209,12 @@ impl Connection {
             engine.session.refuse(Refusal::NewWork);
             engine.session.has_answered_all()
         })
+    }
+
+    /// The error that a new call is known to get.
+    #[doc(hidden)]
+    pub fn refusal(&self) -> Option<Error> {
+        self.core.with(|engine| engine.session.refusal())
     }
 
     /// Why the connection has ended, or `None` while it is open.

@@ -204,6 +204,7 @@ impl<T> Op<T> {
     #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
         if let State::Submitted(submitted, convert) = &mut self.0
+            && submitted.live
             && submitted.core.callers_drive
             && is_plain_thread()
         {

@@ -146,6 +146,10 @@ impl Service {
         self.names.push((if streams { Id::Stream(id) } else { Id::Call(Rpc::App(id)) }, name));
     }
 
+    pub(super) fn method_of(&self, rpc: Rpc) -> Option<&'static str> {
+        self.names.iter().find(|it| it.0 == Id::Call(rpc)).map(|it| it.1)
+    }
+
     /// Answers `Connection::server_stats` with what `snapshot` returns.
     pub fn serve_stats(
         &mut self,

@@ -121,7 +121,8 @@ impl Worker {
         settings: &Settings,
         threads: usize,
     ) -> Rc<Worker> {
-        let meters = Arc::new(Meters::new(service.handlers.iter().map(|(rpc, _)| *rpc)));
+        let rpcs = service.handlers.iter().map(|&(rpc, _)| (rpc, service.method_of(rpc)));
+        let meters = Arc::new(Meters::new(rpcs));
         Rc::new(Worker {
             reactor: reactor.clone(),
             routes: Routes::new(&service, &meters),

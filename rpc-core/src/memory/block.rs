@@ -83,6 +83,9 @@ impl Block {
 
     /// Zeroed memory that can be passed to another process, and that neither can resize.
     pub fn passable(len: usize) -> Result<Block> {
+        if isize::try_from(len).is_err() {
+            return Err(Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes")));
+        }
         let create = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             let memfd = rustix::fs::memfd_create("coverb", flags)?;

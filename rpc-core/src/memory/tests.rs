@@ -109,3 +109,10 @@ fn the_pool_asks_for_huge_pages_where_the_kernel_has_them() {
     let transparent = std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists();
     assert!(flags.contains(" ht") || flags.contains(" hg") == transparent, "{flags}");
 }
+
+#[test]
+fn memory_of_an_impossible_size_is_out_of_memory() {
+    for len in [1 << 62, usize::MAX] {
+        assert_eq!(Memory::alloc(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    }
+}

@@ -33,6 +33,8 @@ pub(super) struct Caller {
     free: Vec<Slot>,
     /// Requests without a slot, each with its fence.
     pub waiting: VecDeque<(OpId, bool)>,
+    /// The peer has turned a call away because it is shutting down.
+    peer_drains: bool,
 }
 
 impl Caller {
@@ -131,6 +133,12 @@ impl Session {
         let op = self.ops.insert(deadline, State::Request { kind, body: Box::new(body) });
         self.submit(op, terms);
         Ok(Some(op))
+    }
+
+    /// The error that a new call is sure to get, if the connection has ended or the peer drains.
+    pub fn refusal(&self) -> Option<Error> {
+        let draining = || Error::new(ErrorKind::ShuttingDown, "the peer is shutting down");
+        self.close_reason().map(Error::closed).or(self.caller.peer_drains.then(draining))
     }
 
     /// Whether replies are outstanding, so that reading on is likely to find more.
@@ -244,7 +252,10 @@ impl Session {
         }
         match (size, verdict) {
             (Size::Whole, Verdict::Ok) => self.end_call(slot, Ok(Message::copy_of(payload))),
-            (Size::Whole, _) => self.end_call(slot, Err(failure(verdict, code, &payload.to_vec()))),
+            (Size::Whole, _) => {
+                self.caller.peer_drains |= verdict == Verdict::ShuttingDown;
+                self.end_call(slot, Err(failure(verdict, code, &payload.to_vec())))
+            }
             (Size::Announced(bytes), Verdict::Ok) => {
                 let wanted = matches!(using, Use::Awaited { one_way: false, .. });
                 if !wanted && using != Use::Cancelled {

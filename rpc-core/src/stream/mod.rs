@@ -73,7 +73,7 @@ impl Connection {
     /// Whether an end on this side may still send or take bytes.
     #[doc(hidden)]
     pub fn has_streams(&self) -> bool {
-        End::all(self).iter().any(|end| !end.with(|state| state.retired))
+        End::all(self).iter().any(|end| !end.with(|state| state.is_spent()))
     }
 }
 

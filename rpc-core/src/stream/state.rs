@@ -196,6 +196,11 @@ impl State {
         }
     }
 
+    /// Whether no byte can move any more, though a handle may still read what has come.
+    pub fn is_spent(&self) -> bool {
+        self.retired || (self.inbound.ended && self.finished().is_some())
+    }
+
     /// Whether the pump has something to do that no reply would prompt.
     pub fn needs_pump(&self) -> bool {
         self.outbound.sendable() > 0 || self.has_update() || self.is_over() || self.orphaned
@@ -256,7 +261,7 @@ impl State {
 
     pub fn check_writable(&self) -> Result<()> {
         match self.write_failure() {
-            Some(error) => Err(error.having_run(false)),
+            Some(error) => Err(error),
             None if self.finish == News::None => Ok(()),
             None => Err(Error::invalid("the stream has been closed for writing")),
         }

@@ -21,7 +21,8 @@ impl Access {
     /// atomic only against themselves: not against the owner's CPU or another device.
     pub const ATOMIC: Access = Access(4);
     /// Like [`Access::ATOMIC`], but the owner's CPU does the peer's atomics. They are slower on
-    /// RDMA, and atomic against every transport and device and against the owner's own.
+    /// RDMA, and atomic against every transport and device and against the owner's own. It
+    /// contains `ATOMIC`.
     pub const HOST_ATOMIC: Access = Access(4 | 8);
 
     /// Whether every right in `other` is among these.
