@@ -7,10 +7,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::process::{Invocation, PATIENCE, Process};
 
-const WINDOW: Duration = Duration::from_millis(300);
+/// One round of heartbeats, at coverb's default silence limit.
+const WINDOW: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(20);
-/// Kept between the window and the server's start, or the client's end.
-const MARGIN: Duration = Duration::from_millis(150);
+/// Kept between the window and the server's start, or the client's end. Closing a hundred connections
+/// takes half of it in the guest.
+const MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 struct Reading {
@@ -28,8 +30,8 @@ impl Reading {
     }
 }
 
-/// `client` holds idle connections. It cannot run without calling, so it makes five calls a second on one
-/// more connection, and these count against the server.
+/// `client` holds idle connections. It cannot run without calling, so it makes one call a second on one
+/// more connection, and that counts against the server.
 pub fn cpu_share(server: &Process, client: Option<Invocation>) -> Result<f64> {
     let Some(client) = client else {
         sleep(MARGIN);
@@ -37,8 +39,9 @@ pub fn cpu_share(server: &Process, client: Option<Invocation>) -> Result<f64> {
         sleep(WINDOW);
         return Ok(Reading::take(server)?.share_since(first));
     };
+    let duration = format!("{}ms", (WINDOW + MARGIN + 10 * TICK).as_millis());
     let (started, client) =
-        (Instant::now(), Process::start(&client.flag("--rate", 5).flag("--duration", "700ms"))?);
+        (Instant::now(), Process::start(&client.flag("--rate", 1).flag("--duration", duration))?);
     let mut readings = Vec::new();
     while !client.ends_within(TICK)? {
         ensure!(started.elapsed() < PATIENCE, "the client did not end within {PATIENCE:?}");
@@ -64,13 +67,13 @@ mod tests {
     fn window_leaves_out_connecting_and_closing() {
         let origin = Instant::now();
         let at = |ms| origin + Duration::from_millis(ms);
-        // Busy for the first 200 ms and the last 100, and 1% throughout.
+        // Busy for the first 200 ms and the last 500, and 1% throughout.
         let cpu = |ms: u64| {
-            Duration::from_micros((ms.min(200) + ms.saturating_sub(900)) * 1000 + ms * 10)
+            Duration::from_micros((ms.min(200) + ms.saturating_sub(3500)) * 1000 + ms * 10)
         };
         let readings: Vec<_> =
-            (0..=1000).step_by(20).map(|ms| Reading { at: at(ms), cpu: cpu(ms) }).collect();
-        assert!((share_before(&readings, at(1000)).unwrap() - 0.01).abs() < 1e-9);
-        assert_eq!(share_before(&readings[..20], at(400)), None);
+            (0..=4000).step_by(20).map(|ms| Reading { at: at(ms), cpu: cpu(ms) }).collect();
+        assert!((share_before(&readings, at(4000)).unwrap() - 0.01).abs() < 1e-9);
+        assert_eq!(share_before(&readings[..100], at(2000)), None);
     }
 }
