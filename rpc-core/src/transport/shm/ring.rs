@@ -353,7 +353,7 @@ impl Rings {
         if !(HEADER_BYTES..=self.layout.packet_bytes() - WORD_BYTES).contains(&bytes) {
             return Err(impossible_packet(bytes));
         }
-        // An answer is likely, and its line takes about as long to come as the answer to make.
+        // If our next packet follows at once, the wait for its line overlaps the work on this one.
         prefetch_for_writing(self.at(self.open));
         let start = self.at(self.next);
         // Each frame's place depends on the one before, so their misses would come one by one.
