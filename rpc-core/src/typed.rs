@@ -3,10 +3,11 @@
 use crate::connection::Connection;
 use crate::dispatch::{Executor, Service};
 use crate::error::{Error, Result};
-use crate::memory::Source;
 use crate::wire::RemoteRegion;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
+
+pub use crate::connection::returning;
 
 type Install = dyn FnOnce(&mut Service, Option<&Executor>) + Send;
 
@@ -37,11 +38,6 @@ impl fmt::Debug for TypedService {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "TypedService({})", self.name)
     }
-}
-
-/// Attaches `sources` for [`Error::take_buffers`], if they are buffers.
-pub fn returning<S: Source>(error: Error, sources: Vec<S>) -> Error {
-    crate::connection::returning(error, sources)
 }
 
 /// Marks an error that arose after the handler ran.

@@ -84,9 +84,9 @@ fn announcing_huge_messages_allocates_no_more_than_the_budget(net: Net) {
     let pool = Pool::new(1 << 40);
     let (server, conn) = net.pair(net.server().pool(pool.clone()).message_budget(4 << 20));
     let mut liars: Vec<_> = (0..8).map(|_| Peer::open(&server).admitted()).collect();
+    let requests: Vec<_> =
+        (0..100).map(|slot| frame(7, 8, slot, [Net::ECHO, 1 << 20], 0, &[])).collect();
     for liar in &mut liars {
-        let requests: Vec<_> =
-            (0..100).map(|slot| frame(7, 8, slot, [Net::ECHO, 1 << 20], 0, &[])).collect();
         requests.chunks(25).for_each(|packet| liar.wire.send(&packet.concat()));
     }
     let announced =

@@ -22,6 +22,12 @@ fn generator(net: Net) -> coverb::ServerBuilder {
     })
 }
 
+/// RPC 1 replies with the request's checksum.
+fn checksummer(net: Net) -> coverb::ServerBuilder {
+    net.server()
+        .register_rpc_func(1, |call| call.reply(&crc32fast::hash(call.request()).to_le_bytes()))
+}
+
 fn payloads_survive_at_every_threshold(net: Net) {
     let (_server, conn) = net.pair(generator(net));
     // The short copy, inline on a device, the message buffers, a ring's packet, eager, a TCP chunk,
@@ -62,10 +68,7 @@ fn message_larger_than_the_pool_survives(net: Net) {
 
 fn registered_source_is_pulled_without_a_copy(net: Net) {
     let (pool, bytes) = (Pool::default(), noise(1, 1 << 20));
-    let server =
-        net.serve(net.server().register_rpc_func(1, |call| {
-            call.reply(&crc32fast::hash(call.request()).to_le_bytes())
-        }));
+    let server = net.serve(checksummer(net));
     let conn = net.client().pool(pool.clone()).connect(server.local_addr()).unwrap();
     let checksum = crc32fast::hash(&bytes).to_le_bytes();
     assert_eq!(conn.call(1, Memory::from(bytes.clone())).wait().unwrap(), checksum);
@@ -79,10 +82,7 @@ fn registered_source_is_pulled_without_a_copy(net: Net) {
 }
 
 fn message_of_the_default_limit_survives(net: Net) {
-    let (_server, conn) =
-        net.pair(net.server().register_rpc_func(1, |call| {
-            call.reply(&crc32fast::hash(call.request()).to_le_bytes())
-        }));
+    let (_server, conn) = net.pair(checksummer(net));
     let bytes = noise(1, 1 << 20).repeat(64);
     let checksum = crc32fast::hash(&bytes).to_le_bytes();
     // Without reads and with tiny queues, this would be 65,536 round trips.

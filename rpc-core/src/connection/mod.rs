@@ -17,8 +17,7 @@ pub(crate) use engine::Core;
 pub(crate) use home::{Poller, Turn};
 pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
-pub(crate) use region::returning;
-pub use region::{Lent, Region};
+pub use region::{Lent, Region, returning};
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};

@@ -182,6 +182,6 @@ impl Connection {
 }
 
 /// Attaches `sources` for [`Error::take_buffers`], if they are buffers.
-pub(crate) fn returning<S: Source>(error: Error, sources: Vec<S>) -> Error {
+pub fn returning<S: Source>(error: Error, sources: Vec<S>) -> Error {
     if S::EXCLUSIVE { error.returning(sources) } else { error }
 }

@@ -141,43 +141,43 @@ fn shm_calls() -> Vec<Vec<Row>> {
     ]
 }
 
+fn crowd_latency(id: &'static str, work: &'static str, crowded: Trial) -> Row {
+    let alone = Trial { idle_connections: 0, ..crowded };
+    Row::new(id, work, crowded, P50).against("without them", alone).at_most(1.1)
+}
+
+fn crowd_memory(id: &'static str, work: &'static str, crowded: Trial) -> Row {
+    Row::new(id, work, crowded, ServerMemory).per_idle_connection().at_most((192 * KIB) as f64)
+}
+
+fn idle_cpu(id: &'static str, work: &'static str, trial: Trial) -> Row {
+    Row::new(id, work, Trial { idle_server: true, ..trial }, ServerCpu).at_most(0.01)
+}
+
 fn shm_crowds() -> Vec<Vec<Row>> {
     let echo = Trial::echo(Transport::Shm);
     let (shared, crowded) =
         (Trial { threads: 16, ..echo }, Trial { idle_connections: 1000, ..echo });
-    let idle = Trial { idle_server: true, ..echo };
-    let idle_with_clients = Trial { idle_connections: 100, ..idle };
+    let with_clients = Trial { idle_connections: 100, ..echo };
     vec![
         vec![
             Row::new("shm-threads", "shm, 16 threads on one connection", shared, Rate)
                 .against("one thread", echo)
                 .at_least(0.5),
-            Row::new(
+            crowd_latency(
                 "shm-crowd-latency",
                 "shm, beside 1,000 idle connections, median",
                 crowded,
-                P50,
-            )
-            .against("without them", echo)
-            .at_most(1.1),
-            Row::new(
+            ),
+            crowd_memory(
                 "shm-crowd-memory",
                 "shm, server memory per idle connection, of 1,000",
                 crowded,
-                ServerMemory,
-            )
-            .per_idle_connection()
-            .at_most((192 * KIB) as f64),
+            ),
         ],
         vec![
-            Row::new("shm-idle-cpu", "shm, idle server's CPU", idle, ServerCpu).at_most(0.01),
-            Row::new(
-                "shm-idle-cpu-clients",
-                "shm, idle server's CPU, 100 clients",
-                idle_with_clients,
-                ServerCpu,
-            )
-            .at_most(0.01),
+            idle_cpu("shm-idle-cpu", "shm, idle server's CPU", echo),
+            idle_cpu("shm-idle-cpu-clients", "shm, idle server's CPU, 100 clients", with_clients),
         ],
     ]
 }
@@ -290,31 +290,22 @@ fn verbs() -> Vec<Vec<Row>> {
 fn verbs_crowds() -> Vec<Vec<Row>> {
     let echo = Trial::echo(Transport::Verbs);
     let crowded = Trial { idle_connections: 100, ..echo };
-    let idle = |id, work, trial| {
-        Row::new(id, work, Trial { idle_server: true, ..trial }, ServerCpu).at_most(0.01)
-    };
     vec![
         vec![
-            Row::new(
+            crowd_latency(
                 "verbs-crowd-latency",
                 "verbs, beside 100 idle connections, median",
                 crowded,
-                P50,
-            )
-            .against("without them", echo)
-            .at_most(1.1),
-            Row::new(
+            ),
+            crowd_memory(
                 "verbs-crowd-memory",
                 "verbs, server memory per idle connection, of 100",
                 crowded,
-                ServerMemory,
-            )
-            .per_idle_connection()
-            .at_most((192 * KIB) as f64),
+            ),
         ],
         vec![
-            idle("verbs-idle-cpu", "verbs, idle server's CPU", echo),
-            idle("verbs-idle-cpu-clients", "verbs, idle server's CPU, 100 clients", crowded),
+            idle_cpu("verbs-idle-cpu", "verbs, idle server's CPU", echo),
+            idle_cpu("verbs-idle-cpu-clients", "verbs, idle server's CPU, 100 clients", crowded),
         ],
     ]
 }
