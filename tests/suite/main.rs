@@ -34,6 +34,7 @@ mod overload;
 mod raw;
 mod shutdown;
 mod soak;
+mod stacks;
 mod stats;
 mod streams;
 mod typed;
@@ -59,6 +60,7 @@ fn main() -> std::process::ExitCode {
         overload::tests(),
         shutdown::tests(),
         soak::tests(),
+        stacks::tests(),
         stats::tests(),
         streams::tests(),
         typed::tests(),

@@ -6,13 +6,16 @@
 
 mod fiber;
 mod handle;
+mod overflow;
 mod park;
 pub(crate) mod scope;
 mod spans;
+mod stack;
 mod timer;
 mod wait;
 mod watch;
 
+pub use fiber::stack_left;
 pub(crate) use fiber::{FiberPool, Job};
 pub use handle::Handle;
 pub(crate) use park::Parker;
