@@ -1,12 +1,11 @@
 //! The flags that several subcommands share, and the settings they stand for.
 
-use crate::units::{self, GIB, KIB};
-use anyhow::{Context, Result, ensure};
+use crate::key_file;
+use crate::units::{self, GIB, KIB, List};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coverb::{Client, ClientBuilder, PollMode, ServerBuilder};
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,23 +27,14 @@ impl std::error::Error for Usage {}
 
 #[derive(Args)]
 pub struct Key {
-    /// A file whose 16 to 1,024 bytes are a secret that both ends must hold
+    /// A file with a secret of 16 to 1,024 bytes that both ends must hold, as text or binary
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
 }
 
 impl Key {
     fn read(&self) -> Result<Option<Vec<u8>>> {
-        let Some(path) = &self.key_file else { return Ok(None) };
-        let mut key = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(1025).read_to_end(&mut key))
-            .with_context(|| format!("cannot read the key file {path:?}"))?;
-        ensure!(
-            (16..=1024).contains(&key.len()),
-            "the key file {path:?} must hold 16 to 1024 bytes"
-        );
-        Ok(Some(key))
+        self.key_file.as_deref().map(key_file::read).transpose()
     }
 
     pub fn client(&self) -> Result<ClientBuilder> {
@@ -71,9 +61,9 @@ pub struct MessageLimit {
 
 #[derive(Args)]
 pub struct Placement {
-    /// Pin the threads to these cores, in turn
-    #[arg(long, value_name = "0,1", value_delimiter = ',')]
-    pub cores: Vec<usize>,
+    /// Pin the threads to these cores, in turn; a list as for taskset -c
+    #[arg(long, value_name = "0,2-5", value_parser = units::cores)]
+    cores: Vec<List>,
     /// What a thread does while it has nothing to do
     #[arg(long, value_name = "MODE", default_value = "adaptive")]
     poll: Poll,
@@ -90,6 +80,10 @@ enum Poll {
 }
 
 impl Placement {
+    pub fn cores(&self) -> Vec<usize> {
+        self.cores.concat()
+    }
+
     pub fn poll_mode(&self) -> PollMode {
         match self.poll {
             Poll::Adaptive => PollMode::Adaptive,

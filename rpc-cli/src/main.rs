@@ -7,6 +7,8 @@ mod cmtime;
 mod demo;
 mod doctor;
 mod flags;
+mod key_file;
+mod log;
 mod output;
 mod ping;
 mod process;
@@ -23,7 +25,8 @@ use std::process::ExitCode;
 const ABOUT: &str = "RPC and one-sided operations over RDMA, shared memory and TCP";
 const EXAMPLES: &str = "\
 Addresses:
-  rdma://HOST:PORT, tcp://HOST:PORT, shm://NAME, or HOST:PORT for RDMA where it works, else TCP
+  rdma://HOST:PORT, tcp://HOST:PORT, shm://NAME, shm:///PATH/TO/SOCKET,
+  or HOST:PORT for RDMA where it works, else TCP
 
 Examples:
   coverb demo
@@ -59,7 +62,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = process::prepare_signals().and_then(|()| match Command::parse() {
         Command::Demo(demo) => demo.run(),
         Command::Serve(serve) => serve.run(),
         Command::Call(call) => call.run(),
@@ -69,7 +72,7 @@ fn main() -> ExitCode {
         Command::Doctor(doctor) => doctor.run(),
         Command::Cmtime(cmtime) => cmtime.run(),
         Command::Completions { shell } => completions(shell),
-    };
+    });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,

@@ -38,14 +38,3 @@ pub(crate) use say;
 pub fn note(line: impl Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
-
-/// Sends the library's and the service's log to standard error.
-pub fn start_log() {
-    // Its own errors would go through `eprintln!`.
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-}

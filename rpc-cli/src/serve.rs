@@ -1,7 +1,8 @@
 //! `coverb serve`: the standard service, until a signal or RPC 5.
 
 use crate::flags::{Key, MessageLimit, Placement};
-use crate::output::{self, say};
+use crate::log::Log;
+use crate::output::say;
 use crate::{process, service, units};
 use anyhow::Result;
 use coverb::{Address, ServerBuilder};
@@ -49,8 +50,8 @@ impl Serve {
         if let Some(threads) = self.threads {
             builder = builder.recv_threads(threads);
         }
-        if !self.placement.cores.is_empty() {
-            builder = builder.pin_to(self.placement.cores);
+        if let cores @ [_, ..] = &self.placement.cores()[..] {
+            builder = builder.pin_to(cores.to_vec());
         }
         serve(service::register(builder, self.allow_shutdown), &self.addresses)
     }
@@ -58,7 +59,7 @@ impl Serve {
 
 /// Listens, says where, and returns once the server has stopped.
 pub fn serve(builder: ServerBuilder, addresses: &[Address]) -> Result<()> {
-    output::start_log();
+    let _log = Log::start()?;
     process::raise_descriptor_limit();
     let handle = builder.handle();
     process::on_stop_signal(move || handle.shutdown())?;

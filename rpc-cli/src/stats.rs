@@ -2,7 +2,7 @@
 
 use crate::flags::Key;
 use crate::output::{self, say};
-use crate::table::Table;
+use crate::table::table;
 use crate::units::{self, Nanos};
 use anyhow::Result;
 use coverb::{Address, ConnectionStats, RpcStats, ServerStats};
@@ -74,24 +74,23 @@ const COLUMNS: [Column; 4] = [
 ];
 
 fn tables(stats: &ServerStats) -> String {
-    let [mut rpcs, mut peers, mut threads] = <[Table; 3]>::default();
-    rpcs.row(["rpc", "calls", "errors", "p50", "p99"]);
-    for rpc in &stats.rpcs {
+    let rpcs = stats.rpcs.iter().map(|rpc| {
         let name =
             rpc.method.as_ref().map_or(rpc.id.to_string(), |it| it.escape_debug().to_string());
         let [calls, errors] = [rpc.calls, rpc.errors].map(|it| it.to_string());
-        rpcs.row([name, calls, errors, quantile(rpc, 0.5), quantile(rpc, 0.99)]);
-    }
-    peers.row(["peer"].into_iter().chain(COLUMNS.map(|column| column.0)));
-    for peer in &stats.connections {
+        [name, calls, errors, quantile(rpc, 0.5), quantile(rpc, 0.99)]
+    });
+    let peers = stats.connections.iter().map(|peer| {
         let counts = COLUMNS.map(|column| column.3(&peer.stats).to_string());
-        peers.row([peer.peer.escape_debug().to_string()].into_iter().chain(counts));
-    }
-    threads.row(["thread", "busy", "live handlers"]);
-    for (index, thread) in stats.threads.iter().enumerate() {
+        [peer.peer.escape_debug().to_string()].into_iter().chain(counts)
+    });
+    let threads = stats.threads.iter().enumerate().map(|(index, thread)| {
         let busy = 100.0 * thread.busy_ns as f64 / thread.uptime_ns.max(1) as f64;
-        threads.row([index.to_string(), format!("{busy:.1}%"), thread.live_handlers.to_string()]);
-    }
+        [index.to_string(), format!("{busy:.1}%"), thread.live_handlers.to_string()]
+    });
+    let rpcs = table(["rpc", "calls", "errors", "p50", "p99"], rpcs);
+    let peers = table(["peer"].into_iter().chain(COLUMNS.map(|column| column.0)), peers);
+    let threads = table(["thread", "busy", "live handlers"], threads);
     let pool = stats.pool;
     format!(
         "{rpcs}\n\n{peers}\n\n{threads}\n\npool: {} bytes used, {} reserved, limit {}",

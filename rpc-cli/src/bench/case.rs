@@ -14,6 +14,8 @@ const MAX_BYTES_IN_FLIGHT: usize = 4 * GIB;
 pub enum Operation {
     /// RPC 2: the request comes back
     Echo,
+    /// RPC 2, through a Channel
+    Channel,
     /// RPC 3: the server copies within its region, up to 512 KiB
     Memcpy,
     /// RPC 4: the handler sleeps 10 µs
@@ -69,7 +71,7 @@ impl Case {
     pub fn check(&self, threads: usize, max_message_bytes: usize) -> Result<(), Usage> {
         let Case { operation, size_bytes, depth } = *self;
         let (limit_bytes, why) = match operation {
-            Operation::Echo => {
+            Operation::Echo | Operation::Channel => {
                 (max_message_bytes, "raise --max-message-size here and on the server")
             }
             Operation::Memcpy => (REGION_BYTES / 2, "that is half of the server's region"),

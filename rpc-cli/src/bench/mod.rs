@@ -6,28 +6,32 @@ mod pattern;
 mod plot;
 mod report;
 mod tally;
+mod tasks;
 mod team;
 mod window;
 mod work;
 
 use crate::flags::{Key, MAX_MESSAGE_BYTES, MessageLimit, Placement, Usage};
 use crate::output::{self, say};
-use crate::{process, units};
+use crate::process;
+use crate::units::{self, List};
 use anyhow::{Context, Result, bail};
 use case::{Case, Operation};
-use coverb::{Address, Connection};
+use coverb::{Address, Channel, Connection};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use report::Report;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tally::{Clock, Tally};
+use tasks::{MAX_TASKS, Runtime};
 
 const EXAMPLES: &str = "\
 Examples:
   coverb bench shm://test
   coverb bench shm://test --op write --size 1M --depth 4 --cores 1 --json
   coverb bench shm://test --rate 100k --depth 64 --duration 10s
+  coverb bench shm://test --op echo,channel --runtime tokio --depth 1,64
   coverb bench rdma://192.0.2.1:7471 --op read,write,echo --size 64,4k,1M --svg sizes.svg
   coverb bench rdma://192.0.2.1:7471 --op connect --connections 100";
 
@@ -41,13 +45,16 @@ pub struct Bench {
     #[arg(long = "op", value_name = "OP,...", value_delimiter = ',', default_value = "echo")]
     operations: Vec<Operation>,
     /// Bytes per operation; a list sweeps them
-    #[arg(long = "size", value_name = "SIZE,...", value_delimiter = ',', default_value = "32")]
-    #[arg(value_parser = units::size(0..=MAX_MESSAGE_BYTES))]
-    sizes: Vec<usize>,
+    #[arg(long = "size", value_name = "SIZE,...", default_value = "32")]
+    #[arg(value_parser = units::list(units::size(0..=MAX_MESSAGE_BYTES)))]
+    sizes: Vec<List>,
     /// Operations in flight per thread, 1 to 65,535; a list sweeps them
-    #[arg(long = "depth", value_name = "N,...", value_delimiter = ',', default_value = "1")]
-    #[arg(value_parser = units::count(1..=65_535))]
-    depths: Vec<usize>,
+    #[arg(long = "depth", value_name = "N,...", default_value = "1")]
+    #[arg(value_parser = units::list(units::count(1..=65_535)))]
+    depths: Vec<List>,
+    /// What waits for the operations
+    #[arg(long, default_value = "threads")]
+    runtime: Runtime,
     /// Threads, 1 to 1,024, which share the connections
     #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=1024))]
     threads: usize,
@@ -105,16 +112,33 @@ impl Bench {
         if self.rate.is_some() && self.operations.contains(&Operation::Connect) {
             return Err(Usage("--rate does not go with --op connect".into()));
         }
-        let cases = Case::all(&self.operations, &self.sizes, &self.depths);
+        let cases = Case::all(&self.operations, &self.sizes.concat(), &self.depths.concat());
+        if self.runtime != Runtime::Threads {
+            self.check_tasks(&cases).map_err(Usage)?;
+        }
         cases.iter().try_for_each(|case| case.check(self.threads, self.limit.bytes))?;
         Ok(cases)
+    }
+
+    fn check_tasks(&self, cases: &[Case]) -> Result<(), String> {
+        if self.rate.is_some() || self.operations.contains(&Operation::Connect) {
+            Err("--rate and --op connect go only with --runtime threads".into())
+        } else if self.runtime == Runtime::Tokio && self.threads > 1 {
+            Err("--runtime tokio has one thread; --threads goes with tokio-multi".into())
+        } else if cases.iter().any(|case| case.depth * self.threads > MAX_TASKS) {
+            Err(format!("under tokio, --depth times --threads must be at most {MAX_TASKS}"))
+        } else if cases.iter().any(|case| case.depth * self.threads < self.connections) {
+            Err("a task uses one connection, so --depth times --threads must be at least --connections".into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Measures the cases in turn, up to and including the first in which something goes wrong.
     fn sweep(&self, cases: &[Case], reports: &mut Vec<Report>) -> Result<()> {
         process::raise_descriptor_limit();
         // Ending on the first core leaves this thread there, and the library's own thread too.
-        team::check_cores(&self.placement.cores)?;
+        team::check_cores(&self.placement.cores())?;
         let client = (self.key.client()?)
             .poll_mode(self.placement.poll_mode())
             .max_message_size(self.limit.bytes)
@@ -149,9 +173,13 @@ impl Bench {
         connections: &[Connection],
         clock: &Clock,
     ) -> Result<Tally> {
-        let team = team::Team { bench: self, case, connections, clock };
+        let count = if case.operation == Operation::Channel { connections.len() } else { 0 };
+        let channels = (0..count).map(|_| Channel::builder(client, [&self.address]).build());
+        let channels = &channels.collect::<Result<Vec<_>, _>>()?;
+        let team = team::Team { bench: self, case, connections, channels, clock };
         match case.operation {
             Operation::Echo => team.measure::<work::Echo>(),
+            Operation::Channel => team.measure::<work::ChannelEcho>(),
             Operation::Memcpy => team.measure::<work::Memcpy>(),
             Operation::Sleep => team.measure::<work::Sleep>(),
             Operation::Write => team.measure::<work::Write<false>>(),

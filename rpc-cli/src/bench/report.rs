@@ -3,7 +3,7 @@
 use super::Bench;
 use super::case::{Case, Operation, distinct};
 use super::tally::Tally;
-use crate::table::Table;
+use super::tasks::Runtime;
 use crate::units::{Count, Nanos, Size};
 use anyhow::Result;
 use coverb::Transport;
@@ -28,6 +28,7 @@ pub struct Report {
     p99_ns: u64,
     p999_ns: u64,
     errors: u64,
+    runtime: Runtime,
 }
 
 impl Report {
@@ -52,6 +53,7 @@ impl Report {
             p99_ns: quantile(0.99),
             p999_ns: quantile(0.999),
             errors: tally.errors,
+            runtime: bench.runtime,
         }
     }
 
@@ -67,6 +69,11 @@ impl Report {
         if *idle_connections > 0 {
             text += &format!(" and {idle_connections} idle");
         }
+        text += match self.runtime {
+            Runtime::Threads => "",
+            Runtime::Tokio => ", tokio's single-thread runtime",
+            Runtime::TokioMulti => ", tokio's multi-thread runtime",
+        };
         if *rate > 0 {
             text += &format!(", {rate} offered per second");
         }
@@ -92,7 +99,7 @@ const P999: Column = ("p99.9", |it| Nanos(it.p999_ns as f64).to_string());
 const ERRORS: Column = ("errors", |it| it.errors.to_string());
 
 /// A row for each size and depth, with the operations side by side.
-pub fn table(reports: &[Report]) -> Table {
+pub fn table(reports: &[Report]) -> String {
     let operations = distinct(reports.iter().map(|it| it.op));
     let columns: &[Column] = match operations.len() {
         1 => &[RATE, BANDWIDTH, MIN, P50, P99, P999, ERRORS],
@@ -103,15 +110,14 @@ pub fn table(reports: &[Report]) -> Table {
         heading.push(format!("  {operation} {}", columns[0].0));
         heading.extend(columns[1..].iter().map(|(name, _)| name.to_string()));
     }
-    let mut table = Table::default();
-    table.row(heading);
-    for (size, depth) in distinct(reports.iter().map(|it| (it.size, it.depth))) {
+    let points = distinct(reports.iter().map(|it| (it.size, it.depth)));
+    let rows = points.into_iter().map(|(size, depth)| {
         let mut row = vec![Size(size as f64).to_string(), depth.to_string()];
         for &op in &operations {
             let report = reports.iter().find(|it| (it.op, it.size, it.depth) == (op, size, depth));
             row.extend(columns.iter().map(|(_, cell)| report.map_or("-".into(), cell)));
         }
-        table.row(row);
-    }
-    table
+        row
+    });
+    crate::table::table(heading, rows)
 }

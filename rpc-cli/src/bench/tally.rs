@@ -3,6 +3,7 @@
 use hdrhistogram::Histogram;
 
 /// Nanoseconds since it was made, from the CPU's counter where that can be trusted.
+#[derive(Clone)]
 pub struct Clock {
     counter: quanta::Clock,
     origin: u64,

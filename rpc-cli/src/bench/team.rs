@@ -4,11 +4,12 @@ use super::Bench;
 use super::case::Case;
 use super::pattern::Pattern;
 use super::tally::{Clock, Tally};
+use super::tasks::{Runtime, Tasks};
 use super::window::{Lane, Schedule, Window};
 use super::work::{Kit, Work};
 use crate::units::GIB;
 use anyhow::{Context, Result};
-use coverb::{Connection, Pool};
+use coverb::{Channel, Connection, Pool};
 use std::thread;
 
 const MAX_WARM_UP_NS: u64 = 200_000_000;
@@ -31,6 +32,8 @@ pub struct Team<'a> {
     pub bench: &'a Bench,
     pub case: Case,
     pub connections: &'a [Connection],
+    /// One for each connection, or none if the case does not measure them.
+    pub channels: &'a [Channel],
     pub clock: &'a Clock,
 }
 
@@ -39,25 +42,52 @@ impl<'a> Team<'a> {
         // It grows on demand, and `Case::check` bounds the demand.
         let pool = Pool::new(64 * GIB);
         let pattern = Pattern::new(&pool, self.case.size_bytes)?;
-        let windows = (0..self.bench.threads).map(|thread| self.window(thread, &pattern, &pool));
-        let mut windows: Vec<Window<'a, W>> = windows.collect::<Result<_>>()?;
+        let Bench { threads, runtime, .. } = *self.bench;
+        if runtime == Runtime::Threads {
+            let windows = (0..threads).map(|thread| self.window(thread, &pattern, &pool));
+            let mut windows: Vec<Window<'a, W>> = windows.collect::<Result<_>>()?;
+            return self
+                .after_warm_up(|duration_ns, stride| self.run(&mut windows, duration_ns, stride));
+        }
+        let work = (0..threads * self.case.depth)
+            .map(|task| self.prepare::<W>(task % self.connections.len(), task, 1, &pattern, &pool));
+        let workers = (runtime == Runtime::TokioMulti).then_some(threads);
+        let cores = self.bench.placement.cores();
+        let mut tasks = Tasks::new(work.collect::<Result<_>>()?, workers, &cores, self.clock)?;
+        self.after_warm_up(|duration_ns, stride| tasks.run(duration_ns, stride))
+    }
 
+    /// `run` takes a time and a stride. The warm-up's rate decides the stride of the real run.
+    fn after_warm_up(&self, mut run: impl FnMut(u64, u64) -> Result<Tally>) -> Result<Tally> {
         let duration_ns = self.bench.duration.as_nanos() as u64;
-        let warm_up = self.run(&mut windows, MAX_WARM_UP_NS.min(duration_ns / 10), 1)?;
+        let warm_up = run(MAX_WARM_UP_NS.min(duration_ns / 10), 1)?;
         if warm_up.errors > 0 {
             return Ok(warm_up);
         }
         let running = self.bench.threads.min(self.cores()) as u64;
         let per_sample = SAMPLE_GAP_NS * warm_up.done / (warm_up.elapsed_ns * running).max(1);
         let stride = STRIDES.into_iter().rfind(|&stride| stride <= per_sample).unwrap_or(1);
-        self.run(&mut windows, duration_ns, stride)
+        run(duration_ns, stride)
     }
 
     fn cores(&self) -> usize {
-        match self.bench.placement.cores.len() {
+        match self.bench.placement.cores().len() {
             0 => thread::available_parallelism().map_or(1, usize::from),
             pinned => pinned,
         }
+    }
+
+    /// The work of one thread or task on connection number `index`.
+    fn prepare<W: Work>(
+        &self,
+        index: usize,
+        thread: usize,
+        depth: usize,
+        pattern: &Pattern,
+        pool: &Pool,
+    ) -> Result<(&'a Connection, W)> {
+        let (conn, channel) = (&self.connections[index], self.channels.get(index));
+        Ok((conn, W::prepare(&Kit { conn, channel, pattern, pool, thread, depth })?))
     }
 
     /// The connections are dealt out to the threads, and shared only if there are too few.
@@ -67,12 +97,12 @@ impl<'a> Team<'a> {
         pattern: &Pattern,
         pool: &Pool,
     ) -> Result<Window<'a, W>> {
-        let own =
-            self.connections[thread % self.connections.len()..].iter().step_by(self.bench.threads);
+        let count = self.connections.len();
+        let own = (thread % count..count).step_by(self.bench.threads);
         let depth = self.case.depth.div_ceil(own.len());
-        let lanes = own.map(|conn| {
-            W::prepare(&Kit { conn, pattern, pool, thread, depth })
-                .map(|work| Lane::new(conn, work))
+        let lanes = own.map(|index| {
+            self.prepare(index, thread, depth, pattern, pool)
+                .map(|(conn, work)| Lane::new(conn, work))
         });
         Ok(Window::new(lanes.collect::<Result<_>>()?, self.case.depth, self.clock))
     }
@@ -101,10 +131,10 @@ impl<'a> Team<'a> {
         thread::scope(|scope| {
             let mut running = Vec::new();
             for ((thread, window), tally) in (1..).zip(others).zip(tallies) {
-                let core = self.bench.placement.cores.iter().cycle().nth(thread);
+                let core = self.bench.placement.cores().into_iter().cycle().nth(thread);
                 let schedule = schedule(thread);
                 let run = move || {
-                    core.map_or(Ok(()), |&core| coverb::pin_this_thread(core))?;
+                    core.map_or(Ok(()), coverb::pin_this_thread)?;
                     anyhow::Ok(window.run(schedule, tally))
                 };
                 running.push(

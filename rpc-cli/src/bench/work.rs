@@ -4,11 +4,15 @@ use super::pattern::{Pattern, resembles, spoil};
 use crate::service::{ECHO, MEMCPY, REGISTER, SLEEP};
 use crate::units::KIB;
 use anyhow::{Context, Result, ensure};
-use coverb::{Buffer, Connection, Message, Op, Pool, RemoteAddr, RemoteRegion, SharedBuffer};
+use coverb::{
+    Buffer, Channel, Connection, Message, Op, Payload, Pool, RemoteAddr, RemoteRegion, SharedBuffer,
+};
 
-/// What one thread has for its work on one connection.
+/// What one thread or task has for its work on one connection.
 pub struct Kit<'a> {
     pub conn: &'a Connection,
+    /// Stands in for `conn` in the cases that measure channels.
+    pub channel: Option<&'a Channel>,
     pub pattern: &'a Pattern,
     pub pool: &'a Pool,
     pub thread: usize,
@@ -17,8 +21,8 @@ pub struct Kit<'a> {
 }
 
 /// One thread's operations on one connection. They are numbered from 0 and finish in order.
-pub trait Work: Sized + Send {
-    type Output: Send;
+pub trait Work: Sized + Send + 'static {
+    type Output: Send + 'static;
 
     /// Sets up, with one operation whose every byte is checked.
     fn prepare(kit: &Kit<'_>) -> Result<Self>;
@@ -55,6 +59,17 @@ impl Kit<'_> {
 
 pub struct Echo(Pattern);
 
+impl Echo {
+    #[inline(always)]
+    fn request(&self, serial: u64) -> Payload<'_> {
+        match self.0.slice(serial) {
+            // One frame is copied to the transport either way, and a slice needs no counting.
+            request if request.len() <= 8 * KIB => request.into(),
+            _ => self.0.shared(serial).into(),
+        }
+    }
+}
+
 impl Work for Echo {
     type Output = Message;
 
@@ -67,16 +82,39 @@ impl Work for Echo {
 
     #[inline(always)]
     fn start(&mut self, conn: &Connection, serial: u64) -> Op<Message> {
-        match self.0.slice(serial) {
-            // One frame is copied to the transport either way, and a slice needs no counting.
-            request if request.len() <= 8 * KIB => conn.call(ECHO, request),
-            _ => conn.call(ECHO, self.0.shared(serial)),
-        }
+        conn.call(ECHO, self.request(serial))
     }
 
     #[inline]
     fn finish(&mut self, serial: u64, reply: Message) -> bool {
         resembles(&reply, self.0.slice(serial), serial)
+    }
+}
+
+pub struct ChannelEcho {
+    channel: Channel,
+    echo: Echo,
+}
+
+impl Work for ChannelEcho {
+    type Output = Message;
+
+    fn prepare(kit: &Kit<'_>) -> Result<ChannelEcho> {
+        let channel = kit.channel.expect("this case has channels").clone();
+        let mut work = ChannelEcho { channel, echo: Echo(kit.pattern.clone()) };
+        let reply = work.start(kit.conn, 0).wait()?;
+        ensure!(reply == *kit.pattern.slice(0), "the reply differs from the request");
+        Ok(work)
+    }
+
+    #[inline]
+    fn start(&mut self, _: &Connection, serial: u64) -> Op<Message> {
+        self.channel.call(ECHO, self.echo.request(serial))
+    }
+
+    #[inline]
+    fn finish(&mut self, serial: u64, reply: Message) -> bool {
+        self.echo.finish(serial, reply)
     }
 }
 

@@ -30,15 +30,22 @@ pub fn reports(address: &str, flags: &str) -> Vec<Value> {
 }
 
 pub fn runs_every_operation(address: &str) {
-    let operations = "--op echo,memcpy,sleep,write,read,write-imm,faa,cas,connect";
+    let operations = "--op echo,channel,memcpy,sleep,write,read,write-imm,faa,cas,connect";
     let all =
         reports(address, &format!("{operations} --size 0,32,100k --depth 1,8 --duration 10ms"));
-    assert_eq!(all.len(), 5 * 3 * 2 + 3 * 2 + 1);
+    assert_eq!(all.len(), 6 * 3 * 2 + 3 * 2 + 1);
     for crowd in ["--threads 3 --connections 2", "--threads 2 --connections 5"] {
         assert_eq!(
             reports(address, &format!("{operations} {crowd} --depth 4 --duration 10ms")).len(),
-            9
+            10
         );
+    }
+    let awaited = operations.trim_end_matches(",connect");
+    for runtime in ["tokio", "tokio-multi --threads 2 --connections 2"] {
+        let all =
+            reports(address, &format!("{awaited} --runtime {runtime} --depth 1,8 --duration 10ms"));
+        assert_eq!(all.len(), 9 * 2);
+        assert_eq!(all[0]["runtime"], runtime.split(' ').next().unwrap());
     }
     reports(address, "--op echo,write,read --size 1M --depth 2 --duration 10ms");
 }
@@ -57,6 +64,21 @@ fn sixteen_threads_share_one_core_and_one_connection() {
     let core = rustix::thread::sched_getcpu();
     assert_eq!(reports(&address, &format!("--threads 16 --cores {core} --duration 20ms")).len(), 1);
     assert_eq!(server.stop(Signal::TERM).stderr.matches(" connected").count(), 1);
+}
+
+#[test]
+fn each_task_has_a_call_in_flight() {
+    // No call after each task's first is answered until all eight tasks have one waiting.
+    let calls = AtomicUsize::new(0);
+    let (_server, address) = mock(Server::builder().register_rpc_func(2, move |call| {
+        calls.fetch_add(1, Ordering::Relaxed);
+        while (9..16).contains(&calls.load(Ordering::Relaxed)) {
+            call.sleep(std::time::Duration::from_millis(1))?;
+        }
+        call.reply(call.request())
+    }));
+    let report = &reports(&address, "--runtime tokio --depth 8 --duration 1us")[0];
+    assert!(report["ops"].as_u64() >= Some(8), "{report}");
 }
 
 #[test]
@@ -99,7 +121,9 @@ fn an_open_loop_times_calls_from_when_they_were_due() {
 
 #[test]
 fn wrong_replies_are_counted_and_fail_the_run() {
-    for (size, honest) in [("32", 0), ("32", 1), ("100k", 1)] {
+    for (size, honest) in
+        [("32", 0), ("32", 1), ("100k", 1), ("32 --runtime tokio", 1), ("32 --op channel", 1)]
+    {
         let (calls, last) = (AtomicUsize::new(0), std::sync::Mutex::new(Vec::new()));
         // After its honest replies, it answers with what it was asked the time before.
         let (_server, address) = mock(Server::builder().register_rpc_func(2, move |call| {

@@ -5,6 +5,7 @@ mod bench;
 mod call;
 mod demo;
 mod doctor;
+mod hosts;
 mod ping;
 mod rdma;
 mod serve;

@@ -43,6 +43,12 @@ fn bad_values_are_refused_with_their_limits() {
         ("bench ADDR --size 65M", "--max-message-size"),
         ("bench ADDR --size 64M --depth 65535 --threads 1024", "at most 4 GiB"),
         ("bench ADDR --op connect --rate 5", "does not go with"),
+        ("bench ADDR --size 65,536", "write 65536"),
+        ("bench ADDR --cores 1-0", "0-7"),
+        ("bench ADDR --runtime tokio --rate 5", "only with --runtime threads"),
+        ("bench ADDR --runtime tokio --threads 2", "tokio-multi"),
+        ("bench ADDR --runtime tokio --depth 16385", "at most 16384"),
+        ("bench ADDR --runtime tokio --connections 2", "at least --connections"),
         ("ping ADDR -c 0", "from 1 to"),
         ("ping ADDR -i 0", "from 1us to 24h"),
         ("cmtime -r 8", "0..=7"),
@@ -57,6 +63,28 @@ fn a_core_out_of_reach_is_refused() {
     let (_server, address) = serve(&shm());
     run(&format!("serve {} --cores 99999", shm())).fails(1, "core 99999");
     run(&format!("bench {address} --cores 99999")).fails(1, "core 99999");
+}
+
+#[test]
+fn numbers_are_taken_as_people_write_them() {
+    let core = rustix::thread::sched_getcpu();
+    let (_server, address) = serve(&format!("{} --cores {core}-{core}", shm()));
+    let flags = format!("--cores {core}-{core}:2 --size 1,024 --size 8,16 --duration 1ms");
+    let reports = crate::bench::reports(&address, &flags);
+    assert_eq!(reports.iter().map(|it| &it["size"]).collect::<Vec<_>>(), [1024, 8, 16]);
+}
+
+#[test]
+fn a_key_file_may_be_saved_by_any_editor() {
+    let (_server, address) = mock(coverb::Server::builder().shared_key(b"sixteen letters!"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let ping = |saved: &str| {
+        std::fs::write(&file, saved).unwrap();
+        run(&format!("ping {address} -c 1 --key-file {}", file.path().display()))
+    };
+    ping("sixteen letters!\n").ok();
+    ping("\u{feff}sixteen letters!\r\n").ok();
+    ping("fifteen letters\n").fails(1, "holds 15 without line endings");
 }
 
 #[test]

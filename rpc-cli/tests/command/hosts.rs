@@ -1,0 +1,117 @@
+//! The command in containers, under limits, and with a log that nobody reads.
+
+use crate::support::*;
+use rustix::process::{Pid, Signal, kill_process};
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+/// Waits for something that gives no sign of its own.
+#[track_caller]
+fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it did not happen");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn children(parent: u32) -> Vec<u32> {
+    let parent_of = |pid: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse::<u32>().ok())
+    };
+    let entries = std::fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| parent_of(pid) == Some(parent)).collect()
+}
+
+fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Runs a shell line as the first process of a container, and gives that process's id outside.
+fn container(line: &str) -> (Process, u32) {
+    let outer = shell(&format!("exec unshare -Urp --kill-child sh -c '{line}'"));
+    let first = eventually(|| children(outer.id()).pop());
+    (outer, first)
+}
+
+#[test]
+fn an_unread_log_holds_up_neither_calls_nor_the_end() {
+    for reader_returns in [false, true] {
+        let (mut log, unread) = std::io::pipe().unwrap();
+        let line = format!("exec $COVERB serve {} 2>&1 >&3", shm());
+        let mut sh = std::process::Command::new("sh");
+        // The server's standard error goes to `unread`, and its standard output to `server.stderr`.
+        sh.args(["-c", &format!("exec 3>&2; {line}")]).env("COVERB", COVERB);
+        let mut server = Process::writing_to(&mut sh, unread);
+        drop(sh);
+        let address = server.stderr.until("listening on ").replace("listening on ", "");
+        // Two lines each: more than the pipe and the server's queue hold.
+        for _ in 0..3000 {
+            coverb::connect(&address).unwrap().close().wait().unwrap();
+        }
+        run(&format!("call {address} 2")).ok();
+        if reader_returns {
+            let mut log = Stream::new(Some(log));
+            log.until("lines of this log were dropped");
+            server.stop(Signal::TERM).ok();
+        } else {
+            server.stop(Signal::TERM).ok();
+            assert!(log.read(&mut [0]).unwrap() > 0);
+        }
+    }
+}
+
+#[test]
+fn a_file_size_limit_fails_allocations_and_log_lines_but_not_the_server() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let line = format!("ulimit -f 1; exec $COVERB serve {TCP} 2>{}", log.path().display());
+    let mut server = shell(&line);
+    let address = server.address();
+    run(&format!("call {address} 1")).fails(1, "coverb: ");
+    for _ in 0..20 {
+        assert_eq!(coverb::connect(&address).unwrap().call(2, "hi").wait().unwrap(), "hi");
+    }
+    server.stop(Signal::TERM).ok();
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_first_process_reaps_orphans_and_stops_cleanly() {
+    let (mut outer, server) = container(&format!("sleep 600 & exec $COVERB serve {}", shm()));
+    outer.address();
+    signal(children(server)[0], Signal::KILL);
+    eventually(|| children(server).is_empty().then_some(()));
+    signal(server, Signal::TERM);
+    holds(&outer.end().fails(0, "stopped").text(), "listening on");
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_first_process_obeys_the_signals_that_end_any_other() {
+    let (mut outer, server) = container(&format!("exec $COVERB serve {}", shm()));
+    outer.address();
+    signal(server, Signal::HUP);
+    outer.end().fails(129, "");
+
+    let (mut server, address) = serve(&shm());
+    let (outer, bench) = container(&format!("exec $COVERB bench {address} --duration 1h"));
+    server.stderr.until(" connected");
+    signal(bench, Signal::TERM);
+    outer.end().fails(143, "");
+
+    // A frozen client keeps the shutdown waiting, so that a second signal finds it running.
+    let (mut outer, server) = container(&format!("exec $COVERB serve {TCP}"));
+    let address = outer.address();
+    let (frozen, healthy) = (start(&format!("ping {address}")), coverb::connect(&address).unwrap());
+    (0..2).for_each(|_| drop(outer.stderr.until(" connected")));
+    frozen.signal(Signal::STOP);
+    signal(server, Signal::TERM);
+    healthy.closed().wait().unwrap();
+    signal(server, Signal::INT);
+    outer.end().fails(130, "");
+}
