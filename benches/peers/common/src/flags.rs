@@ -76,6 +76,7 @@ impl Bench {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Op {
     Echo,
+    Channel,
     Sleep,
     Write,
     Read,

@@ -27,6 +27,9 @@ pub struct Options {
     /// Lists the rows and plots, and runs nothing.
     #[arg(long)]
     pub list: bool,
+    /// Prints the packages that the chosen rows and plots need, and `ucx` if they need that.
+    #[arg(long, hide = true)]
+    pub needs: bool,
     /// The coverb command to measure.
     #[arg(long, value_name = "PATH", default_value = "coverb")]
     pub coverb: PathBuf,

@@ -9,6 +9,8 @@ use crate::options::Options;
 use crate::process::{Invocation, Process};
 use crate::trial::{Gap, Program, Trial};
 
+pub const LAYOUT_CHECK: &str = "layout-check";
+
 pub struct Programs {
     pub harness: PathBuf,
     pub coverb: PathBuf,
@@ -36,11 +38,6 @@ impl Programs {
         };
         match trial.program {
             Program::Coverb => Ok(self.coverb.clone()),
-            Program::Iceoryx2 => self.built("peer-iceoryx2"),
-            Program::Tarpc => self.built("peer-tarpc"),
-            Program::Tonic => self.built("peer-tonic"),
-            Program::RawVerbs => self.built("peer-raw-verbs"),
-            Program::Floors => self.built("peer-floors"),
             Program::Ucx | Program::UcxCopying => self
                 .ucx
                 .clone()
@@ -54,6 +51,7 @@ impl Programs {
                 };
                 on_path(&format!("ib_{verb}_{}", if trial.depth == 1 { "lat" } else { "bw" }))
             }
+            peer => self.built(peer.package().expect("the others are built here")),
         }
     }
 
@@ -69,7 +67,7 @@ impl Programs {
 
     /// Runs the cross-check of the verbs bindings, and gives its verdict.
     pub fn check_layouts(&self) -> Result<String, Gap> {
-        Ok(Process::run(&Invocation::new(&self.built("layout-check")?))?.stdout.trim().to_owned())
+        Ok(Process::run(&Invocation::new(&self.built(LAYOUT_CHECK)?))?.stdout.trim().to_owned())
     }
 
     fn built(&self, name: &str) -> Result<PathBuf, Gap> {

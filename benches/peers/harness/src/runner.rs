@@ -98,13 +98,15 @@ impl<'a> Runner<'a> {
         let address = await_address(&mut server)?;
 
         let other_than = |usual, value| (value != usual).then_some(value);
-        let client = side("bench", &address, self.cores.client)
+        let client_core = if trial.one_core { self.cores.server } else { self.cores.client };
+        let client = side("bench", &address, client_core)
             .flag("--op", spelling(trial.op))
             .flag("--size", trial.size)
             .flag("--depth", trial.depth)
             .flag_if("--threads", other_than(1, trial.threads))
             .flag_if("--connections", other_than(1, trial.connections))
             .flag_if("--idle-connections", other_than(0, trial.idle_connections))
+            .flag_if("--runtime", trial.runtime.map(spelling))
             .flag_if("--rate", trial.rate)
             .arg("--json");
         if trial.idle_server {

@@ -20,6 +20,27 @@ pub enum Program {
     Cmtime,
 }
 
+impl Program {
+    /// The package of this workspace that builds it, under the same name.
+    pub fn package(self) -> Option<&'static str> {
+        match self {
+            Self::Iceoryx2 => Some("peer-iceoryx2"),
+            Self::Tarpc => Some("peer-tarpc"),
+            Self::Tonic => Some("peer-tonic"),
+            Self::RawVerbs => Some("peer-raw-verbs"),
+            Self::Floors => Some("peer-floors"),
+            Self::Coverb | Self::Ucx | Self::UcxCopying | Self::Perftest | Self::Cmtime => None,
+        }
+    }
+}
+
+/// The values of `coverb bench --runtime` other than its default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum Runtime {
+    Tokio,
+    TokioMulti,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
     Shm,
@@ -50,6 +71,9 @@ pub struct Trial {
     /// Calls offered per second, in an open loop.
     pub rate: Option<u64>,
     pub poll: Option<Poll>,
+    pub runtime: Option<Runtime>,
+    /// Puts the client on the server's core.
+    pub one_core: bool,
     /// Measures the server's CPU time instead of calls.
     pub idle_server: bool,
 }
@@ -68,6 +92,8 @@ impl Trial {
             idle_connections: 0,
             rate: None,
             poll: None,
+            runtime: None,
+            one_core: false,
             idle_server: false,
         }
     }
