@@ -28,7 +28,7 @@ pub use coverb_client::{
     CompletionSet, EndpointStatus, Outcome, Submission, connect,
 };
 pub use coverb_core::meters::{LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};
-pub use coverb_core::reactor::{spawn_local, wait};
+pub use coverb_core::reactor::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
 pub use coverb_core::{

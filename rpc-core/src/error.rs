@@ -4,6 +4,7 @@
 
 use std::any::Any;
 use std::ops::RangeInclusive;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -16,7 +17,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The handler failed with a status of its own: see [`Error::status`].
     Application,
-    /// The handler panicked, did not reply, or passed on an error that is not a status.
+    /// The handler panicked, did not reply, or passed on an error that is not a status. The cause is
+    /// in the log at its end.
     Handler,
     /// The peer has no handler for calls or streams under that id.
     UnknownRpc,
@@ -65,6 +67,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     may_have_run: bool,
+    /// If a handler returns it, its text may go to the caller.
+    for_caller: bool,
     bytes_done: u64,
     status: Option<Status>,
     close_reason: Option<CloseReason>,
@@ -79,6 +83,7 @@ impl Error {
             kind,
             message: message.into(),
             may_have_run: false,
+            for_caller: false,
             bytes_done: 0,
             status: None,
             close_reason: None,
@@ -112,6 +117,7 @@ impl Error {
     }
 
     /// Puts `what` in front of the message and keeps everything else.
+    #[doc(hidden)]
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Error {
         self.0.message = format!("{what}: {}", self.0.message);
@@ -124,6 +130,10 @@ impl Error {
 
     pub(crate) fn bad_access(message: impl Into<String>) -> Error {
         Error::new(ErrorKind::BadAccess, message)
+    }
+
+    pub(crate) fn revoked() -> Error {
+        Error::bad_access("the region was revoked")
     }
 
     /// A failed system or verbs call, named by `what`.
@@ -141,6 +151,37 @@ impl Error {
     pub(crate) fn having_run(mut self, may_have_run: bool) -> Error {
         self.0.may_have_run = may_have_run;
         self
+    }
+
+    /// Marks an error of coverb's own as fit for the remote caller to read.
+    pub(crate) fn for_caller(mut self) -> Error {
+        self.0.for_caller = true;
+        self
+    }
+
+    pub(crate) fn is_for_caller(&self) -> bool {
+        self.0.for_caller
+    }
+
+    /// What the peer is told of a failure in `handler`. The cause may hold secrets, so it is logged.
+    pub(crate) fn text_for_caller(
+        &self,
+        handler: impl fmt::Display,
+        peer: impl fmt::Display,
+    ) -> String {
+        let (what, expected) = match self.kind() {
+            _ if self.0.for_caller => return self.0.message.clone(),
+            ErrorKind::DeadlineExceeded => ("failed, as a deadline passed", true),
+            ErrorKind::Cancelled => ("failed, as something was cancelled", true),
+            _ if self.returned::<Panic>().is_some() => ("panicked", false),
+            _ => ("failed", false),
+        };
+        let cause = escape(self.0.message.as_bytes());
+        match expected {
+            true => tracing::debug!(%peer, "{handler} failed: {cause}"),
+            false => tracing::warn!(%peer, "{handler} failed: {cause}"),
+        }
+        format!("{handler} {what}; the cause is in the peer's log")
     }
 
     pub(crate) fn with_bytes_done(mut self, bytes: u64) -> Error {
@@ -306,7 +347,23 @@ pub fn check_range<T: PartialOrd + fmt::Debug>(
     Err(Error::invalid(format!("{name} is {value:?}; it must be from {least:?} to {most:?}")))
 }
 
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+/// Runs the application's code, and turns its panic into an error. That works during another
+/// panic too, and if dropping the panic's own value panics.
+pub(crate) fn contain<R>(what: impl fmt::Display, body: impl FnOnce() -> R) -> Result<R> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(|panic| panicked(what, panic))
+}
+
+#[cold]
+pub(crate) fn panicked(what: impl fmt::Display, panic: Box<dyn Any + Send>) -> Error {
+    let text = escape(panic_text(&*panic).as_bytes());
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+    Error::new(ErrorKind::Handler, format!("{what} panicked: {text}")).returning(Panic)
+}
+
+/// Marks an error that stands for a panic.
+struct Panic;
+
+fn panic_text(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -1,11 +1,12 @@
 //! The one interface between a session and a transport, shaped like a reliable queue pair.
 //!
 //! Frames and posted work reach the peer in the order given. A link holds on to every span that
-//! its device may still touch, and dropping the link ends all such access.
+//! its device may still touch, and dropping the link ends all such access. Later work may overtake
+//! the data of a read, so the session holds back what would conflict.
 
 use crate::error::{CloseReason, Error, ErrorKind, Result};
-use crate::memory::{Raw, Span};
-use crate::wire::{Access, Atomic, Grant, Head, Malformed, Serial, Target};
+use crate::memory::{CardId, Raw, Span};
+use crate::wire::{Access, Atomic, Head, Key, Malformed, Serial, Target};
 use smallvec::SmallVec;
 use std::os::fd::RawFd;
 
@@ -22,14 +23,38 @@ pub(crate) struct Abilities {
     pub cheap_doorbell: bool,
     /// A device reads exposed memory, so large messages are worth offering.
     pub device_reads: bool,
-    /// The device does atomics on exposed memory.
-    pub device_atomics: bool,
+    /// What the atomics that the transport itself does are atomic against.
+    pub atomics: Atomics,
     /// A posted write can carry an immediate.
     pub immediates: bool,
-    /// A key works on this connection alone.
-    pub isolates_keys: bool,
+    /// Exposing registered memory takes no registration of its own.
+    pub has_windows: bool,
+    /// What has been flushed arrives even if this process ends at once.
+    pub flush_delivers: bool,
     /// Kernel threads do the device's work, on the same cores that poll it.
     pub software_device: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Atomics {
+    /// It does none.
+    None,
+    /// Each other and those of the owner's processors.
+    Coherent,
+    /// Only those of the same card.
+    Card(CardId),
+}
+
+/// In ascending order of address. The first starts where its region does.
+pub(crate) type Keys = SmallVec<[Key; 1]>;
+
+#[derive(PartialEq)]
+pub(crate) enum Withdrawal {
+    Done,
+    /// [`Sink::withdrawn`] will follow.
+    Pending,
+    /// The peer is in the middle of an access, and can start no other. Ask again later.
+    InUse,
 }
 
 impl Abilities {
@@ -41,9 +66,10 @@ impl Abilities {
             work_bytes: 1 << 20,
             cheap_doorbell: false,
             device_reads: false,
-            device_atomics: true,
+            atomics: Atomics::Coherent,
             immediates: false,
-            isolates_keys: true,
+            has_windows: true,
+            flush_delivers: false,
             software_device: false,
         }
     }
@@ -61,6 +87,12 @@ impl<'a> Local<'a> {
     pub fn raw(self) -> Raw<'a> {
         self.span.raw().slice(self.offset, self.len)
     }
+
+    /// Fails if the bytes are those of a file that no longer has them.
+    #[inline]
+    pub fn probe(self) -> Result<()> {
+        self.span.read_checked(self.offset + self.len - 1, 1, &mut Vec::new()).map(drop)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +105,8 @@ pub(crate) enum Work<'a> {
 pub(crate) enum Posted {
     /// It is done. The value is an atomic's result.
     Done(u64),
-    /// [`Sink::completed`] will follow, in the order of posting.
+    /// [`Sink::completed`] will follow, in the order of posting, once a read's bytes are here or a
+    /// write's are at the peer.
     Pending,
     /// There is no room now.
     Full,
@@ -163,8 +196,8 @@ pub(crate) trait Link: Send {
 
     fn interests(&self) -> Interests;
 
-    /// Whether [`Link::post`] reaches `target`. If not, the peer's session serves the access.
-    fn reaches(&mut self, _target: &Target) -> bool {
+    /// Whether [`Link::post`] can do this to a region that has a key. If not, the peer's session does.
+    fn reaches(&mut self, _region: Serial, _right: Access) -> bool {
         false
     }
 
@@ -172,23 +205,34 @@ pub(crate) trait Link: Send {
         Err(Error::new(ErrorKind::Unsupported, "this transport posts no one-sided work"))
     }
 
-    /// Holds the next frame or work back until earlier reads and atomics have finished.
-    fn fence(&mut self) {}
-
     /// Makes `span` fit for [`Link::post`].
     fn register(&mut self, _span: &Span) -> Result<()> {
         Ok(())
     }
 
-    /// Opens `span` to the peer's posted work, from before anything that is sent later.
-    fn expose(&mut self, _region: Serial, span: &Span, _access: Access) -> Result<Grant> {
-        Ok(served_grant(span))
+    /// The address by which the peer names the start of `span`.
+    fn address(&self, span: &Span) -> u64 {
+        span.alias()
     }
 
-    /// Undoes [`Link::expose`]. Unless it returns `true`, [`Sink::withdrawn`] will follow.
-    fn withdraw(&mut self, _region: Serial) -> bool {
+    /// Opens `span` to this peer's posted work and no other's, from before anything that is sent
+    /// later. Without any key, the session serves the peer's accesses.
+    fn expose(&mut self, _region: Serial, _span: &Span, _access: Access) -> Result<Keys> {
+        Ok(Keys::new())
+    }
+
+    /// Undoes [`Link::expose`], if that was called for `region`.
+    fn withdraw(&mut self, _region: Serial) -> Withdrawal {
+        Withdrawal::Done
+    }
+
+    /// Stops the peer from starting accesses, and says whether dropping the link would end the rest.
+    fn stop_access(&mut self) -> bool {
         true
     }
+
+    /// Drops the link. Memory that the peer may still touch stays busy.
+    fn discard(self: Box<Self>) {}
 
     /// The peer has revoked `region`.
     fn forget(&mut self, _region: Serial) {}
@@ -197,11 +241,6 @@ pub(crate) trait Link: Send {
     fn credits(&self) -> Option<u32> {
         None
     }
-}
-
-/// The grant for a region that no device reaches. Its address tells only the alignment.
-pub(crate) fn served_grant(span: &Span) -> Grant {
-    Grant { addr: span.start().addr() as u64 % 8, key: 0, mapped: false }
 }
 
 #[doc(hidden)]

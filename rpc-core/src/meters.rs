@@ -99,7 +99,6 @@ impl Meters {
 /// A snapshot of a server's counters. Counts run from its start, so take the difference of two
 /// snapshots for a rate.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct ServerStats {
     /// One for each id that has a handler of calls, in order.
@@ -114,7 +113,6 @@ pub struct ServerStats {
 
 /// The calls to one id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct RpcStats {
     /// The id.
@@ -134,7 +132,6 @@ pub struct RpcStats {
 
 /// The handlers that took longer than those of the bucket before.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct LatencyBucket {
     /// The most that they took, in nanoseconds. The last bucket has no bound.
@@ -164,7 +161,6 @@ impl RpcStats {
 
 /// One connection of a server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct PeerStats {
     /// The connection's id.
@@ -177,7 +173,6 @@ pub struct PeerStats {
 
 /// One receiver thread.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct ThreadStats {
     /// The nanoseconds since it started.

@@ -18,7 +18,9 @@ use std::time::Duration;
 /// After running out of descriptors or memory, accepting again at once would only spin.
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 const DRAIN_CHECK: Duration = Duration::from_millis(1);
-/// What closing connections and disconnect hooks get even when the drain has used all its time.
+/// What the last frames of a connection get even when the drain has used all its time.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+/// What disconnect hooks get even when the drain has used all its time.
 const CLOSING_TIME: Duration = Duration::from_secs(3);
 
 pub(crate) struct Acceptor {
@@ -104,9 +106,13 @@ impl Acceptor {
             let overdue = Time::now() >= deadline;
             for conn in busy.extract_if(.., |conn| (conn.drain() && !conn.has_streams()) || overdue)
             {
-                conn.close_as(CloseReason::Shutdown);
+                conn.close_as(CloseReason::Shutdown, deadline.max(Time::now().after(LAST_WORDS)));
             }
             let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;
+        }
+        let closed_by = deadline.max(Time::now()).after(2 * LAST_WORDS);
+        for conn in shared.roll.connections() {
+            let _ = within(closed_by, conn.closed()).await;
         }
         let deadline = deadline.max(Time::now().after(CLOSING_TIME));
         let _ = within(deadline, shared.roll.until(|state| state.connections.is_empty())).await;

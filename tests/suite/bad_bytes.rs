@@ -2,7 +2,7 @@
 
 use crate::raw::rdma::QueuePair;
 use crate::raw::shm::Rings;
-use crate::raw::{Peer, frame, hello};
+use crate::raw::{Peer, VERSION, frame, hello};
 use crate::support::{Events, Gate, Net, eventually, fails, noise};
 use coverb::{CloseReason, Connection, ErrorKind, Pool, Server, ServerBuilder};
 use std::io::Write;
@@ -33,7 +33,7 @@ fn another_protocol_or_version_is_told_so(net: Net) {
     let (server, conn) = net.pair(net.server());
     for (bytes, answer) in [
         (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec(), "not a coverb frame"),
-        (hello(7), "protocol version 7 is not the supported version 1"),
+        (hello(1), "one end speaks protocol version 1 and the other 2"),
         (frame(7, 0, 0, [Net::ECHO, 0], 0, b"before admission"), "out of place in the handshake"),
         (frame(13, 0, 0, [1, 0], 0, b"before admission"), "out of place in the handshake"),
     ] {
@@ -68,7 +68,7 @@ fn each_lie_ends_the_connection_with_its_reason(net: Net) {
         (frame(19, 0, 0, [5, 0], 0, &[]).repeat(3), "more immediates"),
         (frame(14, 0, 0, [1, 8], 0, &[]), "no such region"),
         (frame(200, 0, 0, [0, 0], 0, &[]), "not a coverb frame"),
-        (hello(1), "after the handshake"),
+        (hello(VERSION), "after the handshake"),
         (frame(5, 0, 0, [4, 0], 0, b"line\nbreak"), r"line\nbreak"),
     ] {
         let mut liar = Peer::open(&server).admitted();
@@ -133,7 +133,7 @@ fn scribbled_ring_ends_the_connection(net: Net) {
 
 /// Sends `packet` as a client that has been admitted, and waits to be dropped.
 fn send_packet(server: &Server, packet: &[u8]) {
-    let mut liar = Peer::over(Box::new(QueuePair::open(server, 1).unwrap())).admitted();
+    let mut liar = Peer::over(Box::new(QueuePair::open(server, VERSION).unwrap())).admitted();
     liar.wire.send_packet(packet);
     liar.goodbye();
 }
@@ -160,7 +160,7 @@ fn packet_larger_than_a_receive_ends_the_connection(net: Net) {
 fn rdma_client_of_another_version_is_rejected(net: Net) {
     let (server, conn) = net.pair(net.server());
     let rejection = QueuePair::open(&server, 7).err().unwrap();
-    assert!(rejection.contains("version 7 is not the supported version 1"), "{rejection}");
+    assert!(rejection.contains("protocol version 7 and the other 2"), "{rejection}");
     Net::echoes(&conn);
 }
 

@@ -90,7 +90,7 @@ fn unknown_id_fails_that_call_alone(net: Net) {
         let error = fails(conn.call(77, vec![0; len]).wait(), ErrorKind::UnknownRpc, "RPC 77");
         assert!(!error.may_have_run());
     }
-    conn.notify(77, &[]).wait().unwrap();
+    fails(conn.notify(77, &[]).wait(), ErrorKind::UnknownRpc, "RPC 77");
     Net::echoes(&conn);
     settles(&conn);
 }
@@ -106,10 +106,9 @@ fn panic_before_or_after_a_yield_fails_that_call_alone(net: Net) {
     let (_server, conn) = net.pair(server);
     for _ in 0..3 {
         assert!(
-            fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "panicked: on purpose, before")
-                .may_have_run()
+            fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "RPC 1 panicked;").may_have_run()
         );
-        fails(conn.call(2, &[]).wait(), ErrorKind::Handler, "RPC 2 panicked: on purpose, after 2");
+        fails(conn.call(2, &[]).wait(), ErrorKind::Handler, "RPC 2 panicked;");
         Net::echoes(&conn);
     }
 }
@@ -136,9 +135,7 @@ fn second_reply_is_refused(net: Net) {
 fn error_of_a_nested_kind_is_not_mistaken_for_the_callers_own(net: Net) {
     let (_server, conn) = net
         .pair(net.server().register_rpc_func(1, |call| call.conn().call(5, &[]).wait().map(drop)));
-    assert!(
-        fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "no handler for RPC 5").may_have_run()
-    );
+    assert!(fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "RPC 1 failed;").may_have_run());
 }
 
 fn sleeping_handlers_overlap_and_sleep_no_less_than_asked(net: Net) {

@@ -272,7 +272,7 @@ fn failures_of_the_handler_are_final(net: Net) {
     }));
     let channel = channel_to(net, [&server]);
     fails(channel.call_idempotent(WORK, &[]).wait(), ErrorKind::Application, "no");
-    fails(channel.call_idempotent(WORK, &[]).wait(), ErrorKind::Handler, "further down");
+    fails(channel.call_idempotent(WORK, &[]).wait(), ErrorKind::Handler, "failed;");
     fails(channel.call_idempotent(2, &[]).wait(), ErrorKind::UnknownRpc, "");
     assert_eq!((runs.get(), channel.endpoints()[0].connections), (2, 1));
 }

@@ -191,8 +191,9 @@ fn slow_operation_holds_up_no_other_and_waits_time_out(net: Net) {
     succeeds(&mut set, 2, Kind::Call, 5);
 
     let (start, timeout) = (Instant::now(), Duration::from_millis(20));
-    assert!(set.wait(timeout).unwrap().is_none() && start.elapsed() >= timeout);
-    assert!(set.wait(Duration::ZERO).unwrap().is_none());
+    fails(set.wait(timeout), ErrorKind::DeadlineExceeded, "within 20ms");
+    assert!(start.elapsed() >= timeout);
+    fails(set.wait(Duration::ZERO), ErrorKind::DeadlineExceeded, "no operation");
     assert_eq!(set.len(), 1);
 
     // A loop that only ever looks must get there too.

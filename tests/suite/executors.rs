@@ -56,13 +56,17 @@ fn blocking_wait_on_a_receiver_thread_is_an_error(net: Net) {
         }
     }
     let outcomes = Events::new();
-    let own = outcomes.clone();
-    let server = net.server().register_async_rpc_func(1, async |call| call.yield_now());
+    let (own, first) = (outcomes.clone(), outcomes.clone());
+    let server = net.server().register_async_rpc_func(1, async move |call| {
+        first.send(call.yield_now());
+        call.reply(&[])
+    });
     let (_server, conn) = net.pair(server.register_rpc_func(2, move |_| {
         let _guard = WaitsWhenDropped(own.clone());
         panic!("on purpose")
     }));
-    fails(conn.call(1, &[]).wait(), ErrorKind::Handler, "use .await");
+    conn.call(1, &[]).wait().unwrap();
+    fails(outcomes.next(), ErrorKind::WouldDeadlock, "use .await");
     fails(conn.call(2, &[]).wait(), ErrorKind::Handler, "panicked");
     fails(outcomes.next(), ErrorKind::WouldDeadlock, "unwinds");
 }
@@ -116,7 +120,7 @@ fn may_runs_the_same_closure_and_parks_callers(net: Net) {
     let (gate, endings, callers) = (Gate::new(), Events::new(), 64);
     let (own_gate, own_endings) = (gate.clone(), endings.clone());
     let (_server, conn) =
-        net.pair(net.server().register_rpc_func_on(&Executor::may(100).unwrap(), 1, move |call| {
+        net.pair(net.server().register_rpc_func_on(&may_executor(100), 1, move |call| {
             assert!(may::coroutine::is_coroutine());
             may::coroutine::yield_now();
             own_gate.pass().inspect_err(|error| own_endings.send(error.kind()))?;
@@ -319,4 +323,10 @@ fn cancellation_reaches_every_branch_of_a_fan_out(net: Net) {
     started.reaches(1);
     drop(call);
     settles(&conn);
+}
+
+#[allow(unsafe_code)]
+pub fn may_executor(max_handlers: usize) -> Executor {
+    // SAFETY: the suite's handlers keep no thread-local across a wait, and need little stack.
+    unsafe { Executor::may(max_handlers) }.unwrap()
 }

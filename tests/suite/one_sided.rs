@@ -375,7 +375,7 @@ fn key_fails_on_another_connection(net: Net) {
     let _first = other_end.expose(Memory::alloc(8).unwrap(), Access::READ).unwrap();
     let (_region, remote) = share(&other_end, &client, memory.clone(), Access::WRITE);
     assert!(other_end.isolates_keys());
-    is_refused(&intruder, forged(remote, 8, &own.to_bytes()[8..12]), 0, &memory);
+    is_refused(&intruder, forged(remote, 12, &own.to_bytes()[12..16]), 0, &memory);
     client.write(client.buffer_from(b"rightful").unwrap(), remote.at(0)).wait().unwrap();
 }
 
@@ -384,7 +384,7 @@ fn key_fails_after_revocation(net: Net) {
     let memory = Memory::alloc(64).unwrap();
     let (region, remote) = share(&other_end, &client, memory.clone(), Access::WRITE);
     region.revoke().wait().unwrap();
-    is_refused(&client, forged(remote, 12, &[99]), 0, &memory);
+    is_refused(&client, forged(remote, 4, &[99]), 0, &memory);
     Net::echoes(&net.connect(&server));
 }
 
@@ -392,7 +392,7 @@ fn forged_rights_end_the_connection(net: Net) {
     let ((_server, client, other_end), memory) =
         (ends(net, net.server()), Memory::alloc(64).unwrap());
     let (_region, remote) = share(&other_end, &client, memory.clone(), Access::READ);
-    is_refused(&client, forged(remote, 1, &[3]), 0, &memory);
+    is_refused(&client, forged(remote, 0, &[3]), 0, &memory);
 }
 
 fn forged_length_ends_the_connection(net: Net) {

@@ -26,9 +26,11 @@ fn calls_past_the_handler_limit_fail_at_once_and_notifications_wait(net: Net) {
         !fails(conn.call(1, &[]).wait(), ErrorKind::Overloaded, "limit of handlers").may_have_run()
     );
     fails(net.connect(&server).call(1, &[]).wait(), ErrorKind::Overloaded, "limit of handlers");
-    conn.notify(1, &[]).wait().unwrap();
+    let waiting = conn.notify(1, &[]);
+    fails(net.connect(&server).call(1, &[]).wait(), ErrorKind::Overloaded, "limit of handlers");
     assert_eq!(gate.arrived.get(), 3);
     gate.open();
+    waiting.wait().unwrap();
     parked.into_iter().for_each(|call| drop(call.wait().unwrap()));
     gate.arrived.reaches(4);
 }

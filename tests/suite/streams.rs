@@ -323,8 +323,8 @@ fn handlers_error_or_panic_reaches_the_peer(net: Net) {
         .register_stream_func(5, |_| panic!("on purpose"));
     let rig = Rig::with(net, server);
     fails(rest(&mut rig.open(3)), ErrorKind::Application, "status 4: no");
-    fails(rest(&mut rig.open(4)), ErrorKind::Handler, r"bad\nluck");
-    fails(rest(&mut rig.open(5)), ErrorKind::Handler, "panicked: on purpose");
+    fails(rest(&mut rig.open(4)), ErrorKind::Handler, "stream 4 failed;");
+    fails(rest(&mut rig.open(5)), ErrorKind::Handler, "stream 5 panicked;");
     Net::echoes(&rig.conn);
 }
 

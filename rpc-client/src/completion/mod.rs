@@ -63,18 +63,24 @@ impl<Tag> CompletionSet<Tag> {
         Ok(Submission { set: self, tag })
     }
 
-    /// Waits for the next operation to end. The result is `None` once `timeout` has passed, and at
-    /// once if the set is empty. A timeout of zero only looks, and `None` waits without one.
+    /// Waits for the next operation to end. The result is `None` only if the set is empty. A timeout of zero only looks, and `None` waits without one.
     ///
-    /// The operations' own failures are in their completions. This fails only if it cannot wait: in
-    /// a handler whose call has ended, or in `async` code on a receiver thread.
+    /// The operations' own failures are in their completions. This fails with
+    /// [`ErrorKind::DeadlineExceeded`] once `timeout` has passed, which cancels nothing; and where it
+    /// cannot wait: in a handler whose call has ended, or in `async` code on a receiver thread.
     pub fn wait(
         &mut self,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<Completion<Tag>>> {
         let Some(timeout) = timeout.into() else { return wait(self.next_completion()) };
         let deadline = Time::now().after(timeout);
-        let expiry = async { sleep_until(deadline, false).await.map(|()| None) };
+        let late = || {
+            Error::new(
+                ErrorKind::DeadlineExceeded,
+                format!("no operation of the set ended within {timeout:?}"),
+            )
+        };
+        let expiry = async { sleep_until(deadline, false).await.and_then(|()| Err(late())) };
         wait(or(async { Ok(self.next_completion().await) }, expiry))?
     }
 

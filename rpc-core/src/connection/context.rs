@@ -1,6 +1,7 @@
 //! The application's values on a connection, one of each type.
 
 use super::Connection;
+use crate::error::contain;
 use parking_lot::Mutex;
 use std::any::Any;
 use std::sync::Arc;
@@ -25,7 +26,9 @@ impl Contexts {
     /// Values are dropped outside the lock, since their destructors may come back here.
     pub fn close(&self) {
         let values = self.0.lock().take();
-        drop(values);
+        for value in values.into_iter().flatten() {
+            let _ = contain("a value of the connection's context", || drop(value));
+        }
     }
 
     pub fn get_or_insert<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Option<Arc<T>> {

@@ -227,7 +227,7 @@ impl Engine {
     }
 
     pub fn drop_link(&mut self) {
-        self.link = Box::new(Gone);
+        std::mem::replace(&mut self.link, Box::new(Gone)).discard();
         self.session.link_dropped();
     }
 }
@@ -243,7 +243,6 @@ pub(crate) struct Core {
     pub home: Handle,
     /// Those of the home thread.
     pub meters: Arc<Meters>,
-    pub isolates_keys: bool,
     pub(super) software_device: bool,
     /// Home is the background reactor, so a thread that waits does better to poll for itself.
     pub callers_drive: bool,
@@ -279,7 +278,6 @@ impl Core {
             settings,
             contexts: Contexts::default(),
             meters,
-            isolates_keys: abilities.isolates_keys,
             software_device: abilities.software_device,
             callers_drive: home.is_background(),
             home,

@@ -5,7 +5,7 @@ use super::engine::{Core, Engine};
 use super::patience::{BRIEF, Patience};
 use crate::error::CloseReason;
 use crate::reactor::{Reactor, Timer, Watch};
-use crate::session::Arrival;
+use crate::session::{Arrival, LINGER};
 use crate::settings::PollMode;
 use crate::time::Time;
 use std::rc::Rc;
@@ -137,7 +137,7 @@ impl Poller {
     #[inline(never)]
     fn rest(&mut self, core: &Core, engine: &mut Engine, waker: &Waker, room: bool) -> Turn {
         if self.reactor.is_stopping() {
-            engine.session.close(CloseReason::Shutdown);
+            engine.session.close(CloseReason::Shutdown, self.reactor.now().after(LINGER));
         }
         let (now, activity) = (self.reactor.now(), engine.activity());
         if engine.session.is_closed() || self.watch.is_none() {
@@ -212,6 +212,10 @@ impl Poller {
         if engine.duty.has_sleeper() {
             // It has been woken, and its descriptors must stay open until it is up.
             self.set_alarm(self.reactor.now().after(STALE), waker);
+            return Turn::Over;
+        }
+        if !(engine.link.stop_access() || self.reactor.is_stopping()) {
+            self.set_alarm(self.reactor.now().after(10 * ROOM_RETRY), waker);
             return Turn::Over;
         }
         if self.watch.take().is_some() {

@@ -1,6 +1,7 @@
 //! The handle to a connection: its calls, its end, and what it can tell about itself.
 
 mod context;
+mod copy;
 mod drive;
 mod duty;
 mod engine;
@@ -58,7 +59,7 @@ impl Drop for Owner {
 impl Connection {
     pub(crate) fn new(core: Arc<Core>) -> Connection {
         Connection {
-            terms: Terms { timeout: core.settings.timeout.into(), batch: None },
+            terms: Terms { timeout: core.settings.timeout.into(), ..Terms::default() },
             core,
             _owner: None,
         }
@@ -73,11 +74,11 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn terms(&self) -> Terms {
         let inherited = Timeout::until(scope::deadline(), &Clock::System);
-        Terms { timeout: self.terms.timeout.min(inherited), ..self.terms }
+        Terms { inherited, ..self.terms }
     }
 
     #[inline(never)]
-    fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<Option<OpId>> {
+    fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<OpId> {
         let (terms, payload) = (self.terms(), self.core.prepare(payload)?);
         self.core.submit(|session, link| session.call(link, kind, payload, terms))
     }
@@ -97,18 +98,7 @@ impl Connection {
             return Op::submitted(&self.core, Ok(id), Convert::Reply(identity));
         }
         let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
-        Op::submitted(
-            &self.core,
-            id.map(|id| id.expect("a call has an operation")),
-            Convert::Reply(identity),
-        )
-    }
-
-    pub(crate) fn notify_as(&self, rpc: Rpc, payload: Payload<'_>) -> Op<()> {
-        match self.request(RequestKind { rpc, one_way: true, lends: false }, payload).transpose() {
-            Some(id) => Op::submitted(&self.core, id, Convert::Output(drop)),
-            None => Op::ready(Ok(())),
-        }
+        Op::submitted(&self.core, id, Convert::Reply(identity))
     }
 
     /// Calls the peer's function `id`. The result is its reply, of whatever size.
@@ -117,10 +107,13 @@ impl Connection {
         self.call_as(Rpc::App(id), false, request.into())
     }
 
-    /// Calls the peer's function `id` one way. The operation ends when the request has left, and
-    /// nothing comes back, not even an error.
+    /// Calls the peer's function `id` one way. The operation ends when the request is sure to run,
+    /// and fails if the peer turns it away. Nothing of the handler's outcome comes back.
+    ///
+    /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
-        self.notify_as(Rpc::App(id), request.into())
+        let kind = RequestKind { rpc: Rpc::App(id), one_way: true, lends: false };
+        Op::submitted(&self.core, self.request(kind, request.into()), Convert::Output(drop))
     }
 
     /// A handle to the same connection whose operations have this deadline, or none.
@@ -130,8 +123,8 @@ impl Connection {
     }
 
     /// Submits the operations that `build` starts on the handle it is given, together and in order,
-    /// with one doorbell if the queue has room. Each read or atomic finishes before what follows
-    /// it starts. Return the operations from `build` and wait for them afterwards.
+    /// with one doorbell if the queue has room. A call or an immediate waits for the reads and
+    /// atomics before it. Return the operations from `build` and wait for them afterwards.
     pub fn batch<R>(&self, build: impl FnOnce(&Connection) -> R) -> R {
         struct Submit<'a>(&'a Core, BatchId);
         impl Drop for Submit<'_> {
@@ -169,23 +162,32 @@ impl Connection {
         &self.core.settings.pool
     }
 
-    /// When an operation that starts now must end.
+    /// When an operation that starts now must end, unless its waiter's call ends first.
     #[doc(hidden)]
     pub fn deadline(&self) -> Time {
-        self.terms().timeout.counted_from(Time::now())
+        self.terms.timeout.counted_from(Time::now())
     }
 
-    /// Closes the connection for all its handles. Calls in flight fail; notifications and writes
-    /// that were submitted still leave. The operation ends when the peer has no access any more,
-    /// and closing goes on if it is dropped.
+    /// Closes the connection for all its handles. Calls in flight fail. Replies, notifications and
+    /// writes are still delivered, for as long as that makes progress.
+    ///
+    /// The operation ends when the peer has no access any more. It fails if something may not have
+    /// arrived, and closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
-        self.close_as(CloseReason::Local);
-        self.until(Milestone::Gone).shielded()
+        self.close_as(CloseReason::Local, Time::NEVER);
+        let core = self.core.clone();
+        self.until(Milestone::Gone).shielded().then(|gone| async move {
+            gone.await?;
+            core.with(|engine| match engine.session.loss().zip(engine.session.close_reason()) {
+                Some((loss, reason)) => Err(Error::closed(reason).context(loss).having_run(true)),
+                None => Ok(()),
+            })
+        })
     }
 
     #[doc(hidden)]
-    pub fn close_as(&self, reason: CloseReason) {
-        self.core.submit(|session, _| session.close(reason));
+    pub fn close_as(&self, reason: CloseReason, deadline: Time) {
+        self.core.submit(|session, _| session.close(reason, deadline));
     }
 
     /// Ends when the connection has, with the reason. It has no deadline.
@@ -256,11 +258,10 @@ impl Connection {
         self.core.with(|engine| engine.session.credential().to_vec())
     }
 
-    /// Whether the keys of this side's regions work on this connection alone. On an RDMA device
-    /// without memory windows, any peer on the device could use them. Regions over 2 GiB and read-only
-    /// file mappings never get a window.
+    /// Whether the keys of this side's regions work on this connection alone, as they do on every
+    /// transport and device.
     pub fn isolates_keys(&self) -> bool {
-        self.core.isolates_keys
+        true
     }
 
     /// How long each step of setting the connection up took at this end, in order.

@@ -1,8 +1,9 @@
 //! Reads, writes and atomics on the peer's regions.
 
 use super::op::Convert;
-use super::{Connection, Op};
-use crate::memory::{Destination, Source, from_span};
+use super::{Connection, Op, within};
+use crate::error::Result;
+use crate::memory::{Destination, Source, Span, from_span};
 use crate::session::{MAX_PIECES, Output, Piece, Pieces, Transfer, Verb};
 use crate::wire::{Atomic, RemoteAddr};
 
@@ -12,11 +13,15 @@ fn pieces<S: Source>(all: impl IntoIterator<Item = (S, RemoteAddr)>) -> Pieces {
     some.map(|(local, remote)| Piece { local: Some(local.into_span()), remote }).collect()
 }
 
-fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
+fn transfer_of(output: Output) -> Box<Transfer> {
     let Output::Transfer(transfer) = output else {
         unreachable!("a transfer ends with its pieces")
     };
-    transfer.pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
+    transfer
+}
+
+fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
+    transfer_of(output).pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
 }
 
 fn one<S: Source>(output: Output) -> S {
@@ -28,8 +33,7 @@ fn all<S: Source>(output: Output) -> Vec<S> {
 }
 
 fn old_value(output: Output) -> u64 {
-    let Output::Transfer(transfer) = output else { unreachable!("an atomic ends with a value") };
-    transfer.value
+    transfer_of(output).value
 }
 
 impl Connection {
@@ -37,6 +41,43 @@ impl Connection {
         let terms = self.terms();
         let id = self.core.submit(|session, _| session.transfer(transfer, terms));
         Op::submitted(&self.core, id, Convert::Output(convert))
+    }
+
+    /// A range that is busy gets its bytes by way of a copy, once late data can no longer land on them.
+    fn read_pieces<D: Destination, T: Send + 'static>(
+        &self,
+        mut pieces: Pieces,
+        immediate: Option<u32>,
+        convert: fn(Output) -> T,
+    ) -> Op<T> {
+        let busy = |piece: &Piece| piece.local.as_ref().is_some_and(Span::is_busy);
+        if !pieces.iter().any(busy) {
+            return self
+                .transfer(Transfer::new(Verb::Read, pieces, immediate, D::EXCLUSIVE), convert);
+        }
+        let divert = |(index, piece): (usize, &mut Piece)| {
+            let stand_in = self.pool().scratch(piece.len())?;
+            Ok((index, piece.local.replace(stand_in).expect("a busy piece has local bytes")))
+        };
+        let diverted: Result<Vec<_>> =
+            pieces.iter_mut().enumerate().filter(|it| busy(it.1)).map(divert).collect();
+        let (diverted, deadline) = match diverted {
+            Ok(diverted) => (diverted, self.deadline()),
+            Err(error) => return Op::ready(Err(error)),
+        };
+        self.transfer(Transfer::new(Verb::Read, pieces, immediate, false), transfer_of).then(
+            |read| async move {
+                let mut transfer = read.await.map_err(|error| error.with_bytes_done(0))?;
+                for (index, into) in diverted {
+                    within(deadline, into.settled())
+                        .await
+                        .map_err(|error| error.having_run(true))?;
+                    let stand_in = transfer.pieces[index].local.replace(into.clone());
+                    stand_in.map_or(Ok(()), |bytes| into.write(0, bytes.raw()))?;
+                }
+                Ok(convert(Output::Transfer(transfer)))
+            },
+        )
     }
 
     /// Writes all of `from` at `to`, and gives `from` back. Whatever is submitted later on this
@@ -56,7 +97,7 @@ impl Connection {
 
     /// Fills all of `into` from `from`, and gives `into` back.
     pub fn read<D: Destination>(&self, into: D, from: RemoteAddr) -> Op<D> {
-        self.transfer(Transfer::new(Verb::Read, pieces([(into, from)]), None, D::EXCLUSIVE), one)
+        self.read_pieces::<D, _>(pieces([(into, from)]), None, one)
     }
 
     /// Writes up to 1,048,576 pieces in order as one operation, and gives their sources back.
@@ -87,7 +128,7 @@ impl Connection {
         &self,
         reads: impl IntoIterator<Item = (D, RemoteAddr)>,
     ) -> Op<Vec<D>> {
-        self.transfer(Transfer::new(Verb::Read, pieces(reads), None, D::EXCLUSIVE), all)
+        self.read_pieces::<D, _>(pieces(reads), None, all)
     }
 
     /// Like [`Connection::read_many`], and the peer's hook runs once the last piece has been read.
@@ -96,7 +137,7 @@ impl Connection {
         reads: impl IntoIterator<Item = (D, RemoteAddr)>,
         immediate: u32,
     ) -> Op<Vec<D>> {
-        self.transfer(Transfer::new(Verb::Read, pieces(reads), Some(immediate), D::EXCLUSIVE), all)
+        self.read_pieces::<D, _>(pieces(reads), Some(immediate), all)
     }
 
     fn atomic(&self, remote: RemoteAddr, update: Atomic) -> Op<u64> {

@@ -3,7 +3,9 @@
 use super::engine::Core;
 use crate::error::{Error, Result};
 use crate::memory::Message;
-use crate::reactor::{Blocker, Handle, blocker, is_plain_thread, scope, sleep_until};
+use crate::reactor::{
+    Blocker, Handle, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
+};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use parking_lot::Mutex;
@@ -12,7 +14,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 /// An operation that has been submitted. Get its result with [`Op::wait`] or `.await`, under any
@@ -21,7 +23,8 @@ use std::time::Duration;
 /// # Cancel safety
 /// Dropping it cancels the operation. What has not left never does, and a handler that has
 /// started sees that it was cancelled. One-sided work that is with the device may still take
-/// effect, and its memory is kept until the device is done.
+/// effect at the peer. Its local memory is kept, and stays [busy](crate::Memory::settled), until the
+/// device is done.
 #[must_use = "dropping an operation cancels it; wait for it, await it or detach it"]
 pub struct Op<T>(State<T>);
 
@@ -86,6 +89,9 @@ impl Submitted {
         if !self.live {
             return Poll::Ready(Err(taken()));
         }
+        if scope::is_shielded() {
+            self.core.submit(|session, _| session.lift_deadline(self.id));
+        }
         let mut result = self.core.with(|engine| {
             engine.collect(self.id).or_else(|| {
                 engine.session.watch(self.id, context.waker());
@@ -147,7 +153,8 @@ impl<T> Op<T> {
         self
     }
 
-    /// An operation that has ended with `result`, for a function of your own that returns an `Op`.
+    /// An operation that has ended with `result`.
+    #[doc(hidden)]
     #[inline]
     pub fn ready(result: Result<T>) -> Op<T> {
         Op(State::Ready(result))
@@ -261,6 +268,10 @@ impl<T> Op<T> {
 impl<T: Send + 'static> Op<T> {
     /// Lets the operation run on with nobody waiting for its result.
     ///
+    /// It keeps its connection's timeout, and is free of the deadline and the cancellation of the
+    /// call whose handler started it. If a notification or write fails later, the connection's
+    /// [`close`](super::Connection::close) reports that.
+    ///
     /// This fails if the operation has failed already. It also fails, and cancels the operation,
     /// if 4,096 detached ones are unfinished on the connection.
     pub fn detach(mut self) -> Result<()> {
@@ -271,14 +282,20 @@ impl<T: Send + 'static> Op<T> {
                 submitted.live = false;
                 submitted.core.submit(|session, _| session.detach(submitted.id))
             }
-            State::Composed(future, _) | State::Reporting(future, _) => {
+            State::Composed(mut future, _) | State::Reporting(mut future, _) => {
+                // Its first step must lose the inherited deadline before that passes.
+                let first =
+                    shield(|| future.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+                if let Poll::Ready(result) = first {
+                    return result.map(drop);
+                }
                 let background = Handle::background()?;
                 let one_more = |count| (count < MAX_DETACHED).then_some(count + 1);
                 DETACHED
                     .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
                     .map_err(|_| too_many_detached().having_run(true))?;
                 let task = async {
-                    drop(future.await);
+                    drop(shield_async(future).await);
                     DETACHED.fetch_sub(1, Ordering::Relaxed);
                 };
                 background.run(|reactor| reactor.spawn(task));

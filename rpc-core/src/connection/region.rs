@@ -1,9 +1,10 @@
 //! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
 
+use super::copy::copy_methods;
 use super::op::Convert;
 use super::{Connection, Core, Op};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, copy_methods, from_span};
+use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc, append_lent};
 use std::fmt;
 use std::marker::PhantomData;
@@ -32,13 +33,18 @@ impl<S: Source> Region<S> {
     /// Ends the peer's access, and gives back what was exposed once no access can be under way.
     ///
     /// The peer is asked first, so that its later operations fail cleanly. One that does not
-    /// answer loses its access after a second, and the connection ends if it tries again.
+    /// answer loses its access after a second, and on RDMA the connection ends if it tries again. On
+    /// shm, a peer that is stopped in the middle of a copy is waited for until it goes on or dies.
     pub fn revoke(self) -> Op<S> {
         let (core, span, region) = (self.core.clone(), self.span.clone(), self.descriptor.serial);
         drop(self);
         let id = core.with(|engine| engine.session.until_revoked(region));
         let revoked = Op::submitted(&core, Ok(id), Convert::Output(drop)).shielded();
-        revoked.then(|revoked| async { revoked.await.map(|()| from_span::<S>(span)) })
+        revoked.then(|revoked| async {
+            revoked.await?;
+            span.settled().await;
+            Ok(from_span::<S>(span))
+        })
     }
 
     fn span(&self) -> &Span {
@@ -94,6 +100,11 @@ impl Connection {
         if access.modifies() && !S::WRITABLE {
             return Err((frozen(), span));
         }
+        if access.modifies()
+            && let Err(error) = span.wait_settled(0, span.len())
+        {
+            return Err((error, span));
+        }
         match self.core.submit(|session, link| session.expose(link, &span, access)) {
             Ok(descriptor) => {
                 Ok(Region { core: self.core.clone(), span, descriptor, source: PhantomData })
@@ -130,14 +141,13 @@ impl Connection {
                 Err((error, span)) => (failure, unlent) = (Some(error), vec![from_span::<S>(span)]),
             }
         }
-        let call = failure.map_or_else(
-            || {
-                let mut message = request.into().to_vec();
+        let call = match failure.map_or_else(|| request.into().to_vec(), Err) {
+            Ok(mut message) => {
                 append_lent(&mut message, &regions.iter().map(Region::remote).collect::<Vec<_>>());
                 self.call_as(Rpc::App(id), true, message.into())
-            },
-            |error| Op::ready(Err(error)),
-        );
+            }
+            Err(error) => Op::ready(Err(error)),
+        };
         call.then(|call| async move {
             let (reply, mut buffers) = (call.await, Vec::new());
             for revoked in regions.into_iter().map(Region::revoke).collect::<Vec<_>>() {

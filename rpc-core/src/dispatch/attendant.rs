@@ -7,6 +7,7 @@ use crate::error::{CloseReason, Error, Result};
 use crate::memory::Budget;
 use crate::session::{Arrival, Side};
 use crate::settings::Settings;
+use crate::time::Time;
 use crate::transport::{Established, SetupStep};
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -84,7 +85,7 @@ impl Stay {
     fn consider(self: &Rc<Self>) {
         let (worker, keeper) = (&self.peer.worker, self.peer.keeper.clone());
         if let Some(Err(reason)) = keeper.seat.as_ref().map(|seat| seat.claim(&keeper.conn)) {
-            return keeper.conn.close_as(reason);
+            return keeper.conn.close_as(reason, Time::NEVER);
         }
         let stay = self.clone();
         let decide = move |verdict: Result<Result<()>>| match verdict.flatten() {
@@ -92,7 +93,9 @@ impl Stay {
                 stay.admit();
                 stay.conn().core.submit(|session, _| session.welcome());
             }
-            Err(error) => stay.conn().close_as(CloseReason::Refused(refusal(&error))),
+            Err(error) => stay
+                .conn()
+                .close_as(CloseReason::Refused(refusal(&error, stay.conn())), Time::NEVER),
         };
         match worker.service.on_connect.clone() {
             Some(hook) => worker.run_hook("the connect hook", move || hook(&keeper.conn), decide),
@@ -101,9 +104,9 @@ impl Stay {
     }
 }
 
-fn refusal(error: &Error) -> String {
+fn refusal(error: &Error, conn: &Connection) -> String {
     error.status().map_or_else(
-        || error.to_string(),
+        || error.text_for_caller("the connect hook", conn.peer_addr()),
         |status| crate::error::escape(status.message().as_bytes()),
     )
 }

@@ -2,7 +2,7 @@
 
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
-use crate::error::{Error, Result, escape, panic_text};
+use crate::error::{Error, ErrorKind, Result, escape, panicked};
 use crate::memory::{Message, Payload, Raw};
 
 use crate::reactor::Reactor;
@@ -58,10 +58,18 @@ impl Claim {
 
     #[cold]
     fn fail(&self, conn: &Connection, error: &Error) {
-        match error.status() {
-            Some(status) => self.reject(conn, Verdict::Status, status.code(), status.message()),
-            None => self.reject(conn, Verdict::Failed, 0, &format!("{} failed: {error}", self.rpc)),
+        if let Some(status) = error.status() {
+            return self.reject(conn, Verdict::Status, status.code(), status.message());
         }
+        let verdict = match error.kind() {
+            ErrorKind::Codec if error.is_for_caller() && error.may_have_run() => {
+                Verdict::Unencodable
+            }
+            ErrorKind::Codec if error.is_for_caller() => Verdict::Undecodable,
+            _ => Verdict::Failed,
+        };
+        let text = error.text_for_caller(self.rpc, conn.peer_addr());
+        self.reject(conn, verdict, 0, &text);
     }
 
     #[cold]
@@ -92,11 +100,30 @@ impl Claim {
 
     /// A handler that keeps its thread keeps the session from noticing the time.
     pub(super) fn is_cancelled(&self, conn: &Connection) -> bool {
-        Time::now() >= self.deadline || self.ending(conn, None).is_some()
+        Time::now() >= self.latest_deadline(conn) || self.ending(conn, None).is_some()
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        self.deadline.left().and_then(|left| Instant::now().checked_add(left))
+    /// A caller that detaches its call moves the deadline.
+    fn latest_deadline(&self, conn: &Connection) -> Time {
+        match self.deadline {
+            Time::NEVER => Time::NEVER,
+            first => {
+                conn.core.with(|engine| engine.session.call_deadline(self.ticket)).unwrap_or(first)
+            }
+        }
+    }
+
+    fn deadline(&self, conn: &Connection) -> Option<Instant> {
+        self.latest_deadline(conn).left().and_then(|left| Instant::now().checked_add(left))
+    }
+
+    /// If the call is one-way, tells its sender that it is sure to run.
+    #[inline(always)]
+    pub(super) fn accept(&self, conn: &Connection) {
+        if self.one_way {
+            std::hint::cold_path();
+            conn.core.submit(|session, _| session.accept(self.ticket));
+        }
     }
 }
 
@@ -117,7 +144,11 @@ struct Run<'a> {
 
 impl Scope for Run<'_> {
     fn deadline(&self) -> Time {
-        if self.answer.get() == Answer::Given { Time::NEVER } else { self.accepted.claim.deadline }
+        if self.answer.get() == Answer::Given {
+            Time::NEVER
+        } else {
+            self.accepted.claim.latest_deadline(self.conn)
+        }
     }
 
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
@@ -148,17 +179,10 @@ impl<'a> Run<'a> {
             (Ok(Ok(())), Answer::Owed) => claim.lapse(conn, "returned"),
             (Ok(Ok(())), _) => {}
             (Ok(Err(error)), Answer::Given) => {
-                tracing::debug!("{} failed after its reply: {error}", claim.rpc)
+                tracing::warn!("{} failed after its reply: {error}", claim.rpc)
             }
             (Ok(Err(error)), _) => claim.fail(conn, &error),
-            (Err(panic), _) => {
-                claim.reject(
-                    conn,
-                    Verdict::Failed,
-                    0,
-                    &format!("{} panicked: {}", claim.rpc, panic_text(&*panic)),
-                );
-            }
+            (Err(panic), _) => claim.fail(conn, &panicked("its handler", panic)),
         }
     }
 }
@@ -291,7 +315,7 @@ impl<'a> Call<'a> {
 
     /// When the caller stops waiting, if it has set a deadline.
     pub fn deadline(&self) -> Option<Instant> {
-        self.run.accepted.claim.deadline()
+        self.run.accepted.claim.deadline(self.run.conn)
     }
 
     /// Whether the caller has cancelled the call, has gone, or is past its deadline. A handler on a
@@ -349,7 +373,7 @@ impl Responder {
 
     /// Like [`Call::deadline`].
     pub fn deadline(&self) -> Option<Instant> {
-        self.claim.deadline()
+        self.claim.deadline(self.conn.as_ref()?)
     }
 
     /// Like [`Call::is_cancelled`].

@@ -55,7 +55,11 @@ impl Directory {
             OpenRegion::decode(call.request()).map_err(|fault| Error::invalid(fault.0))?;
         loop {
             let changed = self.changed.listen();
-            match self.open(call.conn(), &request.name)? {
+            let memory = self.regions.lock().get(&request.name).map(|it| it.memory.clone());
+            if let Some(memory) = memory {
+                memory.settled().await?;
+            }
+            match self.open(call.conn(), &request.name).map_err(Error::for_caller)? {
                 Some(descriptor) => return call.reply(&descriptor.to_bytes()),
                 None if request.wait => interruptible(changed).await?,
                 None => return call.reply(&[]),
@@ -124,6 +128,7 @@ impl Directory {
             for revocation in revocations {
                 revocation.await?;
             }
+            memory.0.settled().await;
             Ok(memory)
         })
     }

@@ -1,6 +1,6 @@
 //! Places other than a receiver thread for handlers to run.
 
-use crate::error::{Error, ErrorKind, Result, check_range};
+use crate::error::{Error, ErrorKind, Result, check_range, contain};
 use crate::reactor::Reactor;
 use std::fmt;
 use std::sync::Arc;
@@ -9,21 +9,20 @@ use std::thread::JoinHandle;
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Where handlers that block or compute for long can run, for `register_rpc_func_on`. Clones share
-/// it. When it is full, calls fail as overloaded and notifications are logged and dropped.
+/// it. When it is full, calls fail as overloaded. Notifications queue up, each in one of its
+/// connection's call slots, so their sender waits once those are taken.
 #[derive(Clone)]
 pub struct Executor(Arc<Kind>);
 
 enum Kind {
     Threads(Threads),
     #[cfg(feature = "may")]
-    May {
-        running: Arc<()>,
-        limit: usize,
-    },
+    May(Arc<May>),
 }
 
 struct Threads {
     jobs: async_channel::Sender<Job>,
+    queue: usize,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -55,14 +54,14 @@ impl Executor {
     pub fn thread_pool(threads: usize, queue: usize) -> Result<Executor> {
         check_range("the pool's thread count", threads, 1..=4096)?;
         check_range("the pool's queue", queue, 1..=1 << 20)?;
-        let (jobs, queued) = async_channel::bounded::<Job>(queue);
-        let mut pool = Threads { jobs, threads: Vec::new() };
+        let (jobs, queued) = async_channel::unbounded::<Job>();
+        let mut pool = Threads { jobs, queue, threads: Vec::new() };
         for index in 0..threads {
             let queued = queued.clone();
             let work = move || {
                 IN_POOL.set(true);
                 while let Ok(job) = queued.recv_blocking() {
-                    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job));
+                    let _ = contain("a handler", job);
                 }
             };
             pool.threads.push(
@@ -75,45 +74,73 @@ impl Executor {
     /// The process-wide scheduler of the `may` crate, with at most `max_handlers` (1 to 1,048,576)
     /// of these handlers unfinished.
     ///
-    /// `may` moves a coroutine to another thread when it yields, so such a handler must keep no
-    /// thread-local across a wait, and it must fit `stack_size`. coverb cannot check either. The
-    /// scheduler's threads inherit the pinning of the thread that starts it, which this may do.
+    /// The scheduler's threads inherit the pinning of the thread that starts it, which this may do.
+    ///
+    /// # Safety
+    /// `may` moves a coroutine to another thread when it yields. No handler that runs here may hold
+    /// a reference to a thread-local, or a value that is not `Send`, across a wait, and each must fit
+    /// `stack_size`.
     #[cfg(feature = "may")]
-    pub fn may(max_handlers: usize) -> Result<Executor> {
+    #[allow(unsafe_code)]
+    pub unsafe fn may(max_handlers: usize) -> Result<Executor> {
         check_range("max_handlers", max_handlers, 1..=1 << 20)?;
         crate::reactor::scope::MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
-        spawn_on_may(Box::new(|| {}), 32 << 10)?;
-        Ok(Executor(Arc::new(Kind::May { running: Arc::new(()), limit: max_handlers })))
+        spawn_on_may(|| {}, 32 << 10)?;
+        let may = May { limit: max_handlers, state: Default::default() };
+        Ok(Executor(Arc::new(Kind::May(Arc::new(may)))))
     }
 
-    pub(super) fn spawn(&self, job: Job, _stack_bytes: usize) -> Result<()> {
+    /// A job that `must_run` is queued even past the limit.
+    pub(super) fn spawn(&self, job: Job, must_run: bool, _stack_bytes: usize) -> Result<()> {
         match &*self.0 {
+            Kind::Threads(pool) if pool.jobs.len() >= pool.queue && !must_run => Err(full()),
             Kind::Threads(pool) => pool.jobs.try_send(job).map_err(|_| full()),
             #[cfg(feature = "may")]
-            Kind::May { running, limit } => {
-                let counted = running.clone();
-                if Arc::strong_count(&counted) - 1 > *limit {
-                    return Err(full());
-                }
-                let job = move || {
-                    job();
-                    drop(counted);
-                };
-                spawn_on_may(Box::new(job), _stack_bytes)
-            }
+            Kind::May(may) => may.spawn(job, must_run, _stack_bytes),
         }
     }
 }
 
 #[cfg(feature = "may")]
+struct May {
+    limit: usize,
+    /// The coroutines that run, and the jobs that wait for one.
+    state: parking_lot::Mutex<(usize, std::collections::VecDeque<Job>)>,
+}
+
+#[cfg(feature = "may")]
+impl May {
+    fn spawn(self: &Arc<Self>, job: Job, must_run: bool, stack_bytes: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.0 == self.limit {
+            return must_run.then(|| state.1.push_back(job)).ok_or_else(full);
+        }
+        let this = self.clone();
+        let work = move || {
+            let jobs = std::iter::once(job).chain(std::iter::from_fn(|| this.next_job()));
+            jobs.for_each(|job| drop(contain("a handler", job)));
+        };
+        spawn_on_may(work, stack_bytes).map(|()| state.0 += 1)
+    }
+
+    fn next_job(&self) -> Option<Job> {
+        let (running, waiting) = &mut *self.state.lock();
+        *running -= usize::from(waiting.is_empty());
+        waiting.pop_front()
+    }
+}
+
+#[cfg(feature = "may")]
 #[allow(unsafe_code)]
-fn spawn_on_may(job: Job, stack_bytes: usize) -> Result<()> {
+fn spawn_on_may(work: impl FnOnce() + Send + 'static, stack_bytes: usize) -> Result<()> {
     // `may` counts in words, and an odd count makes it paint the whole stack.
     let builder =
         may::coroutine::Builder::new().stack_size((stack_bytes / size_of::<usize>()) & !1);
     // SAFETY: `may` asks that no thread-local is kept across a yield and that the stack suffices.
-    // coverb's own code keeps none, and `Executor::may` passes both duties on to the application.
-    unsafe { builder.spawn(job) }.map(drop).map_err(Error::from)
+    // coverb's own code keeps none, and the caller of `Executor::may` vouches for the handlers.
+    let spawn = || unsafe { builder.spawn(work) }.map(drop).map_err(Error::from);
+    // It panics if it cannot map a stack.
+    contain("starting a coroutine on `may`", spawn).flatten()
 }
 
 impl fmt::Debug for Executor {

@@ -5,7 +5,7 @@ use super::call;
 use super::executor::Executor;
 use super::routes::{Routes, Start};
 use super::service::{Function, Service};
-use crate::error::{CloseReason, Error, ErrorKind, Result, panic_text};
+use crate::error::{CloseReason, Error, Result, contain};
 use crate::meters::Meters;
 use crate::reactor::{FiberPool, Job, Reactor};
 use crate::session::{Claim, Incoming, Request};
@@ -15,7 +15,6 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -106,13 +105,6 @@ impl Job for Errand {
     }
 }
 
-/// Runs the application's code, and turns its panic into an error.
-pub(super) fn guarded<R>(what: &str, body: impl FnOnce() -> R) -> Result<R> {
-    catch_unwind(AssertUnwindSafe(body)).map_err(|panic| {
-        Error::new(ErrorKind::Handler, format!("{what} panicked: {}", panic_text(&*panic)))
-    })
-}
-
 impl Worker {
     /// The part of `service` for this thread, which is one of `threads`.
     pub fn new(
@@ -170,13 +162,21 @@ impl Worker {
         body: impl FnOnce() -> R + 'static,
         then: impl FnOnce(Result<R>) + 'static,
     ) {
-        self.start_or_run(Errand::Other(Box::new(move || then(guarded(what, body)))));
+        self.start_or_run(Errand::Other(Box::new(move || then(contain(what, body)))));
     }
 
     fn start_or_run(&self, errand: Errand) {
         match self.fibers.take() {
             Ok(fiber) => self.fibers.start(&self.reactor, fiber, errand),
             Err(_) => errand.run(),
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        for state in self.states.take() {
+            let _ = contain("a thread's state", || drop(state));
         }
     }
 }
@@ -189,7 +189,7 @@ impl Peer {
     #[inline(never)]
     fn run_immediate_hook(&self, value: u32) {
         if let Some(hook) = &self.worker.service.on_write_imm {
-            let _ = guarded("the write-with-immediate hook", || hook(&self.keeper.conn, value));
+            let _ = contain("the write-with-immediate hook", || hook(&self.keeper.conn, value));
         }
         self.finish_immediate();
     }
@@ -217,12 +217,16 @@ impl Peer {
         match &route.start {
             Start::Coroutine(_) => match worker.fibers.take() {
                 Ok(fiber) => {
+                    accepted.claim.accept(&self.keeper.conn);
                     let errand = Errand::Call(Visit::new(self), index, accepted);
                     worker.fibers.start(&worker.reactor, fiber, errand);
                 }
                 Err(error) => self.refuse_overloaded(accepted.claim, error),
             },
-            Start::Async(starter) => worker.start_async(starter(Visit::new(self), accepted), rpc),
+            Start::Async(starter) => {
+                accepted.claim.accept(&self.keeper.conn);
+                worker.start_async(starter(Visit::new(self), accepted), rpc)
+            }
             Start::Elsewhere(executor, function) => self.send_away(executor, function, accepted),
         }
     }
@@ -264,8 +268,9 @@ impl Peer {
             false => call::run(&*function, &keeper.conn, None, &accepted),
         };
         let stack_bytes = self.keeper.conn.core.settings.stack_bytes;
-        if let Err(error) = executor.spawn(Box::new(job), stack_bytes) {
-            self.refuse_overloaded(claim, error);
+        match executor.spawn(Box::new(job), claim.one_way, stack_bytes) {
+            Ok(()) => claim.accept(&self.keeper.conn),
+            Err(error) => self.refuse_overloaded(claim, error),
         }
     }
 }

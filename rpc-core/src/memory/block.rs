@@ -3,31 +3,44 @@
 //! A block deregisters before it frees, and stays at one address for its whole life.
 #![allow(unsafe_code)]
 
-use crate::error::{Error, ErrorKind, Result};
+use super::file::FaultGuard;
+use crate::error::{Error, ErrorKind, Result, contain};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// A device's record of a block. Dropping it deregisters.
-pub(crate) type Registration = Box<dyn Any + Send + Sync>;
+/// A device's record of a block.
+pub(crate) trait Registration: Any + Send + Sync {
+    /// Deregisters. After a failure the device may still touch the block, which is then never freed.
+    fn release(self: Box<Self>) -> Result<()>;
+}
 
 enum Backing {
-    Mapping { memfd: Option<OwnedFd> },
+    Mapping {
+        memfd: Option<OwnedFd>,
+    },
+    /// A mapping that can fault.
+    File(FaultGuard),
     Boxed,
-    Owner { _kept: Box<dyn Any + Send> },
+    Owner(Box<dyn Any + Send>),
+    Nothing,
 }
 
 pub(crate) struct Block {
     start: NonNull<u8>,
     len: usize,
     writable: bool,
-    registrations: Mutex<Vec<Registration>>,
+    registrations: Mutex<Vec<Box<dyn Registration>>>,
+    alias: u64,
     backing: Backing,
 }
 
@@ -39,7 +52,10 @@ unsafe impl Sync for Block {}
 
 impl Block {
     fn new(start: NonNull<u8>, len: usize, writable: bool, backing: Backing) -> Block {
-        Block { start, len, writable, registrations: Mutex::default(), backing }
+        static NEXT_ALIAS: AtomicU64 = AtomicU64::new(0);
+        let room = NEXT_ALIAS.fetch_add((len as u64 + 8).next_multiple_of(8), Relaxed);
+        let alias = room + start.addr().get() as u64 % 8;
+        Block { start, len, writable, registrations: Mutex::default(), alias, backing }
     }
 
     fn map(
@@ -64,14 +80,9 @@ impl Block {
         Ok(Block::new(start, len, writable, Backing::Mapping { memfd: None }))
     }
 
-    /// Zeroed private memory, on huge pages if it is large enough and the system has some.
+    /// Zeroed private memory, on transparent huge pages where the system has them. Reserved ones
+    /// would raise `SIGBUS` under a cgroup limit.
     pub fn private(len: usize) -> Result<Block> {
-        let reserved_huge_pages = len
-            .is_multiple_of(HUGE_PAGE_BYTES)
-            .then(|| Block::map(len, true, None, MapFlags::PRIVATE | MapFlags::HUGETLB).ok());
-        if let Some(block) = reserved_huge_pages.flatten() {
-            return Ok(block);
-        }
         let block = Block::map(len, true, None, MapFlags::PRIVATE)?;
         if len >= HUGE_PAGE_BYTES {
             // SAFETY: the range is our own mapping, and the advice leaves its contents alone.
@@ -83,8 +94,14 @@ impl Block {
 
     /// Zeroed memory that can be passed to another process, and that neither can resize.
     pub fn passable(len: usize) -> Result<Block> {
-        if isize::try_from(len).is_err() {
-            return Err(Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {len} bytes")));
+        // Linux sizes a memfd without asking whether it has the memory, but asks for private memory.
+        drop(Block::map(len, true, None, MapFlags::PRIVATE)?);
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&it| len as u64 > it) {
+            let fault = format!(
+                "cannot allocate {len} bytes of shared memory: the file size limit is {limit} \
+                 bytes; raise it with `ulimit -f`"
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, fault));
         }
         let create = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -95,7 +112,7 @@ impl Block {
         };
         let fd = create()
             .map_err(|cause| Error::os(format_args!("cannot allocate {len} bytes"), cause))?;
-        let mut block = Block::file(fd.as_fd(), len, true)?;
+        let mut block = Block::map(len, true, Some(fd.as_fd()), MapFlags::SHARED)?;
         if let Backing::Mapping { memfd } = &mut block.backing {
             *memfd = Some(fd);
         }
@@ -112,11 +129,15 @@ impl Block {
             let fault = "the peer passed memory that is unsealed or too short";
             return Err(Error::new(ErrorKind::BadAccess, fault));
         }
-        Block::file(memfd, len, writable)
+        Block::map(len, writable, Some(memfd), MapFlags::SHARED)
     }
 
     pub fn file(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Block> {
-        Block::map(len, writable, Some(file), MapFlags::SHARED)
+        let mut block = Block::map(len, writable, Some(file), MapFlags::SHARED)?;
+        if len > 0 {
+            block.backing = Backing::File(FaultGuard::new(block.start(), len));
+        }
+        Ok(block)
     }
 
     pub fn boxed(bytes: Box<[u8]>) -> Block {
@@ -126,13 +147,13 @@ impl Block {
 
     pub fn frozen(bytes: Bytes) -> Block {
         let (start, len) = (NonNull::from(&bytes[..]).cast(), bytes.len());
-        Block::new(start, len, false, Backing::Owner { _kept: Box::new(bytes) })
+        Block::new(start, len, false, Backing::Owner(Box::new(bytes)))
     }
 
     /// # Safety
     /// As for `Memory::from_raw_parts`.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize, owner: Box<dyn Any + Send>) -> Block {
-        Block::new(start, len, true, Backing::Owner { _kept: owner })
+        Block::new(start, len, true, Backing::Owner(owner))
     }
 
     #[inline]
@@ -148,6 +169,23 @@ impl Block {
     #[inline]
     pub fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    /// What a peer knows the start by: an address with the same alignment, which no other block
+    /// shares and which tells nothing of this process's layout.
+    pub fn alias(&self) -> u64 {
+        self.alias
+    }
+
+    #[inline]
+    pub fn is_file(&self) -> bool {
+        matches!(self.backing, Backing::File(_))
+    }
+
+    /// After a copy: refuses its result if the file behind the block has failed.
+    #[inline]
+    pub fn check_intact(&self) -> Result<()> {
+        if let Backing::File(guard) = &self.backing { guard.check() } else { Ok(()) }
     }
 
     pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
@@ -167,23 +205,33 @@ impl Block {
     /// What `pick` finds among the registrations, after adding one from `register` if need be.
     pub fn registered<T>(
         &self,
-        pick: impl Fn(&Registration) -> Option<T>,
-        register: impl FnOnce() -> Result<Registration>,
+        pick: impl Fn(&dyn Registration) -> Option<T>,
+        register: impl FnOnce() -> Result<Box<dyn Registration>>,
     ) -> Result<T> {
         let mut all = self.registrations.lock();
-        if let Some(found) = all.iter().find_map(&pick) {
+        if let Some(found) = all.iter().find_map(|it| pick(&**it)) {
             return Ok(found);
         }
         let new = all.push_mut(register()?);
-        Ok(pick(new).expect("the new registration is the one asked for"))
+        Ok(pick(&**new).expect("the new registration is the one asked for"))
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.registrations.get_mut().clear();
-        match self.backing {
-            Backing::Mapping { .. } => {
+        let failures = self.registrations.get_mut().drain(..).filter_map(|it| it.release().err());
+        let (failure, backing) =
+            (failures.last(), std::mem::replace(&mut self.backing, Backing::Nothing));
+        if let Some(error) = failure {
+            tracing::error!(
+                "{} bytes are leaked, since a device may still touch them: {error}",
+                self.len
+            );
+            return std::mem::forget(backing);
+        }
+        match backing {
+            Backing::Mapping { .. } | Backing::File(_) => {
+                drop(backing);
                 // SAFETY: this is the mapping that `map` made, and its last user is gone.
                 let _ = unsafe { rustix::mm::munmap(self.start().cast(), self.len) };
             }
@@ -193,7 +241,8 @@ impl Drop for Block {
                     Box::from_raw(ptr::slice_from_raw_parts_mut(self.start(), self.len))
                 });
             }
-            Backing::Owner { .. } => {}
+            Backing::Owner(owner) => drop(contain("the owner of some memory", || drop(owner))),
+            Backing::Nothing => {}
         }
     }
 }

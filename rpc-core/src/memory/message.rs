@@ -234,6 +234,7 @@ impl<'a> Payload<'a> {
         match &self.0 {
             Form::Slice(bytes) => Some(Raw::from(*bytes)),
             Form::List(_) => None,
+            Form::Owned(Body::Span(span)) if span.block().is_file() => None,
             Form::Owned(body) => Some(body.raw()),
         }
     }
@@ -246,12 +247,15 @@ impl<'a> Payload<'a> {
         }
     }
 
-    pub(crate) fn to_vec(&self) -> Vec<u8> {
-        match &self.0 {
+    pub(crate) fn to_vec(&self) -> Result<Vec<u8>> {
+        Ok(match &self.0 {
             Form::Slice(bytes) => bytes.to_vec(),
             Form::List(slices) => slices.concat(),
+            Form::Owned(Body::Span(span)) => {
+                span.read_checked(0, span.len(), &mut Vec::new())?.to_vec()
+            }
             Form::Owned(body) => body.raw().to_vec(),
-        }
+        })
     }
 
     pub(crate) fn into_body(self, pool: &Pool) -> Result<Body> {
@@ -259,6 +263,12 @@ impl<'a> Payload<'a> {
         let slices = match self.0 {
             Form::Slice(bytes) => &[bytes],
             Form::List(slices) => slices,
+            // Reading a file can fail, which a message that is half sent could not tell.
+            Form::Owned(Body::Span(file)) if file.block().is_file() => {
+                let copy = pool.scratch(len)?;
+                copy.write(0, file.raw()).and_then(|()| file.block().check_intact())?;
+                return Ok(Body::Message(Message::large(copy)));
+            }
             Form::Owned(body) => return Ok(body),
         };
         if len <= EAGER_BYTES {

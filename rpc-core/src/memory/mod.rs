@@ -4,9 +4,12 @@
 //! clone. Only [`Buffer`] and [`SharedBuffer`] lend their bytes as slices. Their spans are never
 //! mapped by a peer, and a `Buffer` is rebuilt from its span only once every writer has finished.
 
+mod atomics;
 mod block;
 mod budget;
 mod buffer;
+mod busy;
+mod file;
 mod message;
 mod pool;
 mod raw;
@@ -15,17 +18,20 @@ mod shared;
 mod span;
 #[cfg(test)]
 mod tests;
+mod words;
 
+pub(crate) use atomics::{CardClaim, CardId, taken_by_a_card};
 pub(crate) use block::{Block, Registration};
 pub use budget::Budget;
 pub(crate) use budget::{Allowance, Hold, hold_locked_memory, locked_memory_limit};
 pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};
+pub(crate) use busy::{Busy, overlap};
+pub(crate) use file::damaged_file;
 pub(crate) use message::Body;
 pub use message::{Message, Payload};
 pub use pool::{Pool, PoolStats};
 pub(crate) use raw::Raw;
 pub(crate) use reuse::{Reuse, Reused, Spares};
 pub use shared::Memory;
-pub(crate) use shared::copy_methods;
 pub(crate) use span::Span;

@@ -22,7 +22,6 @@ pub struct Pool(Arc<Shared>);
 
 /// How much of a [`Pool`] is in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// The most that the pool will allocate.

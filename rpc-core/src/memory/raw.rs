@@ -1,8 +1,12 @@
 //! A view of bytes that someone else may be writing.
 #![allow(unsafe_code)]
 
+use super::words::{self, Shared};
 use std::marker::PhantomData;
 use std::ptr;
+
+/// Marks bytes that a peer can reach, which are copied by whole words.
+const SHARED: usize = 1 << (usize::BITS - 1);
 
 /// Readable bytes that a NIC or a peer may change at any time. They can only be copied out, so
 /// whatever is checked afterwards stays as it was checked.
@@ -12,7 +16,8 @@ use std::ptr;
 #[derive(Clone, Copy)]
 pub(crate) struct Raw<'a> {
     start: *const u8,
-    len: usize,
+    /// The length, and [`SHARED`]. Two words travel in registers, and three would not.
+    tagged_len: usize,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -22,18 +27,28 @@ struct Word(u64);
 
 impl<'a> Raw<'a> {
     pub const EMPTY: Raw<'static> =
-        Raw { start: ptr::NonNull::dangling().as_ptr(), len: 0, borrow: PhantomData };
+        Raw { start: ptr::NonNull::dangling().as_ptr(), tagged_len: 0, borrow: PhantomData };
 
     /// # Safety
     /// `len` bytes at `start` stay initialised and readable for `'a`.
     #[inline]
     pub unsafe fn new(start: *const u8, len: usize) -> Raw<'a> {
-        Raw { start, len, borrow: PhantomData }
+        Raw { start, tagged_len: len, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn shared_if(self, shared: bool) -> Raw<'a> {
+        Raw { tagged_len: self.tagged_len | (usize::from(shared) * SHARED), ..self }
+    }
+
+    #[inline]
+    pub fn is_shared(self) -> bool {
+        self.tagged_len & SHARED != 0
     }
 
     #[inline]
     pub fn len(self) -> usize {
-        self.len
+        self.tagged_len & !SHARED
     }
 
     #[inline]
@@ -43,13 +58,17 @@ impl<'a> Raw<'a> {
 
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Raw<'a> {
-        assert!(offset <= self.len && len <= self.len - offset);
-        Raw { start: self.start.wrapping_add(offset), len, ..self }
+        assert!(offset <= self.len() && len <= self.len() - offset);
+        Raw {
+            start: self.start.wrapping_add(offset),
+            tagged_len: len | (self.tagged_len & SHARED),
+            ..self
+        }
     }
 
     #[inline]
     pub fn skip(self, bytes: usize) -> Raw<'a> {
-        self.slice(bytes, self.len.wrapping_sub(bytes))
+        self.slice(bytes, self.len().wrapping_sub(bytes))
     }
 
     /// The first `N` bytes, if there are as many.
@@ -60,7 +79,7 @@ impl<'a> Raw<'a> {
         #[repr(C, packed)]
         struct Unaligned(u32);
 
-        if self.len < N {
+        if self.len() < N {
             return None;
         }
         let mut bytes = [0; N];
@@ -81,21 +100,23 @@ impl<'a> Raw<'a> {
 
     /// All the bytes, if there are exactly `N`.
     pub fn exactly<const N: usize>(self) -> Option<[u8; N]> {
-        self.first().filter(|_| self.len == N)
+        self.first().filter(|_| self.len() == N)
     }
 
     /// # Safety
-    /// `self.len()` bytes at `to` are writable. They may overlap the source.
+    /// `self.len()` bytes at `to` are writable, and no peer can reach them. They may overlap a
+    /// source that is not shared.
     #[inline(always)]
     pub unsafe fn copy_to_ptr(self, to: *mut u8) {
         // SAFETY: the source is readable by our invariant, the destination by the caller's, and
         // every offset is at most `len - 16`.
         unsafe {
             // Overlapping moves beat a call to memmove at the size of a typical small call.
-            match self.len {
-                16..=32 => self.copy_blocks([0, self.len - 16], to),
-                33..=64 => self.copy_blocks([0, 16, self.len - 32, self.len - 16], to),
-                _ => ptr::copy(self.start, to, self.len),
+            match self.tagged_len {
+                16..=32 => self.copy_blocks([0, self.len() - 16], to),
+                33..=64 => self.copy_blocks([0, 16, self.len() - 32, self.len() - 16], to),
+                SHARED.. => words::copy(self.start, to, self.len(), Shared::Source),
+                _ => ptr::copy(self.start, to, self.len()),
             }
         }
         // The source may have changed by now, so the compiler must not read it again for the copy.
@@ -121,7 +142,7 @@ impl<'a> Raw<'a> {
     /// As for [`Raw::copy_to_ptr`], and the length is a multiple of 8.
     #[inline(always)]
     pub unsafe fn copy_words_to_ptr(self, to: *mut u8) {
-        for index in 0..self.len / 8 {
+        for index in 0..self.len() / 8 {
             // SAFETY: the word is in bounds on both sides, and the packed type asks for no alignment.
             unsafe {
                 to.cast::<Word>()
@@ -133,18 +154,18 @@ impl<'a> Raw<'a> {
 
     #[inline]
     pub fn copy_to(self, to: &mut [u8]) {
-        assert_eq!(self.len, to.len());
+        assert_eq!(self.len(), to.len());
         // SAFETY: `to` is writable and as long as we are.
         unsafe { self.copy_to_ptr(to.as_mut_ptr()) };
     }
 
     #[inline(always)]
     pub fn append_to(self, to: &mut Vec<u8>) {
-        to.reserve(self.len);
+        to.reserve(self.len());
         // SAFETY: the spare capacity was just reserved, and the copy initialises it.
         unsafe {
             self.copy_to_ptr(to.as_mut_ptr().add(to.len()));
-            to.set_len(to.len() + self.len);
+            to.set_len(to.len() + self.len());
         }
     }
 
@@ -158,6 +179,6 @@ impl<'a> Raw<'a> {
 impl<'a> From<&'a [u8]> for Raw<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Raw<'a> {
-        Raw { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+        Raw { start: bytes.as_ptr(), tagged_len: bytes.len(), borrow: PhantomData }
     }
 }

@@ -1,55 +1,103 @@
 //! A counted reference to a range of a block.
 #![allow(unsafe_code)]
 
+use super::atomics::{AtomicOwners, taken_by_a_card};
+use super::busy::BusyRanges;
 use super::pool::Loan;
+use super::words::{self, Shared};
 use super::{Block, Raw};
 use crate::error::{Error, Result};
 use crate::wire::Atomic;
-use std::ops::{Bound, RangeBounds};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
-/// What a span keeps alive: a whole block, or one item of a pool's block.
-enum Owner {
+/// A whole block, or one item of a pool's block.
+enum Storage {
     Whole(Block),
     Pooled(Loan),
+}
+
+/// What a span keeps alive.
+struct Allocation {
+    storage: Storage,
+    /// A peer has been able to reach some of it.
+    shared: AtomicBool,
+    claims: OnceLock<Box<Claims>>,
+}
+
+#[derive(Default)]
+pub(super) struct Claims {
+    pub busy: BusyRanges,
+    pub atomics: AtomicOwners,
 }
 
 /// Bytes reached by copy. Code that writes through a span must have it from a `Memory`, from a
 /// `Buffer` that was given up for the time, or from an allocation of its own.
 #[derive(Clone)]
 pub struct Span {
-    owner: Arc<Owner>,
+    allocation: Arc<Allocation>,
     /// From the start of the block.
     offset: usize,
     len: usize,
 }
 
 impl Span {
+    fn new(offset: usize, len: usize, storage: Storage) -> Span {
+        let allocation = Allocation { storage, shared: false.into(), claims: OnceLock::new() };
+        Span { offset, len, allocation: Arc::new(allocation) }
+    }
+
     pub(crate) fn whole(block: Block) -> Span {
-        Span { offset: 0, len: block.len(), owner: Arc::new(Owner::Whole(block)) }
+        Span::new(0, block.len(), Storage::Whole(block))
     }
 
     pub(super) fn pooled(loan: Loan, len: usize) -> Span {
-        Span { offset: loan.offset, len, owner: Arc::new(Owner::Pooled(loan)) }
+        Span::new(loan.offset, len, Storage::Pooled(loan))
     }
 
     #[inline]
     pub(crate) fn block(&self) -> &Block {
-        match &*self.owner {
-            Owner::Whole(block) => block,
-            Owner::Pooled(loan) => loan.block(),
+        match &self.allocation.storage {
+            Storage::Whole(block) => block,
+            Storage::Pooled(loan) => loan.block(),
         }
     }
 
     pub(crate) fn is_pooled(&self) -> bool {
-        matches!(*self.owner, Owner::Pooled(_))
+        matches!(self.allocation.storage, Storage::Pooled(_))
+    }
+
+    /// From now on, copies touch each aligned word of the allocation once and whole.
+    pub(crate) fn mark_shared(&self) {
+        self.allocation.shared.store(true, Relaxed);
     }
 
     #[inline]
-    pub(crate) fn offset(&self) -> usize {
-        self.offset
+    fn is_shared(&self) -> bool {
+        self.allocation.shared.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn claims(&self) -> &Claims {
+        self.allocation.claims.get_or_init(Box::default)
+    }
+
+    #[inline]
+    pub(super) fn existing_claims(&self) -> Option<&Claims> {
+        self.allocation.claims.get().map(|it| &**it)
+    }
+
+    /// The bytes' offsets in their block.
+    #[inline]
+    pub(super) fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.len
+    }
+
+    /// As for [`Block::alias`].
+    pub(crate) fn alias(&self) -> u64 {
+        self.block().alias() + self.offset as u64
     }
 
     #[inline]
@@ -65,7 +113,7 @@ impl Span {
     #[inline]
     pub(crate) fn raw(&self) -> Raw<'_> {
         // SAFETY: the range lies in the block, which lives as long as `self`.
-        unsafe { Raw::new(self.start(), self.len) }
+        unsafe { Raw::new(self.start(), self.len) }.shared_if(self.is_shared())
     }
 
     /// Refuses a range that is out of bounds.
@@ -103,7 +151,7 @@ impl Span {
             .checked_sub(start)
             .ok_or_else(|| Error::bad_access(format!("the range {start}..{end} runs backwards")))?;
         self.check(start, len)?;
-        Ok(Span { owner: self.owner.clone(), offset: self.offset + start, len })
+        Ok(Span { allocation: self.allocation.clone(), offset: self.offset + start, len })
     }
 
     pub(crate) fn truncate(&mut self, len: usize) {
@@ -115,17 +163,53 @@ impl Span {
         self.check(offset, len).map(|()| self.raw().slice(offset, len))
     }
 
+    /// Like [`Span::read`], for one who passes the bytes on and cannot take them back. Those of a
+    /// file are copied to `spare` first, since that may fail.
+    #[inline]
+    pub(crate) fn read_checked<'a>(
+        &'a self,
+        offset: usize,
+        len: usize,
+        spare: &'a mut Vec<u8>,
+    ) -> Result<Raw<'a>> {
+        let bytes = self.read(offset, len)?;
+        if !self.block().is_file() {
+            return Ok(bytes);
+        }
+        *spare = bytes.to_vec();
+        self.block().check_intact().map(|()| Raw::from(&spare[..]))
+    }
+
     #[inline]
     pub(crate) fn write(&self, offset: usize, bytes: Raw<'_>) -> Result<()> {
         self.check_writable()?;
         self.check(offset, bytes.len())?;
         // SAFETY: the range is in bounds and writable, and by this type's rule no slice of it is lent.
-        unsafe { bytes.copy_to_ptr(self.start().add(offset)) };
-        Ok(())
+        unsafe {
+            let (from, to) = (bytes.as_ptr(), self.start().add(offset));
+            match (bytes.is_shared(), self.is_shared()) {
+                (_, false) => bytes.copy_to_ptr(to),
+                (false, true) => words::copy(from, to, bytes.len(), Shared::Destination),
+                (true, true) => words::copy(from, to, bytes.len(), Shared::Both),
+            }
+        }
+        self.block().check_intact()
     }
 
-    /// Applies `update` to the word at `offset` and returns its old value.
+    /// Applies `update` to the word at `offset` and returns its old value, unless a card does that
+    /// word's atomics.
     pub(crate) fn atomic(&self, offset: usize, update: Atomic) -> Result<u64> {
+        let word = self.word(offset)?;
+        let old = match update {
+            // A load cannot undo a card's update.
+            Atomic::FetchAdd(0) => word.load(SeqCst),
+            _ if self.claim_for_processors(offset, 8) => update.apply(word),
+            _ => return Err(taken_by_a_card()),
+        };
+        self.block().check_intact().map(|()| old)
+    }
+
+    pub(crate) fn word(&self, offset: usize) -> Result<&AtomicU64> {
         self.check_writable()?;
         self.check(offset, 8)?;
         let word = self.start().wrapping_add(offset).cast::<u64>();
@@ -133,12 +217,18 @@ impl Span {
             return Err(Error::bad_access(format!("an atomic at offset {offset} is misaligned")));
         }
         // SAFETY: the word is in bounds, aligned and writable, and no slice of it is lent.
-        let word = unsafe { AtomicU64::from_ptr(word) };
-        Ok(match update {
+        Ok(unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+impl Atomic {
+    /// Returns the word's old value.
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        match self {
             Atomic::FetchAdd(addend) => word.fetch_add(addend, SeqCst),
             Atomic::CompareSwap { expected, new } => {
                 word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old)
             }
-        })
+        }
     }
 }

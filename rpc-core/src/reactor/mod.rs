@@ -19,6 +19,7 @@ pub use fiber::stack_left;
 pub(crate) use fiber::{FiberPool, Job};
 pub use handle::Handle;
 pub(crate) use park::Parker;
+pub use scope::{shield, shield_async};
 pub(crate) use timer::Timer;
 pub use timer::sleep_until;
 pub(crate) use wait::{Blocker, blocker, is_plain_thread};

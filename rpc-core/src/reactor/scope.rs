@@ -16,6 +16,42 @@ pub(crate) trait Scope {
     fn deadline(&self) -> Time;
     /// Why the call has ended, if it has. Otherwise `waker` is woken when it does.
     fn ending(&self, waker: Option<&Waker>) -> Option<Error>;
+    /// Whether operations that are waited for here lose the deadline that they inherited.
+    fn shields(&self) -> bool {
+        false
+    }
+}
+
+struct Shield;
+
+impl Scope for Shield {
+    fn deadline(&self) -> Time {
+        Time::NEVER
+    }
+
+    fn ending(&self, _: Option<&Waker>) -> Option<Error> {
+        None
+    }
+
+    fn shields(&self) -> bool {
+        true
+    }
+}
+
+/// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as
+/// cleaning up must. Its operations have their connection's own timeout, and a shutdown still ends them.
+pub fn shield<R>(work: impl FnOnce() -> R) -> R {
+    enter(&Shield, work)
+}
+
+/// Like [`shield`], for `async` code. Start the operations inside `work`.
+pub async fn shield_async<F: IntoFuture>(work: F) -> F::Output {
+    let mut work = std::pin::pin!(work.into_future());
+    std::future::poll_fn(|context| shield(|| work.as_mut().poll(context))).await
+}
+
+pub(crate) fn is_shielded() -> bool {
+    ask(|scope| scope.shields()).unwrap_or(false)
 }
 
 #[derive(Clone, Copy)]

@@ -10,7 +10,7 @@ use super::output::Step;
 use crate::error::{Error, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Body, Message, Payload, Raw};
-use crate::time::Time;
+use crate::time::{Time, Timeout};
 use crate::wire::stream::{CHUNK, UPDATE};
 use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict, clip};
 use std::collections::VecDeque;
@@ -87,6 +87,8 @@ pub(super) struct Callee {
     replies: VecDeque<Reply>,
     /// Replies in `replies` and among the large messages.
     pub unsent_bytes: usize,
+    /// It wraps.
+    pub replies_sent: u32,
     refusal: Refusal,
     /// Immediates that the peer has not been told are finished.
     pub open_immediates: usize,
@@ -161,12 +163,18 @@ impl Session {
         }
     }
 
-    pub(super) fn on_immediate(&mut self, value: u32) -> Result<(), Malformed> {
+    /// Without a value, its data was denied, and no hook runs.
+    pub(super) fn on_immediate(&mut self, value: Option<u32>) -> Result<(), Malformed> {
         if self.callee.open_immediates == self.own.call_slots {
             return Err(Malformed::new("more immediates came than slots were granted"));
         }
         self.callee.open_immediates += 1;
-        self.callee.arrivals.push_back(Arrival::Immediate(Immediate(value as usize)));
+        match value {
+            Some(value) => {
+                self.callee.arrivals.push_back(Arrival::Immediate(Immediate(value as usize)))
+            }
+            None => self.finish_immediate(),
+        }
         Ok(())
     }
 
@@ -269,6 +277,27 @@ impl Session {
     fn unanswered(&mut self, ticket: Ticket) -> Option<&mut Call> {
         let call = self.callee.calls.get_mut(ticket.slot.index())?;
         (call.turn == ticket.turn && matches!(call.stage, Stage::Unanswered)).then_some(call)
+    }
+
+    /// Tells the sender of a one-way call that it is sure to run.
+    pub fn accept(&mut self, ticket: Ticket) {
+        if self.unanswered(ticket).is_some() && !self.has_ended() {
+            self.send_control(Frame::Accepted(ticket.slot));
+        }
+    }
+
+    /// The deadline of a call that is unanswered. Its caller may have moved it.
+    pub fn call_deadline(&mut self, ticket: Ticket) -> Option<Time> {
+        self.unanswered(ticket).map(|call| call.deadline)
+    }
+
+    pub(super) fn on_deadline(&mut self, slot: Slot, time_left: Timeout) {
+        let deadline = self.clock.deadline(time_left);
+        if let Some(call) = self.callee.calls.get_mut(slot.index()).filter(|it| !it.one_way) {
+            call.deadline = deadline;
+            call.ending.take_if(|ending| *ending == Ending::Expired);
+            self.ops.expire_by(deadline);
+        }
     }
 
     /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
@@ -383,6 +412,7 @@ impl Session {
             call.waiters.clear();
         }
         self.callee.busy_slots -= 1;
+        self.callee.replies_sent = self.callee.replies_sent.wrapping_add(1);
     }
 
     pub(super) fn step_replies(&mut self, link: &mut dyn Link) -> Step {

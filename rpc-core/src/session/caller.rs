@@ -22,8 +22,8 @@ enum Use {
         op: OpId,
         one_way: bool,
     },
-    /// A one-way request has left in full.
-    Delivered,
+    /// A one-way request is sure to run.
+    Accepted,
     Cancelled,
 }
 
@@ -35,12 +35,19 @@ pub(super) struct Caller {
     pub waiting: VecDeque<(OpId, bool)>,
     /// The peer has turned a call away because it is shutting down.
     peer_drains: bool,
+    /// It wraps.
+    pub replies_received: u32,
 }
 
 impl Caller {
     #[inline]
     pub fn busy_slots(&self) -> usize {
         self.slots.len() - self.free.len()
+    }
+
+    /// Whether the callee has yet to take a one-way request, even one that nobody waits for.
+    pub fn awaits_acceptance(&self) -> bool {
+        self.slots.iter().any(|it| matches!(it, Use::Awaited { one_way: true, .. }))
     }
 
     /// A slot, whose use the taker must set.
@@ -75,11 +82,11 @@ impl Session {
         doorbell: Doorbell,
     ) -> Option<Slot> {
         let clear = self.is_small(bytes) && self.way_is_clear() && self.output.is_empty();
-        if !clear || terms.batch.is_some() || terms.timeout == Timeout::ZERO {
+        if !clear || terms.batch.is_some() || terms.left() == Timeout::ZERO {
             return None;
         }
         let slot = self.caller.take_slot(self.peer.call_slots)?;
-        let time_left = if kind.one_way { Timeout::NONE } else { terms.timeout };
+        let time_left = if kind.one_way { Timeout::NONE } else { terms.left() };
         let frame = Frame::Request { slot, kind, size: Size::Whole, time_left };
         if !self.output.emit_ringing(link, frame, bytes, doorbell) {
             self.release(slot);
@@ -90,9 +97,12 @@ impl Session {
     }
 
     #[inline(always)]
-    fn await_reply(&mut self, slot: Slot, deadline: Time) -> OpId {
-        let op = self.ops.insert_with(deadline, || State::Sent(slot));
-        self.caller.slots[slot.index()] = Use::Awaited { op, one_way: false };
+    fn await_reply(&mut self, slot: Slot, one_way: bool, terms: Terms) -> OpId {
+        let op = self.ops.insert_with(self.clock.deadline(terms.timeout), || State::Sent(slot));
+        self.caller.slots[slot.index()] = Use::Awaited { op, one_way };
+        if one_way || terms.inherited != Timeout::NONE {
+            self.apply_terms(op, terms, one_way);
+        }
         op
     }
 
@@ -108,17 +118,17 @@ impl Session {
     ) -> Option<OpId> {
         let kind = RequestKind { rpc, one_way: false, lends: false };
         let slot = self.request_at_once(link, kind, bytes, terms, doorbell)?;
-        Some(self.await_reply(slot, self.clock.deadline(terms.timeout)))
+        Some(self.await_reply(slot, false, terms))
     }
 
-    /// Submits a request. Without an id, it was one-way and has left.
+    /// Submits a request.
     pub fn call(
         &mut self,
         link: &mut dyn Link,
         kind: RequestKind,
         payload: Payload<'_>,
         terms: Terms,
-    ) -> Result<Option<OpId>> {
+    ) -> Result<OpId> {
         let deadline = self.admit_op(terms)?;
         if payload.len() > self.peer.max_message_bytes {
             return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
@@ -126,13 +136,10 @@ impl Session {
         if let Some(bytes) = payload.contiguous()
             && let Some(slot) = self.request_at_once(link, kind, bytes, terms, Doorbell::Later)
         {
-            self.caller.slots[slot.index()] = Use::Delivered;
-            return Ok((!kind.one_way).then(|| self.await_reply(slot, deadline)));
+            return Ok(self.await_reply(slot, kind.one_way, terms));
         }
-        let body = payload.into_body(&self.settings.pool)?;
-        let op = self.ops.insert(deadline, State::Request { kind, body: Box::new(body) });
-        self.submit(op, terms);
-        Ok(Some(op))
+        let body = Box::new(payload.into_body(&self.settings.pool)?);
+        Ok(self.submit(State::Request { kind, body }, deadline, terms, kind.one_way))
     }
 
     /// The error that a new call is sure to get, if the connection has ended or the peer drains.
@@ -200,11 +207,8 @@ impl Session {
             if kind.one_way { Timeout::NONE } else { Timeout::until(deadline, &self.clock) };
         let frame = |size| Frame::Request { slot, kind, size, time_left };
         match self.send_message(link, Part::Request(slot), *body, frame) {
-            Ok(size) => {
+            Ok(_) => {
                 self.caller.slots[slot.index()] = Use::Awaited { op, one_way: kind.one_way };
-                if size == Size::Whole {
-                    self.request_left(slot);
-                }
                 Step::Idle
             }
             Err(body) => {
@@ -216,15 +220,31 @@ impl Session {
         }
     }
 
-    /// The last byte of a request has left, which is all that a one-way call waits for.
-    pub(super) fn request_left(&mut self, slot: Slot) {
-        if let Use::Awaited { op, one_way: true } = self.caller.slots[slot.index()] {
-            self.caller.slots[slot.index()] = Use::Delivered;
-            self.ops.finish(op, Ok(Output::Nothing));
+    pub(super) fn on_accepted(&mut self, slot: Slot) -> Result<(), Malformed> {
+        match self.caller.slots.get(slot.index()) {
+            Some(&Use::Awaited { op, one_way: true }) => {
+                self.caller.slots[slot.index()] = Use::Accepted;
+                self.ops.finish(op, Ok(Output::Nothing));
+            }
+            Some(Use::Cancelled) => {}
+            _ => return Err(Malformed(format!("slot {} holds no one-way call to accept", slot.0))),
+        }
+        Ok(())
+    }
+
+    /// Tells the callee that a call which has left has a new deadline.
+    pub(super) fn move_deadline(&mut self, slot: Slot, deadline: Time) {
+        if let Use::Awaited { one_way: false, .. } = self.caller.slots[slot.index()] {
+            self.send_control(Frame::Deadline(slot, Timeout::until(deadline, &self.clock)));
         }
     }
 
     pub(super) fn cancel_call(&mut self, slot: Slot) {
+        // A one-way request that has left whole runs, and a close waits for that.
+        let one_way = matches!(self.caller.slots[slot.index()], Use::Awaited { one_way: true, .. });
+        if one_way && !self.large.is_outgoing(Part::Request(slot)) {
+            return;
+        }
         self.caller.slots[slot.index()] = Use::Cancelled;
         self.stop_streaming(Part::Request(slot));
         // A reply that we are reading must be left alone by the peer until our reads have ended.
@@ -279,6 +299,7 @@ impl Session {
                 Err(error) => self.ops.finish(op, Err(error)),
             }
         }
+        self.caller.replies_received = self.caller.replies_received.wrapping_add(1);
         self.release(slot);
     }
 
@@ -313,6 +334,8 @@ fn failure(verdict: Verdict, code: u32, text: &[u8]) -> Error {
         Verdict::Cancelled => (ErrorKind::Cancelled, true),
         Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
         Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
+        Verdict::Unencodable => (ErrorKind::Codec, true),
+        Verdict::Undecodable => (ErrorKind::Codec, false),
         Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
         Verdict::Overloaded => (ErrorKind::Overloaded, false),
         Verdict::ShuttingDown => (ErrorKind::ShuttingDown, false),

@@ -1,13 +1,14 @@
 //! From the first frame to admission.
 //!
 //! The client speaks first, as iWARP demands. With a shared key, each side proves it by a MAC over
-//! both nonces and the client's hello. Until the server's welcome, nothing else may be sent.
+//! both nonces and the client's hello, and the credential travels sealed under the key. Until the server's welcome, nothing else may be sent.
 
 use super::Session;
 use super::arrival::Arrival;
 use crate::error::CloseReason;
 use crate::link::Link;
 use crate::wire::{Frame, Greeting, Hello, Malformed, Nonce, Proof, Reader, Welcome};
+use hkdf::Hkdf;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use std::collections::VecDeque;
@@ -31,7 +32,7 @@ enum Awaiting {
 pub(super) struct Handshake {
     side: Side,
     awaiting: Awaiting,
-    /// The hello's payload, then the server's nonce.
+    /// The hello's payload, the server's nonce, and the sealed credential.
     transcript: Vec<u8>,
     credential: Vec<u8>,
     /// Frames of the handshake and the goodbye, which leave in any phase.
@@ -45,12 +46,11 @@ impl Handshake {
     }
 }
 
-pub(super) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    let flags = rustix::rand::GetRandomFlags::empty();
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))
-        .expect("the kernel supplies random bytes");
-    bytes
+fn nonce() -> Result<Nonce, CloseReason> {
+    let mut nonce = Nonce::default();
+    let fault =
+        |cause| format!("the system gave no random bytes, by getrandom or /dev/urandom: {cause}");
+    getrandom::fill(&mut nonce).map(|()| nonce).map_err(|cause| CloseReason::Lost(fault(cause)))
 }
 
 fn refusal(text: &str) -> CloseReason {
@@ -58,14 +58,28 @@ fn refusal(text: &str) -> CloseReason {
 }
 
 impl Session {
-    pub(super) fn start_handshake(&mut self) {
+    pub(super) fn start_handshake(&mut self) -> Result<(), CloseReason> {
         if self.handshake.side == Side::Client {
-            let credential = self.settings.credential.clone();
-            let hello = Hello { greeting: self.own, nonce: random(), credential }.encode();
+            let (nonce, credential, next) = match self.own.keyed {
+                true => (nonce()?, Vec::new(), Awaiting::Challenge),
+                false => (Nonce::default(), self.settings.credential.clone(), Awaiting::Welcome),
+            };
+            let hello = Hello { greeting: self.own, nonce, credential }.encode();
             self.handshake.transcript.clone_from(&hello);
-            let next = if self.own.keyed { Awaiting::Challenge } else { Awaiting::Welcome };
             self.say(Frame::Hello, hello, next);
         }
+        Ok(())
+    }
+
+    /// Seals a credential or opens a sealed one, with a pad that both nonces make unique. Only a
+    /// holder of the key can read it, and the proofs cover it.
+    fn apply_pad(&self, credential: &[u8]) -> Vec<u8> {
+        let key = self.settings.shared_key.as_deref().expect("only keyed ends get this far");
+        let mut pad = vec![0; credential.len()];
+        Hkdf::<Sha256>::new(Some(&self.handshake.transcript), key)
+            .expand(b"coverb credential", &mut pad)
+            .expect("a credential is shorter than HKDF's limit");
+        pad.iter().zip(credential).map(|(pad, byte)| pad ^ byte).collect()
     }
 
     fn say(&mut self, frame: Frame, payload: Vec<u8>, next: Awaiting) {
@@ -122,7 +136,7 @@ impl Session {
                     (true, false) => return Err(refusal("the server demands a shared key")),
                     (false, true) => return Err(refusal("the server has no shared key")),
                     (true, true) => {
-                        let nonce: Nonce = random();
+                        let nonce = nonce()?;
                         self.handshake.transcript = [payload, &nonce].concat();
                         self.say(Frame::Challenge, nonce.into(), Awaiting::Proof);
                     }
@@ -131,10 +145,21 @@ impl Session {
             (Awaiting::Challenge, Frame::Challenge) => {
                 let nonce: Nonce = Reader(payload).array()?;
                 self.handshake.transcript.extend(nonce);
-                self.say(Frame::Proof, self.own_proof().into(), Awaiting::Welcome);
+                let sealed = self.apply_pad(&self.settings.credential);
+                self.handshake.transcript.extend(&sealed);
+                self.say(
+                    Frame::Proof,
+                    [&self.own_proof()[..], &sealed].concat(),
+                    Awaiting::Welcome,
+                );
             }
             (Awaiting::Proof, Frame::Proof) => {
-                self.check_proof(Side::Client, &Reader(payload).array()?)?;
+                let mut fields = Reader(payload);
+                let (proof, sealed) = (fields.array()?, fields.credential()?);
+                let credential = self.apply_pad(&sealed);
+                self.handshake.transcript.extend(&sealed);
+                self.check_proof(Side::Client, &proof)?;
+                self.handshake.credential = credential;
                 self.await_admission();
             }
             (Awaiting::Welcome, Frame::Welcome) => {

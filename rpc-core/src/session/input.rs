@@ -6,7 +6,7 @@ use crate::error::CloseReason;
 use crate::link::Sink;
 use crate::memory::Raw;
 use crate::time::Timeout;
-use crate::wire::{Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Serial};
+use crate::wire::{Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Ping, Probe, Serial};
 
 impl Session {
     /// The largest payload that `frame` may have.
@@ -70,12 +70,18 @@ impl Session {
     }
 
     fn on_frame(&mut self, frame: Frame, payload: Raw<'_>) -> Result<(), CloseReason> {
-        self.active |= frame != Frame::Ping;
+        self.active |= !matches!(frame, Frame::Ping(Ping { probe: Probe::None, .. }));
         match frame {
             Frame::Goodbye(farewell) => self.on_goodbye(farewell, &payload.to_vec()),
+            // Its sender has been told that it arrived.
+            Frame::Immediate { value, writes: 0 }
+                if self.phase == Phase::Parting && self.abilities.flush_delivers =>
+            {
+                self.on_immediate(Some(value))?
+            }
             _ if self.phase == Phase::Parting => {}
             _ if self.phase == Phase::Handshake => self.on_handshake(frame, &payload.to_vec())?,
-            Frame::Ping => {}
+            Frame::Ping(ping) => self.on_ping(ping),
             Frame::Request { slot, kind, size, time_left } => {
                 let timeout = if kind.one_way { Timeout::NONE } else { time_left };
                 self.on_request(slot, kind, size, self.clock.deadline(timeout), payload)?
@@ -84,6 +90,8 @@ impl Session {
                 self.on_reply(slot, verdict, size, code, payload)?
             }
             Frame::Cancel(slot) => self.on_cancel(slot),
+            Frame::Accepted(slot) => self.on_accepted(slot)?,
+            Frame::Deadline(slot, time_left) => self.on_deadline(slot, time_left),
             Frame::Pull(part) => self.on_pull(part),
             Frame::Data(part) => self.on_data(part, payload)?,
             Frame::Taken(part) => self.message_left(part),
@@ -93,10 +101,12 @@ impl Session {
             Frame::Written { frames } => self.on_written(frames)?,
             Frame::ReadData => self.on_read_data(payload)?,
             Frame::OldValue(value) => self.on_old_value(value)?,
-            Frame::Immediate(value) => self.on_immediate(value)?,
+            Frame::Denied(why) => self.on_denied(why)?,
+            Frame::Immediate { value, writes } => self.serve_immediate(value, writes)?,
             Frame::ImmediatesDone(count) => self.on_immediates_done(count)?,
             Frame::Revoke(region) => self.on_revoke(region)?,
             Frame::Revoked(region) => self.on_revoked(region),
+            Frame::Key(region, key) => self.peer_regions.add_key(region, key)?,
             Frame::Hello | Frame::Challenge | Frame::Proof | Frame::Welcome => {
                 return Err(Malformed(format!("{frame:?} came after the handshake")).into());
             }
@@ -115,16 +125,17 @@ impl Sink for Session {
     }
 
     fn completed(&mut self, value: u64) {
-        self.active = true;
+        (self.active, self.life.progressed) = (true, true);
         self.on_completion(value);
     }
 
     fn immediate(&mut self, value: u32) -> Result<(), CloseReason> {
         self.life.heard = true;
-        if self.has_ended() {
-            return Ok(());
+        if self.phase == Phase::Handshake {
+            return Err(Malformed::new("an immediate is out of place in the handshake").into());
         }
-        self.on_frame(Frame::Immediate(value), Raw::EMPTY)
+        self.active = true;
+        Ok(self.on_immediate(Some(value))?)
     }
 
     fn withdrawn(&mut self, region: Serial) {

@@ -8,11 +8,13 @@ mod arrival;
 mod callee;
 mod caller;
 mod handshake;
+mod in_flight;
 mod input;
 mod large;
 mod lifecycle;
 mod ops;
 mod output;
+mod peer_regions;
 mod regions;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sim;
@@ -22,6 +24,7 @@ pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
 pub(crate) use callee::Refusal;
 pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
+pub(crate) use lifecycle::LINGER;
 pub(crate) use ops::{
     BatchId, MAX_DETACHED, Milestone, OpId, Output, Terms, cancelled, timed_out, too_many_detached,
 };
@@ -33,12 +36,12 @@ use crate::settings::Settings;
 use crate::time::{Clock, Time};
 use crate::wire::{Frame, Greeting, Tag};
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::task::Waker;
 
 /// What one connection has done, and what it holds at present.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct ConnectionStats {
     /// Bytes of frames sent and of one-sided writes.
@@ -75,7 +78,8 @@ pub(crate) struct Session {
     caller: caller::Caller,
     callee: callee::Callee,
     large: large::Large,
-    transfers: transfer::Transfers,
+    transfers: in_flight::InFlight,
+    peer_regions: peer_regions::PeerRegions,
     regions: regions::Regions,
     /// Frames without payload that pass everything else. That a `Cancel` or `Taken` leaves before
     /// the next request in its slot is why slots need no generation on the wire.
@@ -94,7 +98,7 @@ impl Session {
         clock: Clock,
     ) -> Session {
         let own = Greeting {
-            tag: Tag(u32::from_le_bytes(handshake::random())),
+            tag: Tag(RandomState::new().hash_one(0) as u32),
             message_buffer_bytes: settings.message_buffer_bytes.min(abilities.payload_bytes),
             max_message_bytes: settings.max_message_bytes,
             silence_limit: settings.silence_limit,
@@ -109,7 +113,8 @@ impl Session {
             caller: caller::Caller::default(),
             callee: callee::Callee::default(),
             large: large::Large::new(budget),
-            transfers: transfer::Transfers::default(),
+            transfers: in_flight::InFlight::default(),
+            peer_regions: peer_regions::PeerRegions::default(),
             regions: regions::Regions::default(),
             control: VecDeque::new(),
             output: output::Output::default(),
@@ -120,7 +125,9 @@ impl Session {
             clock,
             abilities,
         };
-        session.start_handshake();
+        if let Err(reason) = session.start_handshake() {
+            session.lose(reason);
+        }
         session
     }
 

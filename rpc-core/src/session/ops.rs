@@ -44,7 +44,16 @@ pub(crate) struct BatchId(NonZeroU64);
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Terms {
     pub timeout: Timeout,
+    /// What is left to the call on whose behalf it is submitted. Detaching it lifts this.
+    pub inherited: Timeout,
     pub batch: Option<BatchId>,
+}
+
+impl Terms {
+    #[inline(always)]
+    pub fn left(self) -> Timeout {
+        self.timeout.min(self.inherited)
+    }
 }
 
 pub(crate) enum Output {
@@ -76,15 +85,27 @@ pub(super) enum State {
     Vacant,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Flags {
+    detached: bool,
+    /// A notification or a write: its success is all that it returns.
+    one_way: bool,
+    /// In a batch that is still being built.
+    batched: bool,
+    inherits: bool,
+    /// Its inherited deadline had passed already. It is sent only if it is detached.
+    overdue: bool,
+}
+
 /// Entries stay in place and are written field by field, since moving one costs as much as the
-/// rest of a call's bookkeeping. A vacant one has no waker, and is neither detached nor held.
+/// rest of a call's bookkeeping. A vacant one has no waker, and no flag is set.
 pub(super) struct Entry {
     /// It changes when the entry falls vacant.
     generation: u32,
-    detached: bool,
-    /// In a batch that is still being built.
-    held: bool,
+    flags: Flags,
     pub deadline: Time,
+    /// The deadline that it would have on nobody's behalf, if it `inherits`.
+    own_deadline: Time,
     waker: Option<Waker>,
     pub state: State,
 }
@@ -118,6 +139,8 @@ pub(super) struct Ops {
     /// The earliest deadline of anything in the session. It may be too early, never too late.
     pub next_expiry: Time,
     pub woken: Vec<Waker>,
+    /// The first thing that was not delivered and of which nobody else is told.
+    pub loss: Option<String>,
 }
 
 impl Default for Ops {
@@ -133,6 +156,7 @@ impl Default for Ops {
             awaited: 0,
             next_expiry: Time::NEVER,
             woken: Vec::new(),
+            loss: None,
         }
     }
 }
@@ -162,8 +186,14 @@ impl Ops {
     #[cold]
     fn grow(&mut self) -> u32 {
         let (generation, deadline, state) = (self.first_generation, Time::NEVER, State::Vacant);
-        let entry =
-            Entry { generation, detached: false, held: false, deadline, waker: None, state };
+        let entry = Entry {
+            generation,
+            flags: Flags::default(),
+            deadline,
+            own_deadline: deadline,
+            waker: None,
+            state,
+        };
         self.table.push(entry);
         self.table.len() as u32 - 1
     }
@@ -188,8 +218,7 @@ impl Ops {
     fn vacate(&mut self, id: OpId) -> &mut State {
         self.vacant.push(id.key() as u32);
         let entry = &mut self.table[id.key()];
-        (entry.generation, entry.detached, entry.held) =
-            (id.generation().wrapping_add(1), false, false);
+        (entry.generation, entry.flags) = (id.generation().wrapping_add(1), Flags::default());
         &mut entry.state
     }
 
@@ -208,7 +237,13 @@ impl Ops {
     #[inline(never)]
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         let Some(entry) = self.live(id) else { return };
-        if entry.detached {
+        if entry.flags.detached {
+            if let (true, Err(error)) = (entry.flags.one_way, &result) {
+                tracing::warn!("a detached notification or write failed: {error}");
+                self.loss.get_or_insert_with(|| {
+                    format!("a detached notification or write failed: {error}")
+                });
+            }
             *self.vacate(id) = State::Vacant;
             self.detached -= 1;
         } else {
@@ -226,7 +261,14 @@ impl Ops {
     #[inline(always)]
     pub fn finish_call(&mut self, id: OpId, reply: Message) {
         match self.live(id) {
-            Some(entry @ Entry { state: State::Sent(_), detached: false, waker: None, .. }) => {
+            Some(
+                entry @ Entry {
+                    state: State::Sent(_),
+                    flags: Flags { detached: false, .. },
+                    waker: None,
+                    ..
+                },
+            ) => {
                 let done = State::Done(Ok(Output::Reply(reply)));
                 std::mem::forget(std::mem::replace(&mut entry.state, done));
                 self.pending -= 1;
@@ -252,8 +294,12 @@ impl Ops {
             .all(|it| !it.is_live() || matches!(it.state, State::Until(Milestone::Gone)))
     }
 
+    pub fn has_detached(&self) -> bool {
+        self.detached > 0
+    }
+
     pub fn is_detached(entry: &Entry) -> bool {
-        entry.detached
+        entry.flags.detached
     }
 }
 
@@ -271,19 +317,55 @@ impl Session {
         Ok(self.clock.deadline(terms.timeout))
     }
 
-    /// Queues a new operation, or keeps it for its batch.
-    pub(super) fn submit(&mut self, id: OpId, terms: Terms) {
+    /// Adds an operation with its own `deadline`, and queues it unless its terms hold it back.
+    pub(super) fn submit(
+        &mut self,
+        state: State,
+        deadline: Time,
+        terms: Terms,
+        one_way: bool,
+    ) -> OpId {
+        let id = self.ops.insert(deadline, state);
+        self.apply_terms(id, terms, one_way);
         match self.ops.batches.iter_mut().find(|(batch, _)| Some(*batch) == terms.batch) {
             Some((_, members)) => {
                 members.push(id);
-                self.ops.table[id.key()].held = true;
+                self.ops.table[id.key()].flags.batched = true;
             }
             None => self.enqueue(id, false),
         }
+        id
+    }
+
+    pub(super) fn apply_terms(&mut self, id: OpId, terms: Terms, one_way: bool) {
+        let entry = &mut self.ops.table[id.key()];
+        entry.flags.one_way = one_way;
+        if terms.inherited < terms.timeout {
+            (entry.flags.inherits, entry.own_deadline) = (true, entry.deadline);
+            entry.flags.overdue = terms.inherited == Timeout::ZERO;
+            if !entry.flags.overdue {
+                let deadline = self.clock.deadline(terms.inherited);
+                entry.deadline = deadline;
+                self.ops.expire_by(deadline);
+            }
+        }
+    }
+
+    /// Frees an operation from the deadline that it inherited.
+    pub fn lift_deadline(&mut self, id: OpId) {
+        let Some(entry) = self.ops.live(id).filter(|it| it.flags.inherits) else { return };
+        (entry.deadline, entry.flags.inherits) = (entry.own_deadline, false);
+        let (deadline, overdue) = (entry.deadline, std::mem::take(&mut entry.flags.overdue));
+        match entry.state {
+            State::Sent(slot) => self.move_deadline(slot, deadline),
+            _ if overdue && !entry.flags.batched => self.enqueue(id, true),
+            _ => {}
+        }
+        self.active = true;
     }
 
     fn enqueue(&mut self, id: OpId, fenced: bool) {
-        match self.ops.live(id).map(|entry| &entry.state) {
+        match self.ops.live(id).filter(|it| !it.flags.overdue).map(|entry| &entry.state) {
             Some(State::Request { .. }) => self.enqueue_request(id, fenced),
             Some(State::Transfer(transfer)) => {
                 let writes = transfer.writes();
@@ -302,15 +384,16 @@ impl Session {
 
     pub fn submit_batch(&mut self, batch: BatchId) {
         let Some(at) = self.ops.batches.iter().position(|(it, _)| *it == batch) else { return };
-        let (mut fetched, mut unfenced_fetch) = (false, false);
+        let mut fetched = false;
         for id in self.ops.batches.swap_remove(at).1 {
             let Some(entry) = self.ops.live(id) else { continue };
-            entry.held = false;
-            // A request may wait for a slot and be passed, so its fence covers nothing after it.
+            entry.flags.batched = false;
+            // A handler or a hook could touch any bytes, so it waits for every read before it.
             let fenced = match &entry.state {
                 State::Transfer(transfer) => {
+                    let fenced = fetched && transfer.signals();
                     fetched |= transfer.fetches();
-                    std::mem::replace(&mut unfenced_fetch, transfer.fetches())
+                    fenced
                 }
                 _ => fetched,
             };
@@ -360,9 +443,10 @@ impl Session {
     /// Wakes `waker` when the operation ends or makes progress.
     pub fn watch(&mut self, id: OpId, waker: &Waker) {
         let Some(entry) = self.ops.live(id) else { return };
-        if entry.held {
+        if entry.flags.batched || entry.flags.overdue {
             let fault = "an operation of a batch can be waited for only after the batch is built";
-            self.fail(id, Error::invalid(fault));
+            let error = if entry.flags.batched { Error::invalid(fault) } else { timed_out() };
+            self.fail(id, error);
             return self.ops.woken.push(waker.clone());
         }
         match &mut entry.waker {
@@ -390,7 +474,12 @@ impl Session {
                 self.cancel_call(slot);
                 error.having_run(true)
             }
-            State::Transfer(transfer) => transfer.explain(error),
+            State::Transfer(transfer) => {
+                if transfer.in_flight > 0 {
+                    self.transfers.abandon(id, transfer);
+                }
+                transfer.explain(error)
+            }
             _ => error,
         };
         self.ops.finish(id, Err(error));
@@ -409,10 +498,13 @@ impl Session {
     /// Lets the operation run on with nobody waiting, and voids the id, unless that is refused.
     pub fn detach(&mut self, id: OpId) -> Result<()> {
         let full = self.ops.detached >= MAX_DETACHED;
+        if !full {
+            self.lift_deadline(id);
+        }
         match self.ops.live(id) {
             Some(_) if full => self.fail(id, too_many_detached()),
             Some(entry) => {
-                entry.detached = true;
+                entry.flags.detached = true;
                 let awaited = entry.awaited();
                 entry.waker = None;
                 self.ops.awaited -= awaited;
@@ -484,7 +576,7 @@ mod tests {
         };
         let old = burst(&mut ops);
         for &id in &old[1..] {
-            ops.live(id).unwrap().detached = true;
+            ops.live(id).unwrap().flags.detached = true;
             ops.detached += 1;
             ops.finish(id, Ok(Output::Nothing));
         }

@@ -9,7 +9,7 @@ use super::lifecycle::Phase;
 use super::ops::{OpId, State};
 use crate::link::{Doorbell, Link};
 use crate::memory::Raw;
-use crate::wire::{Frame, HEADER_BYTES, Slot};
+use crate::wire::{Frame, HEADER_BYTES, Ping, Probe, Slot};
 use std::collections::VecDeque;
 
 /// One pump moves about this much, so that a busy connection leaves time for the others.
@@ -28,6 +28,7 @@ struct Ordered {
     op: OpId,
     /// A request's slot.
     slot: Option<Slot>,
+    /// It waits for the reads and atomics before it.
     fenced: bool,
     position: u64,
 }
@@ -177,19 +178,23 @@ impl Session {
         }
         if self.phase == Phase::Draining {
             // Completions do not note a backlog, so keep looking until all have come.
-            return self.finish_draining() && self.send_handshake(link);
+            return self.finish_draining(link) && self.send_handshake(link);
         }
         !blocked
     }
 
     pub(super) fn flush_control(&mut self, link: &mut dyn Link) -> bool {
         while let Some(&frame) = self.control.front() {
+            let frame =
+                if let Frame::Ping(queued) = frame { self.ping(queued.probe) } else { frame };
             if !self.output.emit(link, frame, Raw::EMPTY) {
                 return false;
             }
             self.control.pop_front();
-            if let Frame::ImmediatesDone(count) = frame {
-                self.callee.open_immediates -= count as usize;
+            match frame {
+                Frame::ImmediatesDone(count) => self.callee.open_immediates -= count as usize,
+                Frame::Ping(Ping { probe: Probe::Answer, .. }) => self.life.answer_queued = false,
+                _ => {}
             }
         }
         true
@@ -198,13 +203,10 @@ impl Session {
     fn step_ordered(&mut self, link: &mut dyn Link) -> Step {
         let mut outcome = Step::Idle;
         while let Some(next) = self.output.ordered.front_mut() {
-            if next.fenced {
-                if self.transfers.awaits_answers() {
-                    return Step::Blocked;
-                }
-                next.fenced = false;
-                link.fence();
+            if next.fenced && self.transfers.is_fetching() {
+                return Step::Blocked;
             }
+            next.fenced = false;
             let Ordered { op, slot, .. } = *next;
             if !self.control.is_empty() {
                 return Step::Moved;
@@ -234,14 +236,7 @@ impl Session {
     pub(super) fn sweep_queues(&mut self) {
         let (ops, most) = (&mut self.ops, 2 * self.peer.call_slots + 64);
         if self.output.ordered.len() > most + 2 * ops.pending {
-            let mut fenced = false;
-            self.output.ordered.retain_mut(|it| {
-                let keep = it.slot.is_some() || ops.live(it.op).is_some();
-                // The next that stays inherits the fence of those that go.
-                it.fenced |= fenced;
-                fenced = it.fenced && !keep;
-                keep
-            });
+            self.output.ordered.retain(|it| it.slot.is_some() || ops.live(it.op).is_some());
         }
         if self.caller.waiting.len() > 64 + 2 * self.ops.pending {
             self.caller.waiting.retain(|&(op, _)| self.ops.live(op).is_some());

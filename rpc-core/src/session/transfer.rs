@@ -2,19 +2,18 @@
 //!
 //! Each piece goes to the link if that reaches the region, and otherwise to the peer's session as
 //! frames. Both ways answer in order. A piece for the link waits until all frames are answered,
-//! so the two ways keep the order of submission between them.
+//! so the two ways keep the order of submission between them, and a write waits for the reads and
+//! atomics of its own bytes.
 
 use super::Session;
+use super::in_flight::{Flight, Posting};
 use super::ops::{Milestone, OpId, Output, State, Terms};
 use super::output::Step;
 use crate::error::{Error, Result};
 use crate::link::{Link, Local, Posted, Work};
-use crate::memory::{Buffer, Raw, Span};
-use crate::wire::{
-    Access, Atomic, Frame, Malformed, Part, RemoteAddr, SERVED_WINDOW, Serial, Target,
-};
+use crate::memory::{Buffer, Raw, Span, damaged_file, taken_by_a_card};
+use crate::wire::{Access, Atomic, Denial, Frame, Malformed, RemoteAddr, Serial, Target};
 use smallvec::SmallVec;
-use std::collections::VecDeque;
 
 /// The most pieces in one scatter or gather.
 pub(crate) const MAX_PIECES: usize = 1 << 20;
@@ -24,6 +23,16 @@ pub(crate) enum Verb {
     Write,
     Read,
     Atomic(Atomic),
+}
+
+impl Verb {
+    fn right(self) -> Access {
+        match self {
+            Verb::Write => Access::WRITE,
+            Verb::Read => Access::READ,
+            Verb::Atomic(_) => Access::ATOMIC,
+        }
+    }
 }
 
 pub(crate) struct Piece {
@@ -44,7 +53,9 @@ pub(crate) struct Transfer {
     started: bool,
     next_piece: usize,
     next_offset: usize,
-    in_flight: usize,
+    pub(super) in_flight: usize,
+    /// The `Write` frames that it has sent.
+    write_frames: u32,
     pub done_bytes: u64,
     /// An atomic's result.
     pub value: u64,
@@ -55,13 +66,9 @@ impl Piece {
         self.local.as_ref().map_or(8, Span::len)
     }
 
-    fn target(&self, verb: Verb) -> Result<Target> {
-        let right = match verb {
-            Verb::Write => Access::WRITE,
-            Verb::Read => Access::READ,
-            Verb::Atomic(_) => Access::ATOMIC,
-        };
-        self.remote.region.target(self.remote.offset, self.len(), right)
+    /// The remote address, if the descriptor allows the access.
+    fn locate(&self, verb: Verb) -> Result<u64> {
+        self.remote.region.locate(self.remote.offset, self.len(), verb.right())
     }
 }
 
@@ -77,6 +84,7 @@ impl Transfer {
             next_piece: 0,
             next_offset: 0,
             in_flight: 0,
+            write_frames: 0,
             done_bytes: 0,
             value: 0,
         }
@@ -88,6 +96,10 @@ impl Transfer {
 
     pub(super) fn fetches(&self) -> bool {
         !matches!(self.verb, Verb::Write)
+    }
+
+    pub(super) fn signals(&self) -> bool {
+        self.immediate.is_some()
     }
 
     /// Adds to `error` how far the transfer got, and the buffers if it did not start.
@@ -113,62 +125,12 @@ impl Transfer {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Purpose {
-    Op(OpId),
-    Message(Part),
-}
-
-struct PostedWork {
-    purpose: Purpose,
-    region: Serial,
-    bytes: usize,
-}
-
-/// A frame that the peer's session has yet to answer.
-struct Asked {
-    op: OpId,
-    verb: Verb,
-    region: Serial,
-    piece: usize,
-    offset: usize,
-    bytes: usize,
-}
-
-#[derive(Default)]
-pub(super) struct Transfers {
-    posted: VecDeque<PostedWork>,
-    asked: VecDeque<Asked>,
-    /// Those whose hooks the peer has not reported finished.
-    pub open_immediates: usize,
-}
-
-impl Transfers {
-    pub fn awaits_answers(&self) -> bool {
-        !self.asked.is_empty()
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.posted.is_empty() && self.asked.is_empty()
-    }
-
-    pub fn touches(&self, region: Serial) -> bool {
-        self.posted.iter().any(|it| it.region == region)
-            || self.asked.iter().any(|it| it.region == region)
-    }
-
-    pub fn note_posted(&mut self, purpose: Purpose, region: Serial, bytes: usize) {
-        self.posted.push_back(PostedWork { purpose, region, bytes });
-    }
-}
-
 impl Session {
     pub fn transfer(&mut self, mut transfer: Transfer, terms: Terms) -> Result<OpId> {
         let checked = self.admit_op(terms).and_then(|at| self.check(&transfer).map(|()| at));
         let deadline = checked.map_err(|error| transfer.explain(error))?;
-        let op = self.ops.insert(deadline, State::Transfer(Box::new(transfer)));
-        self.submit(op, terms);
-        Ok(op)
+        let one_way = !transfer.fetches();
+        Ok(self.submit(State::Transfer(Box::new(transfer)), deadline, terms, one_way))
     }
 
     fn check(&self, transfer: &Transfer) -> Result<()> {
@@ -180,7 +142,8 @@ impl Session {
             if piece.remote.region.owner != self.peer.tag {
                 return Err(Error::bad_access("the descriptor is not from this connection's peer"));
             }
-            self.regions.check_not_revoked(piece.target(transfer.verb)?.region)?;
+            piece.locate(transfer.verb)?;
+            self.peer_regions.check_not_revoked(piece.remote.region.serial)?;
             match (transfer.verb, &piece.local) {
                 (Verb::Read, Some(into)) => into.check_writable(),
                 _ => Ok(()),
@@ -227,51 +190,90 @@ impl Session {
         };
         let may_signal = self.transfers.open_immediates < self.peer.call_slots;
         let Some(piece) = transfer.pieces.get(transfer.next_piece) else {
-            if let Some(value) = transfer.immediate {
-                // The hook may reuse the memory, so reads must have ended.
-                let reading = transfer.fetches() && transfer.in_flight > 0;
-                if reading
-                    || !may_signal
-                    || !self.output.emit(link, Frame::Immediate(value), Raw::EMPTY)
-                {
-                    return Ok(Step::Blocked);
-                }
-                (transfer.immediate, transfer.started) = (None, true);
-                self.transfers.open_immediates += 1;
+            let Some(value) = transfer.immediate else { return Ok(Step::Idle) };
+            // The hook may reuse the memory, so reads must have ended.
+            let reading = transfer.fetches() && transfer.in_flight > 0;
+            let frame = Frame::Immediate { value, writes: transfer.write_frames };
+            if reading
+                || !may_signal
+                || !self.transfers.may_ask()
+                || !self.output.emit(link, frame, Raw::EMPTY)
+            {
+                return Ok(Step::Blocked);
+            }
+            (transfer.immediate, transfer.started) = (None, true);
+            self.transfers.open_immediates += 1;
+            if self.abilities.flush_delivers {
+                link.flush();
+            } else {
+                let (verb, region) = (Verb::Write, Serial::NONE);
+                self.transfers.ask(Flight {
+                    op,
+                    verb,
+                    region,
+                    piece: 0,
+                    offset: 0,
+                    bytes: 0,
+                    remote_addr: 0,
+                    local_addr: 0,
+                });
+                transfer.in_flight += 1;
             }
             return Ok(Step::Idle);
         };
-        let (verb, offset) = (transfer.verb, transfer.next_offset);
-        let target = piece.target(verb)?.advanced(offset);
-        self.regions.check_not_revoked(target.region)?;
-        let rest = piece.len() - offset;
-        let local = |len| piece.local.as_ref().map(|span| Local { span, offset, len });
-
-        let bytes = if rest == 0 {
-            0
-        } else if !target.by_host && link.reaches(&target) {
+        let (verb, offset, region) =
+            (transfer.verb, transfer.next_offset, piece.remote.region.serial);
+        self.peer_regions.check_not_revoked(region)?;
+        let (addr, rest) = (piece.locate(verb)? + offset as u64, piece.len() - offset);
+        let key = self.peer_regions.key(&piece.remote.region, addr, verb.right());
+        let key = key.filter(|_| link.reaches(region, verb.right()));
+        let most = match (key, verb) {
+            (Some((_, reach)), _) => self.abilities.work_bytes.min(reach),
+            (None, Verb::Read) => self.abilities.work_bytes,
+            (None, _) => self.abilities.chunk_bytes,
+        };
+        let bytes = whole_words(addr, rest, most);
+        let local = piece.local.as_ref().map(|span| Local { span, offset, len: bytes });
+        let local_addr = local.map_or(0, |it| it.raw().as_ptr().addr() as u64);
+        let flight = Flight {
+            op,
+            verb,
+            region,
+            piece: transfer.next_piece,
+            offset,
+            bytes,
+            remote_addr: addr,
+            local_addr,
+        };
+        if bytes == 0 {
+        } else if self.transfers.holds_back(&flight) {
+            return Ok(Step::Blocked);
+        } else if let Some((key, _)) = key {
             if self.transfers.awaits_answers() {
                 return Ok(Step::Blocked);
             }
-            let bytes = rest.min(self.abilities.work_bytes);
             let last = bytes == rest && transfer.next_piece + 1 == transfer.pieces.len();
             let carries = last && may_signal && self.abilities.immediates && !transfer.fetches();
             let immediate = transfer.immediate.filter(|_| carries);
-            let work = match (verb, local(bytes)) {
+            let work = match (verb, local) {
                 (Verb::Atomic(update), _) => Work::Atomic(update),
-                (Verb::Write, Some(from)) => Work::Write { from, immediate },
+                (Verb::Write, Some(from)) => {
+                    from.probe().map(|()| Work::Write { from, immediate })?
+                }
                 (Verb::Read, Some(into)) => Work::Read { into },
                 (_, None) => unreachable!("only atomics have no local bytes"),
             };
-            match link.post(work, &target)? {
+            match link.post(work, &Target { region, addr, key })? {
                 Posted::Full => return Ok(Step::Blocked),
                 Posted::Done(value) => {
+                    transfer.started = true;
+                    local.map_or(Ok(()), |it| it.span.block().check_intact())?;
                     transfer.done_bytes += bytes as u64;
                     transfer.value = value;
                 }
                 Posted::Pending => {
                     transfer.in_flight += 1;
-                    self.transfers.note_posted(Purpose::Op(op), target.region, bytes);
+                    self.transfers.post(Posting::Transfer(flight, None));
                 }
             }
             if immediate.is_some() {
@@ -282,24 +284,15 @@ impl Session {
                 Verb::Read => self.output.bytes_received += bytes as u64,
                 _ => self.output.bytes_sent += bytes as u64,
             }
-            bytes
         } else {
-            let most = match verb {
-                Verb::Read => self.abilities.work_bytes,
-                _ => self.abilities.chunk_bytes,
-            };
-            let bytes = rest.min(most);
-            let data = local(bytes).map_or(Raw::EMPTY, Local::raw);
-            if self.transfers.asked.len() == SERVED_WINDOW
-                || !ask(&mut self.output, link, verb, &target, data)
-            {
+            if !self.transfers.may_ask() || !ask(&mut self.output, link, &flight, local)? {
                 return Ok(Step::Blocked);
             }
-            let (region, piece) = (target.region, transfer.next_piece);
-            self.transfers.asked.push_back(Asked { op, verb, region, piece, offset, bytes });
+            self.transfers.ask(flight);
             transfer.in_flight += 1;
-            bytes
-        };
+            transfer.write_frames =
+                transfer.write_frames.saturating_add((!transfer.fetches()).into());
+        }
         transfer.advance(bytes);
         Ok(if transfer.is_all_sent() { Step::Idle } else { Step::Moved })
     }
@@ -327,19 +320,32 @@ impl Session {
     }
 
     pub(super) fn on_completion(&mut self, value: u64) {
-        let Some(PostedWork { purpose, bytes, .. }) = self.transfers.posted.pop_front() else {
-            return;
-        };
-        match purpose {
-            Purpose::Op(op) => self.note_done(op, 1, bytes, value),
-            Purpose::Message(part) => self.on_message_read(part, bytes),
+        match self.transfers.complete() {
+            Some(Posting::Transfer(flight, _)) => self.note_done(flight.op, 1, flight.bytes, value),
+            Some(Posting::Message(part, bytes)) => self.on_message_read(part, bytes),
+            None => {}
         }
     }
 
     fn answered(&mut self, fits: fn(Verb) -> bool, value: u64) -> Result<(), Malformed> {
-        let asked =
-            self.transfers.asked.pop_front_if(|asked| fits(asked.verb)).ok_or_else(unasked)?;
+        let asked = self.transfers.answer(fits).ok_or_else(unasked)?;
         self.note_done(asked.op, 1, asked.bytes, value);
+        Ok(())
+    }
+
+    pub(super) fn on_denied(&mut self, why: Denial) -> Result<(), Malformed> {
+        let asked = self.transfers.answer(|_| true).ok_or_else(unasked)?;
+        if let (Verb::Atomic(_), Some(State::Transfer(transfer))) =
+            (asked.verb, self.ops.live(asked.op).map(|it| &mut it.state))
+        {
+            transfer.started = false;
+        }
+        let error = match why {
+            Denial::Revoked => Error::revoked(),
+            Denial::CardAtomics => taken_by_a_card(),
+            Denial::DamagedFile => damaged_file().context("at the region's owner"),
+        };
+        self.fail(asked.op, error);
         Ok(())
     }
 
@@ -353,18 +359,22 @@ impl Session {
 
     pub(super) fn on_read_data(&mut self, data: Raw<'_>) -> Result<(), Malformed> {
         let fits =
-            |asked: &&mut Asked| matches!(asked.verb, Verb::Read) && data.len() <= asked.bytes;
-        let asked = self.transfers.asked.front_mut().filter(fits).ok_or_else(unasked)?;
+            |asked: &&mut Flight| matches!(asked.verb, Verb::Read) && data.len() <= asked.bytes;
+        let asked = self.transfers.oldest_asked().filter(fits).ok_or_else(unasked)?;
+        let Flight { op, piece, offset, .. } = *asked;
+        let arrived = data.len() as u64;
+        (asked.remote_addr, asked.local_addr) =
+            (asked.remote_addr + arrived, asked.local_addr + arrived);
+        (asked.offset, asked.bytes) = (offset + data.len(), asked.bytes - data.len());
+        let finished = asked.bytes == 0;
+        self.transfers.answer(|_| finished);
         // The destination of an operation that has ended is no longer ours to write.
-        if let Some(State::Transfer(transfer)) = self.ops.live(asked.op).map(|entry| &entry.state)
-            && let Some(into) = &transfer.pieces[asked.piece].local
+        if let Some(State::Transfer(transfer)) = self.ops.live(op).map(|entry| &entry.state)
+            && let Some(into) = &transfer.pieces[piece].local
+            && let Err(error) = into.write(offset, data)
         {
-            into.write(asked.offset, data).expect("the piece was checked when it was submitted");
+            self.fail(op, error);
         }
-        asked.offset += data.len();
-        asked.bytes -= data.len();
-        let (op, finished) = (asked.op, asked.bytes == 0);
-        self.transfers.asked.pop_front_if(|_| finished);
         self.note_done(op, finished.into(), data.len(), 0);
         Ok(())
     }
@@ -376,25 +386,35 @@ impl Session {
     }
 }
 
-/// Asks the peer's session for an access to `data`'s length, if there is room for the frame.
+/// How many of `rest` bytes at `addr` to take, if `most` is the limit and no word may be cut.
+#[inline]
+pub(super) fn whole_words(addr: u64, rest: usize, most: usize) -> usize {
+    match addr.wrapping_add(most as u64) % 8 {
+        _ if rest <= most => rest,
+        over if (over as usize) < most => most - over as usize,
+        _ => most,
+    }
+}
+
+/// Asks the peer's session for an access, and says whether there was room for the frame.
 fn ask(
     output: &mut super::output::Output,
     link: &mut dyn Link,
-    verb: Verb,
-    target: &Target,
-    data: Raw<'_>,
-) -> bool {
-    let (region, addr) = (target.region, target.grant.addr);
-    match verb {
-        Verb::Write => output.emit(link, Frame::Write { region, addr }, data),
-        Verb::Read => {
-            output.emit(link, Frame::Read { region, addr, bytes: data.len() as u32 }, Raw::EMPTY)
+    flight: &Flight,
+    local: Option<Local<'_>>,
+) -> Result<bool> {
+    let Flight { region, remote_addr: addr, offset, bytes, .. } = *flight;
+    Ok(match (flight.verb, local) {
+        (Verb::Atomic(update), _) => {
+            output.emit(link, Frame::Atomic { region, addr }, Raw::from(&update.encode()[..]))
         }
-        Verb::Atomic(update) => {
-            let operands = update.encode();
-            output.emit(link, Frame::Atomic { region, addr }, Raw::from(&operands[..]))
-        }
-    }
+        (Verb::Write, Some(from)) => output.emit(
+            link,
+            Frame::Write { region, addr },
+            from.span.read_checked(offset, bytes, &mut Vec::new())?,
+        ),
+        _ => output.emit(link, Frame::Read { region, addr, bytes: bytes as u32 }, Raw::EMPTY),
+    })
 }
 
 fn unasked() -> Malformed {

@@ -4,9 +4,8 @@ use super::Stream;
 use super::end::{End, violation};
 use super::pump::Pump;
 use crate::connection::Connection;
-use crate::error::{ErrorKind, Result, panic_text};
+use crate::error::{ErrorKind, Result, contain};
 use crate::wire::stream::{Abort, Chunk, Open, Opened, Receipt, Update};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 pub(crate) type StreamHandler = dyn Fn(Stream) -> Result<()> + Send + Sync;
@@ -31,17 +30,13 @@ pub(crate) fn on_open(
     // This handle outlives the handler's, so that the peer hears of its error and not of a drop.
     let stream = Stream::new(end.clone(), conn.clone());
     reply(&Opened::Accepted(end.intake).encode())?;
-    let abort = match catch_unwind(AssertUnwindSafe(|| handler(stream.clone()))) {
-        Ok(Ok(())) => return Ok(()),
-        Ok(Err(error)) => {
-            tracing::debug!(peer = %conn.peer_addr(), "the handler of stream {id} failed: {error}");
-            let failed = || Abort::HandlerFailed(format!("its handler failed: {error}"));
-            error.status().cloned().map_or_else(failed, Abort::Status)
-        }
-        Err(panic) => {
-            Abort::HandlerFailed(format!("its handler panicked: {}", panic_text(&*panic)))
-        }
+    let Err(error) = contain("its handler", || handler(stream.clone())).flatten() else {
+        return Ok(());
     };
+    let failed = || {
+        Abort::HandlerFailed(error.text_for_caller(format_args!("stream {id}"), conn.peer_addr()))
+    };
+    let abort = error.status().cloned().map_or_else(failed, Abort::Status);
     end.change(|state| state.abort(abort));
     Ok(())
 }

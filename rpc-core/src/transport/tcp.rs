@@ -92,6 +92,11 @@ impl Link for TcpLink {
         self.output.extend_from_slice(head);
         match payload.len() {
             ..DIRECT_BYTES => payload.append_to(&mut self.output),
+            // The kernel would cut words that a peer may be writing.
+            _ if payload.is_shared() => {
+                payload.append_to(&mut self.output);
+                self.flush();
+            }
             _ => self.write(payload),
         }
         true

@@ -5,8 +5,7 @@ use crate::error::{Error, Result};
 use std::fmt;
 use std::ops::{BitOr, BitOrAssign};
 
-const FORMAT: u8 = 1;
-const MAPPED: u8 = 1;
+const KEYED: u8 = 1;
 
 /// The rights that a peer has over a region. Combine them with `|`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -17,8 +16,9 @@ impl Access {
     pub const READ: Access = Access(1);
     /// The peer may write.
     pub const WRITE: Access = Access(2);
-    /// The peer may fetch-add and compare-swap. On RDMA the NIC does these, and most NICs are
-    /// atomic only against themselves: not against the owner's CPU or another device.
+    /// The peer may fetch-add and compare-swap. On RDMA the card does these, and most cards are
+    /// atomic only against themselves. So while one has a word, atomics on it from the owner, another
+    /// card or another transport are refused; and if those came first, this acts as `HOST_ATOMIC`.
     pub const ATOMIC: Access = Access(4);
     /// Like [`Access::ATOMIC`], but the owner's CPU does the peer's atomics. They are slower on
     /// RDMA, and atomic against every transport and device and against the owner's own. It
@@ -62,22 +62,38 @@ impl fmt::Debug for Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tag(pub u32);
 
-/// A region's number on its connection.
+/// A region's number on its connection. They count up from 1, and none is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Serial(pub u32);
+pub(crate) struct Serial(pub u64);
 
 impl Serial {
     /// No region has it.
     pub const NONE: Serial = Serial(0);
+    /// The last that fits the wire. Those above are for keys that only the link knows.
+    pub const LAST: Serial = Serial((1 << 48) - 1);
+
+    pub(super) fn join(high: u16, low: u32) -> Serial {
+        Serial(u64::from(high) << 32 | u64::from(low))
+    }
+
+    pub(super) fn split(self) -> (u16, u32) {
+        ((self.0 >> 32) as u16, self.0 as u32)
+    }
 }
 
-/// How the transport reaches an exposed region.
+/// Where an exposed region lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Grant {
     pub addr: u64,
+    /// With a key, the transport reaches all of the region without the owner's session.
+    pub key: Option<u32>,
+}
+
+/// A key to the part of a region that starts at the address `from`, up to that of the next key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Key {
+    pub from: u64,
     pub key: u32,
-    /// The memory itself was passed to the peer, on shm.
-    pub mapped: bool,
 }
 
 /// The descriptor of a region that the peer exposed. It is valid on that connection alone.
@@ -96,11 +112,13 @@ impl RemoteRegion {
 
     /// The descriptor in a form that can be sent.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let (high, low) = self.serial.split();
         join(&[
-            &[FORMAT, self.access.0, u8::from(self.grant.mapped) * MAPPED, 0],
-            &self.grant.key.to_le_bytes(),
+            &[self.access.0, u8::from(self.grant.key.is_some()) * KEYED],
+            &high.to_le_bytes(),
+            &low.to_le_bytes(),
+            &self.grant.key.unwrap_or(0).to_le_bytes(),
             &self.owner.0.to_le_bytes(),
-            &self.serial.0.to_le_bytes(),
             &self.grant.addr.to_le_bytes(),
             &self.len.to_le_bytes(),
         ])
@@ -116,17 +134,18 @@ impl RemoteRegion {
             return Err(Malformed(format!("it has {} bytes, not {}", bytes.len(), Self::BYTES)));
         }
         let mut fields = Reader(bytes);
-        let [format, access, flags, _] = fields.array()?;
-        let (key, owner, serial) = (fields.u32()?, Tag(fields.u32()?), Serial(fields.u32()?));
-        let (addr, len) = (fields.u64()?, fields.u64()?);
-        if format != FORMAT {
-            return Err(Malformed(format!("it has format {format}, not {FORMAT}")));
+        let ([access, flags], serial) =
+            (fields.array()?, Serial::join(fields.u16()?, fields.u32()?));
+        let (key, owner, addr, len) =
+            (fields.u32()?, Tag(fields.u32()?), fields.u64()?, fields.u64()?);
+        if !(1..16).contains(&access) || flags > KEYED {
+            return Err(Malformed::new("its rights or flags are not coverb's"));
         }
         if addr.checked_add(len).is_none() {
             return Err(Malformed::new("it reaches past the end of the address space"));
         }
-        let grant = Grant { addr, key, mapped: flags & MAPPED != 0 };
-        Ok(RemoteRegion { owner, serial, access: Access(access & 15), grant, len })
+        let grant = Grant { addr, key: (flags == KEYED).then_some(key) };
+        Ok(RemoteRegion { owner, serial, access: Access(access), grant, len })
     }
 
     /// The region's length in bytes.
@@ -149,8 +168,8 @@ impl RemoteRegion {
         RemoteAddr { region: *self, offset: offset as u64 }
     }
 
-    /// Checks an access of `bytes` at `offset` that needs `right`.
-    pub(crate) fn target(&self, offset: u64, bytes: usize, right: Access) -> Result<Target> {
+    /// Checks an access of `bytes` at `offset` that needs `right`, and returns its address.
+    pub(crate) fn locate(&self, offset: u64, bytes: usize, right: Access) -> Result<u64> {
         if !self.access.contains(right) {
             let held = self.access;
             return Err(Error::bad_access(format!("the region allows {held:?}, not {right:?}")));
@@ -167,11 +186,7 @@ impl RemoteRegion {
                 "an atomic at offset {offset} is misaligned: it needs an 8-byte boundary"
             )));
         }
-        Ok(Target {
-            region: self.serial,
-            grant: Grant { addr, ..self.grant },
-            by_host: right == Access::ATOMIC && self.access.contains(Access::HOST_ATOMIC),
-        })
+        Ok(addr)
     }
 }
 
@@ -182,20 +197,12 @@ pub struct RemoteAddr {
     pub(crate) offset: u64,
 }
 
-/// A place in a peer's region that has passed the checks.
+/// A place in a peer's region that has passed the checks, and the key to it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     pub region: Serial,
-    pub grant: Grant,
-    /// The owner's CPU must do this access.
-    pub by_host: bool,
-}
-
-impl Target {
-    pub fn advanced(mut self, bytes: usize) -> Target {
-        self.grant.addr += bytes as u64;
-        self
-    }
+    pub addr: u64,
+    pub key: u32,
 }
 
 /// Ends a request with the descriptors of lent buffers, and their count.

@@ -1,6 +1,6 @@
 //! The frame header: `kind u8, flags u8, slot u16, payload length u32, a u32, b u32, c u64`.
 
-use super::{Malformed, Reader, Serial, VERSION, join};
+use super::{Key, Malformed, Reader, Serial, VERSION, join};
 use crate::time::Timeout;
 use std::fmt;
 
@@ -116,16 +116,18 @@ impl Atomic {
 }
 
 macro_rules! codes {
-    ($(#[$doc:meta])* $name:ident, else $other:ident { $($(#[$note:meta])* $variant:ident = $code:literal,)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $code:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum $name { $($(#[$note])* $variant = $code,)* }
 
         impl $name {
-            /// A code from a later version reads as the most general one.
             #[inline]
-            fn from_code(code: u32) -> $name {
-                match code { $($code => $name::$variant,)* _ => $name::$other }
+            fn from_code(code: u32) -> Result<$name, Malformed> {
+                match code {
+                    $($code => Ok($name::$variant),)*
+                    _ => Err(Malformed(format!("{code} is not a known {}", stringify!($name)))),
+                }
             }
         }
     };
@@ -133,24 +135,26 @@ macro_rules! codes {
 
 codes! {
     /// How a call ended at the callee. Unless it is `Ok`, the payload is text.
-    Verdict, else Failed {
+    Verdict {
         Ok = 0,
         Status = 1,
         Failed = 2,
         Cancelled = 3,
         Expired = 4,
         ReplyTooLarge = 5,
+        Unencodable = 6,
         // From here on, the handler did not run.
         UnknownRpc = 16,
         Overloaded = 17,
         ShuttingDown = 18,
         Dropped = 19,
+        Undecodable = 20,
     }
 }
 
 codes! {
     /// Why the sender ends the connection. The payload is text.
-    Farewell, else Closed {
+    Farewell {
         Closed = 0,
         Shutdown = 1,
         Protocol = 2,
@@ -162,6 +166,35 @@ codes! {
     }
 }
 
+codes! {
+    /// Why one access fails, through no fault of its sender.
+    Denial {
+        Revoked = 0,
+        /// A card does the atomics on that word.
+        CardAtomics = 1,
+        DamagedFile = 2,
+    }
+}
+
+codes! {
+    /// A ping's part in finding out whether everything before it has arrived.
+    Probe {
+        None = 0,
+        Question = 1,
+        Answer = 2,
+    }
+}
+
+/// A heartbeat, with what its sender has received so far.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ping {
+    pub probe: Probe,
+    /// It wraps.
+    pub replies: u32,
+    /// Those of pings do not count.
+    pub bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Frame {
     Hello,
@@ -169,7 +202,7 @@ pub(crate) enum Frame {
     Proof,
     Welcome,
     Goodbye(Farewell),
-    Ping,
+    Ping(Ping),
     Request {
         slot: Slot,
         kind: RequestKind,
@@ -183,6 +216,10 @@ pub(crate) enum Frame {
         code: u32,
     },
     Cancel(Slot),
+    /// A one-way request is sure to run.
+    Accepted(Slot),
+    /// Replaces the deadline of a request.
+    Deadline(Slot, Timeout),
     /// Asks for an announced message as `Data` frames.
     Pull(Part),
     Data(Part),
@@ -207,11 +244,18 @@ pub(crate) enum Frame {
     },
     ReadData,
     OldValue(u64),
-    Immediate(u32),
+    Denied(Denial),
+    Immediate {
+        value: u32,
+        /// The last this many `Write` frames carried its data.
+        writes: u32,
+    },
     /// The hooks of this many immediates have finished.
     ImmediatesDone(u32),
     Revoke(Serial),
     Revoked(Serial),
+    /// A key that the descriptor lacks. Those of one region come in descending order.
+    Key(Serial, Key),
 }
 
 #[derive(Default)]
@@ -244,14 +288,12 @@ impl Fields {
         let Fields { flags, slot, a, c, .. } = *self;
         let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
         let kind = RequestKind { rpc, one_way: flags & ONE_WAY != 0, lends: flags & LENDS != 0 };
-        let time_left = if c == 0 { Timeout::NONE } else { Timeout(c) };
-        Frame::Request { slot: Slot(slot), kind, size: self.size(), time_left }
+        Frame::Request { slot: Slot(slot), kind, size: self.size(), time_left: time_left(c) }
     }
 
     #[inline(always)]
-    fn reply(&self) -> Frame {
-        let (slot, verdict) = (Slot(self.slot), Verdict::from_code(self.a));
-        Frame::Reply { slot, verdict, size: self.size(), code: self.c as u32 }
+    fn reply(&self, verdict: Verdict) -> Frame {
+        Frame::Reply { slot: Slot(self.slot), verdict, size: self.size(), code: self.c as u32 }
     }
 
     #[inline(always)]
@@ -270,18 +312,33 @@ impl Fields {
     }
 }
 
+#[inline(always)]
+fn time_left(nanos: u64) -> Timeout {
+    if nanos == 0 { Timeout::NONE } else { Timeout(nanos) }
+}
+
+#[inline(always)]
+fn nanos(time_left: Timeout) -> u64 {
+    if time_left == Timeout::NONE { 0 } else { time_left.0.max(1) }
+}
+
 impl Frame {
     #[inline(always)]
     pub fn encode(self, payload_bytes: usize) -> Head {
         let of = |kind| Fields { kind, ..Fields::default() };
-        let at = |kind, region: Serial, c| Fields { a: region.0, c, ..of(kind) };
+        let at = |kind, region: Serial, c| {
+            let (slot, a) = region.split();
+            Fields { slot, a, c, ..of(kind) }
+        };
         let Fields { kind, flags, slot, a, b, c } = match self {
             Frame::Hello => Fields { a: VERSION, c: MAGIC, ..of(1) },
             Frame::Challenge => of(2),
             Frame::Proof => of(3),
             Frame::Welcome => of(4),
             Frame::Goodbye(why) => Fields { a: why as u32, ..of(5) },
-            Frame::Ping => of(6),
+            Frame::Ping(Ping { probe, replies, bytes }) => {
+                Fields { a: replies, b: probe as u32, c: bytes, ..of(6) }
+            }
             Frame::Request { slot: Slot(slot), kind, size, time_left } => {
                 let (a, space) = match kind.rpc {
                     Rpc::App(id) => (id, 0),
@@ -289,8 +346,7 @@ impl Frame {
                 };
                 let flags =
                     space | (u8::from(kind.one_way) * ONE_WAY) | (u8::from(kind.lends) * LENDS);
-                let c = if time_left == Timeout::NONE { 0 } else { time_left.0.max(1) };
-                Fields { flags, slot, a, c, ..of(7) }.sized(size)
+                Fields { flags, slot, a, c: nanos(time_left), ..of(7) }.sized(size)
             }
             Frame::Reply { slot: Slot(slot), verdict, size, code } => {
                 Fields { slot, a: verdict as u32, c: code.into(), ..of(8) }.sized(size)
@@ -305,10 +361,14 @@ impl Frame {
             Frame::Written { frames } => Fields { a: frames, ..of(16) },
             Frame::ReadData => of(17),
             Frame::OldValue(c) => Fields { c, ..of(18) },
-            Frame::Immediate(a) => Fields { a, ..of(19) },
+            Frame::Immediate { value, writes } => Fields { a: value, b: writes, ..of(19) },
             Frame::ImmediatesDone(a) => Fields { a, ..of(20) },
             Frame::Revoke(region) => at(21, region, 0),
             Frame::Revoked(region) => at(22, region, 0),
+            Frame::Key(region, Key { from, key }) => Fields { b: key, ..at(23, region, from) },
+            Frame::Denied(why) => Fields { a: why as u32, ..of(24) },
+            Frame::Accepted(Slot(slot)) => Fields { slot, ..of(25) },
+            Frame::Deadline(Slot(slot), left) => Fields { slot, c: nanos(left), ..of(26) },
         };
         // Whole words, because a load that spans several fresh stores stalls the processor.
         let first = u64::from(kind)
@@ -325,7 +385,9 @@ impl Frame {
         let (fields, payload_bytes) = Fields::read(head);
         match (fields.kind, fields.flags) {
             (7, 0) => Some((fields.request(), payload_bytes)),
-            (8, 0) if fields.a == Verdict::Ok as u32 => Some((fields.reply(), payload_bytes)),
+            (8, 0) if fields.a == Verdict::Ok as u32 => {
+                Some((fields.reply(Verdict::Ok), payload_bytes))
+            }
             _ => None,
         }
     }
@@ -336,7 +398,7 @@ impl Frame {
         let Fields { kind, flags, a, b, c, .. } = fields;
         let slot = Slot(fields.slot);
         let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
-        let region = Serial(a);
+        let region = Serial::join(fields.slot, a);
         let frame = match kind {
             1 if c != MAGIC => return Err(Malformed::new("the peer does not speak coverb")),
             1 if a != VERSION => return Err(Malformed::version(a)),
@@ -344,10 +406,10 @@ impl Frame {
             2 => Frame::Challenge,
             3 => Frame::Proof,
             4 => Frame::Welcome,
-            5 => Frame::Goodbye(Farewell::from_code(a)),
-            6 => Frame::Ping,
+            5 => Frame::Goodbye(Farewell::from_code(a)?),
+            6 => Frame::Ping(Ping { probe: Probe::from_code(b)?, replies: a, bytes: c }),
             7 => fields.request(),
-            8 => fields.reply(),
+            8 => fields.reply(Verdict::from_code(a)?),
             9 => Frame::Cancel(slot),
             10 => Frame::Pull(part),
             11 => Frame::Data(part),
@@ -358,10 +420,14 @@ impl Frame {
             16 => Frame::Written { frames: a },
             17 => Frame::ReadData,
             18 => Frame::OldValue(c),
-            19 => Frame::Immediate(a),
+            19 => Frame::Immediate { value: a, writes: b },
             20 => Frame::ImmediatesDone(a),
             21 => Frame::Revoke(region),
             22 => Frame::Revoked(region),
+            23 => Frame::Key(region, Key { from: c, key: b }),
+            24 => Frame::Denied(Denial::from_code(a)?),
+            25 => Frame::Accepted(slot),
+            26 => Frame::Deadline(slot, time_left(c)),
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {

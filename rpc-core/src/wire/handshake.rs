@@ -1,5 +1,4 @@
-//! The payloads of the handshake's frames. Each may grow at its end; readers skip what they do
-//! not know.
+//! The payloads of the handshake's frames.
 
 use super::{MAX_CREDENTIAL_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Reader, Tag, join};
 use std::time::Duration;
@@ -20,7 +19,7 @@ pub(crate) struct Greeting {
 }
 
 impl Greeting {
-    pub fn encode(&self) -> [u8; 24] {
+    pub fn encode(&self) -> [u8; 20] {
         join(&[
             &self.tag.0.to_le_bytes(),
             &(self.message_buffer_bytes as u32).to_le_bytes(),
@@ -28,8 +27,6 @@ impl Greeting {
             &(self.silence_limit.as_millis() as u32).to_le_bytes(),
             &(self.call_slots as u16).to_le_bytes(),
             &u16::from(self.keyed).to_le_bytes(),
-            // Feature bits: version 1 sets none and ignores all.
-            &[0; 4],
         ])
     }
 
@@ -42,7 +39,6 @@ impl Greeting {
             call_slots: fields.u16()?.into(),
             keyed: fields.u16()? & 1 != 0,
         };
-        fields.u32()?;
         let possible = MESSAGE_BUFFER_BYTES.contains(&greeting.message_buffer_bytes)
             && greeting.max_message_bytes >= *MESSAGE_BUFFER_BYTES.start()
             && greeting.silence_limit >= Duration::from_millis(100)
@@ -58,25 +54,27 @@ impl Greeting {
 pub(crate) struct Hello {
     pub greeting: Greeting,
     pub nonce: Nonce,
+    /// Empty with a shared key: it then follows the proof, sealed.
     pub credential: Vec<u8>,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
-        let credential_bytes = (self.credential.len() as u16).to_le_bytes();
-        [&self.greeting.encode()[..], &self.nonce, &credential_bytes, &self.credential].concat()
+        [&self.greeting.encode()[..], &self.nonce, &self.credential].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Hello, Malformed> {
         let mut fields = Reader(bytes);
         let (greeting, nonce) = (Greeting::decode(&mut fields)?, fields.array()?);
-        let credential_bytes = usize::from(fields.u16()?);
-        match fields.0.get(..credential_bytes) {
-            Some(credential) if credential_bytes <= MAX_CREDENTIAL_BYTES => {
-                Ok(Hello { greeting, nonce, credential: credential.to_vec() })
-            }
-            _ => Err(Malformed::new("the credential is cut short or too long")),
-        }
+        Ok(Hello { greeting, nonce, credential: fields.credential()? })
+    }
+}
+
+impl Reader<'_> {
+    /// The rest of a payload.
+    pub fn credential(self) -> Result<Vec<u8>, Malformed> {
+        let fits = self.0.len() <= MAX_CREDENTIAL_BYTES;
+        fits.then(|| self.0.to_vec()).ok_or_else(|| Malformed::new("the credential is too long"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The wire format, version 1. Only this module knows offsets and byte order.
+//! The wire format, version 2. Only this module knows offsets and byte order.
 //!
 //! docs/wire-format.md describes the same thing for other implementations.
 
@@ -12,10 +12,11 @@ mod system;
 mod tests;
 
 pub use descriptor::{Access, RemoteAddr, RemoteRegion};
-pub(crate) use descriptor::{Grant, Serial, Tag, Target, append_lent, split_lent};
+pub(crate) use descriptor::{Grant, Key, Serial, Tag, Target, append_lent, split_lent};
 pub use frame::Rpc;
 pub(crate) use frame::{
-    Atomic, Farewell, Frame, HEADER_BYTES, Head, Offer, Part, RequestKind, Size, Slot, Verdict,
+    Atomic, Denial, Farewell, Frame, HEADER_BYTES, Head, Offer, Part, Ping, Probe, RequestKind,
+    Size, Slot, Verdict,
 };
 pub(crate) use handshake::{Greeting, Hello, Nonce, Proof, Welcome};
 pub(crate) use setup::{
@@ -26,7 +27,7 @@ pub(crate) use system::{OPEN_REGION, OpenRegion, SERVER_STATS};
 
 use std::ops::RangeInclusive;
 
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const MESSAGE_BUFFER_BYTES: RangeInclusive<usize> = 1 << 10..=1 << 20;
 pub(crate) const MAX_MESSAGE_BYTES: usize = 2 << 30;
 pub(crate) const MAX_CREDENTIAL_BYTES: usize = 900;
@@ -50,7 +51,9 @@ impl Malformed {
     }
 
     pub fn version(theirs: u32) -> Malformed {
-        Malformed(format!("protocol version {theirs} is not the supported version {VERSION}"))
+        Malformed(format!(
+            "one end speaks protocol version {theirs} and the other {VERSION}; upgrade the older"
+        ))
     }
 }
 

@@ -71,8 +71,8 @@ pub(crate) enum ShmNotice {
     Rings { ring_bytes: u32 },
     /// The server's only message, to a process of another user.
     WrongUser,
-    /// The memfd that comes with this holds a region at `offset`.
-    Map { region: Serial, offset: u64, bytes: u64, writable: bool },
+    /// The memfd that comes with this is a region, whose address is `addr`.
+    Map { region: Serial, addr: u64, bytes: u64, writable: bool },
 }
 
 impl ShmNotice {
@@ -85,10 +85,10 @@ impl ShmNotice {
                 &[&[1], &MAGIC, &VERSION.to_le_bytes(), &ring_bytes.to_le_bytes()]
             }
             Self::WrongUser => &[&[2]],
-            Self::Map { region, offset, bytes, writable } => &[
+            Self::Map { region, addr, bytes, writable } => &[
                 &[3, writable.into()],
                 &region.0.to_le_bytes(),
-                &offset.to_le_bytes(),
+                &addr.to_le_bytes(),
                 &bytes.to_le_bytes(),
             ],
         };
@@ -106,8 +106,8 @@ impl ShmNotice {
             [2] => Self::WrongUser,
             [3] => Self::Map {
                 writable: fields.array()? != [0],
-                region: Serial(fields.u32()?),
-                offset: fields.u64()?,
+                region: Serial(fields.u64()?),
+                addr: fields.u64()?,
                 bytes: fields.u64()?,
             },
             _ => return Err(Malformed::new("the peer does not speak coverb")),

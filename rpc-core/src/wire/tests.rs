@@ -1,4 +1,4 @@
-//! Version 1, pinned to the byte. A change here breaks every released peer.
+//! The format, pinned to the byte. A change here needs a new version.
 
 use super::*;
 use proptest::prelude::*;
@@ -17,16 +17,16 @@ const GREETING: Greeting = Greeting {
     call_slots: 1024,
     keyed: true,
 };
-const GREETING_HEX: &str = "01020304 00200000 00000004 10270000 0004 0100 00000000";
+const GREETING_HEX: &str = "01020304 00200000 00000004 10270000 0004 0100";
 
 const REGION: RemoteRegion = RemoteRegion {
     owner: Tag(0x0403_0201),
-    serial: Serial(9),
+    serial: Serial(7 << 32 | 9),
     access: Access::HOST_ATOMIC,
-    grant: Grant { addr: 0x1000, key: 0xaabb, mapped: true },
+    grant: Grant { addr: 0x1000, key: Some(0xaabb) },
     len: 0x20,
 };
-const REGION_HEX: &str = "01 0c 01 00 bbaa0000 01020304 09000000 0010000000000000 2000000000000000";
+const REGION_HEX: &str = "0c 01 0700 09000000 bbaa0000 01020304 0010000000000000 2000000000000000";
 
 #[test]
 fn every_frame_has_its_bytes() {
@@ -35,7 +35,7 @@ fn every_frame_has_its_bytes() {
     let flagged = RequestKind { rpc: Rpc::System(1), one_way: true, lends: true };
     let time_left = crate::time::Timeout(1000);
     for (frame, bytes) in [
-        (Frame::Hello, "01 00 0000 05000000 01000000 00000000 636f766572620d0a"),
+        (Frame::Hello, "01 00 0000 05000000 02000000 00000000 636f766572620d0a"),
         (Frame::Challenge, "02 00 0000 05000000 00000000 00000000 0000000000000000"),
         (Frame::Proof, "03 00 0000 05000000 00000000 00000000 0000000000000000"),
         (Frame::Welcome, "04 00 0000 05000000 00000000 00000000 0000000000000000"),
@@ -43,7 +43,10 @@ fn every_frame_has_its_bytes() {
             Frame::Goodbye(Farewell::Drained),
             "05 00 0000 05000000 06000000 00000000 0000000000000000",
         ),
-        (Frame::Ping, "06 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Ping(Ping { probe: Probe::Answer, replies: 3, bytes: 4 }),
+            "06 00 0000 05000000 03000000 02000000 0400000000000000",
+        ),
         (
             Frame::Request { slot, kind: plain, size: Size::Whole, time_left },
             "07 00 0102 05000000 0b0a0000 00000000 e803000000000000",
@@ -77,10 +80,26 @@ fn every_frame_has_its_bytes() {
         (Frame::Written { frames: 3 }, "10 00 0000 05000000 03000000 00000000 0000000000000000"),
         (Frame::ReadData, "11 00 0000 05000000 00000000 00000000 0000000000000000"),
         (Frame::OldValue(addr), "12 00 0000 05000000 00000000 00000000 2211000000000000"),
-        (Frame::Immediate(0x123), "13 00 0000 05000000 23010000 00000000 0000000000000000"),
+        (
+            Frame::Immediate { value: 0x123, writes: 2 },
+            "13 00 0000 05000000 23010000 02000000 0000000000000000",
+        ),
         (Frame::ImmediatesDone(2), "14 00 0000 05000000 02000000 00000000 0000000000000000"),
         (Frame::Revoke(region), "15 00 0000 05000000 09000000 00000000 0000000000000000"),
         (Frame::Revoked(region), "16 00 0000 05000000 09000000 00000000 0000000000000000"),
+        (
+            Frame::Key(Serial(7 << 32 | 9), Key { from: addr, key: 3 }),
+            "17 00 0700 05000000 09000000 03000000 2211000000000000",
+        ),
+        (
+            Frame::Denied(Denial::CardAtomics),
+            "18 00 0000 05000000 01000000 00000000 0000000000000000",
+        ),
+        (Frame::Accepted(slot), "19 00 0102 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Deadline(slot, time_left),
+            "1a 00 0102 05000000 00000000 00000000 e803000000000000",
+        ),
     ] {
         assert_eq!(frame.encode(5).to_vec(), hex(bytes), "{frame:?}");
         assert_eq!(Frame::decode(&frame.encode(5)), Ok((frame, 5)));
@@ -90,13 +109,14 @@ fn every_frame_has_its_bytes() {
 #[test]
 fn every_code_has_its_number() {
     use {Farewell as F, Verdict as V};
-    let ran = [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge];
-    assert!(ran.map(|it| it as u32).into_iter().eq(0..6));
+    let ran =
+        [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge, V::Unencodable];
+    assert!(ran.map(|it| it as u32).into_iter().eq(0..7));
     assert!(
-        [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped]
+        [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped, V::Undecodable]
             .map(|it| it as u32)
             .into_iter()
-            .eq(16..20)
+            .eq(16..21)
     );
     let farewells = [
         F::Closed,
@@ -113,11 +133,8 @@ fn every_code_has_its_number() {
 #[test]
 fn every_payload_has_its_bytes() {
     let hello = Hello { greeting: GREETING, nonce: [0xee; 16], credential: b"me".to_vec() };
-    assert_eq!(hello.encode(), hex(&format!("{GREETING_HEX} {} 0200 6d65", "ee".repeat(16))));
-    assert_eq!(
-        Hello::decode(&[hello.encode(), b"from a later version".to_vec()].concat()),
-        Ok(hello)
-    );
+    assert_eq!(hello.encode(), hex(&format!("{GREETING_HEX} {} 6d65", "ee".repeat(16))));
+    assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
     let welcome = Welcome { greeting: GREETING, proof: [0xdd; 32] };
     assert_eq!(welcome.encode(), hex(&format!("{GREETING_HEX} {}", "dd".repeat(32))));
     assert_eq!(Welcome::decode(&welcome.encode()), Ok(welcome));
@@ -144,17 +161,17 @@ fn every_payload_has_its_bytes() {
 #[test]
 fn the_transports_setup_has_its_bytes() {
     let setup = QueueSetup { message_buffer_bytes: 8192, credits: 14, immediates: true };
-    assert_eq!(setup.encode().to_vec(), hex("63767262 01000000 00200000 0e000000 01000000"));
+    assert_eq!(setup.encode().to_vec(), hex("63767262 02000000 00200000 0e000000 01000000"));
     assert_eq!(QueueSetup::decode(&[&setup.encode()[..], &[0; 36]].concat()), Ok(setup));
-    assert_eq!(QueueSetup::decode(&hex("63767262 02000000")), Err(Malformed::version(2)));
+    assert_eq!(QueueSetup::decode(&hex("63767262 01000000")), Err(Malformed::version(1)));
     assert_eq!(packet_header(3), [3, 0, 0, 0]);
     for (notice, bytes) in [
         (ShmNotice::Wake, "00"),
-        (ShmNotice::Rings { ring_bytes: 1 << 16 }, "01 63767262 01000000 00000100"),
+        (ShmNotice::Rings { ring_bytes: 1 << 16 }, "01 63767262 02000000 00000100"),
         (ShmNotice::WrongUser, "02"),
         (
-            ShmNotice::Map { region: Serial(9), offset: 1, bytes: 2, writable: true },
-            "03 01 09000000 0100000000000000 0200000000000000",
+            ShmNotice::Map { region: Serial(9), addr: 1, bytes: 2, writable: true },
+            "03 01 0900000000000000 0100000000000000 0200000000000000",
         ),
     ] {
         assert_eq!(notice.encode().to_vec(), hex(bytes));
@@ -166,27 +183,30 @@ proptest! {
     #![proptest_config(crate::seeded_cases())]
 
     #[test]
-    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..24u8, flags in 0..40u8) {
+    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..28u8, flags in 0..40u8) {
         (head[0], head[1]) = (kind, flags);
+        if [5, 6, 8, 24].contains(&kind) {
+            head[8..16].copy_from_slice(&[2, 0, 0, 0, 1, 0, 0, 0]);
+        }
         match Frame::decode(&head) {
             Ok((frame, len)) => prop_assert_eq!(Frame::decode(&frame.encode(len)), Ok((frame, len))),
-            Err(_) => prop_assert!(kind == 23 || flags >= 32),
+            Err(_) => prop_assert!(kind == 27 || flags >= 32),
         }
     }
 
     #[test]
     fn a_checked_access_lies_inside_its_region(mut bytes: [u8; 32], short: Option<u8>, offset: u8, len: u8) {
-        bytes[0] = 1;
+        (bytes[0], bytes[1]) = (bytes[0] % 16, bytes[1] % 2);
         short.inspect(|&len| bytes[24..].copy_from_slice(&u64::from(len).to_le_bytes()));
         let Ok(region) = RemoteRegion::from_bytes(&bytes) else { return Ok(()) };
         prop_assert_eq!(RemoteRegion::from_bytes(&region.to_bytes()).unwrap(), region);
         let allowed = region.access.contains(Access::WRITE) && u64::from(offset) + u64::from(len) <= region.len;
-        prop_assert_eq!(region.target(offset.into(), len.into(), Access::WRITE).is_ok(), allowed);
+        prop_assert_eq!(region.locate(offset.into(), len.into(), Access::WRITE).is_ok(), allowed);
     }
 
     #[test]
-    fn a_payload_that_is_cut_short_is_refused(credential: Vec<u8>, cut: prop::sample::Index) {
-        let hello = Hello { greeting: GREETING, nonce: [1; 16], credential }.encode();
+    fn a_payload_that_is_cut_short_is_refused(cut: prop::sample::Index) {
+        let hello = Hello { greeting: GREETING, nonce: [1; 16], credential: Vec::new() }.encode();
         prop_assert!(Hello::decode(&hello[..cut.index(hello.len())]).is_err());
     }
 }

@@ -7,6 +7,7 @@ use coverb::{Server, Transport};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+pub const VERSION: u32 = 2;
 const HEADER_BYTES: usize = 24;
 const WELCOME: u8 = 4;
 const GOODBYE: u8 = 5;
@@ -18,9 +19,9 @@ pub fn frame(kind: u8, flags: u8, slot: u16, [a, b]: [u32; 2], c: u64, payload: 
 }
 
 pub fn hello(version: u32) -> Vec<u8> {
-    let limits = [7, MESSAGE_BUFFER_BYTES, 1 << 26, 600_000, 16, 0].map(u32::to_le_bytes).concat();
+    let limits = [7, MESSAGE_BUFFER_BYTES, 1 << 26, 600_000, 16].map(u32::to_le_bytes).concat();
     let magic = u64::from_le_bytes(*b"coverb\r\n");
-    frame(1, 0, 0, [version, 0], magic, &[&limits[..], &[0; 18]].concat())
+    frame(1, 0, 0, [version, 0], magic, &[&limits[..], &[0; 16]].concat())
 }
 
 fn word(bytes: &[u8], at: usize) -> u32 {
@@ -57,7 +58,7 @@ impl Peer {
         let address = server.local_addr();
         Peer::over(match address.transport() {
             Some(Transport::Shm) => Box::new(shm::Rings::open(server)) as Box<dyn Wire>,
-            Some(Transport::Rdma) => Box::new(rdma::QueuePair::open(server, 1).unwrap()),
+            Some(Transport::Rdma) => Box::new(rdma::QueuePair::open(server, VERSION).unwrap()),
             _ => Box::new(TcpStream::connect(address.socket_addr().unwrap()).unwrap()),
         })
     }
@@ -69,7 +70,7 @@ impl<W: Wire + ?Sized> Peer<W> {
     }
 
     pub fn admitted(mut self) -> Peer<W> {
-        self.wire.send(&hello(1));
+        self.wire.send(&hello(VERSION));
         assert_eq!(self.next_frame().map(|frame| frame.0), Some(WELCOME));
         self
     }

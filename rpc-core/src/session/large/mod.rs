@@ -11,9 +11,9 @@ mod send;
 use super::Session;
 use super::output::Step;
 use crate::link::Link;
-use crate::memory::{Allowance, Budget};
+use crate::memory::{Allowance, Budget, Busy};
 use crate::time::Time;
-use crate::wire::Part;
+use crate::wire::{Part, Serial};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -35,6 +35,10 @@ pub(super) struct Large {
     reads_in_flight: usize,
     budget: Budget,
     admission_due: bool,
+    /// Heartbeats since data last came for a message that holds budget.
+    quiet_beats: u32,
+    /// The serial of the last offer.
+    last_offer: Serial,
     pub retry_at: Time,
 }
 
@@ -53,6 +57,8 @@ impl Large {
             reads_in_flight: 0,
             budget,
             admission_due: false,
+            quiet_beats: 0,
+            last_offer: Serial::LAST,
             retry_at: Time::NEVER,
         }
     }
@@ -66,12 +72,19 @@ impl Large {
         &mut self.intakes[usize::from(matches!(part, Part::Reply(_)))]
     }
 
+    pub fn is_outgoing(&self, part: Part) -> bool {
+        self.outgoing.contains_key(&part)
+    }
+
     pub fn is_sending(&self) -> bool {
         !self.outgoing.is_empty()
     }
 
-    pub fn clear(&mut self) {
-        *self = Large::new(self.budget.clone());
+    /// Forgets every message, and returns the ranges of the application's that the peer's card can
+    /// read until the link is gone.
+    pub fn clear(&mut self) -> Vec<Busy> {
+        let old = std::mem::replace(self, Large::new(self.budget.clone()));
+        old.outgoing.values().filter_map(send::Outgoing::mark_busy).collect()
     }
 }
 

@@ -4,12 +4,11 @@ use crate::error::{Error, Result};
 use crate::link::{Link, Local, Posted, Work};
 use crate::memory::{Hold, Message, Raw, Span, hold_locked_memory};
 use crate::session::Session;
+use crate::session::in_flight::Posting;
 use crate::session::output::Step;
-use crate::session::transfer::Purpose;
 use crate::time::Time;
 use crate::wire::{
-    EAGER_BYTES, Frame, Grant, MESSAGE_BUFFER_BYTES, Malformed, Offer, Part, Serial, Target,
-    Verdict,
+    EAGER_BYTES, Frame, MESSAGE_BUFFER_BYTES, Malformed, Offer, Part, Serial, Target, Verdict,
 };
 use std::time::Duration;
 
@@ -40,7 +39,6 @@ pub(super) struct Arriving {
     received_bytes: usize,
     stage: Stage,
     hold: Option<Hold>,
-    quiet_beats: u32,
 }
 
 impl Session {
@@ -71,7 +69,7 @@ impl Session {
                 )
             }
         };
-        let arriving = Arriving { bytes, received_bytes: 0, stage, hold: None, quiet_beats: 0 };
+        let arriving = Arriving { bytes, received_bytes: 0, stage, hold: None };
         self.large.arriving.insert(part, arriving);
         Ok(())
     }
@@ -166,7 +164,7 @@ impl Session {
         arriving.received_bytes += data.len();
         // A trickle does not count as progress, or it could hold the budget for ever.
         if data.len() >= *MESSAGE_BUFFER_BYTES.start() {
-            arriving.quiet_beats = 0;
+            self.large.quiet_beats = 0;
         }
         if arriving.received_bytes == arriving.bytes {
             self.deliver(part);
@@ -186,8 +184,7 @@ impl Session {
         };
         let (Offer { addr, key }, offset) = (reading.offer, reading.posted_bytes);
         let len = (reading.into.len() - offset).min(self.abilities.work_bytes);
-        let grant = Grant { addr: addr + offset as u64, key, mapped: false };
-        let target = Target { region: Serial::NONE, grant, by_host: false };
+        let target = Target { region: Serial::NONE, addr: addr + offset as u64, key };
         let work = Work::Read { into: Local { span: &reading.into, offset, len } };
         // The span is registered, so posting cannot fail; a broken link shows at the next poll.
         if !matches!(link.post(work, &target), Ok(Posted::Pending)) {
@@ -199,14 +196,14 @@ impl Session {
             self.large.to_read.push_back(part);
         }
         self.large.reads_in_flight += 1;
-        self.transfers.note_posted(Purpose::Message(part), Serial::NONE, len);
+        self.transfers.post(Posting::Message(part, len));
         self.output.bytes_received += len as u64;
         Step::Moved
     }
 
     pub(in crate::session) fn on_message_read(&mut self, part: Part, bytes: usize) {
-        self.large.reads_in_flight -= 1;
         let Some(arriving) = self.large.arriving.get_mut(&part) else { return };
+        self.large.reads_in_flight -= 1;
         let Stage::Reading(reading) = &arriving.stage else { return };
         arriving.received_bytes += bytes;
         if arriving.received_bytes == arriving.bytes {
@@ -280,12 +277,11 @@ impl Session {
         Ok(())
     }
 
-    /// Counts a heartbeat, and says whether a message that holds budget has stood still for `limit`.
+    /// Counts a heartbeat, and says whether messages hold budget and none has moved for `limit`.
     pub(in crate::session) fn has_stalled_arrival(&mut self, limit: u32) -> bool {
-        let streams = self.large.arriving.values_mut();
-        streams.filter(|it| matches!(it.stage, Stage::Streaming(_))).fold(false, |any, arriving| {
-            arriving.quiet_beats += 1;
-            any || arriving.quiet_beats > limit
-        })
+        let streams =
+            self.large.arriving.values().any(|it| matches!(it.stage, Stage::Streaming(_)));
+        self.large.quiet_beats = if streams { self.large.quiet_beats + 1 } else { 0 };
+        self.large.quiet_beats > limit
     }
 }

@@ -1,7 +1,7 @@
 //! Sending a message, whole or announced.
 
 use crate::link::Link;
-use crate::memory::{Body, Hold, Raw, hold_locked_memory};
+use crate::memory::{Body, Busy, Hold, Raw, hold_locked_memory};
 use crate::session::Session;
 use crate::session::output::Step;
 use crate::wire::{Access, EAGER_BYTES, Frame, Offer, Part, Serial, Size};
@@ -13,6 +13,17 @@ pub(super) struct Outgoing {
     streaming: bool,
     /// It stays exposed until the receiver says that its reads have ended.
     offered: Option<(Serial, Option<Hold>)>,
+    /// Its call has ended early.
+    busy: Option<Busy>,
+}
+
+impl Outgoing {
+    pub(super) fn mark_busy(&self) -> Option<Busy> {
+        match (&self.body, &self.offered) {
+            (Body::Span(span), Some(_)) if !span.is_pooled() => Some(span.mark_busy()),
+            _ => None,
+        }
+    }
 }
 
 impl Session {
@@ -33,8 +44,13 @@ impl Session {
         if !link.has_room(Offer::BYTES) {
             return Err(body);
         }
-        let mut outgoing =
-            Outgoing { body, sent_bytes: 0, streaming: bytes <= EAGER_BYTES, offered: None };
+        let mut outgoing = Outgoing {
+            body,
+            sent_bytes: 0,
+            streaming: bytes <= EAGER_BYTES,
+            offered: None,
+            busy: None,
+        };
         let offer = self.offer(link, &mut outgoing).map(Offer::encode);
         let payload = offer.as_ref().map_or(Raw::EMPTY, |offer| Raw::from(&offer[..]));
         let size = Size::Announced(bytes as u32);
@@ -53,18 +69,27 @@ impl Session {
         }
         let span = outgoing.body.to_span(&self.settings.pool).ok()?;
         let stays_registered = span.is_pooled() || matches!(outgoing.body, Body::Span(_));
-        let locked = match stays_registered && self.abilities.isolates_keys {
+        let locked = match stays_registered && self.abilities.has_windows {
             true => None,
             false => Some(hold_locked_memory(span.len())?),
         };
-        let region = self.regions.next_serial();
-        let grant = link.expose(region, &span, Access::READ).ok()?;
+        self.large.last_offer.0 += 1;
+        let region = self.large.last_offer;
+        let keys = link.expose(region, &span, Access::READ).ok()?;
+        let [only] = keys[..] else {
+            self.regions.to_withdraw.push(region);
+            return None;
+        };
         outgoing.offered = Some((region, locked));
-        Some(Offer { addr: grant.addr, key: grant.key })
+        Some(Offer { addr: only.from, key: only.key })
     }
 
     pub(in crate::session) fn on_pull(&mut self, part: Part) {
         let Some(outgoing) = self.large.outgoing.get_mut(&part) else { return };
+        if outgoing.busy.is_some() {
+            self.drop_outgoing(part);
+            return;
+        }
         if let Some((region, _)) = outgoing.offered.take() {
             self.regions.to_withdraw.push(region);
         }
@@ -76,17 +101,16 @@ impl Session {
 
     /// The receiver has all of the message, or will have once what is sent arrives.
     pub(in crate::session) fn message_left(&mut self, part: Part) {
-        match (self.drop_outgoing(part), part) {
-            (true, Part::Request(slot)) => self.request_left(slot),
-            (true, Part::Reply(slot)) => self.reply_left(slot),
-            (false, _) => {}
+        if let (true, Part::Reply(slot)) = (self.drop_outgoing(part), part) {
+            self.reply_left(slot);
         }
     }
 
     /// Gives up a message, but leaves it readable if the peer may be reading it.
     pub(in crate::session) fn stop_streaming(&mut self, part: Part) {
-        if self.large.outgoing.get(&part).is_some_and(|it| it.offered.is_none()) {
-            self.drop_outgoing(part);
+        match self.large.outgoing.get_mut(&part) {
+            Some(outgoing) if outgoing.offered.is_some() => outgoing.busy = outgoing.mark_busy(),
+            _ => drop(self.drop_outgoing(part)),
         }
     }
 

@@ -2,12 +2,12 @@
 #![cfg_attr(not(test), allow(dead_code))]
 
 use crate::error::{CloseReason, Result};
-use crate::link::{Abilities, Interests, Link, Local, Posted, Sink, Work, served_grant};
+use crate::link::{Abilities, Interests, Keys, Link, Local, Posted, Sink, Withdrawal, Work};
 use crate::memory::{Budget, Payload, Pool, Raw, Span};
 use crate::session::{self, Arrival, Session, Side};
 use crate::settings::Settings;
 use crate::time::Clock;
-use crate::wire::{Access, Atomic, Frame, Grant, Head, Serial, Target};
+use crate::wire::{Access, Atomic, Frame, Head, Key, Serial, Target};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -19,9 +19,12 @@ pub(super) enum Plant {
     RepeatRequest,
     LoseTaken,
     CorruptData,
-    ForgetFence,
     CompleteEarly,
     KeepKey,
+}
+
+fn key_of(region: Serial) -> u32 {
+    region.0 as u32 * 2 + u32::from(region.0 > Serial::LAST.0)
 }
 
 enum Verb {
@@ -32,9 +35,8 @@ enum Verb {
 
 enum Request {
     Frame(Vec<u8>),
-    Work(Verb, Grant),
+    Work(Verb, Target),
     Invalidate(Serial),
-    Fence,
 }
 
 enum Event {
@@ -42,7 +44,7 @@ enum Event {
     Immediate(u32),
     Completed(u64),
     /// A read whose data has yet to be fetched. Later requests may overtake it.
-    Fetching(Span, Grant),
+    Fetching(Span, Target),
     Withdrawn(Serial),
 }
 
@@ -76,10 +78,12 @@ impl Fabric {
         self.ports.iter().map(|port| port.keys.len()).sum()
     }
 
-    fn reach(&mut self, end: usize, grant: Grant, len: usize) -> Option<Span> {
+    fn reach(&mut self, end: usize, grant: Target, len: usize) -> Option<Span> {
         let span = self.ports[1 - end].keys.get(&grant.key);
-        let part =
-            span.and_then(|span| span.slice(grant.addr as usize..grant.addr as usize + len).ok());
+        let part = span.and_then(|span| {
+            let start = grant.addr.checked_sub(span.alias())? as usize;
+            span.slice(start..start + len).ok()
+        });
         if part.is_none() {
             self.failure.get_or_insert(CloseReason::AccessRefused("bad key".into()));
         }
@@ -115,11 +119,10 @@ impl Fabric {
             Request::Frame(bytes) => {
                 return self.ports[1 - end].received.push_back(Event::Frame(bytes));
             }
-            Request::Fence => return while self.fetch(end) {},
             Request::Invalidate(region) => {
                 self.ports[end]
                     .keys
-                    .retain(|&key, _| key != region.0 || self.plant == Some(Plant::KeepKey));
+                    .retain(|&key, _| key != key_of(region) || self.plant == Some(Plant::KeepKey));
                 Some(Event::Withdrawn(region))
             }
             Request::Work(Verb::Read(_), _) if self.plant == Some(Plant::CompleteEarly) => {
@@ -230,7 +233,7 @@ impl Link for SimLink {
         Interests::new()
     }
 
-    fn reaches(&mut self, _: &Target) -> bool {
+    fn reaches(&mut self, _: Serial, _: Access) -> bool {
         self.fabric.lock().has_device
     }
 
@@ -244,31 +247,32 @@ impl Link for SimLink {
             Work::Read { into } => Verb::Read(part(into)?),
             Work::Atomic(update) => Verb::Atomic(update),
         };
-        self.stage(Request::Work(access, target.grant));
+        self.stage(Request::Work(access, *target));
         Ok(Posted::Pending)
     }
 
-    fn fence(&mut self) {
-        if self.fabric.lock().plant != Some(Plant::ForgetFence) {
-            self.stage(Request::Fence);
-        }
-    }
-
-    fn expose(&mut self, region: Serial, span: &Span, _: Access) -> Result<Grant> {
+    fn expose(&mut self, region: Serial, span: &Span, _: Access) -> Result<Keys> {
         let mut fabric = self.fabric.lock();
         if !fabric.has_device {
-            return Ok(served_grant(span));
+            return Ok(Keys::new());
         }
-        fabric.ports[self.end].keys.insert(region.0, span.clone());
-        Ok(Grant { addr: 0, key: region.0, mapped: false })
+        fabric.ports[self.end].keys.insert(key_of(region), span.clone());
+        // Regions get several keys, as large ones do on a card.
+        let starts =
+            (0..span.len() as u64).step_by(if region.0 % 2 == 0 && region.0 <= Serial::LAST.0 {
+                8192
+            } else {
+                usize::MAX
+            });
+        Ok(starts.map(|start| Key { from: span.alias() + start, key: key_of(region) }).collect())
     }
 
-    fn withdraw(&mut self, region: Serial) -> bool {
+    fn withdraw(&mut self, region: Serial) -> Withdrawal {
         let has_device = self.fabric.lock().has_device;
         if has_device {
             self.stage(Request::Invalidate(region));
         }
-        !has_device
+        if has_device { Withdrawal::Pending } else { Withdrawal::Done }
     }
 }
 

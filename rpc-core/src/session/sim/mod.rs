@@ -27,7 +27,7 @@ pub fn fuzz(target: &str, bytes: &[u8]) {
             drop((split_lent(bytes), OpenRegion::decode(bytes)));
             if let Ok(region) = RemoteRegion::from_bytes(bytes) {
                 assert_eq!(RemoteRegion::from_bytes(&region.to_bytes()).unwrap(), region);
-                drop(region.target(region.len.wrapping_sub(8), 8, crate::Access::ATOMIC));
+                drop(region.locate(region.len.wrapping_sub(8), 8, crate::Access::ATOMIC));
             }
         }
         "addresses" => match String::from_utf8_lossy(bytes).parse::<crate::Address>() {
@@ -67,7 +67,7 @@ mod tests {
                     (0..48).map(|_| random.u8(..3) * u8::from(random.u8(..12) == 0)).collect();
                 let payload_bytes = random.choice([0, 0, 12, 20]).unwrap();
                 frame[..8].copy_from_slice(&[
-                    random.u8(1..23),
+                    random.u8(1..27),
                     random.u8(..32),
                     random.u8(..2),
                     0,
@@ -87,9 +87,7 @@ mod tests {
     #[test]
     fn planted_bugs_are_caught() {
         use Plant::*;
-        for plant in
-            [LoseCancel, RepeatRequest, LoseTaken, CorruptData, ForgetFence, CompleteEarly, KeepKey]
-        {
+        for plant in [LoseCancel, RepeatRequest, LoseTaken, CorruptData, CompleteEarly, KeepKey] {
             let fails = |seed, plant| std::panic::catch_unwind(|| run(seed, plant)).is_err();
             let caught = (0..1500).any(|seed| fails(seed, Some(plant)) && !fails(seed, None));
             assert!(caught, "{plant:?} went unnoticed");

@@ -8,7 +8,7 @@ use crate::session::{
     Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, Terms, Transfer, Verb,
 };
 use crate::settings::Settings;
-use crate::time::Clock;
+use crate::time::{Clock, Time};
 use crate::wire::{Access, Atomic, RemoteRegion, RequestKind, Rpc, Verdict};
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -132,7 +132,7 @@ impl World {
             timeout: (self.random.u8(..4) == 0)
                 .then(|| Duration::from_micros(self.random.u64(..400)))
                 .into(),
-            batch: None,
+            ..Terms::default()
         }
     }
 
@@ -143,10 +143,9 @@ impl World {
             (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way, lends: false });
         match end.session.call(&mut *end.link, kind, pattern(number, sizes(number).0).into(), terms)
         {
-            Ok(Some(op)) => end
+            Ok(op) => end
                 .ops
                 .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
-            Ok(None) => _ = self.delivered.insert(number),
             Err(_) => _ = self.not_run.insert(number),
         }
     }
@@ -180,10 +179,10 @@ impl World {
         number
     }
 
-    /// A write, a read that must see it, and a write that the read must not see.
+    /// A write, a read that must see it, and a write that the read must not see, in a batch or not.
     fn batch(&mut self, at: usize) {
-        let batch = self.ends[at].session.open_batch();
-        let terms = Terms { batch: Some(batch), ..Terms::default() };
+        let batch = self.random.bool().then(|| self.ends[at].session.open_batch());
+        let terms = Terms { batch, ..Terms::default() };
         let number = self.write(at, terms, true);
         self.transfer(
             at,
@@ -193,7 +192,7 @@ impl World {
             Expect::Cell(Some(number)),
         );
         self.write(at, terms, true);
-        self.ends[at].session.submit_batch(batch);
+        batch.into_iter().for_each(|batch| self.ends[at].session.submit_batch(batch));
     }
 
     fn expose_or_revoke(&mut self, at: usize) {
@@ -259,6 +258,9 @@ impl World {
                             std::mem::replace(&mut end.last_small_call, number) < number,
                             "out of order"
                         );
+                    }
+                    if call.claim.one_way {
+                        end.session.accept(call.claim.ticket);
                     }
                     end.handlers.push(call);
                 }
@@ -349,8 +351,8 @@ impl World {
         let at = self.random.usize(..2);
         match self.random.u8(..4) {
             0 => _ = self.fabric.lock().failure.get_or_insert(CloseReason::Lost("cut".into())),
-            1 => self.ends[at].session.close(CloseReason::Local),
-            2 => self.ends[at].session.close(CloseReason::Shutdown),
+            1 => self.ends[at].session.close(CloseReason::Local, Time::NEVER),
+            2 => self.ends[at].session.close(CloseReason::Shutdown, Time::NEVER),
             // Long enough for a revocation to give up on the peer.
             _ => _ = self.now.fetch_add(2_000_000_000, Relaxed),
         }
@@ -465,7 +467,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
         );
     }
     assert!(world.ran.is_disjoint(&world.not_run), "a call ran that certainly did not");
-    assert!(world.troubled || world.delivered.is_subset(&world.ran), "a notification was lost");
+    assert!(world.delivered.is_subset(&world.ran), "a notification was lost");
     assert_eq!(
         [world.pool.stats().used_bytes, world.budget.held_bytes(), world.fabric.lock().key_count()],
         [0; 3]

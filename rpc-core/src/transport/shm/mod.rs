@@ -1,6 +1,7 @@
 //! Shared memory: the server passes a sealed memfd with two rings over a Unix socket.
 
 mod bell;
+mod gate;
 mod hints;
 #[cfg(test)]
 mod interleavings;
@@ -25,8 +26,12 @@ use socket::Socket;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, atomic};
 
+fn is_own_user(peer: &libc::ucred) -> bool {
+    peer.uid == rustix::process::geteuid().as_raw()
+}
+
 fn is_allowed(peer: &libc::ucred, settings: &Settings) -> bool {
-    settings.allow_other_users || peer.uid == rustix::process::geteuid().as_raw()
+    settings.allow_other_users || is_own_user(peer)
 }
 
 fn process_address(pid: impl std::fmt::Display) -> Address {

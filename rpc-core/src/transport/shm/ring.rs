@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use super::bell::Bell;
+use super::gate::{GATES, Gate};
 use super::hints::{prefetch, prefetch_for_writing};
 use crate::memory::{Block, Raw};
 use crate::wire::{HEADER_BYTES, Head, Malformed};
@@ -62,8 +63,12 @@ impl Layout {
         Spot { offset, stamp: lap.wrapping_add(1) }
     }
 
-    pub fn block_bytes(self) -> usize {
+    fn gates_offset(self) -> usize {
         CONTROL_BYTES + 2 * (self.ring_bytes + self.packet_bytes())
+    }
+
+    pub fn block_bytes(self) -> usize {
+        self.gates_offset() + 2 * GATES * size_of::<Gate>()
     }
 }
 
@@ -178,6 +183,20 @@ impl Rings {
         let offset = (2 * owner as usize + 1) * CONTROL_STRIDE;
         // SAFETY: a bell is one atomic word, and this one is aligned and inside the control page.
         unsafe { &*self.block.start().add(offset).cast() }
+    }
+
+    fn gates(&self, owner: End) -> &[Gate; GATES] {
+        let offset = self.layout.gates_offset() + owner as usize * size_of::<[Gate; GATES]>();
+        // SAFETY: a gate is one atomic word, and these are aligned and end the block.
+        unsafe { &*self.block.start().add(offset).cast() }
+    }
+
+    pub fn own_gates(&self) -> &[Gate; GATES] {
+        self.gates(self.own)
+    }
+
+    pub fn peer_gates(&self) -> &[Gate; GATES] {
+        self.gates(self.peer)
     }
 
     pub fn own_bell(&self) -> &Bell {

@@ -139,8 +139,11 @@ impl Domain {
 
     /// The block's one registration with this device, which grants no remote right.
     pub fn local_key(&'static self, block: &Block, pool: &Pool) -> Result<LocalKey> {
-        let pick = |any: &Registration| {
-            any.downcast_ref::<Mr>().filter(|mr| ptr::eq(mr.domain, self)).map(Mr::local)
+        let pick = |registration: &dyn Registration| {
+            (registration as &dyn std::any::Any)
+                .downcast_ref::<Mr>()
+                .filter(|mr| ptr::eq(mr.domain, self))
+                .map(Mr::local)
         };
         let write = if block.is_writable() { sys::IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let bind = if self.limits.windows { sys::IBV_ACCESS_MW_BIND } else { 0 };
@@ -150,7 +153,7 @@ impl Domain {
             // Linux counts the right to bind windows as a right to write, which a read-only mapping lacks.
             let mr = register(write | bind)
                 .or_else(|error| if write == 0 { register(0) } else { Err(error) });
-            mr.map(|mr| Box::new(mr) as Registration)
+            mr.map(|mr| Box::new(mr) as Box<dyn Registration>)
         };
         block.registered(pick, attempt).or_else(|_| {
             // Idle blocks of the pool may be what fills the locked-memory limit.
@@ -190,6 +193,12 @@ impl Mr {
     pub fn rkey(&self) -> u32 {
         // SAFETY: the registration is live.
         unsafe { self.raw.as_ref().rkey }
+    }
+}
+
+impl Registration for Mr {
+    fn release(self: Box<Self>) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -10,12 +10,14 @@ use super::library::{api, text};
 use super::queue::Queue;
 use super::sender::{Purpose, Sender};
 use super::sys;
-use crate::error::{CloseReason, Error, ErrorKind, Result};
-use crate::link::{Abilities, Interests, Link, Local, Posted, Sink, Work, served_grant};
-use crate::memory::{Pool, Raw, Span};
+use crate::error::{CloseReason, Error, Result};
+use crate::link::{
+    self, Abilities, Atomics, Interests, Link, Local, Posted, Sink, Withdrawal, Work,
+};
+use crate::memory::{CardId, Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{
-    Access, Atomic, Grant, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
+    Access, Atomic, HEADER_BYTES, Head, Key, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
     Target, returned_credits,
 };
 
@@ -77,8 +79,12 @@ impl VerbsLink {
                 work_bytes: WORK_BYTES.min(port.max_msg_sz as usize),
                 // On iWARP each read needs a registration of its own, which costs more than a copy.
                 device_reads: !limits.iwarp,
-                device_atomics: limits.has_atomics(),
-                isolates_keys: limits.windows,
+                atomics: match limits.attributes.atomic_cap {
+                    sys::IBV_ATOMIC_NONE => Atomics::None,
+                    sys::IBV_ATOMIC_GLOB => Atomics::Coherent,
+                    _ => Atomics::Card(CardId(domain.context.addr().get())),
+                },
+                has_windows: limits.windows,
                 software_device: limits.is_software(),
                 ..Abilities::frames_only(0)
             },
@@ -401,8 +407,8 @@ impl Link for VerbsLink {
         [self.queue.interest(), self.queue.id.interest()].into()
     }
 
-    fn reaches(&mut self, _: &Target) -> bool {
-        true
+    fn reaches(&mut self, _: Serial, right: Access) -> bool {
+        right != Access::ATOMIC || self.abilities.atomics != Atomics::None
     }
 
     fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
@@ -411,7 +417,7 @@ impl Link for VerbsLink {
         if !self.sender.takes_work() || (signals && self.credits.available() == 0) {
             return Ok(Posted::Full);
         }
-        let (remote_addr, rkey) = (target.grant.addr, target.grant.key);
+        let (remote_addr, rkey) = (target.addr, target.key);
         let mut request = sys::ibv_send_wr::default();
         request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
         let (buffer, purpose);
@@ -425,11 +431,6 @@ impl Link for VerbsLink {
                 request.__bindgen_anon_1.imm_data = value.to_be();
                 self.credits.spend();
                 (sys::IBV_WR_RDMA_WRITE_WITH_IMM, described)
-            }
-            Work::Atomic(_) if !self.abilities.device_atomics => {
-                let fault =
-                    "this RDMA device has no atomics; the owner can grant Access::HOST_ATOMIC";
-                return Err(Error::new(ErrorKind::Unsupported, fault));
             }
             Work::Atomic(update) => {
                 let (opcode, compare_add, swap) = match update {
@@ -455,18 +456,18 @@ impl Link for VerbsLink {
         Ok(Posted::Pending)
     }
 
-    fn fence(&mut self) {
-        self.sender.fence_next = true;
+    fn address(&self, span: &Span) -> u64 {
+        span.start().expose_provenance() as u64
     }
 
     fn register(&mut self, span: &Span) -> Result<()> {
         self.queue.domain.local_key(span.block(), &self.pool).map(drop)
     }
 
-    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<Grant> {
+    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<link::Keys> {
         let rights = device_rights(access);
         if rights == 0 || span.len() == 0 {
-            return Ok(served_grant(span));
+            return Ok(link::Keys::new());
         }
         let (key, bind) = self.keys.open(self.queue.domain, &self.pool, region, span, rights)?;
         if let Some(bind) = bind {
@@ -480,13 +481,13 @@ impl Link for VerbsLink {
             }
             self.stage_key_request(bind, Purpose::Bind);
         }
-        Ok(Grant { addr: span.start().expose_provenance() as u64, key, mapped: false })
+        Ok([Key { from: self.address(span), key }].into())
     }
 
-    fn withdraw(&mut self, region: Serial) -> bool {
-        let Some(invalidate) = self.keys.close(region) else { return true };
+    fn withdraw(&mut self, region: Serial) -> Withdrawal {
+        let Some(invalidate) = self.keys.close(region) else { return Withdrawal::Done };
         self.stage_key_request(invalidate, Purpose::Invalidate(region));
-        false
+        Withdrawal::Pending
     }
 
     fn credits(&self) -> Option<u32> {

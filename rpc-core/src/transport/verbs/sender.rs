@@ -57,7 +57,6 @@ pub(super) struct Sender {
     retired: u64,
     unsignalled: usize,
     transfer_bytes: usize,
-    pub fence_next: bool,
     /// A post has failed. The completion of any later request would pass the lost ones off as done.
     broken: bool,
 }
@@ -75,7 +74,6 @@ impl Sender {
             retired: 0,
             unsignalled: 0,
             transfer_bytes: 0,
-            fence_next: false,
             broken: false,
         }
     }
@@ -115,9 +113,6 @@ impl Sender {
         request.wr_id = self.retired + self.entries.len() as u64;
         // Hardware reads a length of zero as 2 GiB.
         request.num_sge = (buffer.length > 0).into();
-        if std::mem::take(&mut self.fence_next) {
-            request.send_flags |= sys::IBV_SEND_FENCE;
-        }
         if let Purpose::Transfer { bytes, .. } = purpose {
             self.transfer_bytes += bytes;
         }
@@ -135,8 +130,7 @@ impl Sender {
     /// Whether a request can be posted now, as it is, without passing any other.
     #[inline(always)]
     pub fn is_clear(&self) -> bool {
-        !(self.has_staged() || self.fence_next || self.is_held(self.entries.len()))
-            && self.has_slot()
+        !(self.has_staged() || self.is_held(self.entries.len())) && self.has_slot()
     }
 
     /// Whether nothing may follow the `posted` requests yet.

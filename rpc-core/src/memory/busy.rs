@@ -1,0 +1,72 @@
+//! Ranges that a card or a peer may still touch on behalf of something that has ended.
+//!
+//! Such work cannot be stopped, so whoever wants to write the range waits for it.
+
+use super::Span;
+use event_listener::Event;
+use parking_lot::Mutex;
+use slab::Slab;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+#[derive(Default)]
+pub(super) struct BusyRanges {
+    ranges: Mutex<Slab<Range<usize>>>,
+    /// The length of `ranges`, which spares most writers the lock.
+    count: AtomicUsize,
+    freed: Event,
+}
+
+/// Keeps a span's range busy until it is dropped.
+pub(crate) struct Busy {
+    span: Span,
+    key: usize,
+}
+
+pub(crate) fn overlap<T: Ord>(one: &Range<T>, other: &Range<T>) -> bool {
+    (&one.start).max(&other.start) < (&one.end).min(&other.end)
+}
+
+impl Span {
+    pub(crate) fn mark_busy(&self) -> Busy {
+        let busy = &self.claims().busy;
+        let mut ranges = busy.ranges.lock();
+        let key = ranges.insert(self.range());
+        busy.count.store(ranges.len(), Release);
+        Busy { span: self.clone(), key }
+    }
+
+    /// Whether any range of the whole allocation is busy.
+    #[inline]
+    pub(crate) fn may_be_busy(&self) -> bool {
+        self.existing_claims().is_some_and(|it| it.busy.count.load(Acquire) > 0)
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.may_be_busy()
+            && self.claims().busy.ranges.lock().iter().any(|(_, it)| overlap(it, &self.range()))
+    }
+
+    /// Waits until no byte of the span is busy.
+    pub(crate) async fn settled(&self) {
+        while self.is_busy() {
+            let freed = self.claims().busy.freed.listen();
+            if self.is_busy() {
+                freed.await;
+            }
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        let busy = &self.span.claims().busy;
+        let mut ranges = busy.ranges.lock();
+        ranges.remove(self.key);
+        busy.count.store(ranges.len(), Release);
+        drop(ranges);
+        busy.freed.notify(usize::MAX);
+    }
+}

@@ -1,0 +1,60 @@
+//! What this side knows of the peer's regions beyond their descriptors.
+
+use crate::error::{Error, Result};
+use crate::wire::{Access, Key, MAX_REGIONS, Malformed, RemoteRegion, Serial};
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
+
+const MAX_KEYS: usize = 4 * MAX_REGIONS;
+
+#[derive(Default)]
+pub(super) struct PeerRegions {
+    /// Serials are given out in order, so each gap is a region that is still exposed.
+    revoked: RangeSet<u64>,
+    /// Revoked, and the peer waits to hear that our accesses have ended.
+    pub to_confirm: Vec<Serial>,
+    /// Keys that came apart from their descriptor, in descending order.
+    keys: FxHashMap<Serial, Vec<Key>>,
+    key_count: usize,
+}
+
+impl PeerRegions {
+    #[inline]
+    pub fn check_not_revoked(&self, region: Serial) -> Result<()> {
+        if self.revoked.contains(&region.0) { Err(Error::revoked()) } else { Ok(()) }
+    }
+
+    /// The key for an access at `addr`, and for how many bytes it holds.
+    #[inline]
+    pub fn key(&self, region: &RemoteRegion, addr: u64, right: Access) -> Option<(u32, usize)> {
+        if right == Access::ATOMIC && region.access.contains(Access::HOST_ATOMIC) {
+            return None;
+        }
+        region.grant.key.map(|key| (key, u32::MAX as usize)).or_else(|| {
+            let keys = self.keys.get(&region.serial)?;
+            let index = keys.partition_point(|it| it.from > addr);
+            let reach = index.checked_sub(1).map_or(u64::MAX, |above| keys[above].from - addr);
+            Some((keys.get(index)?.key, reach.min(u32::MAX.into()) as usize))
+        })
+    }
+
+    pub fn add_key(&mut self, region: Serial, key: Key) -> Result<(), Malformed> {
+        let keys = self.keys.entry(region).or_default();
+        if self.key_count == MAX_KEYS || keys.last().is_some_and(|last| last.from <= key.from) {
+            return Err(Malformed::new("keys came out of order, or too many"));
+        }
+        keys.push(key);
+        self.key_count += 1;
+        Ok(())
+    }
+
+    pub fn revoke(&mut self, region: Serial) -> Result<(), Malformed> {
+        if self.revoked.contains(&region.0) || self.revoked.len() > MAX_REGIONS + 1 {
+            return Err(Malformed::new("a region was revoked twice, or more than were exposed"));
+        }
+        self.revoked.insert(region.0..region.0 + 1);
+        self.to_confirm.push(region);
+        self.key_count -= self.keys.remove(&region).map_or(0, |keys| keys.len());
+        Ok(())
+    }
+}
