@@ -8,7 +8,7 @@ use std::fmt;
 /// Room for one operation in a [`CompletionSet`], from [`CompletionSet::submit`].
 ///
 /// Each method starts an operation on its first argument, with the deadline and ordering that it
-/// has outside a set.
+/// has outside a set. Its value comes as the [`Outcome`] of that type.
 #[must_use = "nothing is submitted until one of its methods is called"]
 pub struct Submission<'set, Tag> {
     pub(super) set: &'set mut CompletionSet<Tag>,
@@ -19,127 +19,65 @@ fn pieces<S: Into<Outcome>>(sources: Vec<S>) -> Outcome {
     Outcome::Pieces(sources.into_iter().map(S::into).collect())
 }
 
+/// Defines a method for each row: its name, its target and arguments, the target's method that it
+/// calls, the kind of the completion, and how the value becomes the outcome.
+macro_rules! forward {
+    ($($name:ident $([$($generics:tt)*])? ($target:ident: $Target:ident $(, $arg:ident: $Arg:ty)*)
+        => $method:ident, $kind:ident, $outcome:expr;)*) => {$(
+        #[doc = concat!("[`", stringify!($Target), "::", stringify!($method), "`], as a completion ")]
+        #[doc = concat!("of the kind [`", stringify!($kind), "`](Kind::", stringify!($kind), ").")]
+        pub fn $name $(<$($generics)*>)? (self, $target: &$Target $(, $arg: $Arg)*) {
+            self.add(Kind::$kind, $target.$method($($arg),*), $outcome);
+        }
+    )*};
+}
+
 impl<Tag> Submission<'_, Tag> {
-    /// [`Client::connect`]. The outcome is [`Outcome::Connection`].
-    pub fn connect(self, client: &Client, address: impl fmt::Display) {
-        self.add(Kind::Connect, client.connect(address), Outcome::Connection);
+    forward! {
+        connect(client: Client, address: impl fmt::Display) => connect, Connect, Outcome::Connection;
+        call['a](conn: Connection, id: u32, request: impl Into<Payload<'a>>)
+            => call, Call, Outcome::Reply;
+        read[D: Destination + Into<Outcome>](conn: Connection, into: D, from: RemoteAddr)
+            => read, Read, D::into;
+        write[S: Source + Into<Outcome>](conn: Connection, from: S, to: RemoteAddr)
+            => write, Write, S::into;
+        write_with_imm[S: Source + Into<Outcome>]
+            (conn: Connection, from: S, to: RemoteAddr, immediate: u32)
+            => write_with_imm, Write, S::into;
+        read_many[D: Destination + Into<Outcome>]
+            (conn: Connection, reads: impl IntoIterator<Item = (D, RemoteAddr)>)
+            => read_many, Read, pieces;
+        read_many_with_imm[D: Destination + Into<Outcome>]
+            (conn: Connection, reads: impl IntoIterator<Item = (D, RemoteAddr)>, immediate: u32)
+            => read_many_with_imm, Read, pieces;
+        write_many[S: Source + Into<Outcome>]
+            (conn: Connection, writes: impl IntoIterator<Item = (S, RemoteAddr)>)
+            => write_many, Write, pieces;
+        write_many_with_imm[S: Source + Into<Outcome>]
+            (conn: Connection, writes: impl IntoIterator<Item = (S, RemoteAddr)>, immediate: u32)
+            => write_many_with_imm, Write, pieces;
+        fetch_add(conn: Connection, word: RemoteAddr, addend: u64)
+            => fetch_add, Atomic, Outcome::Word;
+        compare_swap(conn: Connection, word: RemoteAddr, expected: u64, new: u64)
+            => compare_swap, Atomic, Outcome::Word;
+        close(conn: Connection) => close, Close, |()| Outcome::Done;
+        open_stream(conn: Connection, id: u32) => open_stream, StreamOpen, Outcome::Stream;
+        read_stream(stream: Stream, len: usize) => post_read, StreamRead, Outcome::Bytes;
+        finish_stream(stream: Stream) => finish, StreamFinish, |()| Outcome::Done;
+        close_stream(stream: Stream) => close, StreamClose, |()| Outcome::Done;
     }
 
-    /// [`Connection::call`]. The outcome is [`Outcome::Reply`].
-    pub fn call<'a>(self, conn: &Connection, id: u32, request: impl Into<Payload<'a>>) {
-        self.add(Kind::Call, conn.call(id, request), Outcome::Reply);
-    }
-
-    /// [`Connection::notify`]. The outcome is [`Outcome::Done`].
+    /// [`Connection::notify`]. The completion counts the request's bytes.
     pub fn notify<'a>(self, conn: &Connection, id: u32, request: impl Into<Payload<'a>>) {
         let request = request.into();
         let bytes = request.len() as u64;
         self.add_counted(Kind::Notify, conn.notify(id, request), move |()| (Outcome::Done, bytes));
     }
 
-    /// [`Connection::read`]. The outcome is `into`.
-    pub fn read<D: Destination + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        into: D,
-        from: RemoteAddr,
-    ) {
-        self.add(Kind::Read, conn.read(into, from), D::into);
-    }
-
-    /// [`Connection::write`]. The outcome is `from`.
-    pub fn write<S: Source + Into<Outcome>>(self, conn: &Connection, from: S, to: RemoteAddr) {
-        self.add(Kind::Write, conn.write(from, to), S::into);
-    }
-
-    /// [`Connection::write_with_imm`]. The outcome is `from`.
-    pub fn write_with_imm<S: Source + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        from: S,
-        to: RemoteAddr,
-        immediate: u32,
-    ) {
-        self.add(Kind::Write, conn.write_with_imm(from, to, immediate), S::into);
-    }
-
-    /// [`Connection::read_many`]. The outcome is [`Outcome::Pieces`].
-    pub fn read_many<D: Destination + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        reads: impl IntoIterator<Item = (D, RemoteAddr)>,
-    ) {
-        self.add(Kind::Read, conn.read_many(reads), pieces);
-    }
-
-    /// [`Connection::read_many_with_imm`]. The outcome is [`Outcome::Pieces`].
-    pub fn read_many_with_imm<D: Destination + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        reads: impl IntoIterator<Item = (D, RemoteAddr)>,
-        immediate: u32,
-    ) {
-        self.add(Kind::Read, conn.read_many_with_imm(reads, immediate), pieces);
-    }
-
-    /// [`Connection::write_many`]. The outcome is [`Outcome::Pieces`].
-    pub fn write_many<S: Source + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        writes: impl IntoIterator<Item = (S, RemoteAddr)>,
-    ) {
-        self.add(Kind::Write, conn.write_many(writes), pieces);
-    }
-
-    /// [`Connection::write_many_with_imm`]. The outcome is [`Outcome::Pieces`].
-    pub fn write_many_with_imm<S: Source + Into<Outcome>>(
-        self,
-        conn: &Connection,
-        writes: impl IntoIterator<Item = (S, RemoteAddr)>,
-        immediate: u32,
-    ) {
-        self.add(Kind::Write, conn.write_many_with_imm(writes, immediate), pieces);
-    }
-
-    /// [`Connection::fetch_add`]. The outcome is [`Outcome::Word`].
-    pub fn fetch_add(self, conn: &Connection, word: RemoteAddr, addend: u64) {
-        self.add(Kind::Atomic, conn.fetch_add(word, addend), Outcome::Word);
-    }
-
-    /// [`Connection::compare_swap`]. The outcome is [`Outcome::Word`].
-    pub fn compare_swap(self, conn: &Connection, word: RemoteAddr, expected: u64, new: u64) {
-        self.add(Kind::Atomic, conn.compare_swap(word, expected, new), Outcome::Word);
-    }
-
-    /// [`Connection::close`]. The outcome is [`Outcome::Done`].
-    pub fn close(self, conn: &Connection) {
-        self.add(Kind::Close, conn.close(), |()| Outcome::Done);
-    }
-
-    /// [`Connection::open_stream`]. The outcome is [`Outcome::Stream`].
-    pub fn open_stream(self, conn: &Connection, id: u32) {
-        self.add(Kind::StreamOpen, conn.open_stream(id), Outcome::Stream);
-    }
-
-    /// [`Stream::post_read`], of exactly `len` bytes. The outcome is [`Outcome::Bytes`].
-    pub fn read_stream(self, stream: &Stream, len: usize) {
-        self.add(Kind::StreamRead, stream.post_read(len), Outcome::Bytes);
-    }
-
-    /// [`Stream::post_write`], of all of `bytes`. The outcome is [`Outcome::Done`].
+    /// [`Stream::post_write`]. The completion counts the bytes written.
     pub fn write_stream<'a>(self, stream: &Stream, bytes: impl Into<Payload<'a>>) {
         let write = stream.post_write(bytes);
         self.add_counted(Kind::StreamWrite, write, |bytes| (Outcome::Done, bytes as u64));
-    }
-
-    /// [`Stream::finish`]. The outcome is [`Outcome::Done`].
-    pub fn finish_stream(self, stream: &Stream) {
-        self.add(Kind::StreamFinish, stream.finish(), |()| Outcome::Done);
-    }
-
-    /// [`Stream::close`]. The outcome is [`Outcome::Done`].
-    pub fn close_stream(self, stream: &Stream) {
-        self.add(Kind::StreamClose, stream.close(), |()| Outcome::Done);
     }
 
     /// Takes over any other operation, such as a channel's call, a timer or
