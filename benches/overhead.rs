@@ -1,23 +1,58 @@
-//! What a typed or `async` call on shm costs beyond a raw one, in alternating rounds.
+//! What a typed or `async` call on shm costs beyond a raw one, and what bytes cost inside
+//! another type beyond bare ones, in alternating rounds.
 //!
 //!     cargo bench --bench overhead
 //!
 //! With `ADDRESS CALLS` it instead makes that many raw calls, for `benches/instructions` to count.
 
 use coverb::{Client, PollMode, Result, Server, ServerBuilder};
+use serde::{Deserialize, Serialize};
 use std::hint::black_box;
 use std::time::Instant;
 
 const RAW: u32 = 1;
 const ASYNC: u32 = 2;
 const ROUNDS: usize = 101;
-const CALLS_PER_ROUND: u32 = 20_000;
+const SMALL_CALLS_PER_ROUND: u32 = 20_000;
+const LARGE_CALLS_PER_ROUND: u32 = 50;
+const LARGE_BYTES: usize = 64 << 10;
+
+type Case<'a> = &'a dyn Fn() -> Result<bool>;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Transfer {
+    from: u64,
+    to: u64,
+    amount: u64,
+    urgent: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Page {
+    data: Vec<u8>,
+    number: u64,
+}
 
 #[coverb::service]
 trait Typed {
     fn add(&self, a: u64, b: u64) -> u64;
     fn bytes(&self, bytes: [u8; 32]) -> [u8; 32];
     fn words(&self, words: [u32; 8]) -> [u32; 8];
+    fn record(&self, transfer: Transfer) -> Transfer {
+        transfer
+    }
+    fn bare(&self, data: Vec<u8>) -> usize {
+        black_box(data).len()
+    }
+    fn optional(&self, data: Option<Vec<u8>>) -> usize {
+        black_box(data).map_or(0, |data| data.len())
+    }
+    fn field(&self, page: Page) -> usize {
+        black_box(page).data.len()
+    }
+    fn listed(&self, data: Vec<Vec<u8>>) -> usize {
+        black_box(data)[0].len()
+    }
 }
 
 struct Echo;
@@ -43,12 +78,31 @@ fn server() -> ServerBuilder {
         .register_service(Echo.into_service())
 }
 
-fn nanos_per_call(call: &dyn Fn() -> Result<bool>) -> Result<f64> {
+fn nanos_per_call(call: Case<'_>, calls: u32) -> Result<f64> {
     let start = Instant::now();
-    for _ in 0..CALLS_PER_ROUND {
+    for _ in 0..calls {
         assert!(call()?, "a reply is wrong");
     }
-    Ok(start.elapsed().as_nanos() as f64 / f64::from(CALLS_PER_ROUND))
+    Ok(start.elapsed().as_nanos() as f64 / f64::from(calls))
+}
+
+fn report(
+    (base_name, base): (&str, Case<'_>),
+    others: &[(&str, Case<'_>)],
+    calls: u32,
+) -> Result<()> {
+    for &(name, other) in others {
+        let round = |_| Ok((nanos_per_call(base, calls)?, nanos_per_call(other, calls)?));
+        let mut rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+        rounds.sort_by(|a, b| (a.1 - a.0).total_cmp(&(b.1 - b.0)));
+        let [low, median, high] =
+            [1, 2, 3].map(|quarter| rounds[ROUNDS * quarter / 4]).map(|it| it.1 - it.0);
+        let base = rounds[ROUNDS / 2].0;
+        println!(
+            "{name}: {median:+.0} ns on {base:.0} ns {base_name}; quartiles {low:+.0} to {high:+.0} ns"
+        );
+    }
+    Ok(())
 }
 
 fn compare() -> Result<()> {
@@ -57,26 +111,27 @@ fn compare() -> Result<()> {
     coverb::pin_this_thread(1)?;
     // Each of these numbers takes four bytes on the wire.
     let (words, bytes, number) = black_box(([1 << 27; 8], [7; 32], 1 << 27));
+    let transfer = black_box(Transfer { from: number, to: number, amount: number, urgent: true });
     let typed = TypedClient::new(conn.clone());
     let raw = || Ok(conn.call(RAW, &bytes).wait()? == bytes);
-    let others: [(&str, &dyn Fn() -> Result<bool>); 4] = [
+    let others: [(&str, Case<'_>); 5] = [
         ("async", &|| Ok(conn.call(ASYNC, &bytes).wait()? == bytes)),
         ("typed, a sum", &|| Ok(typed.add(number, number).wait()? == 2 * number)),
         ("typed, 32 bytes", &|| Ok(typed.bytes(bytes).wait()? == bytes)),
-        ("typed, 8 varints", &|| Ok(typed.words(words).wait()? == words)),
+        ("typed, 8 numbers", &|| Ok(typed.words(words).wait()? == words)),
+        ("typed, a struct of 4 fields", &|| Ok(typed.record(transfer).wait()? == transfer)),
     ];
-    for (name, other) in others {
-        let round = |_| Ok((nanos_per_call(&raw)?, nanos_per_call(other)?));
-        let mut rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
-        rounds.sort_by(|a, b| (a.1 - a.0).total_cmp(&(b.1 - b.0)));
-        let [low, median, high] =
-            [1, 2, 3].map(|quarter| rounds[ROUNDS * quarter / 4]).map(|it| it.1 - it.0);
-        let raw = rounds[ROUNDS / 2].0;
-        println!(
-            "{name}: {median:+.0} ns on {raw:.0} ns raw; quartiles {low:+.0} to {high:+.0} ns"
-        );
-    }
-    Ok(())
+    report(("raw", &raw), &others, SMALL_CALLS_PER_ROUND)?;
+
+    let data = || vec![200; LARGE_BYTES];
+    let bare = || Ok(typed.bare(data()).wait()? == LARGE_BYTES);
+    let page = || Page { data: data(), number };
+    let others: [(&str, Case<'_>); 3] = [
+        ("64 KiB in an Option", &|| Ok(typed.optional(Some(data())).wait()? == LARGE_BYTES)),
+        ("64 KiB in a struct", &|| Ok(typed.field(page()).wait()? == LARGE_BYTES)),
+        ("64 KiB in a Vec", &|| Ok(typed.listed(vec![data()]).wait()? == LARGE_BYTES)),
+    ];
+    report(("bare", &bare), &others, LARGE_CALLS_PER_ROUND)
 }
 
 /// Neither end sleeps, as it would not at full speed.

@@ -2,7 +2,7 @@
 
 use crate::connection::Connection;
 use crate::dispatch::{Executor, Service};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result, escape};
 use crate::wire::RemoteRegion;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
@@ -43,6 +43,21 @@ impl fmt::Debug for TypedService {
 /// Marks an error that arose after the handler ran.
 pub fn after_reply(error: Error) -> Error {
     error.having_run(true)
+}
+
+/// Marks an error that the caller is sent as it is, if a handler returns it.
+pub fn for_caller(error: Error) -> Error {
+    error.for_caller()
+}
+
+/// Whether `error` is a codec's own, for the caller of the handler that returned it.
+pub fn is_codec_error_for_caller(error: &Error) -> bool {
+    error.kind() == ErrorKind::Codec && error.is_for_caller()
+}
+
+/// The error of a codec. Its `text` may quote a peer.
+pub fn codec_error(text: &str) -> Error {
+    Error::new(ErrorKind::Codec, escape(text.as_bytes()))
 }
 
 /// Refuses a message of `bytes` that is over this side's size limit.

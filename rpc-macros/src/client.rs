@@ -65,9 +65,15 @@ fn method(service: &Service, method: &Method) -> TokenStream {
             Role::Lent(_) => Some(quote!(#ident: CoverbSource)),
             Role::Call | Role::Replies(_) => None,
         });
-    let puts = method.values().map(|Argument { ident, ty, .. }| {
+    let (codec, count, mut indices) = (service.codec, method.sent().count() as u64, 0u64..);
+    let puts = method.sent().map(|argument| {
+        let (Argument { ident, ty, role }, name) = (argument, argument.name());
+        if let Role::Lent(_) = role {
+            let index = indices.next();
+            return quote!(::coverb::__private::put_lent(#output, #name, #index););
+        }
         let put = service.encoder(ty);
-        quote!(#put(&#ident, #output)?;)
+        quote!(::coverb::__private::put_argument(#output, #name, &#ident, #put)?;)
     });
     let lent: Vec<_> = method
         .lent()
@@ -101,6 +107,7 @@ fn method(service: &Service, method: &Method) -> TokenStream {
         #[inline]
         pub fn #ident #generics(&self, #(#parameters),*) -> ::coverb::Op<#result> {
             let #request = |#output: &mut ::coverb::__private::Encoder| {
+                ::coverb::__private::put_request(#output, #codec, #count);
                 #(#puts)*
                 ::core::result::Result::Ok(())
             };

@@ -17,7 +17,7 @@ use quote::quote;
 /// | attribute | on | meaning |
 /// |---|---|---|
 /// | `#[coverb::service(name = "…")]` | the trait | the name from which ids are derived; default: the trait's |
-/// | `#[coverb::service(codec = "…")]` | the trait | `"postcard"`, the default, or `"prost"` |
+/// | `#[coverb::service(codec = "…")]` | the trait | `"cbor"`, the default, or `"prost"` |
 /// | `#[rpc(id = 7)]` | a method | its id, in place of the derived one |
 /// | `#[rpc(idempotent)]` | a method | a channel may try it again even if it may have run |
 /// | `#[lent(READ \| WRITE)]` | a `RemoteRegion` argument | the caller lends a `Buffer` with these rights |

@@ -1,8 +1,9 @@
 //! A service once it has been checked.
 
-use crate::types::{is_bytes, is_named, is_unit};
+use crate::types::{arguments_of, is_byte_array, is_named, is_unit};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
+use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Attribute, Ident, Type, Visibility};
 
@@ -16,7 +17,7 @@ pub struct Service {
 
 #[derive(Clone, Copy)]
 pub enum Codec {
-    Postcard,
+    Cbor,
     Prost,
 }
 
@@ -66,6 +67,22 @@ pub fn local(name: &str) -> Ident {
     Ident::new(name, Span::mixed_site())
 }
 
+impl Argument {
+    /// Its name on the wire. Marking it as unused, or as a raw identifier, does not change that.
+    pub fn name(&self) -> String {
+        self.ident.unraw().to_string().trim_start_matches('_').into()
+    }
+}
+
+impl ToTokens for Codec {
+    fn to_tokens(&self, tokens: &mut TokenStream) {
+        tokens.extend(match self {
+            Codec::Cbor => quote!(::coverb::__private::Codec::Cbor),
+            Codec::Prost => quote!(::coverb::__private::Codec::Prost),
+        });
+    }
+}
+
 impl Method {
     /// The type of its streamed replies, if it has them.
     pub fn streamed(&self) -> Option<&Type> {
@@ -87,25 +104,35 @@ impl Method {
         self.streamed().is_some() || self.lent().next().is_some()
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &Argument> {
-        self.arguments.iter().filter(|argument| matches!(argument.role, Role::Value))
+    /// The arguments that the caller passes.
+    pub fn sent(&self) -> impl Iterator<Item = &Argument> {
+        self.arguments.iter().filter(|it| matches!(it.role, Role::Value | Role::Lent(_)))
     }
 }
 
 impl Service {
-    /// The type that encodes and decodes `ty`. Descriptors and `()` have the same form under every
-    /// codec.
-    fn codec_for(&self, ty: &Type) -> TokenStream {
+    /// The type that encodes and decodes `ty`, unless that is left to serde. Descriptors and `()`
+    /// have the same form under every codec.
+    fn own_codec(&self, ty: &Type) -> Option<TokenStream> {
         match self.codec {
-            Codec::Postcard if is_bytes(ty) => quote!(::coverb::__private::PostcardBytes),
-            Codec::Prost if !is_named(ty, "RemoteRegion") && !is_unit(ty) => {
-                quote!(::coverb::__prost_codec!())
-            }
-            _ => quote!(::coverb::__private::Postcard),
+            Codec::Cbor => is_byte_array(ty).then(|| quote!(::coverb::__private::ByteArray)),
+            Codec::Prost if is_named(ty, "RemoteRegion") || is_unit(ty) => None,
+            Codec::Prost => Some(quote!(::coverb::__prost_codec!())),
         }
     }
 
+    fn codec_for(&self, ty: &Type) -> TokenStream {
+        let own = match arguments_of(ty, "Option").as_deref() {
+            Some([inner]) => {
+                self.own_codec(inner).map(|codec| quote!(::coverb::__private::Optional<#codec>))
+            }
+            _ => self.own_codec(ty),
+        };
+        own.unwrap_or_else(|| quote!(::coverb::__private::Cbor))
+    }
+
     /// The path of a codec's function, placed so that a type without the trait is pointed at.
+    /// It is called from a closure, since passing it on would repeat that error.
     fn function(&self, ty: &Type, name: &str) -> TokenStream {
         let (span, codec) = (ty.span(), self.codec_for(ty));
         let codec = codec.into_iter().map(|mut token| {
@@ -118,24 +145,29 @@ impl Service {
 
     /// A `fn(&T, &mut Encoder) -> Result<(), Fault>`.
     pub fn encoder(&self, ty: &Type) -> TokenStream {
-        self.function(ty, "put")
+        let (put, [value, output]) = (self.function(ty, "put"), ["value", "output"].map(local));
+        quote!(|#value, #output| #put(#value, #output))
     }
 
-    /// A `fn(&mut &[u8]) -> Result<T, Fault>`.
+    /// A `fn(&mut Decoder) -> Result<T, Fault>`.
     pub fn decoder(&self, ty: &Type) -> TokenStream {
-        self.function(ty, "take")
+        let (take, input) = (self.function(ty, "take"), local("input"));
+        quote!(|#input| #take(#input))
     }
 
     /// The type of a reply to `method` that carries `value`, and a function that decodes it.
     pub fn reply_decoder(&self, method: &Method, value: &Type) -> (TokenStream, TokenStream) {
-        let (take_value, input) = (self.decoder(value), local("input"));
+        let (codec, take_value, bytes) = (self.codec, self.decoder(value), local("bytes"));
         match &method.output.error {
-            None => (value.to_token_stream(), quote!(|#input| #take_value(#input))),
+            None => (
+                value.to_token_stream(),
+                quote!(|#bytes| ::coverb::__private::take_value(#codec, #bytes, #take_value)),
+            ),
             Some(error) => {
                 let take_error = self.decoder(error);
                 (
                     quote!(::core::result::Result<#value, #error>),
-                    quote!(|#input| ::coverb::__private::take_either(#input, #take_value, #take_error)),
+                    quote!(|#bytes| ::coverb::__private::take_either(#codec, #bytes, #take_value, #take_error)),
                 )
             }
         }

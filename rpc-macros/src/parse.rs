@@ -4,6 +4,7 @@ use crate::model::{Argument, Codec, Method, Role, Service, derived_id};
 use crate::types;
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident};
+use std::collections::HashSet;
 use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
@@ -15,22 +16,25 @@ use syn::{
 /// The methods that the generated code defines.
 const RESERVED: [&str; 4] = ["new", "conn", "with_timeout", "into_service"];
 const RIGHTS: [&str; 4] = ["READ", "WRITE", "ATOMIC", "HOST_ATOMIC"];
+const POSTCARD_IS_GONE: &str = "postcard is no longer a codec, since it took fields by position; \
+    remove `codec = \"postcard\"` and rebuild both ends; the types stay as they are";
 
 fn refuse<T>(at: impl ToTokens, fault: impl std::fmt::Display) -> Result<T> {
     Err(Error::new_spanned(at, fault))
 }
 
 pub fn service(options: TokenStream, item: &ItemTrait) -> Result<Service> {
-    let (mut name, mut codec) = (item.ident.unraw().to_string(), Codec::Postcard);
+    let (mut name, mut codec) = (item.ident.unraw().to_string(), Codec::Cbor);
     let parser = syn::meta::parser(|option| {
         if option.path.is_ident("name") {
             name = option.value()?.parse::<LitStr>()?.value();
         } else if option.path.is_ident("codec") {
             let choice: LitStr = option.value()?.parse()?;
             match &*choice.value() {
-                "postcard" => {}
+                "cbor" => {}
                 "prost" => codec = Codec::Prost,
-                _ => return refuse(choice, r#"the codecs are "postcard" and "prost""#),
+                "postcard" => return refuse(choice, POSTCARD_IS_GONE),
+                _ => return refuse(choice, r#"the codecs are "cbor" and "prost""#),
             }
         } else {
             return Err(option.error("a service's options are `name` and `codec`"));
@@ -116,7 +120,20 @@ fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
             "a method that streams or is lent buffers is never tried again; remove `idempotent`",
         );
     }
+    check_names(&method)?;
     check_streaming(&method).map(|()| method)
+}
+
+fn check_names(method: &Method) -> Result<()> {
+    let mut names = HashSet::new();
+    match method.sent().find(|argument| !names.insert(argument.name())) {
+        None => Ok(()),
+        Some(second) => {
+            let name = second.name();
+            let fault = "since leading underscores do not count; rename one";
+            refuse(&second.ident, format!("two arguments travel as `{name}`, {fault}"))
+        }
+    }
 }
 
 fn check_streaming(method: &Method) -> Result<()> {
@@ -187,7 +204,10 @@ fn argument((position, typed): (usize, &PatType)) -> Result<Argument> {
     };
     let ident = match &*typed.pat {
         Pat::Ident(pattern) => pattern.ident.clone(),
-        _ => format_ident!("argument_{position}"),
+        _ if matches!(role, Role::Call | Role::Replies(_)) => format_ident!("argument_{position}"),
+        other => {
+            return refuse(other, "an argument travels by its name; give it one, as in `_key`");
+        }
     };
     Ok(Argument { ident, ty: ty.clone(), role })
 }

@@ -37,15 +37,36 @@ pub fn into_service(service: &Service) -> TraitItem {
     }
 }
 
-/// Binds the method's values from the bytes of `request`.
+/// Binds the arguments that the caller passes, from the bytes of `request`.
 fn decode(service: &Service, method: &Method, request: TokenStream) -> TokenStream {
-    let (name, input) = (&method.name, local("input"));
-    let idents = method.values().map(|argument| &argument.ident);
-    let takes = method.values().map(|argument| service.decoder(&argument.ty));
+    let (label, codec) = (&method.name, service.codec);
+    let [call, input, key] = ["call", "input", "key"].map(local);
+    let idents = method.sent().map(|argument| &argument.ident);
+    let (arms, checks): (Vec<_>, Vec<_>) = method
+        .sent()
+        .map(|argument| {
+            let (Argument { ident, ty, role }, name) = (argument, argument.name());
+            let (take, check) = if let Role::Lent(_) = role {
+                let take = quote!(|#input| ::coverb::__private::take_lent(#input, #call.lent()));
+                (take, quote!(lent((#label, #name), #ident)))
+            } else {
+                let take = service.decoder(ty);
+                let check = quote!(argument((#label, #name), #ident, #take));
+                (take, check)
+            };
+            (
+                quote!(#name => ::coverb::__private::fill(&mut #ident, #input, #take),),
+                quote!(let #ident = ::coverb::__private::#check?;),
+            )
+        })
+        .unzip();
     quote! {
-        let (#(#idents,)*) = ::coverb::__private::decode_request(#name, #request, |#input| {
-            ::core::result::Result::Ok((#(#takes(#input)?,)*))
+        #(let mut #idents = ::core::option::Option::None;)*
+        ::coverb::__private::decode_request(#label, #codec, #request, |#key, #input| match #key {
+            #(#arms)*
+            _ => #input.skip(),
         })?;
+        #(#checks)*
     }
 }
 
@@ -62,23 +83,22 @@ fn invoke(service: &Service, method: &Method) -> TokenStream {
 
 fn unary(service: &Service, method: &Method) -> TokenStream {
     let (call, reply, output) = (local("call"), local("reply"), local("output"));
-    let (name, invoke) = (&method.name, invoke(service, method));
+    let (name, codec, invoke) = (&method.name, service.codec, invoke(service, method));
     let decode = decode(service, method, quote!(#call.request()));
-    let lent: Vec<_> = method.lent().map(|(ident, _)| ident).collect();
-    let lent = (!lent.is_empty())
-        .then(|| quote!(let [#(#lent),*] = ::coverb::__private::lent(#name, #call)?;));
     let wait = method.is_async.then(|| quote!(.await));
     let check = method.output.fallible.then(|| quote!(?));
     let put_value = service.encoder(&method.output.value);
     let put = match method.output.error.as_ref().map(|error| service.encoder(error)) {
-        None => quote!(#put_value(&#reply, #output)),
+        None => quote!(::coverb::__private::put_value(#codec, &#reply, #output, #put_value)),
         Some(put_error) => {
-            quote!(::coverb::__private::put_either(#reply.as_ref(), #output, #put_value, #put_error))
+            quote!(match &#reply {
+                ::core::result::Result::Ok(#reply) => ::coverb::__private::put_value(#codec, #reply, #output, #put_value),
+                ::core::result::Result::Err(#reply) => ::coverb::__private::put_error(#codec, #reply, #output, #put_error),
+            })
         }
     };
     quote! {
         #decode
-        #lent
         let #reply = #invoke #wait #check;
         ::coverb::__private::reply(#name, #call, |#output| #put)
     }
@@ -87,17 +107,19 @@ fn unary(service: &Service, method: &Method) -> TokenStream {
 fn streaming(service: &Service, method: &Method) -> TokenStream {
     let [stream, request, sender, item, output, outcome] =
         ["stream", "request", "sender", "item", "output", "outcome"].map(local);
-    let (name, invoke) = (&method.name, invoke(service, method));
+    let (name, codec, invoke) = (&method.name, service.codec, invoke(service, method));
     let decode = decode(service, method, quote!(#request));
     let run = if method.is_async { quote!(::coverb::wait(#invoke)?) } else { invoke };
     let check = method.output.fallible.then(|| quote!(?));
     let put_item = service.encoder(method.streamed().expect("the method streams"));
-    let (put, conclude) = match method.output.error.as_ref().map(|error| service.encoder(error)) {
-        None => (quote!(#put_item(#item, #output)), quote!(::core::result::Result::Ok(#outcome))),
-        Some(put_error) => (
-            quote!(::coverb::__private::put_either(::core::result::Result::Ok(#item), #output, #put_item, #put_error)),
-            quote!(::coverb::__private::send_error(#sender, #outcome, #put_error)),
-        ),
+    let put = quote!(::coverb::__private::put_value(#codec, #item, #output, #put_item));
+    let conclude = match method.output.error.as_ref().map(|error| service.encoder(error)) {
+        None => quote!(::core::result::Result::Ok(#outcome)),
+        Some(put_error) => quote! {
+            ::coverb::__private::send_error(#sender, #outcome, |#item, #output| {
+                ::coverb::__private::put_error(#codec, #item, #output, #put_error)
+            })
+        },
     };
     quote! {
         ::coverb::__private::serve_streaming(#name, #stream, |#item, #output| #put, |#request, #sender| {

@@ -1,7 +1,6 @@
 //! Recognising types by how they are written, which is all that a macro sees.
 
 use crate::model::Output;
-use quote::ToTokens;
 use syn::{GenericArgument, PathArguments, ReturnType, Type, parse_quote};
 
 /// Looks through what other macros wrap a type in.
@@ -33,15 +32,9 @@ pub fn is_unit(ty: &Type) -> bool {
     matches!(bare(ty), Type::Tuple(tuple) if tuple.elems.is_empty())
 }
 
-/// Whether `ty` is `&[u8]`, `Vec<u8>` or `[u8; N]`.
-pub fn is_bytes(ty: &Type) -> bool {
-    let is_byte = |ty| is_named(ty, "u8");
-    match (bare(ty), referent(ty).map(|(target, _)| bare(target))) {
-        (Type::Array(array), _) => is_byte(&array.elem),
-        (_, Some(Type::Slice(slice))) => is_byte(&slice.elem),
-        // Other crates have a `Vec` too, with a path or with more arguments.
-        (other, _) => other.to_token_stream().to_string().replace(' ', "") == "Vec<u8>",
-    }
+/// Whether `ty` is `[u8; N]`.
+pub fn is_byte_array(ty: &Type) -> bool {
+    matches!(bare(ty), Type::Array(array) if is_named(&array.elem, "u8"))
 }
 
 pub fn is_impl(ty: &Type) -> bool {
@@ -73,15 +66,5 @@ pub fn output(returned: &ReturnType) -> Output {
             Output { fallible, value: value.clone(), error: Some(error.clone()) }
         }
         _ => Output { fallible, value: inner.clone(), error: None },
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_the_standard_forms_of_bytes_are_taken_for_bytes() {
-        let is_bytes = |text| super::is_bytes(&syn::parse_str(text).unwrap());
-        assert_eq!(["&[u8]", "Vec<u8>", "[u8; 64]"].map(is_bytes), [true; 3]);
-        assert_eq!(["Vec<u8, 32>", "other::Vec<u8>", "[u16; 2]", "&str"].map(is_bytes), [false; 4]);
     }
 }

@@ -1,6 +1,8 @@
 //! The bytes of a typed message while it is being built.
 
 use coverb_core::Payload;
+use minicbor::encode;
+use std::convert::Infallible;
 
 /// A message up to this size is built on the stack.
 const INLINE_BYTES: usize = 512;
@@ -21,37 +23,42 @@ impl Default for Encoder {
     }
 }
 
-impl Encoder {
+impl encode::Write for Encoder {
+    type Error = Infallible;
+
     #[inline(always)]
-    pub(super) fn extend(&mut self, bytes: &[u8]) {
-        // A fixed length for each of the short varints, since `memcpy` takes longer to call than
-        // one takes to encode.
-        match *bytes {
-            [a] => self.extend_array([a]),
-            [a, b] => self.extend_array([a, b]),
-            [a, b, c] => self.extend_array([a, b, c]),
-            [a, b, c, d] => self.extend_array([a, b, c, d]),
-            [a, b, c, d, e] => self.extend_array([a, b, c, d, e]),
-            _ => self.extend_long(bytes),
-        }
+    fn write_all(&mut self, bytes: &[u8]) -> Result<(), Infallible> {
+        self.extend(bytes);
+        Ok(())
+    }
+}
+
+type Cbor<'a> = minicbor::Encoder<&'a mut Encoder>;
+
+impl Encoder {
+    /// Adds the items of CBOR that `write` makes.
+    #[inline(always)]
+    pub(super) fn cbor<'a>(
+        &'a mut self,
+        write: impl for<'b> FnOnce(
+            &'b mut Cbor<'a>,
+        ) -> Result<&'b mut Cbor<'a>, encode::Error<Infallible>>,
+    ) {
+        // Only the writer could fail.
+        let _ = write(&mut minicbor::Encoder::new(self));
     }
 
     #[inline(always)]
-    pub(super) fn extend_array<const N: usize>(&mut self, bytes: [u8; N]) {
-        let at = self.inline_len;
-        if N > INLINE_BYTES || at > INLINE_BYTES - N {
-            return self.extend_long(&{ bytes });
+    pub(super) fn extend(&mut self, bytes: &[u8]) {
+        match self.inline_room(bytes.len()) {
+            Some(room) => room.copy_from_slice(bytes),
+            None => self.extend_heap(bytes),
         }
-        self.inline[at..at + N].copy_from_slice(&bytes);
-        self.inline_len = at + N;
     }
 
     #[inline(never)]
-    fn extend_long(&mut self, bytes: &[u8]) {
-        match self.inline_room(bytes.len()) {
-            Some(room) => room.copy_from_slice(bytes),
-            None => self.spill().extend_from_slice(bytes),
-        }
+    fn extend_heap(&mut self, bytes: &[u8]) {
+        self.spill(bytes.len()).extend_from_slice(bytes);
     }
 
     /// Adds `len` bytes for the caller to fill.
@@ -59,30 +66,37 @@ impl Encoder {
     pub(super) fn grow(&mut self, len: usize) -> &mut [u8] {
         let start = self.bytes().len();
         if self.inline_room(len).is_none() {
-            self.spill().resize(start + len, 0);
+            self.spill(len).resize(start + len, 0);
         }
         &mut self.bytes()[start..]
     }
 
+    #[inline(always)]
     fn inline_room(&mut self, len: usize) -> Option<&mut [u8]> {
         let room = self.inline.get_mut(self.inline_len..)?.get_mut(..len)?;
         self.inline_len += len;
         Some(room)
     }
 
-    fn spill(&mut self) -> &mut Vec<u8> {
+    /// The message on the heap, with room for `len` more bytes. There is some to spare, so that a
+    /// small field after a large one does not move it all.
+    fn spill(&mut self, len: usize) -> &mut Vec<u8> {
+        if self.heap.capacity() - self.heap.len() < len {
+            self.heap.reserve(len + 2 * INLINE_BYTES);
+        }
         if let Some(bytes) = self.inline.get(..std::mem::replace(&mut self.inline_len, SPILLED)) {
             self.heap.extend_from_slice(bytes);
         }
         &mut self.heap
     }
 
+    #[inline]
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         self.inline.get_mut(..self.inline_len).unwrap_or(&mut self.heap)
     }
 
     pub(super) fn into_vec(mut self) -> Vec<u8> {
-        std::mem::take(self.spill())
+        std::mem::take(self.spill(0))
     }
 
     /// Gives up what is on the heap, so that a large message is not copied.

@@ -1,25 +1,31 @@
 //! What the code from `#[coverb::service]` calls. None of it is a supported API.
 
-mod bytes;
+mod cbor;
 mod codec;
+mod depth;
 mod encoder;
-mod nesting;
+mod fault;
+mod message;
 #[cfg(feature = "prost")]
 mod protobuf;
 mod streaming;
 mod target;
 mod unary;
 
-pub use bytes::PostcardBytes;
-pub use codec::{Postcard, put, put_either, take, take_either};
+pub use cbor::{ByteArray, Cbor};
+pub use codec::{Optional, put, take};
 pub use coverb_core::Rpc;
 pub use coverb_core::typed::service;
 pub use encoder::Encoder;
+pub use message::{
+    Codec, fill, put_argument, put_error, put_lent, put_request, put_value, take_either, take_lent,
+    take_value,
+};
 #[cfg(feature = "prost")]
 pub use protobuf::Prost;
 pub use streaming::{Replies, ReplySender, call_streaming, send_error, serve_streaming};
 pub use target::{CallTarget, Runs, with_timeout};
-pub use unary::{call, call_lending, decode_request, finish_call, lent, reply};
+pub use unary::{argument, call, call_lending, decode_request, finish_call, lent, reply};
 
 #[cfg(feature = "prost")]
 #[doc(hidden)]

@@ -1,13 +1,15 @@
 //! Both ends of a typed method that streams its replies, as records on a byte stream.
 //!
 //! A record is a length and a message. The caller sends one; the handler sends any number, and then
-//! [`END`] in place of a length.
+//! [`END`] in place of a length, or [`UNDECODABLE`] or [`UNENCODABLE`] and a record with the reason.
 
-use super::codec::{Coded, Fault, put_either};
 use super::encoder::Encoder;
-use super::unary::decode_reply;
-use coverb_core::typed::{after_reply, check_size};
-use coverb_core::{Connection, Op, Result, Stream};
+use super::fault::{Coded, Fault};
+use super::unary::{decode_reply, undecodable};
+use coverb_core::typed::{
+    after_reply, check_size, codec_error, for_caller, is_codec_error_for_caller,
+};
+use coverb_core::{Connection, Error, ErrorKind, Op, Result, Stream};
 use std::fmt;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -15,9 +17,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 const END: [u8; 4] = [0xff; 4];
+/// The method has not run, since its request could not be decoded.
+const UNDECODABLE: [u8; 4] = [0xfe, 0xff, 0xff, 0xff];
+const UNENCODABLE: [u8; 4] = [0xfd, 0xff, 0xff, 0xff];
 
 type Put<T> = fn(&T, &mut Encoder) -> Coded;
-type Take<T> = fn(&mut &[u8]) -> Coded<T>;
+type Take<T> = fn(&[u8]) -> Coded<T>;
 
 fn record(
     conn: &Connection,
@@ -33,14 +38,37 @@ fn record(
     Ok(record)
 }
 
-async fn read_record(stream: &Stream) -> Result<Option<Vec<u8>>> {
-    let header = stream.post_read(END.len()).await?;
-    let len = match header.try_into().expect("a posted read is exact") {
-        END => return Ok(None),
-        len => u32::from_le_bytes(len) as usize,
-    };
+async fn read_header(stream: &Stream) -> Result<[u8; 4]> {
+    Ok(stream.post_read(END.len()).await?.try_into().expect("a posted read is exact"))
+}
+
+async fn read_body(stream: &Stream, header: [u8; 4]) -> Result<Vec<u8>> {
+    let len = u32::from_le_bytes(header) as usize;
     check_size(stream.conn(), len)?;
-    stream.post_read(len).await.map(Some)
+    stream.post_read(len).await
+}
+
+async fn read_record(stream: &Stream) -> Result<Vec<u8>> {
+    read_body(stream, read_header(stream).await?).await
+}
+
+async fn read_reply(stream: &Stream) -> Result<Option<Vec<u8>>> {
+    match read_header(stream).await? {
+        END => Ok(None),
+        mark @ (UNDECODABLE | UNENCODABLE) => {
+            let error = codec_error(&String::from_utf8_lossy(&read_record(stream).await?));
+            Err(if mark == UNENCODABLE { after_reply(error) } else { error })
+        }
+        header => read_body(stream, header).await.map(Some),
+    }
+}
+
+/// Why the replies of `method` ended early. Only its handler can know that it did not run.
+fn broken_off(method: &str, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Codec => error,
+        _ => after_reply(error.context(method)),
+    }
 }
 
 /// The replies of a typed method that streams them.
@@ -69,13 +97,13 @@ impl<T> Replies<T> {
     fn next_record(&mut self) -> Option<Op<Option<Vec<u8>>>> {
         self.next.take().or_else(|| {
             let stream = self.stream.clone()?;
-            Some(Op::from_future(async move { read_record(&stream).await }))
+            Some(Op::from_future(async move { read_reply(&stream).await }))
         })
     }
 
     fn decode(&mut self, record: Result<Option<Vec<u8>>>) -> Option<Result<T>> {
         let reply = record.transpose().map(|record| {
-            let record = record.map_err(|error| after_reply(error.context(self.method)))?;
+            let record = record.map_err(|error| broken_off(self.method, error))?;
             decode_reply(self.method, &record, self.take)
         });
         if !matches!(reply, Some(Ok(_))) {
@@ -120,7 +148,7 @@ impl<T> ReplySender<T> {
     fn send_with(&self, put: impl FnOnce(&mut Encoder) -> Coded) -> Op<()> {
         match record(self.conn(), (self.method, "encode a reply"), put) {
             Ok(mut record) => self.stream.write_whole(record.bytes()),
-            Err(error) => Op::ready(Err(error)),
+            Err(error) => Op::ready(Err(for_caller(after_reply(error)))),
         }
     }
 
@@ -163,11 +191,22 @@ pub fn serve_streaming<T>(
     put: Put<T>,
     handle: impl FnOnce(&[u8], &ReplySender<T>) -> Result<()>,
 ) -> Result<()> {
-    let missing = || Fault::new("there is none").of(method, "decode the request");
-    let request = crate::wait(read_record(&stream))?.map_err(|error| error.context(method))?;
-    let request = request.ok_or_else(missing)?;
+    let request = crate::wait(read_record(&stream))?.map_err(|error| match error.kind() {
+        ErrorKind::TooLarge => {
+            undecodable(method, Fault::new(error, "send less, or raise `max_message_size`"))
+        }
+        _ => error.context(method),
+    });
     let mut sender = ReplySender { method, put, stream };
-    let outcome = catch_unwind(AssertUnwindSafe(|| handle(&request, &sender)));
+    let outcome = catch_unwind(AssertUnwindSafe(|| handle(&request?, &sender)));
+    if let Ok(Err(error)) = &outcome
+        && is_codec_error_for_caller(error)
+    {
+        let mark = if error.may_have_run() { UNENCODABLE } else { UNDECODABLE };
+        let reason = error.to_string();
+        let len = (reason.len() as u32).to_le_bytes();
+        drop(sender.stream.write_whole(&[&mark, &len, reason.as_bytes()].concat()));
+    }
     if !matches!(outcome, Ok(Ok(()))) {
         // A failure aborts the stream, which would discard the replies that have not left.
         let _ = sender.stream.flush();
@@ -181,8 +220,8 @@ pub fn serve_streaming<T>(
 pub fn send_error<T, E>(
     sender: &ReplySender<T>,
     outcome: Result<(), E>,
-    put_error: Put<E>,
+    put: Put<E>,
 ) -> Result<()> {
     let Err(error) = outcome else { return Ok(()) };
-    sender.send_with(|output| put_either(Err(&error), output, |(), _| Ok(()), put_error)).wait()
+    sender.send_with(|output| put(&error, output)).wait()
 }

@@ -1,10 +1,14 @@
 //! Both ends of a typed call with one reply.
 
-use super::codec::{Coded, Fault, take_all};
+use super::cbor::Decoder;
 use super::encoder::Encoder;
+use super::fault::{Coded, Fault};
+use super::message::{Codec, take_request};
 use super::target::{CallTarget, Runs};
-use coverb_core::typed::{after_reply, returning};
-use coverb_core::{Access, Call, Connection, Lent, Message, Op, RemoteRegion, Result, Source};
+use coverb_core::typed::{after_reply, for_caller, returning};
+use coverb_core::{
+    Access, Call, Connection, Error, ErrorKind, Lent, Message, Op, RemoteRegion, Result, Source,
+};
 
 /// Calls `id` with the request that `put` encodes.
 #[inline]
@@ -29,7 +33,7 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
     method: &'static str,
     put: impl FnOnce(&mut Encoder) -> Coded,
     buffers: [(S, Access); N],
-    take: fn(&mut &[u8]) -> Coded<T>,
+    take: fn(&[u8]) -> Coded<T>,
 ) -> Op<(T, [S; N])> {
     let mut request = Encoder::default();
     if let Err(fault) = put(&mut request) {
@@ -37,7 +41,7 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
         return Op::ready(Err(returning(fault.of(method, "encode the request"), buffers)));
     }
     conn.call_lending(id, request.payload(), buffers).then(|call| async move {
-        let Lent { reply, buffers, .. } = call.await.map_err(|error| error.context(method))?;
+        let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
         match decode_reply(method, &reply, take) {
             Ok(value) => Ok((value, buffers.try_into().ok().expect("every buffer comes back"))),
             Err(error) => Err(returning(error, buffers)),
@@ -50,38 +54,64 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
 pub fn finish_call<T>(
     method: &str,
     reply: Result<Message>,
-    take: impl FnOnce(&mut &[u8]) -> Coded<T>,
+    take: impl FnOnce(&[u8]) -> Coded<T>,
 ) -> Result<T> {
-    decode_reply(method, &reply.map_err(|error| error.context(method))?, take)
+    decode_reply(method, &reply.map_err(|error| named(method, error))?, take)
+}
+
+/// A codec's error has the method's name already, from the handler.
+#[cold]
+fn named(method: &str, error: Error) -> Error {
+    if error.kind() == ErrorKind::Codec { error } else { error.context(method) }
 }
 
 /// Decodes a whole reply.
 #[inline]
-pub(super) fn decode_reply<'de, T>(
+pub(super) fn decode_reply<T>(
     method: &str,
-    reply: &'de [u8],
-    take: impl FnOnce(&mut &'de [u8]) -> Coded<T>,
+    reply: &[u8],
+    take: impl FnOnce(&[u8]) -> Coded<T>,
 ) -> Result<T> {
-    take_all(reply, take).map_err(|it| after_reply(it.of(method, "decode the reply")))
+    take(reply).map_err(|it| after_reply(it.of(method, "decode the reply")))
 }
 
-/// Decodes a whole request.
+/// Gives each argument of a request to `take`, which takes its value or skips it.
 #[inline]
-pub fn decode_request<'de, T>(
+pub fn decode_request<'de>(
     method: &str,
+    codec: Codec,
     request: &'de [u8],
-    take: impl FnOnce(&mut &'de [u8]) -> Coded<T>,
-) -> Result<T> {
-    take_all(request, take).map_err(|fault| fault.of(method, "decode the request"))
+    take: impl FnMut(&str, &mut Decoder<'de>) -> Coded,
+) -> Result<()> {
+    take_request(request, codec, take).map_err(|fault| undecodable(method, fault))
 }
 
-/// The buffers of a call to a method that takes `N`.
-pub fn lent<const N: usize>(method: &str, call: &Call<'_>) -> Result<[RemoteRegion; N]> {
-    call.lent().try_into().map_err(|_| {
-        let count = call.lent().len();
-        Fault::new(format_args!("{count} buffers are lent, not {N}"))
-            .of(method, "decode the request")
+/// The value of the argument `name`. One that was not `sent` is `None`, if its type has that.
+#[inline(always)]
+pub fn argument<'de, T>(
+    (method, name): (&str, &str),
+    sent: Option<T>,
+    take: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
+) -> Result<T> {
+    sent.or_else(|| take(&mut Decoder::absent()).ok()).ok_or_else(|| {
+        missing(method, name, "give it the same name at both ends, or make it an `Option`")
     })
+}
+
+/// The buffer that is lent for the argument `name`.
+pub fn lent((method, name): (&str, &str), sent: Option<RemoteRegion>) -> Result<RemoteRegion> {
+    sent.ok_or_else(|| missing(method, name, "lend a buffer under that name"))
+}
+
+#[cold]
+fn missing(method: &str, name: &str, remedy: &'static str) -> Error {
+    undecodable(method, Fault::new(format_args!("missing argument `{name}`"), remedy))
+}
+
+/// What tells the caller why its request did not run.
+#[cold]
+pub(super) fn undecodable(method: &str, fault: Fault) -> Error {
+    for_caller(fault.of(method, "decode the request"))
 }
 
 /// Answers with the reply that `put` encodes.
@@ -92,6 +122,6 @@ pub fn reply(
     put: impl FnOnce(&mut Encoder) -> Coded,
 ) -> Result<()> {
     let mut reply = Encoder::default();
-    put(&mut reply).map_err(|fault| fault.of(method, "encode the reply"))?;
+    put(&mut reply).map_err(|it| for_caller(after_reply(it.of(method, "encode the reply"))))?;
     call.reply(reply.payload())
 }

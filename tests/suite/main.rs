@@ -38,6 +38,7 @@ mod stacks;
 mod stats;
 mod streams;
 mod typed;
+mod typed_decoding;
 
 fn main() -> std::process::ExitCode {
     support::run([
@@ -64,5 +65,6 @@ fn main() -> std::process::ExitCode {
         stats::tests(),
         streams::tests(),
         typed::tests(),
+        typed_decoding::tests(),
     ])
 }

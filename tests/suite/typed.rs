@@ -16,8 +16,7 @@ tests![
     ids_and_payloads_are_as_documented,
     counters_name_the_methods,
     clash_of_ids_names_the_methods,
-    undecodable_message_fails_that_call_and_names_the_method,
-    value_that_nests_too_deeply_fails_that_call,
+    malformed_request_fails_that_call_and_names_the_method,
     call_whose_decoder_panicked_takes_no_other_calls_reply,
     descriptors_and_lent_buffers_are_arguments,
     methods_run_on_an_executor_and_on_a_client,
@@ -41,6 +40,9 @@ trait Calc {
     #[rpc(id = 7)]
     fn divide(&self, dividend: i64, divisor: i64) -> Result<i64, Trouble>;
     async fn nap(&self, call: &Call<'_>, how: u8) -> coverb::Result<Result<bool, Trouble>>;
+    fn block(&self, block: [u8; 64], spare: Option<[u8; 40]>) -> [u8; 64] {
+        block.map(|byte| byte + spare.map_or(0, |spare| spare[39]))
+    }
     fn thread(&self) -> Option<String> {
         std::thread::current().name().map(Into::into)
     }
@@ -132,6 +134,8 @@ fn values_of_every_form_arrive(net: Net) {
     let (_server, conn, calc) = start(net);
     calc.ping().wait().unwrap();
     assert_eq!(futures_lite::future::block_on(calc.add(2, 3)).unwrap(), 5);
+    assert_eq!(calc.block([1; 64], Some([2; 40])).wait().unwrap(), [3; 64]);
+    assert_eq!(calc.block([1; 64], None).wait().unwrap(), [1; 64]);
     for len in [0, 500, 510, 100_000] {
         let bytes = noise(1, len);
         let joined = calc.join("é", &bytes, vec![7]).wait().unwrap();
@@ -155,23 +159,22 @@ const COUNT: u32 = 0x7d90_396d;
 
 fn ids_and_payloads_are_as_documented(net: Net) {
     let (_server, conn, _) = start(net);
-    assert_eq!(conn.call(ADD, &[0xac, 0x02, 1]).wait().unwrap(), [0xad, 0x02]);
-    assert_eq!(conn.call(7, &[12, 6]).wait().unwrap(), [0, 4]);
-    assert_eq!(conn.call(7, &[12, 0]).wait().unwrap(), [1, 0, 12]);
+    let call = |id, request: &[u8]| conn.call(id, request).wait().unwrap();
+    assert_eq!(call(ADD, b"c\xa2\x61a\x19\x01\x2c\x61b\x01"), b"c\xa1\x65value\x19\x01\x2d");
+    assert_eq!(
+        call(7, b"c\xa2\x67divisor\x00\x68dividend\x21"),
+        b"c\xa1\x65error\xa1\x66ByZero\xa1\x68dividend\x21"
+    );
     let (mut stream, mut records) = (conn.open_stream(COUNT).wait().unwrap(), Vec::new());
-    stream.post_write(b"\x01\0\0\0\x02").wait().unwrap();
+    stream.post_write(b"\x06\0\0\0c\xa1\x62to\x02").wait().unwrap();
     stream.read_to_end(&mut records).unwrap();
-    assert_eq!(records, b"\x02\0\0\0\0\0\x02\0\0\0\0\x01\x02\0\0\0\x01\x01\xff\xff\xff\xff");
-}
-
-/// Another version of `Calc`, in another order, that disagrees about types.
-#[coverb::service(name = "Calc")]
-#[allow(dead_code)]
-trait Skewed {
-    fn copy(&self, len: usize) -> usize;
-    fn count(&self, out: &ReplySender<u8>);
-    fn add(&self, a: u32, b: u32) -> String;
-    fn ping(&self, extra: u8);
+    let expected: [&[u8]; 4] = [
+        b"\x09\0\0\0c\xa1\x65value\x00",
+        b"\x09\0\0\0c\xa1\x65value\x01",
+        b"\x0e\0\0\0c\xa1\x65error\x65Tired",
+        b"\xff\xff\xff\xff",
+    ];
+    assert_eq!(records, expected.concat());
 }
 
 fn counters_name_the_methods(net: Net) {
@@ -186,41 +189,25 @@ fn clash_of_ids_names_the_methods(net: Net) {
     fails(clashing.listen(net.address()), ErrorKind::InvalidInput, fault);
 }
 
-fn undecodable_message_fails_that_call_and_names_the_method(net: Net) {
+fn malformed_request_fails_that_call_and_names_the_method(net: Net) {
     let (_server, conn, calc) = start(net);
-    let (skewed, handler) = (SkewedClient::new(conn.clone()), ErrorKind::Handler);
-    fails(conn.call(ADD, &[0xff]).wait(), handler, "Calc.add: cannot decode the request");
-    fails(skewed.ping(1).wait(), handler, "Calc.ping: cannot decode the request: 1 bytes are left");
-    fails(skewed.copy(1).wait(), handler, "Calc.copy: cannot decode the request: 0 buffers");
-    let error =
-        fails(skewed.add(1, 2).wait(), ErrorKind::Codec, "Calc.add: cannot decode the reply");
-    assert!(error.may_have_run());
-    let first = skewed.count().wait().unwrap().iter().next().unwrap();
-    fails(first, handler, "Calc.count: cannot decode the request");
+    for (request, words) in [
+        (&b""[..], "it does not start with the mark of a codec"),
+        (b"\x01\x02", "it does not start with the mark of a codec"),
+        (b"c\x82\x01\x02", "it is not a map of arguments"),
+        (b"c\xa2\x61a\x01\x61a\x02", "`a`: this argument comes twice"),
+        (b"c\xa2\x61a\x01\x61b\x02\x03", "1 bytes are left over"),
+    ] {
+        let words = format!("Calc.add: cannot decode the request: {words}");
+        assert!(!fails(conn.call(ADD, request).wait(), ErrorKind::Codec, &words).may_have_run());
+    }
     let stream = conn.open_stream(COUNT).wait().unwrap();
     stream.post_write(&[0xff, 0xff, 0xff, 0x7f]).wait().unwrap();
-    fails(stream.post_read(1).wait(), handler, "Calc.count: a message of 2147483647 bytes is over");
+    let header = stream.post_read(8).wait().unwrap();
+    assert_eq!(header[..4], [0xfe, 0xff, 0xff, 0xff]);
+    let reason = String::from_utf8(stream.post_read(header[4].into()).wait().unwrap()).unwrap();
+    assert!(reason.contains("a message of 2147483647 bytes is over"), "{reason}");
     assert_eq!(calc.add(1, 2).wait().unwrap(), 3);
-}
-
-#[derive(Serialize, Deserialize)]
-struct Chain(Option<Box<Chain>>);
-
-#[coverb::service]
-trait Chains {
-    #[rpc(id = 1)]
-    fn length(&self, chain: Chain) -> u8 {
-        std::iter::successors(chain.0.as_ref(), |link| link.0.as_ref()).count() as u8
-    }
-}
-
-impl Chains for () {}
-
-fn value_that_nests_too_deeply_fails_that_call(net: Net) {
-    let (_server, conn) = net.pair(net.server().register_service(Chains::into_service(())));
-    let send_chain = |links| conn.call(1, [vec![1; links], vec![0]].concat()).wait();
-    fails(send_chain(100_000), ErrorKind::Handler, "nests deeper than 131072 bytes of stack");
-    assert_eq!(send_chain(50).unwrap(), [50]);
 }
 
 fn call_whose_decoder_panicked_takes_no_other_calls_reply(net: Net) {
@@ -321,9 +308,10 @@ impl Plane for () {
 fn protobuf_services_work_alike(net: Net) {
     let (_server, conn) = net.pair(net.server().register_service(Plane::into_service(())));
     let (plane, point) = (PlaneClient::new(conn.clone()), Point { x: 1 });
-    assert_eq!(conn.call(1, &[2, 8, 1, 2, 8, 2]).wait().unwrap(), [0, 2, 8, 3]);
+    let request = b"p\xa2\x65point\x42\x08\x01\x62by\x42\x08\x02";
+    assert_eq!(conn.call(1, request).wait().unwrap(), b"p\xa1\x65value\x42\x08\x03");
     assert_eq!(plane.shift(point.clone(), u32::MAX).wait().unwrap(), Err("off the edge".into()));
-    fails(conn.call(1, &[9]).wait(), ErrorKind::Handler, "Plane.shift: cannot decode the request");
+    fails(conn.call(1, &[9]).wait(), ErrorKind::Codec, "Plane.shift: cannot decode the request");
     let region = conn.expose(conn.buffer(8).wait().unwrap(), Access::READ).unwrap();
     assert_eq!(plane.same(region.remote()).wait().unwrap(), region.remote());
     let replies: Result<Vec<_>, _> = plane.twice(point.clone()).wait().unwrap().iter().collect();

@@ -15,6 +15,8 @@ trait Methods {
     fn keeps_sender(&self, out: ReplySender<u8>);
     fn replies_twice(&self, out: &ReplySender<u8>) -> u8;
     fn streams_and_lends(&self, out: &ReplySender<u8>, #[lent(READ)] data: RemoteRegion);
+    fn nameless(&self, _: u32) {}
+    fn same_name(&self, key: u32, _key: u32);
     #[rpc(idempotent)]
     fn streams_again(&self, out: &ReplySender<u8>);
 }

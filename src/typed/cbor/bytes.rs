@@ -1,0 +1,113 @@
+//! Sequences of `u8`, which serde would go through one by one, recognised by their types.
+#![allow(unsafe_code)]
+
+use super::{Decoder, Major, U8S};
+use crate::__private::codec::{Decode, Encode};
+use crate::__private::encoder::Encoder;
+use crate::__private::fault::{Coded, Fault};
+use serde::de::{Deserialize, Deserializer, Error, Visitor};
+use std::any::TypeId;
+use std::fmt;
+use std::mem::{ManuallyDrop, transmute_copy};
+use std::str::Utf8Error;
+
+#[inline(always)]
+pub(super) fn put_u8s(bytes: &[u8], output: &mut Encoder) {
+    output.extend(&U8S);
+    output.string(Major::Bytes, bytes);
+}
+
+/// As `str::from_utf8`, which takes longer to call than a name takes to check.
+#[inline(always)]
+pub(super) fn as_text(bytes: &[u8]) -> Result<&str, Utf8Error> {
+    if bytes.len() <= 16 && bytes.iter().all(u8::is_ascii) {
+        // SAFETY: ASCII is UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
+    }
+    str::from_utf8(bytes)
+}
+
+/// `value`, if it is a `u8`.
+#[inline(always)]
+pub(super) fn as_u8<T: ?Sized>(value: &T) -> Option<u8> {
+    // SAFETY: `T` is `u8`.
+    (typeid::of::<T>() == TypeId::of::<u8>()).then(|| unsafe { *(&raw const *value).cast() })
+}
+
+/// `sequence`, if it is a `&[u8]` or a `&Vec<u8>`.
+#[inline(always)]
+pub(super) fn as_u8s<T>(sequence: &T) -> Option<&[u8]> {
+    // SAFETY: `T` is that type but for its lifetime, which outlasts the borrow of `sequence`.
+    unsafe {
+        if typeid::of::<T>() == TypeId::of::<&[u8]>() {
+            Some(transmute_copy::<T, &[u8]>(sequence))
+        } else if typeid::of::<T>() == TypeId::of::<&Vec<u8>>() {
+            Some(transmute_copy::<T, &Vec<u8>>(sequence))
+        } else {
+            None
+        }
+    }
+}
+
+/// What `V` would make of `bytes`, if it is the visitor of `Vec<u8>`. Another visitor that makes a
+/// `Vec<u8>` may check or change the bytes, so it must run.
+#[inline(always)]
+pub(super) fn as_vec<'de, V: Visitor<'de>>(bytes: &[u8]) -> Option<V::Value> {
+    let is_vec = typeid::of::<V::Value>() == TypeId::of::<Vec<u8>>()
+        && Vec::<u8>::deserialize(Probe).is_err_and(|it| it.0 == Some(typeid::of::<V>()));
+    // SAFETY: `V::Value` is `Vec<u8>`, and the original is not dropped.
+    is_vec.then(|| unsafe { transmute_copy(&ManuallyDrop::new(bytes.to_vec())) })
+}
+
+/// Fails with the type of the visitor that it is given, since serde does not export that.
+struct Probe;
+
+#[derive(Debug)]
+struct VisitorType(Option<TypeId>);
+
+impl<'de> Deserializer<'de> for Probe {
+    type Error = VisitorType;
+
+    #[inline(always)]
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, VisitorType> {
+        Err(VisitorType(Some(typeid::of::<V>())))
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+    }
+}
+
+impl fmt::Display for VisitorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl std::error::Error for VisitorType {}
+
+impl Error for VisitorType {
+    fn custom<T>(_: T) -> VisitorType {
+        VisitorType(None)
+    }
+}
+
+/// The codec of what is written as `[u8; N]`, for which serde stops at 32.
+pub struct ByteArray;
+
+impl<const N: usize> Encode<[u8; N]> for ByteArray {
+    #[inline]
+    fn encode(bytes: &[u8; N], output: &mut Encoder) -> Coded {
+        put_u8s(bytes, output);
+        Ok(())
+    }
+}
+
+impl<const N: usize> Decode<'_, [u8; N]> for ByteArray {
+    #[inline]
+    fn decode(input: &mut Decoder<'_>) -> Coded<[u8; N]> {
+        let bytes = input.u8s(&"an array of bytes")?;
+        bytes.try_into().map_err(|_| Fault::invalid_length(bytes.len(), &&*format!("{N} bytes")))
+    }
+}

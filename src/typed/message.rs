@@ -1,0 +1,174 @@
+//! The layout of requests and replies.
+//!
+//! Each is a byte that names the codec, and a map. A request maps the names of arguments to their
+//! values. A reply has one entry, `value` or `error`.
+
+use super::cbor::{Decoder, Item, LENT_TAG, Major};
+use super::encoder::Encoder;
+use super::fault::{Coded, Fault, SAME_TYPE};
+use coverb_core::RemoteRegion;
+use std::convert::Infallible;
+
+/// The start of a map with that one key.
+const VALUE: [u8; 7] = *b"\xa1\x65value";
+const ERROR: [u8; 7] = *b"\xa1\x65error";
+
+/// The codec of a service, as the first byte of its messages.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Codec {
+    Cbor = b'c',
+    Prost = b'p',
+}
+
+impl Codec {
+    fn name(self) -> &'static str {
+        match self {
+            Codec::Cbor => "cbor",
+            Codec::Prost => "prost",
+        }
+    }
+
+    /// What follows this codec's mark in `message`.
+    #[inline(always)]
+    fn open(self, message: &[u8]) -> Coded<&[u8]> {
+        match message.split_first() {
+            Some((&mark, rest)) if mark == self as u8 => Ok(rest),
+            _ => Err(self.mismatch(message.first().copied())),
+        }
+    }
+
+    #[cold]
+    fn mismatch(self, sent: Option<u8>) -> Fault {
+        let Some(theirs) =
+            [Codec::Cbor, Codec::Prost].into_iter().find(|it| sent == Some(*it as u8))
+        else {
+            return Fault::malformed("it does not start with the mark of a codec");
+        };
+        let (theirs, ours) = (theirs.name(), self.name());
+        Fault::new(
+            format_args!("the sender's codec is {theirs} and the receiver's is {ours}"),
+            "give `#[coverb::service]` the same `codec` at both ends",
+        )
+    }
+}
+
+/// Starts a request that has `count` arguments.
+#[inline(always)]
+pub fn put_request(output: &mut Encoder, codec: Codec, count: u64) {
+    output.extend(&[codec as u8]);
+    output.head(Major::Map, count);
+}
+
+#[inline(always)]
+pub fn put_argument<T>(
+    output: &mut Encoder,
+    name: &str,
+    value: &T,
+    put: impl FnOnce(&T, &mut Encoder) -> Coded,
+) -> Coded {
+    output.name(name);
+    put(value, output).map_err(|fault| fault.in_field(name))
+}
+
+/// Says that the argument `name` is the call's lent buffer number `index`.
+pub fn put_lent(output: &mut Encoder, name: &str, index: u64) {
+    output.cbor(|cbor| cbor.str(name)?.tag(LENT_TAG)?.u64(index));
+}
+
+/// Gives each argument of a request to `take`, which takes its value or skips it.
+#[inline]
+pub(super) fn take_request<'de>(
+    request: &'de [u8],
+    codec: Codec,
+    mut take: impl FnMut(&str, &mut Decoder<'de>) -> Coded,
+) -> Coded {
+    let mut input = Decoder::new(codec.open(request)?);
+    let Some(count) = input.head(Major::Map) else {
+        return Err(Fault::malformed("it is not a map of arguments"));
+    };
+    for _ in 0..count {
+        let name = input.name()?;
+        take(name, &mut input).map_err(|fault| fault.in_field(name))?;
+    }
+    input.finish()
+}
+
+/// Takes the value of an argument, which must come only once.
+#[inline(always)]
+pub fn fill<'de, T>(
+    slot: &mut Option<T>,
+    input: &mut Decoder<'de>,
+    take: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
+) -> Coded {
+    if slot.is_some() {
+        return Err(Fault::malformed("this argument comes twice"));
+    }
+    *slot = Some(take(input)?);
+    Ok(())
+}
+
+/// The descriptor of the buffer among `lent` that an argument stands for.
+pub fn take_lent(input: &mut Decoder<'_>, lent: &[RemoteRegion]) -> Coded<RemoteRegion> {
+    let Item::Lent(index) = input.item()? else {
+        return Err(Fault::new("no buffer is lent for it", "mark it `#[lent]` at both ends"));
+    };
+    let missing = || Fault::malformed(format_args!("only {} buffers are lent", lent.len()));
+    usize::try_from(index).ok().and_then(|index| lent.get(index)).copied().ok_or_else(missing)
+}
+
+#[inline]
+pub fn put_value<T>(
+    codec: Codec,
+    value: &T,
+    output: &mut Encoder,
+    put: impl FnOnce(&T, &mut Encoder) -> Coded,
+) -> Coded {
+    output.extend(&[codec as u8]);
+    output.extend(&VALUE);
+    put(value, output)
+}
+
+#[inline]
+pub fn put_error<E>(
+    codec: Codec,
+    error: &E,
+    output: &mut Encoder,
+    put: impl FnOnce(&E, &mut Encoder) -> Coded,
+) -> Coded {
+    output.extend(&[codec as u8]);
+    output.extend(&ERROR);
+    put(error, output)
+}
+
+/// Decodes the reply of a method that has an error type.
+#[inline]
+pub fn take_either<'de, T, E>(
+    codec: Codec,
+    reply: &'de [u8],
+    take_value: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
+    take_error: impl FnOnce(&mut Decoder<'de>) -> Coded<E>,
+) -> Coded<Result<T, E>> {
+    let mut input = Decoder::new(codec.open(reply)?);
+    let either = if input.take(VALUE) {
+        Ok(take_value(&mut input)?)
+    } else if input.take(ERROR) {
+        Err(take_error(&mut input).map_err(|fault| fault.in_field("Err"))?)
+    } else {
+        return Err(Fault::malformed("it has neither a value nor an error"));
+    };
+    input.finish().map(|()| either)
+}
+
+/// Decodes the reply of a method that has no error type.
+#[inline]
+pub fn take_value<'de, T>(
+    codec: Codec,
+    reply: &'de [u8],
+    take: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
+) -> Coded<T> {
+    let refuse = |_: &mut Decoder<'de>| -> Coded<Infallible> {
+        Err(Fault::new("the caller's method has no error type", SAME_TYPE))
+    };
+    take_either(codec, reply, take, refuse).map(|Ok(value)| value)
+}
