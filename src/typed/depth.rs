@@ -12,8 +12,10 @@ const LOOKAHEAD_BYTES: usize = 16 << 10;
 /// The most that a value may take on any stack.
 const MOST_BYTES: usize = 1 << 20;
 /// What serde is taken to need for a level of a value that it has buffered, besides copies of it.
-const REPLAY_BYTES: usize = if cfg!(debug_assertions) { 6 << 10 } else { 2 << 10 };
+const REPLAY_BYTES: usize = if cfg!(debug_assertions) { 4 << 10 } else { 2 << 10 };
 const REPLAY_COPIES: usize = 4;
+/// That is a guess, whose error adds up, so it is counted once more for every so many levels.
+const REPLAY_MARGIN_LEVELS: usize = 8;
 
 /// The stack that the decoding of one message uses.
 pub(super) struct Depth {
@@ -56,7 +58,8 @@ impl Depth {
         let here = position();
         self.stride = self.stride.max(self.last.saturating_sub(here));
         self.last = here;
-        let replay = self.buffered * (REPLAY_BYTES + REPLAY_COPIES * self.widest);
+        let levels = self.buffered + self.buffered.pow(2) / REPLAY_MARGIN_LEVELS;
+        let replay = levels * (REPLAY_BYTES + REPLAY_COPIES * self.widest);
         let needed = RESERVE_BYTES + self.stride + replay;
         if here >= self.floor + needed { Ok(()) } else { self.look_further(needed) }
     }
