@@ -52,13 +52,28 @@ impl Encoder {
     pub(super) fn extend(&mut self, bytes: &[u8]) {
         match self.inline_room(bytes.len()) {
             Some(room) => room.copy_from_slice(bytes),
-            None => self.extend_heap(bytes),
+            None => self.extend_heap(None, bytes),
         }
     }
 
+    /// Adds `first` and then `bytes`, with one check for room.
+    #[inline(always)]
+    pub(super) fn extend_after(&mut self, first: u8, bytes: &[u8]) {
+        match self.inline_room(1 + bytes.len()) {
+            Some([head, room @ ..]) => {
+                *head = first;
+                room.copy_from_slice(bytes);
+            }
+            _ => self.extend_heap(Some(first), bytes),
+        }
+    }
+
+    #[cold]
     #[inline(never)]
-    fn extend_heap(&mut self, bytes: &[u8]) {
-        self.spill(bytes.len()).extend_from_slice(bytes);
+    fn extend_heap(&mut self, first: Option<u8>, bytes: &[u8]) {
+        let heap = self.spill(1 + bytes.len());
+        heap.extend(first);
+        heap.extend_from_slice(bytes);
     }
 
     /// Adds `len` bytes for the caller to fill.
@@ -73,9 +88,12 @@ impl Encoder {
 
     #[inline(always)]
     fn inline_room(&mut self, len: usize) -> Option<&mut [u8]> {
-        let room = self.inline.get_mut(self.inline_len..)?.get_mut(..len)?;
-        self.inline_len += len;
-        Some(room)
+        let start = self.inline_len;
+        if start > INLINE_BYTES.checked_sub(len)? {
+            return None;
+        }
+        self.inline_len = start + len;
+        Some(&mut self.inline[start..start + len])
     }
 
     /// The message on the heap, with room for `len` more bytes. There is some to spare, so that a
@@ -121,7 +139,10 @@ mod tests {
             while expected.len() < 2 * INLINE_BYTES {
                 let most = random.choice([12, 12, 12, 600]).unwrap();
                 let piece: Vec<_> = (0..random.usize(..most)).map(|_| random.u8(..)).collect();
-                encoder.extend(&piece);
+                match piece.split_first() {
+                    Some((&first, rest)) if random.bool() => encoder.extend_after(first, rest),
+                    _ => encoder.extend(&piece),
+                }
                 expected.extend(piece);
                 assert_eq!(encoder.bytes(), expected);
                 assert_eq!(encoder.heap.is_empty(), expected.len() <= INLINE_BYTES);

@@ -124,8 +124,7 @@ pub fn put_value<T>(
     output: &mut Encoder,
     put: impl FnOnce(&T, &mut Encoder) -> Coded,
 ) -> Coded {
-    output.extend(&[codec as u8]);
-    output.extend(&VALUE);
+    output.extend_after(codec as u8, &VALUE);
     put(value, output)
 }
 
@@ -136,8 +135,7 @@ pub fn put_error<E>(
     output: &mut Encoder,
     put: impl FnOnce(&E, &mut Encoder) -> Coded,
 ) -> Coded {
-    output.extend(&[codec as u8]);
-    output.extend(&ERROR);
+    output.extend_after(codec as u8, &ERROR);
     put(error, output)
 }
 

@@ -28,6 +28,14 @@ impl<'de> de::SeqAccess<'de> for U8s<'_, '_> {
 }
 
 #[cold]
+fn in_entry(fault: Fault, key: &[u8], index: usize) -> Fault {
+    match minicbor::Decoder::new(key).str() {
+        Ok(name) => fault.in_field(name),
+        Err(_) => fault.in_element(index),
+    }
+}
+
+#[cold]
 fn surplus(expected: usize) -> Fault {
     Fault::new(format_args!("it has more than the {expected} elements expected"), SAME_TYPE)
 }
@@ -46,13 +54,14 @@ pub(super) struct Entries<'a, 'de> {
     len: Option<usize>,
     count: usize,
     keys: Keys,
-    key_position: usize,
+    /// The message from the last key on.
+    key: &'de [u8],
 }
 
 impl<'a, 'de> Entries<'a, 'de> {
     #[inline(always)]
     pub fn new(input: &'a mut Decoder<'de>, len: Option<usize>, keys: Keys) -> Self {
-        Entries { input, len, count: 0, keys, key_position: 0 }
+        Entries { input, len, count: 0, keys, key: &[] }
     }
 
     #[inline]
@@ -79,20 +88,12 @@ impl<'a, 'de> Entries<'a, 'de> {
     fn left(&self) -> Option<usize> {
         self.len?.checked_sub(self.count)
     }
-
-    #[cold]
-    fn in_entry(&self, fault: Fault) -> Fault {
-        match self.input.text_at(self.key_position) {
-            Some(name) => fault.in_field(name),
-            None => fault.in_element(self.count - 1),
-        }
-    }
 }
 
 impl<'de> de::SeqAccess<'de> for Entries<'_, 'de> {
     type Error = Fault;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
         if self.is_done() {
             return Ok(None);
@@ -120,7 +121,7 @@ impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
             return Ok(None);
         }
         self.count += 1;
-        self.key_position = self.input.position();
+        self.key = self.input.rest;
         match self.keys {
             Keys::Names => seed.deserialize(BorrowedStrDeserializer::new(self.input.name()?)),
             Keys::Any => seed.deserialize(&mut *self.input),
@@ -131,7 +132,8 @@ impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<S::Value> {
         self.input.depth.expect::<S::Value>();
-        seed.deserialize(&mut *self.input).map_err(|fault| self.in_entry(fault))
+        seed.deserialize(&mut *self.input)
+            .map_err(|fault| in_entry(fault, self.key, self.count - 1))
     }
 
     #[inline]

@@ -56,12 +56,25 @@ impl Item<'_> {
 
 /// A message that is being read.
 pub struct Decoder<'de> {
-    cbor: minicbor::Decoder<'de>,
+    pub(super) rest: &'de [u8],
     /// Every element takes a byte of its own, so all lengths together are at most the message's.
     /// That bounds what collections reserve, however they nest.
     unclaimed: usize,
     is_absent: bool,
     pub(super) depth: Depth,
+}
+
+fn tagged<'de>(cbor: &mut minicbor::Decoder<'de>) -> Coded<Item<'de>> {
+    Ok(match cbor.probe().tag()? {
+        BIG_TAG => Item::Big(cbor.u128()?),
+        BIG_NEGATIVE_TAG => Item::BigNegative(cbor.i128()?),
+        _ => match cbor.tag()? {
+            U8S_TAG => Item::U8s(cbor.bytes()?),
+            SOME_TAG => Item::Some,
+            LENT_TAG => Item::Lent(cbor.u64()?),
+            other => return Err(Fault::malformed(format_args!("no value has the tag {other}"))),
+        },
+    })
 }
 
 #[cold]
@@ -72,8 +85,7 @@ fn overclaimed(len: u64) -> Fault {
 impl<'de> Decoder<'de> {
     #[inline(always)]
     pub(crate) fn new(bytes: &'de [u8]) -> Decoder<'de> {
-        let cbor = minicbor::Decoder::new(bytes);
-        Decoder { cbor, unclaimed: bytes.len(), is_absent: false, depth: Depth::new() }
+        Decoder { rest: bytes, unclaimed: bytes.len(), is_absent: false, depth: Depth::new() }
     }
 
     /// What stands for an argument that was not sent. Only an `Option` can be read from it.
@@ -85,7 +97,7 @@ impl<'de> Decoder<'de> {
     /// The commonest items are read through this, in a fraction of the time that `item` takes.
     #[inline(always)]
     pub(crate) fn head(&mut self, major: Major) -> Option<u64> {
-        let (&first, rest) = self.rest().split_first()?;
+        let (&first, rest) = self.rest.split_first()?;
         let (number, len) = match first.wrapping_sub(major as u8) {
             small @ ..24 => (small.into(), 1),
             24 => ((*rest.first()?).into(), 2),
@@ -94,7 +106,7 @@ impl<'de> Decoder<'de> {
             27 => (u64::from_be_bytes(*rest.first_chunk()?), 9),
             _ => return None,
         };
-        self.cbor.set_position(self.position() + len);
+        self.rest = &self.rest[len..];
         Some(number)
     }
 
@@ -110,16 +122,18 @@ impl<'de> Decoder<'de> {
     /// Whether a sequence of `u8` or a byte string comes next.
     #[inline(always)]
     pub(super) fn is_at_bytes(&self) -> bool {
-        self.rest().starts_with(&U8S)
-            || self.peek().is_some_and(|it| it & 0xe0 == Major::Bytes as u8)
+        self.rest.starts_with(&U8S)
+            || self.rest.first().copied().is_some_and(|it| it & 0xe0 == Major::Bytes as u8)
     }
 
     /// Takes a byte string or a text, if one comes next.
     #[inline(always)]
     fn string(&mut self, major: Major) -> Option<&'de [u8]> {
-        let start = self.position();
-        let bytes = self.head(major).and_then(|len| self.rest().get(..len.try_into().ok()?));
-        self.cbor.set_position(bytes.map_or(start, |bytes| self.position() + bytes.len()));
+        let start = self.rest;
+        let bytes = self.head(major).and_then(|len| self.rest.split_off(..len.try_into().ok()?));
+        if bytes.is_none() {
+            self.rest = start;
+        }
         bytes
     }
 
@@ -156,7 +170,13 @@ impl<'de> Decoder<'de> {
     }
 
     pub(crate) fn item(&mut self) -> Coded<Item<'de>> {
-        let cbor = &mut self.cbor;
+        let mut cbor = minicbor::Decoder::new(self.rest);
+        let item = self.read(&mut cbor)?;
+        self.rest = &self.rest[cbor.position()..];
+        Ok(item)
+    }
+
+    fn read(&mut self, cbor: &mut minicbor::Decoder<'de>) -> Coded<Item<'de>> {
         Ok(match cbor.datatype()? {
             Type::U8 | Type::U16 | Type::U32 | Type::U64 => Item::Unsigned(cbor.u64()?),
             Type::String => Item::Text(cbor.str()?),
@@ -169,14 +189,7 @@ impl<'de> Decoder<'de> {
                 Item::Array(self.claim(len)?)
             }
             Type::Bytes => Item::Bytes(cbor.bytes()?),
-            Type::Tag => self.tagged()?,
-            _ => self.scalar()?,
-        })
-    }
-
-    fn scalar(&mut self) -> Coded<Item<'de>> {
-        let cbor = &mut self.cbor;
-        Ok(match cbor.datatype()? {
+            Type::Tag => tagged(cbor)?,
             Type::I8 | Type::I16 | Type::I32 | Type::I64 => Item::Negative(cbor.i64()?),
             Type::Int => Item::BigNegative(cbor.int()?.into()),
             Type::Bool => Item::Bool(cbor.bool()?),
@@ -186,23 +199,6 @@ impl<'de> Decoder<'de> {
             Type::Undefined => cbor.undefined().map(|()| Item::Unit)?,
             other => return Err(Fault::malformed(format_args!("no value is written as {other}"))),
         })
-    }
-
-    fn tagged(&mut self) -> Coded<Item<'de>> {
-        let start = self.cbor.position();
-        Ok(match self.cbor.tag()? {
-            U8S_TAG => Item::U8s(self.cbor.bytes()?),
-            SOME_TAG => Item::Some,
-            LENT_TAG => Item::Lent(self.cbor.u64()?),
-            BIG_TAG => Item::Big(self.back_to(start).u128()?),
-            BIG_NEGATIVE_TAG => Item::BigNegative(self.back_to(start).i128()?),
-            other => return Err(Fault::malformed(format_args!("no value has the tag {other}"))),
-        })
-    }
-
-    fn back_to(&mut self, position: usize) -> &mut minicbor::Decoder<'de> {
-        self.cbor.set_position(position);
-        &mut self.cbor
     }
 
     #[inline(always)]
@@ -215,32 +211,12 @@ impl<'de> Decoder<'de> {
         Ok(Some(len as usize))
     }
 
-    /// The text at `position`, if that is what is there.
-    pub(super) fn text_at(&self, position: usize) -> Option<&'de str> {
-        minicbor::Decoder::new(&self.cbor.input()[position..]).str().ok()
-    }
-
-    #[inline]
-    pub(super) fn position(&self) -> usize {
-        self.cbor.position()
-    }
-
-    #[inline(always)]
-    fn rest(&self) -> &'de [u8] {
-        self.cbor.input().get(self.position()..).unwrap_or_default()
-    }
-
-    #[inline(always)]
-    fn peek(&self) -> Option<u8> {
-        self.cbor.input().get(self.position()).copied()
-    }
-
     /// Passes over `bytes`, if they come next.
     #[inline(always)]
     pub(crate) fn take<const N: usize>(&mut self, bytes: [u8; N]) -> bool {
-        let found = self.rest().first_chunk() == Some(&bytes);
+        let found = self.rest.first_chunk() == Some(&bytes);
         if found {
-            self.cbor.set_position(self.position() + N);
+            self.rest = &self.rest[N..];
         }
         found
     }
@@ -252,15 +228,18 @@ impl<'de> Decoder<'de> {
 
     /// Passes over a whole value.
     pub fn skip(&mut self) -> Coded {
-        if self.peek() == Some(BREAK) {
+        if self.rest.first().copied() == Some(BREAK) {
             return Err(Fault::malformed("a value is missing"));
         }
-        Ok(self.cbor.skip()?)
+        let mut cbor = minicbor::Decoder::new(self.rest);
+        cbor.skip()?;
+        self.rest = &self.rest[cbor.position()..];
+        Ok(())
     }
 
     #[inline]
     pub(crate) fn finish(&self) -> Coded {
-        match self.rest().len() {
+        match self.rest.len() {
             0 => Ok(()),
             left => Err(Fault::malformed(format_args!("{left} bytes are left over"))),
         }

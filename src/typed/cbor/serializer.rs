@@ -38,18 +38,23 @@ macro_rules! scalars {
 impl Encoder {
     #[inline(always)]
     pub(crate) fn head(&mut self, major: Major, number: u64) {
-        let (major, [a, b, c, d, e, f, g, h]) = (major as u8, number.to_be_bytes());
+        let major = major as u8;
         match number {
-            ..24 => self.extend(&[major | h]),
-            24..0x100 => self.extend(&[major | 24, h]),
-            0x100..0x1_0000 => self.extend(&[major | 25, g, h]),
-            0x1_0000..0x1_0000_0000 => self.extend(&[major | 26, e, f, g, h]),
-            _ => self.extend(&[major | 27, a, b, c, d, e, f, g, h]),
+            ..24 => self.extend(&[major | number as u8]),
+            24..0x100 => self.extend_after(major | 24, &[number as u8]),
+            0x100..0x1_0000 => self.extend_after(major | 25, &(number as u16).to_be_bytes()),
+            0x1_0000..0x1_0000_0000 => {
+                self.extend_after(major | 26, &(number as u32).to_be_bytes())
+            }
+            _ => self.extend_after(major | 27, &number.to_be_bytes()),
         }
     }
 
     #[inline(always)]
     pub(crate) fn string(&mut self, major: Major, bytes: &[u8]) {
+        if bytes.len() < 24 {
+            return self.extend_after(major as u8 | bytes.len() as u8, bytes);
+        }
         self.head(major, bytes.len() as u64);
         self.extend(bytes);
     }
