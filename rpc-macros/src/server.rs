@@ -89,11 +89,13 @@ fn unary(service: &Service, method: &Method) -> TokenStream {
     let check = method.output.fallible.then(|| quote!(?));
     let put_value = service.encoder(&method.output.value);
     let put = match method.output.error.as_ref().map(|error| service.encoder(error)) {
-        None => quote!(::coverb::__private::put_value(#codec, &#reply, #output, #put_value)),
+        None => {
+            quote!(::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), &#reply, #output, #put_value))
+        }
         Some(put_error) => {
             quote!(match &#reply {
-                ::core::result::Result::Ok(#reply) => ::coverb::__private::put_value(#codec, #reply, #output, #put_value),
-                ::core::result::Result::Err(#reply) => ::coverb::__private::put_error(#codec, #reply, #output, #put_error),
+                ::core::result::Result::Ok(#reply) => ::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), #reply, #output, #put_value),
+                ::core::result::Result::Err(#reply) => ::coverb::__private::put_reply((#codec, ::coverb::__private::ERROR), #reply, #output, #put_error),
             })
         }
     };
@@ -112,12 +114,12 @@ fn streaming(service: &Service, method: &Method) -> TokenStream {
     let run = if method.is_async { quote!(::coverb::wait(#invoke)?) } else { invoke };
     let check = method.output.fallible.then(|| quote!(?));
     let put_item = service.encoder(method.streamed().expect("the method streams"));
-    let put = quote!(::coverb::__private::put_value(#codec, #item, #output, #put_item));
+    let put = quote!(::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), #item, #output, #put_item));
     let conclude = match method.output.error.as_ref().map(|error| service.encoder(error)) {
         None => quote!(::core::result::Result::Ok(#outcome)),
         Some(put_error) => quote! {
             ::coverb::__private::send_error(#sender, #outcome, |#item, #output| {
-                ::coverb::__private::put_error(#codec, #item, #output, #put_error)
+                ::coverb::__private::put_reply((#codec, ::coverb::__private::ERROR), #item, #output, #put_error)
             })
         },
     };

@@ -10,8 +10,8 @@ use coverb_core::RemoteRegion;
 use std::convert::Infallible;
 
 /// The start of a map with that one key.
-const VALUE: [u8; 7] = *b"\xa1\x65value";
-const ERROR: [u8; 7] = *b"\xa1\x65error";
+pub const VALUE: [u8; 7] = *b"\xa1\x65value";
+pub const ERROR: [u8; 7] = *b"\xa1\x65error";
 
 /// The codec of a service, as the first byte of its messages.
 #[derive(Clone, Copy)]
@@ -117,26 +117,16 @@ pub fn take_lent(input: &mut Decoder<'_>, lent: &[RemoteRegion]) -> Coded<Remote
     usize::try_from(index).ok().and_then(|index| lent.get(index)).copied().ok_or_else(missing)
 }
 
-#[inline]
-pub fn put_value<T>(
-    codec: Codec,
+/// Writes a reply, whose `entry` is [`VALUE`] or [`ERROR`].
+#[inline(always)]
+pub fn put_reply<T>(
+    (codec, entry): (Codec, [u8; 7]),
     value: &T,
     output: &mut Encoder,
     put: impl FnOnce(&T, &mut Encoder) -> Coded,
 ) -> Coded {
-    output.extend_after(codec as u8, &VALUE);
+    output.extend_after(codec as u8, &entry);
     put(value, output)
-}
-
-#[inline]
-pub fn put_error<E>(
-    codec: Codec,
-    error: &E,
-    output: &mut Encoder,
-    put: impl FnOnce(&E, &mut Encoder) -> Coded,
-) -> Coded {
-    output.extend_after(codec as u8, &ERROR);
-    put(error, output)
 }
 
 /// Decodes the reply of a method that has an error type.

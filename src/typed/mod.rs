@@ -18,8 +18,8 @@ pub use coverb_core::Rpc;
 pub use coverb_core::typed::service;
 pub use encoder::Encoder;
 pub use message::{
-    Codec, fill, put_argument, put_error, put_lent, put_request, put_value, take_either, take_lent,
-    take_value,
+    Codec, ERROR, VALUE, fill, put_argument, put_lent, put_reply, put_request, take_either,
+    take_lent, take_value,
 };
 #[cfg(feature = "prost")]
 pub use protobuf::Prost;
