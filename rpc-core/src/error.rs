@@ -159,6 +159,14 @@ impl Error {
         self
     }
 
+    /// The same error once more, for a failure that many operations report.
+    pub(crate) fn duplicate(&self) -> Error {
+        let Details { message, status, close_reason, .. } = &*self.0;
+        let (message, status, close_reason) =
+            (message.clone(), status.clone(), close_reason.clone());
+        Error(Box::new(Details { message, status, close_reason, returned: None, ..*self.0 }))
+    }
+
     pub(crate) fn is_for_caller(&self) -> bool {
         self.0.for_caller
     }

@@ -104,8 +104,7 @@ impl Acceptor {
         let mut busy = shared.roll.connections();
         while !busy.is_empty() {
             let overdue = Time::now() >= deadline;
-            for conn in busy.extract_if(.., |conn| (conn.drain() && !conn.has_streams()) || overdue)
-            {
+            for conn in busy.extract_if(.., |conn| conn.drain() || overdue) {
                 conn.close_as(CloseReason::Shutdown, deadline.max(Time::now().after(LAST_WORDS)));
             }
             let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;

@@ -200,7 +200,7 @@ fn slow_operation_holds_up_no_other_and_waits_time_out(net: Net) {
     gate.open();
     let mut done = None;
     crate::support::eventually("a look finds the reply", || {
-        done = set.wait(Duration::ZERO).unwrap();
+        done = set.wait(Duration::ZERO).ok().flatten();
         done.is_some()
     });
     assert_eq!(done.unwrap().tag, 1);

@@ -7,6 +7,11 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::time::Duration;
 
 tests![
+    dropped_full_reads_skip_no_byte_unnoticed,
+    handler_that_returns_ok_delivers_what_it_wrote,
+    closing_the_connection_delivers_what_streams_have_written,
+    handler_is_cancelled_however_its_peer_leaves,
+    handler_finishes_with_what_was_delivered_before_its_peer_left,
     cancelled_full_read_leaves_its_bytes,
     write_to_an_aborted_stream_admits_that_earlier_bytes_may_have_counted,
     echo_returns_pieces_of_every_size_in_order,
@@ -29,7 +34,7 @@ tests![
     killed_peer_is_an_error[Processes],
     unknown_and_doubled_ids_are_errors,
     stream_count_is_bounded,
-    streams_leave_a_handler_for_their_chunks,
+    streams_count_as_handlers_and_their_data_needs_none,
     file_copy_example_copies[Processes],
 ];
 
@@ -379,25 +384,11 @@ fn stream_count_is_bounded(net: Net) {
     eventually("there is room again", || rig.conn.open_stream(KEEP).wait().is_ok());
 }
 
-fn streams_leave_a_handler_for_their_chunks(net: Net) {
-    let gate = Gate::new();
-    let held = gate.clone();
-    let server = net.server().max_handlers(2).register_rpc_func(1, move |call| {
-        held.pass()?;
-        call.reply(&[])
-    });
-    let rig = Rig::with(net, server);
+fn streams_count_as_handlers_and_their_data_needs_none(net: Net) {
+    let rig = Rig::with(net, net.server().max_handlers(1));
     let stream = rig.open(ECHO);
-    fails(rig.conn.open_stream(ECHO).wait(), ErrorKind::Overloaded, "limit");
-    // While a call has the last place, chunks are turned away and sent again.
-    let call = rig.conn.call(1, &[]);
-    gate.arrived.reaches(1);
-    let before = rig.conn.stats().bytes_received;
-    let written = stream.post_write(b"patience");
-    eventually("a chunk is turned away", || rig.conn.stats().bytes_received > before);
-    gate.open();
-    assert_eq!(stream.post_read(8).wait().unwrap(), b"patience");
-    written.wait().and(call.wait()).unwrap();
+    fails(rig.conn.open_stream(ECHO).wait(), ErrorKind::Overloaded, "limit of handlers");
+    echoes(stream, b"patience");
 }
 
 fn file_copy_example_copies(net: Net) {
@@ -417,4 +408,69 @@ fn cancelled_full_read_leaves_its_bytes(net: Net) {
     drop(far.post_read(2));
     far.post_read(3).cancel();
     assert_eq!(far.post_read(5).wait().unwrap(), b"bcdef");
+}
+
+fn dropped_full_reads_skip_no_byte_unnoticed(net: Net) {
+    let rig = Rig::new(net);
+    let (near, mut far) = rig.ends();
+    near.post_write(b"abcdefgh").wait().and(near.finish().wait()).unwrap();
+    drop([far.post_read(2), far.post_read(2)]);
+    assert_eq!(far.post_read(1).wait().unwrap(), b"a");
+    let (first, second) = (far.post_read(2), far.post_read(2));
+    assert_eq!(second.wait().unwrap(), b"de");
+    drop(first);
+    fails(rest(&mut far), ErrorKind::Cancelled, "dropped after later bytes");
+}
+
+fn handler_that_returns_ok_delivers_what_it_wrote(net: Net) {
+    let write = |mut stream: Stream| Ok(stream.write_all(&noise(1, PLENTY))?);
+    let rig = Rig::with(net, net.server().register_stream_func(3, write));
+    assert!(rest(&mut rig.open(3)).unwrap() == noise(1, PLENTY));
+}
+
+fn closing_the_connection_delivers_what_streams_have_written(net: Net) {
+    let rig = Rig::new(net);
+    let ((mut near, mut far), bytes) = (rig.ends(), noise(2, 500_000));
+    near.write_all(&bytes).unwrap();
+    let (_finished, closed) = (near.finish(), rig.conn.close());
+    assert!(rest(&mut far).unwrap() == bytes);
+    closed.wait().unwrap();
+}
+
+fn handler_is_cancelled_however_its_peer_leaves(net: Net) {
+    let endings = Events::new();
+    let report = endings.clone();
+    let server = net.serve(net.server().register_stream_func(1, move |_stream| {
+        report.send(coverb::wait(std::future::pending::<()>()));
+        Ok(())
+    }));
+    let departures: [fn(Stream); _] = [
+        drop,
+        |stream| stream.close().wait().unwrap(),
+        |stream| stream.abort(Status::new(1, "no")),
+        |stream| stream.conn().close().wait().unwrap(),
+    ];
+    for depart in departures {
+        let conn = net.connect(&server);
+        depart(conn.open_stream(1).wait().unwrap());
+        fails(endings.next(), ErrorKind::Cancelled, "peer has gone");
+    }
+}
+
+fn handler_finishes_with_what_was_delivered_before_its_peer_left(net: Net) {
+    let (gate, uploads) = (Gate::new(), Events::new());
+    let (held, report) = (gate.clone(), uploads.clone());
+    let server = net.server().timeout(Duration::from_secs(5));
+    let (_server, conn) = net.pair(server.register_stream_func(1, move |mut stream| {
+        held.pass()?;
+        report.send(rest(&mut stream).and_then(|bytes| coverb::yield_now().wait().map(|()| bytes)));
+        report.send(coverb::wait(std::future::pending()));
+        Ok(())
+    }));
+    let mut stream = conn.open_stream(1).wait().unwrap();
+    stream.write_all(b"upload").unwrap();
+    stream.close().wait().and(conn.close().wait()).unwrap();
+    gate.open();
+    assert_eq!(uploads.next().unwrap(), b"upload");
+    fails(uploads.next(), ErrorKind::Cancelled, "peer has gone");
 }

@@ -4,6 +4,7 @@
 //! that waits, or else the connection's home task. After callers have left, home stands by on a
 //! timer instead of taking over at once, so a run of calls wakes no other thread.
 
+use crate::session::Wakers;
 use std::task::Waker;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -105,7 +106,7 @@ impl Duty {
     }
 
     /// Adds to `wake` whoever must now look at the connection.
-    pub fn hand_over(&mut self, needs: Needs, wake: &mut Vec<Waker>) {
+    pub fn hand_over(&mut self, needs: Needs, wake: &mut Wakers) {
         if needs.stirred && matches!(self.sleeper, Sleeper::Asleep(_)) {
             self.wake_sleeper(wake);
         }
@@ -120,14 +121,14 @@ impl Duty {
             self.callers_expected &= !needs.awaited;
             self.caller_seen |= self.callers_expected;
             self.home = Home::Awake;
-            wake.extend(self.home_waker.clone());
+            self.home_waker.iter().for_each(|it| wake.wake(it.clone()));
         }
     }
 
     #[cold]
-    fn wake_sleeper(&mut self, wake: &mut Vec<Waker>) {
+    fn wake_sleeper(&mut self, wake: &mut Wakers) {
         if let Sleeper::Asleep(waker) = std::mem::replace(&mut self.sleeper, Sleeper::Woken) {
-            wake.push(waker);
+            wake.wake(waker);
         }
     }
 }

@@ -9,12 +9,13 @@ use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Message, Raw};
 use crate::meters::Meters;
 use crate::reactor::Handle;
-use crate::session::{OpId, Output, Session, Side, Terms, Ticket};
+use crate::session::{OpId, Output, Released, Session, Side, Terms, Ticket};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
 use crate::wire::Rpc;
 use parking_lot::Mutex;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -223,7 +224,7 @@ impl Engine {
         let stirred = self.session.take_activity();
         self.activity += u64::from(stirred);
         let needs = Needs { stirred, home: self.needs_home(), awaited: self.session.is_awaited() };
-        self.duty.hand_over(needs, self.session.woken());
+        self.duty.hand_over(needs, self.session.wakers());
     }
 
     pub fn drop_link(&mut self) {
@@ -291,7 +292,7 @@ impl Core {
         let mut engine = self.engine.lock();
         let result = body(&mut engine);
         engine.settle();
-        if !engine.session.woken().is_empty() {
+        if !engine.session.wakers().is_empty() {
             wake_all(engine);
         }
         result
@@ -310,7 +311,13 @@ impl Core {
 
 #[inline(never)]
 fn wake_all(mut engine: Guard<'_, Engine>) {
-    let woken: smallvec::SmallVec<[_; 32]> = engine.session.woken().drain(..).collect();
+    thread_local!(static SPARE: Cell<Vec<Released>> = const { Cell::new(Vec::new()) });
+    #[inline(never)]
+    fn exchange_spare(list: Vec<Released>) -> Vec<Released> {
+        SPARE.try_with(|spare| spare.replace(list)).unwrap_or_default()
+    }
+    let mut released = engine.session.wakers().exchange(exchange_spare(Vec::new()));
     drop(engine);
-    woken.into_iter().for_each(std::task::Waker::wake);
+    released.drain(..).filter(|it| it.1).for_each(|it| it.0.wake());
+    exchange_spare(released);
 }

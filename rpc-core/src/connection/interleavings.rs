@@ -44,11 +44,11 @@ impl Connection {
     /// Polls the link if `polls`, and settles as the engine does.
     fn settle(&self, engine: &mut Engine, polls: bool) {
         let stirred = polls && std::mem::replace(&mut engine.read, engine.sent) != engine.sent;
-        let (mut wake, awaited) = (Vec::new(), engine.read < 2);
+        let (mut wake, awaited) = (crate::session::Wakers::default(), engine.read < 2);
         if !engine.duty.is_settled(|| awaited) {
             engine.duty.hand_over(Needs { stirred, home: false, awaited }, &mut wake);
         }
-        wake.into_iter().for_each(Waker::wake);
+        wake.exchange(Vec::new()).into_iter().for_each(|it| it.0.wake());
         let flags = std::mem::take(&mut *self.flags.lock().unwrap());
         engine.woken = [HOME, CALLER].map(|who| engine.woken[who] | flags[who]);
         self.changed.notify_all();

@@ -25,7 +25,7 @@ use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
 use crate::memory::{Buffer, Message, Payload, Pool, Raw};
 use crate::meters::ServerStats;
 use crate::reactor::{interruptible, scope, sleep_until};
-use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Refusal, Terms, timed_out};
+use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{RequestKind, Rpc, SERVER_STATS};
@@ -200,15 +200,15 @@ impl Connection {
 
     pub(crate) fn until(&self, milestone: Milestone) -> Op<()> {
         let id = self.core.with(|engine| engine.session.until(milestone));
-        Op::submitted(&self.core, Ok(id), Convert::Output(drop))
+        Op::signal(&self.core, id)
     }
 
-    /// Turns the peer's new calls away, and says whether all its earlier ones have been answered.
+    /// Turns the peer's new calls and streams away, and says whether all its earlier ones are over.
     #[doc(hidden)]
     pub fn drain(&self) -> bool {
         self.core.with(|engine| {
-            engine.session.refuse(Refusal::NewWork);
-            engine.session.has_answered_all()
+            engine.session.refuse();
+            engine.session.has_answered_all() && !engine.session.has_live_streams()
         })
     }
 

@@ -333,6 +333,13 @@ impl<T: Send + 'static> Op<T> {
     }
 }
 
+impl Op<()> {
+    /// An operation without a value.
+    pub(crate) fn signal(core: &Arc<Core>, id: OpId) -> Op<()> {
+        Op::submitted(core, Ok(id), Convert::Output(drop))
+    }
+}
+
 impl Op<Message> {
     /// The same call with its result passed through `decode`, at no further cost.
     #[doc(hidden)]

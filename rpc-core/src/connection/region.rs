@@ -1,7 +1,6 @@
 //! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
 
 use super::copy::copy_methods;
-use super::op::Convert;
 use super::{Connection, Core, Op};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
@@ -39,7 +38,7 @@ impl<S: Source> Region<S> {
         let (core, span, region) = (self.core.clone(), self.span.clone(), self.descriptor.serial);
         drop(self);
         let id = core.with(|engine| engine.session.until_revoked(region));
-        let revoked = Op::submitted(&core, Ok(id), Convert::Output(drop)).shielded();
+        let revoked = Op::signal(&core, id).shielded();
         revoked.then(|revoked| async {
             revoked.await?;
             span.settled().await;

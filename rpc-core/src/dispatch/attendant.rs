@@ -133,6 +133,10 @@ impl Attendant {
                     peer.dispatch_immediate(immediate.value());
                     None
                 }
+                Turn::Run(Arrival::Stream(key)) => {
+                    peer.dispatch_stream(key);
+                    None
+                }
                 Turn::Run(Arrival::Admission) => {
                     self.stay.consider();
                     None

@@ -2,14 +2,14 @@
 
 use super::worker::{Visit, Worker};
 use crate::connection::{Connection, sleep, yield_now};
-use crate::error::{Error, ErrorKind, Result, escape, panicked};
+use crate::error::{Error, Result, escape, panicked};
 use crate::memory::{Message, Payload, Raw};
 
 use crate::reactor::Reactor;
 use crate::reactor::scope::{self, Scope};
 use crate::session::{Claim, Incoming, Request};
 use crate::time::Time;
-use crate::wire::{RemoteRegion, Rpc, Verdict};
+use crate::wire::{Failure, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
@@ -58,18 +58,9 @@ impl Claim {
 
     #[cold]
     fn fail(&self, conn: &Connection, error: &Error) {
-        if let Some(status) = error.status() {
-            return self.reject(conn, Verdict::Status, status.code(), status.message());
-        }
-        let verdict = match error.kind() {
-            ErrorKind::Codec if error.is_for_caller() && error.may_have_run() => {
-                Verdict::Unencodable
-            }
-            ErrorKind::Codec if error.is_for_caller() => Verdict::Undecodable,
-            _ => Verdict::Failed,
-        };
-        let text = error.text_for_caller(self.rpc, conn.peer_addr());
-        self.reject(conn, verdict, 0, &text);
+        let Failure { verdict, code, text } =
+            Failure::of_handler(error, self.rpc, conn.peer_addr());
+        self.reject(conn, verdict, code, &text);
     }
 
     #[cold]

@@ -51,7 +51,7 @@ impl Routes {
     pub fn find(&self, rpc: Rpc, service: &Service) -> Option<(u32, &Route)> {
         let (Rpc::App(id) | Rpc::System(id)) = rpc;
         let hint = &self.hints[id as usize % HINTS];
-        if self.at(hint.get()).rpc != rpc {
+        if self.routes.get(hint.get() as usize).is_none_or(|it| it.rpc != rpc) {
             std::hint::cold_path();
             hint.set(*service.index.get(&rpc)? as u32);
         }

@@ -1,15 +1,14 @@
 //! The handlers and hooks of one server or client.
 
-use super::call::{Call, run, run_async};
+use super::call::{Call, run_async};
 use super::executor::Executor;
 use super::worker::Visit;
 use crate::connection::Connection;
 use crate::error::{CloseReason, Error, Result};
 use crate::reactor::Task;
 use crate::session::Incoming;
-use crate::stream::{self, Stream, StreamHandler};
+use crate::stream::{Stream, StreamHandler};
 use crate::wire::Rpc;
-use crate::wire::stream::{CHUNK, OPEN, UPDATE};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -37,56 +36,18 @@ enum Id {
 }
 
 /// A table of handlers, and the hooks.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[allow(missing_docs)]
 pub struct Service {
     pub(super) handlers: Vec<(Rpc, Handler)>,
     pub(super) index: FxHashMap<Rpc, usize>,
-    streams: FxHashMap<u32, Arc<StreamHandler>>,
+    pub(super) streams: FxHashMap<u32, StreamHandler>,
     /// The ids of typed methods, with their names.
     names: Vec<(Id, &'static str)>,
     clash: Option<Id>,
     pub on_connect: Option<Arc<ConnectHook>>,
     pub on_disconnect: Option<Arc<DisconnectHook>>,
     pub on_write_imm: Option<Arc<ImmediateHook>>,
-}
-
-impl Default for Service {
-    /// A table with only what streams need, since either side may open one.
-    fn default() -> Service {
-        let mut service = Service {
-            handlers: Vec::new(),
-            index: FxHashMap::default(),
-            streams: FxHashMap::default(),
-            names: Vec::new(),
-            clash: None,
-            on_connect: None,
-            on_disconnect: None,
-            on_write_imm: None,
-        };
-        service.insert(OPEN, Handler::Async(Arc::new(|| Box::new(start_stream))));
-        service.add_async(CHUNK, async |call| {
-            stream::on_chunk(call.conn(), call.request(), |it| call.reply(it))
-        });
-        service.add_async(UPDATE, async |call| {
-            stream::on_update(call.conn(), call.request(), |it| call.reply(it))
-        });
-        service
-    }
-}
-
-/// Runs the handler of a new stream as a coroutine. It never gets the thread's last place for a
-/// handler, because the chunks that it waits for need one.
-fn start_stream(visit: Visit, accepted: Incoming) -> Task {
-    let (worker, room) = (visit.worker.clone(), visit.worker.has_room());
-    let service = worker.service.clone();
-    let open = move |call: &mut Call<'_>| {
-        let find = |id| service.streams.get(&id).cloned();
-        stream::on_open(call.conn(), call.request(), |it| call.reply(it), room, find)
-    };
-    let body = move || run(&open, &visit.keeper.conn, Some(&visit.worker), &accepted);
-    worker.run_hook("a stream's handler", body, drop);
-    Box::pin(std::future::ready(()))
 }
 
 impl Service {
@@ -136,12 +97,17 @@ impl Service {
         id: u32,
         handler: impl Fn(Stream) -> Result<()> + Send + Sync + 'static,
     ) {
-        if self.streams.insert(id, Arc::new(handler)).is_some() {
+        let only_replies = self.names.iter().any(|it| it.0 == Id::Stream(id));
+        if self
+            .streams
+            .insert(id, StreamHandler { function: Arc::new(handler), only_replies })
+            .is_some()
+        {
             self.clash.get_or_insert(Id::Stream(id));
         }
     }
 
-    /// Notes the typed method that has `id`, to name it if there is a clash.
+    /// Notes the typed method that has `id`, before its handler is added.
     pub fn name_method(&mut self, id: u32, streams: bool, name: &'static str) {
         self.names.push((if streams { Id::Stream(id) } else { Id::Call(Rpc::App(id)) }, name));
     }
@@ -220,9 +186,9 @@ macro_rules! service_setters {
         /// Registers the handler of streams that a peer opens as `id`. Streams and calls have
         /// separate ids.
         ///
-        /// The handler runs as a coroutine, like that of [`Self::register_rpc_func`]. It closes
-        /// the stream, or moves it elsewhere. Its error or panic aborts the stream, and the peer
-        /// is told why.
+        /// The handler runs as a coroutine, like that of [`Self::register_rpc_func`]. Returning
+        /// `Ok` closes the stream, unless it has been moved elsewhere. An error or a panic aborts it.
+        /// The handler is cancelled when the peer leaves the stream.
         pub fn register_stream_func(
             mut self,
             id: u32,

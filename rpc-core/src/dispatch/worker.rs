@@ -10,7 +10,7 @@ use crate::meters::Meters;
 use crate::reactor::{FiberPool, Job, Reactor};
 use crate::session::{Claim, Incoming, Request};
 use crate::settings::Settings;
-use crate::wire::{Rpc, Verdict, split_lent};
+use crate::wire::{Failure, Rpc, StreamKey, Verdict, split_lent};
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
@@ -199,6 +199,26 @@ impl Peer {
         match self.worker.service.on_write_imm {
             Some(_) => self.worker.start_or_run(Errand::Immediate(Visit::new(self), value)),
             None => self.finish_immediate(),
+        }
+    }
+
+    #[inline(never)]
+    pub fn dispatch_stream(self: &Rc<Self>, key: StreamKey) {
+        let (worker, mut fiber) = (&*self.worker, None);
+        let find = |id| {
+            let unknown = || Failure::new(Verdict::UnknownRpc, "the peer has no handler for it");
+            let handler = worker.service.streams.get(&id).ok_or_else(unknown)?;
+            fiber = worker.has_room().then(|| worker.fibers.take().ok()).flatten();
+            let full = || Failure::new(Verdict::Overloaded, "the peer is at its limit of handlers");
+            fiber.as_ref().map(|_| handler.clone()).ok_or_else(full)
+        };
+        if let Some((run, fiber)) = crate::stream::serve(&self.keeper.conn, key, find).zip(fiber) {
+            let visit = Visit::new(self);
+            let errand = Errand::Other(Box::new(move || {
+                run();
+                drop(visit);
+            }));
+            worker.fibers.start(&worker.reactor, fiber, errand);
         }
     }
 

@@ -219,10 +219,12 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let failures = self.registrations.get_mut().drain(..).filter_map(|it| it.release().err());
-        let (failure, backing) =
-            (failures.last(), std::mem::replace(&mut self.backing, Backing::Nothing));
-        if let Some(error) = failure {
+        let outcomes = self.registrations.get_mut().drain(..).map(|it| it.release());
+        let (failure, backing) = (
+            outcomes.fold(Ok(()), Result::and),
+            std::mem::replace(&mut self.backing, Backing::Nothing),
+        );
+        if let Err(error) = failure {
             tracing::error!(
                 "{} bytes are leaked, since a device may still touch them: {error}",
                 self.len

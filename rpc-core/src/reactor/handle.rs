@@ -139,6 +139,10 @@ impl Handle {
         Reactor::current().filter(|reactor| Arc::ptr_eq(&reactor.handle.0, &self.0))
     }
 
+    pub(crate) fn is_here(&self) -> bool {
+        self.here().is_some()
+    }
+
     /// Runs `errand` on the reactor's thread, or drops it if that has ended.
     pub fn run(&self, errand: impl FnOnce(&Rc<Reactor>) + Send + 'static) {
         self.send(Mail::Run(Box::new(errand)));

@@ -2,7 +2,7 @@
 
 use crate::memory::{Hold, Message, Reuse, Reused, Spares};
 use crate::time::Time;
-use crate::wire::{RemoteRegion, Rpc, Slot};
+use crate::wire::{RemoteRegion, Rpc, Slot, StreamKey};
 use std::thread::LocalKey;
 
 /// The right to answer one call.
@@ -89,6 +89,8 @@ impl Immediate {
 pub(crate) enum Arrival {
     Call(Incoming),
     Immediate(Immediate),
+    /// Whoever takes it has the stream's first handle.
+    Stream(StreamKey),
     /// The peer has passed the handshake and waits for the connect hook's word.
     Admission,
 }

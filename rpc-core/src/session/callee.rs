@@ -7,16 +7,13 @@ use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
 use super::caller::too_large;
 use super::ops::{cancelled, timed_out};
 use super::output::Step;
-use crate::error::{Error, Result};
+use crate::error::{CloseReason, Error, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Body, Message, Payload, Raw};
 use crate::time::{Time, Timeout};
-use crate::wire::stream::{CHUNK, UPDATE};
 use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict, clip};
 use std::collections::VecDeque;
 use std::task::Waker;
-
-const MOST_WAITERS: usize = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
@@ -32,23 +29,6 @@ enum Stage {
 enum Ending {
     Cancelled,
     Expired,
-}
-
-/// Which of the peer's new requests are turned away.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Refusal {
-    #[default]
-    None,
-    /// All but those that carry on a stream.
-    NewWork,
-    All,
-}
-
-impl Refusal {
-    #[inline(always)]
-    fn covers(self, rpc: Rpc) -> bool {
-        self != Refusal::None && (self == Refusal::All || !matches!(rpc, CHUNK | UPDATE))
-    }
 }
 
 #[derive(Default)]
@@ -89,7 +69,8 @@ pub(super) struct Callee {
     pub unsent_bytes: usize,
     /// It wraps.
     pub replies_sent: u32,
-    refusal: Refusal,
+    /// New requests and streams are turned away.
+    pub refuses: bool,
     /// Immediates that the peer has not been told are finished.
     pub open_immediates: usize,
     finished_immediates: usize,
@@ -132,7 +113,7 @@ impl Session {
         self.callee.busy_slots += 1;
         self.ops.expire_by(deadline);
         match size {
-            _ if self.callee.refusal.covers(kind.rpc) => self.refuse_for_shutdown(slot),
+            _ if self.callee.refuses => self.refuse_for_shutdown(slot),
             Size::Whole => self.callee.queue(claim, kind.lends, |it| it.message.append(payload)),
             Size::Announced(bytes) => {
                 self.on_announcement(Part::Request(slot), bytes, payload, true)?
@@ -226,7 +207,7 @@ impl Session {
                 return self
                     .callee
                     .arrivals
-                    .pop_front_if(|it| room || matches!(it, Arrival::Admission));
+                    .pop_front_if(|it| room || !matches!(it, Arrival::Immediate(_)));
             };
             let (slot, one_way) = (incoming.claim.ticket.slot, incoming.claim.one_way);
             if self.callee.calls[slot.index()].ending.is_some() {
@@ -247,7 +228,7 @@ impl Session {
     }
 
     pub(super) fn drop_request(&mut self, slot: Slot) {
-        if self.callee.refusal != Refusal::None {
+        if self.callee.refuses {
             return self.refuse_for_shutdown(slot);
         }
         self.queue_text(
@@ -263,9 +244,9 @@ impl Session {
         self.queue_text(slot, Verdict::ShuttingDown, 0, "the peer is shutting down");
     }
 
-    /// Turns such requests away from now on.
-    pub fn refuse(&mut self, refusal: Refusal) {
-        self.callee.refusal = self.callee.refusal.max(refusal);
+    /// Turns new requests and streams away from now on.
+    pub fn refuse(&mut self) {
+        self.callee.refuses = true;
     }
 
     /// Whether every call of the peer has had its last word.
@@ -302,19 +283,12 @@ impl Session {
 
     /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
     pub fn watch_call(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<Error> {
-        let call = self.unanswered(ticket).filter(|call| !call.one_way)?;
+        self.unanswered(ticket).filter(|call| !call.one_way)?;
+        let call = &mut self.callee.calls[ticket.slot.index()];
         match (call.ending, waker) {
             (Some(Ending::Expired), _) => return Some(timed_out().context("the caller's call")),
             (Some(Ending::Cancelled), _) => return Some(cancelled().context("the caller's call")),
-            (None, Some(waker))
-                if !call.waiters.iter().rev().take(8).any(|it| it.will_wake(waker)) =>
-            {
-                if call.waiters.len() == MOST_WAITERS {
-                    // The oldest have most likely finished. Any other still has its deadline.
-                    call.waiters.drain(..MOST_WAITERS / 2);
-                }
-                call.waiters.push(waker.clone());
-            }
+            (None, Some(waker)) => self.ops.wakers.enlist(&mut call.waiters, waker),
             (None, _) => {}
         }
         None
@@ -377,8 +351,14 @@ impl Session {
 
     /// Ends a call without a reply.
     pub fn reject(&mut self, ticket: Ticket, verdict: Verdict, code: u32, text: &str) {
+        let closing = self.close_reason() == Some(&CloseReason::Local);
         let Some(call) = self.unanswered(ticket) else { return };
         let verdict = match (verdict, call.ending) {
+            // The caller learns more from the goodbye.
+            (Verdict::Failed, Some(Ending::Cancelled)) if closing => {
+                self.callee.replies_sent = self.callee.replies_sent.wrapping_sub(1);
+                return self.reply_left(ticket.slot);
+            }
             (Verdict::Failed, Some(Ending::Expired)) => Verdict::Expired,
             (Verdict::Failed, Some(Ending::Cancelled)) => Verdict::Cancelled,
             _ => verdict,
@@ -409,7 +389,7 @@ impl Session {
         call.stage = Stage::Idle;
         if !call.waiters.is_empty() {
             std::hint::cold_path();
-            call.waiters.clear();
+            call.waiters.drain(..).for_each(|it| self.ops.wakers.discard(it));
         }
         self.callee.busy_slots -= 1;
         self.callee.replies_sent = self.callee.replies_sent.wrapping_add(1);
@@ -457,7 +437,7 @@ impl Session {
             return;
         }
         call.ending = Some(ending);
-        self.ops.woken.append(&mut call.waiters);
+        call.waiters.drain(..).for_each(|it| self.ops.wakers.wake(it));
         let stage = call.stage;
         match stage {
             Stage::Arriving(_) => drop(self.give_up_arrival(Part::Request(slot))),

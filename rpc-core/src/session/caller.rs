@@ -6,11 +6,11 @@
 use super::Session;
 use super::ops::{OpId, Output, State, Terms};
 use super::output::Step;
-use crate::error::{Error, ErrorKind, Result, Status, escape};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Message, Payload, Raw};
 use crate::time::{Time, Timeout};
-use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict};
+use crate::wire::{Failure, Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict};
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -274,7 +274,7 @@ impl Session {
             (Size::Whole, Verdict::Ok) => self.end_call(slot, Ok(Message::copy_of(payload))),
             (Size::Whole, _) => {
                 self.caller.peer_drains |= verdict == Verdict::ShuttingDown;
-                self.end_call(slot, Err(failure(verdict, code, &payload.to_vec())))
+                self.end_call(slot, Err(Failure::received(verdict, code, &payload.to_vec()).into()))
             }
             (Size::Announced(bytes), Verdict::Ok) => {
                 let wanted = matches!(using, Use::Awaited { one_way: false, .. });
@@ -324,22 +324,4 @@ impl Session {
 #[cold]
 fn stray_reply(slot: Slot) -> Malformed {
     Malformed(format!("a reply came for slot {}, which is idle", slot.0))
-}
-
-#[cold]
-fn failure(verdict: Verdict, code: u32, text: &[u8]) -> Error {
-    let (kind, may_have_run) = match verdict {
-        Verdict::Status => return Status::new(code, String::from_utf8_lossy(text)).into(),
-        Verdict::Ok | Verdict::Failed => (ErrorKind::Handler, true),
-        Verdict::Cancelled => (ErrorKind::Cancelled, true),
-        Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
-        Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
-        Verdict::Unencodable => (ErrorKind::Codec, true),
-        Verdict::Undecodable => (ErrorKind::Codec, false),
-        Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
-        Verdict::Overloaded => (ErrorKind::Overloaded, false),
-        Verdict::ShuttingDown => (ErrorKind::ShuttingDown, false),
-        Verdict::Dropped => (ErrorKind::DeadlineExceeded, false),
-    };
-    Error::new(kind, escape(text)).having_run(may_have_run)
 }

@@ -6,14 +6,18 @@ use crate::error::CloseReason;
 use crate::link::Sink;
 use crate::memory::Raw;
 use crate::time::Timeout;
-use crate::wire::{Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Ping, Probe, Serial};
+use crate::wire::{
+    Failure, Frame, HEADER_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Ping, Probe, Serial,
+};
 
 impl Session {
     /// The largest payload that `frame` may have.
     fn payload_limit(&self, frame: &Frame) -> usize {
         match frame {
             _ if self.phase == Phase::Handshake => *MESSAGE_BUFFER_BYTES.start(),
-            Frame::Data(_) | Frame::Write { .. } | Frame::ReadData => self.abilities.payload_bytes,
+            Frame::Data(_) | Frame::Write { .. } | Frame::ReadData | Frame::StreamData(_) => {
+                self.abilities.payload_bytes
+            }
             _ => self.own.message_buffer_bytes,
         }
     }
@@ -107,6 +111,19 @@ impl Session {
             Frame::Revoke(region) => self.on_revoke(region)?,
             Frame::Revoked(region) => self.on_revoked(region),
             Frame::Key(region, key) => self.peer_regions.add_key(region, key)?,
+            Frame::StreamOpen(key, id) => self.on_stream_open(key, id)?,
+            // A stream that is gone has told its peer, whose frames may still be on their way.
+            Frame::StreamData(key) => {
+                self.stream(key, |it| it.on_data(payload)).unwrap_or(Ok(()))?
+            }
+            Frame::StreamReport(key, report) => {
+                self.stream(key, |it| it.on_report(report)).unwrap_or(Ok(()))?
+            }
+            Frame::StreamAbort(key, verdict, code) => {
+                self.stream(key, |it| {
+                    it.on_abort(Failure::received(verdict, code, &payload.to_vec()))
+                });
+            }
             Frame::Hello | Frame::Challenge | Frame::Proof | Frame::Welcome => {
                 return Err(Malformed(format!("{frame:?} came after the handshake")).into());
             }

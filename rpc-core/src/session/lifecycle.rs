@@ -3,8 +3,8 @@
 //! An orderly close drains the queues and makes sure that the peer has everything, for as long as
 //! that makes progress. Then it says goodbye, and waits a moment for the peer to drop its link.
 
+use super::Session;
 use super::ops::{Milestone, Ops, State};
-use super::{Refusal, Session};
 use crate::error::{CloseReason, Error, Result, escape};
 use crate::link::Link;
 use crate::memory::{Busy, Raw};
@@ -89,6 +89,7 @@ impl Session {
         match (milestone, self.close_reason()) {
             (Milestone::Open, Some(reason)) => Some(Err(Error::closed(reason))),
             (Milestone::Open, None) => (self.phase == Phase::Open).then_some(Ok(())),
+            (Milestone::StreamChange, _) => None,
             (Milestone::Gone, _) => (self.phase == Phase::Gone).then_some(Ok(())),
         }
     }
@@ -178,7 +179,11 @@ impl Session {
     }
 
     pub fn close_if_unused(&mut self) {
-        if self.life.orphaned && self.phase <= Phase::Open && self.ops.only_await_the_end() {
+        if self.life.orphaned
+            && self.phase <= Phase::Open
+            && self.streams.is_empty()
+            && self.ops.only_await_the_end()
+        {
             self.close(CloseReason::Local, Time::NEVER);
         }
     }
@@ -194,7 +199,7 @@ impl Session {
                 self.ops.select(|it| self.awaits_reply(&it.state) && !Ops::is_detached(it));
             doomed.into_iter().for_each(|op| self.fail(op, Error::closed(&reason)));
             self.life.reason = Some(reason);
-            self.refuse(Refusal::All);
+            self.refuse();
             self.cancel_incoming();
             self.enter(Phase::Draining, Some(self.beat()));
         }
@@ -211,6 +216,7 @@ impl Session {
             && self.transfers.is_idle()
             && !(self.callee.has_replies() || self.regions.has_answers() || self.large.is_sending())
             && !self.caller.awaits_acceptance()
+            && self.streams.are_delivered()
     }
 
     /// Whether something has left that nothing shows to have arrived.
@@ -315,7 +321,11 @@ impl Session {
         if self.phase < Phase::Closed {
             // A peer that leaves in good order waits for no reply.
             let in_order = matches!(reason, CloseReason::Peer | CloseReason::Shutdown);
-            if !in_order || self.caller.awaits_acceptance() || !self.output.is_empty() {
+            if !in_order
+                || self.caller.awaits_acceptance()
+                || !self.output.is_empty()
+                || !self.streams.are_delivered()
+            {
                 self.note_undelivered(format_args!("({reason})"));
             }
             self.life.reason.get_or_insert(reason);
@@ -328,6 +338,7 @@ impl Session {
     fn fail_everything(&mut self) {
         let Some(reason) = self.life.reason.clone() else { return };
         self.life.busy.append(&mut self.large.clear());
+        self.streams.lose_all(&Error::closed(&reason), &mut self.ops, &mut self.output);
         for op in self.ops.select(|it| !matches!(it.state, State::Until(Milestone::Gone))) {
             self.fail(op, Error::closed(&reason));
         }

@@ -18,27 +18,36 @@ mod peer_regions;
 mod regions;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sim;
+mod streams;
 mod transfer;
+mod wakers;
 
 pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
-pub(crate) use callee::Refusal;
 pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
 pub(crate) use lifecycle::LINGER;
 pub(crate) use ops::{
     BatchId, MAX_DETACHED, Milestone, OpId, Output, Terms, cancelled, timed_out, too_many_detached,
 };
+pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
 pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
+pub(crate) use wakers::{Released, Wakers};
 
+use crate::error::Result;
 use crate::link::{Abilities, Link};
 use crate::memory::Budget;
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
-use crate::wire::{Frame, Greeting, Tag};
+use crate::wire::{Frame, Greeting, Malformed, StreamKey, Tag, Verdict};
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::task::Waker;
+
+/// Refusals of streams that may wait for room on the link.
+const MAX_REFUSALS: usize = 1 << 19;
+/// How long after its last handle a stream that is not over starts to be timed.
+const ORPHAN_CHECK: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// What one connection has done, and what it holds at present.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -81,6 +90,7 @@ pub(crate) struct Session {
     transfers: in_flight::InFlight,
     peer_regions: peer_regions::PeerRegions,
     regions: regions::Regions,
+    streams: streams::Streams,
     /// Frames without payload that pass everything else. That a `Cancel` or `Taken` leaves before
     /// the next request in its slot is why slots need no generation on the wire.
     control: VecDeque<Frame>,
@@ -116,6 +126,7 @@ impl Session {
             transfers: in_flight::InFlight::default(),
             peer_regions: peer_regions::PeerRegions::default(),
             regions: regions::Regions::default(),
+            streams: streams::Streams::default(),
             control: VecDeque::new(),
             output: output::Output::default(),
             active: true,
@@ -137,10 +148,65 @@ impl Session {
         std::mem::take(&mut self.active)
     }
 
-    /// The tasks to wake. The driver does that once it has let go of the session.
     #[inline]
-    pub fn woken(&mut self) -> &mut Vec<Waker> {
-        &mut self.ops.woken
+    pub fn wakers(&mut self) -> &mut Wakers {
+        &mut self.ops.wakers
+    }
+
+    pub fn open_stream(&mut self, id: u32) -> Result<StreamKey> {
+        self.admit_op(Terms::default())?;
+        self.streams.open(id, &mut self.ops, &mut self.output)
+    }
+
+    fn on_stream_open(&mut self, key: StreamKey, id: u32) -> Result<(), Malformed> {
+        let verdict = match self.callee.refuses {
+            false if self.streams.on_open(key, id)? => {
+                self.callee.arrivals.push_back(Arrival::Stream(key));
+                return Ok(());
+            }
+            _ if self.control.len() > MAX_REFUSALS => {
+                return Err(Malformed::new("streams are opened faster than the peer reads"));
+            }
+            false => Verdict::Overloaded,
+            true => Verdict::ShuttingDown,
+        };
+        self.send_control(Frame::StreamAbort(key.other_end(), verdict, 0));
+        Ok(())
+    }
+
+    /// Runs `body` on a stream, unless that has no handle and is over.
+    pub fn stream<R>(
+        &mut self,
+        key: StreamKey,
+        body: impl FnOnce(&mut StreamState) -> R,
+    ) -> Option<R> {
+        let result = self.streams.with(key, &mut self.ops, &mut self.output, body);
+        self.active |= self.has_backlog();
+        result
+    }
+
+    /// The last handle of a stream has gone.
+    pub fn orphan_stream(&mut self, key: StreamKey) {
+        self.stream(key, StreamState::orphan);
+        self.ops.expire_by(self.clock.now().after(ORPHAN_CHECK));
+        self.active = true;
+    }
+
+    /// An operation that ends when the stream next changes.
+    pub fn stream_change(&mut self, key: StreamKey, deadline: Time) -> OpId {
+        // A new deadline is news to whoever sleeps on the link.
+        self.active |= deadline < self.next_timer();
+        self.streams.next_change(key, &mut self.ops, deadline)
+    }
+
+    /// How the peer has left a stream, if it has. Otherwise `waker` is woken when it does.
+    pub fn stream_departure(&mut self, key: StreamKey, waker: Option<&Waker>) -> Option<Departure> {
+        self.streams.departure(key, waker, &mut self.ops)
+    }
+
+    /// Whether a stream may still send or take bytes.
+    pub fn has_live_streams(&self) -> bool {
+        !self.streams.are_spent()
     }
 
     /// When [`Session::tick`] is next due.
@@ -155,8 +221,15 @@ impl Session {
         let now = self.clock.now();
         if now >= self.ops.next_expiry {
             self.ops.next_expiry = Time::NEVER;
-            let scanned =
-                self.expire_ops(now) + self.expire_incoming(now) + self.expire_revocations(now);
+            let scanned = self.expire_ops(now)
+                + self.expire_incoming(now)
+                + self.expire_revocations(now)
+                + self.streams.expire(
+                    now,
+                    self.settings.timeout.into(),
+                    &mut self.ops,
+                    &mut self.output,
+                );
             // Each scan visits everything, so many distinct deadlines must share scans.
             let pause = std::time::Duration::from_nanos(100 * scanned as u64);
             self.ops.next_expiry = self.ops.next_expiry.max(now.after(pause));

@@ -3,6 +3,7 @@
 
 use super::Session;
 use super::transfer::Transfer;
+use super::wakers::Wakers;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Body, Message};
 use crate::time::{Time, Timeout};
@@ -68,6 +69,8 @@ pub(crate) enum Milestone {
     Open,
     /// The link is gone, and with it all remote access.
     Gone,
+    /// The next change of a stream, which ends the operation itself.
+    StreamChange,
 }
 
 pub(super) enum State {
@@ -138,7 +141,7 @@ pub(super) struct Ops {
     awaited: usize,
     /// The earliest deadline of anything in the session. It may be too early, never too late.
     pub next_expiry: Time,
-    pub woken: Vec<Waker>,
+    pub wakers: Wakers,
     /// The first thing that was not delivered and of which nobody else is told.
     pub loss: Option<String>,
 }
@@ -155,7 +158,7 @@ impl Default for Ops {
             pending: 0,
             awaited: 0,
             next_expiry: Time::NEVER,
-            woken: Vec::new(),
+            wakers: Wakers::default(),
             loss: None,
         }
     }
@@ -250,7 +253,7 @@ impl Ops {
             let awaited = entry.awaited();
             entry.state = State::Done(result);
             if let Some(waker) = entry.waker.take() {
-                self.woken.push(waker);
+                self.wakers.wake(waker);
                 self.awaited -= awaited;
             }
         }
@@ -447,10 +450,14 @@ impl Session {
             let fault = "an operation of a batch can be waited for only after the batch is built";
             let error = if entry.flags.batched { Error::invalid(fault) } else { timed_out() };
             self.fail(id, error);
-            return self.ops.woken.push(waker.clone());
+            return self.ops.wakers.wake(waker.clone());
         }
         match &mut entry.waker {
-            Some(old) => old.clone_from(waker),
+            Some(old) if old.will_wake(waker) => {}
+            Some(old) => {
+                let old = std::mem::replace(old, waker.clone());
+                self.ops.wakers.discard(old);
+            }
             None => {
                 entry.waker = Some(waker.clone());
                 let awaited = entry.awaited();
@@ -461,7 +468,7 @@ impl Session {
 
     pub(super) fn report_progress(&mut self, id: OpId) {
         if let Some(waker) = self.ops.live(id).and_then(|entry| entry.waker.take()) {
-            self.ops.woken.push(waker);
+            self.ops.wakers.wake(waker);
             self.ops.awaited -= 1;
         }
     }
@@ -489,7 +496,10 @@ impl Session {
 
     /// Cancels the operation if it has not ended, and voids the id.
     pub fn abandon(&mut self, id: OpId) -> Option<Result<Output>> {
-        if self.ops.live(id).is_some() {
+        if let Some(entry) = self.ops.live(id) {
+            let awaited = entry.awaited();
+            entry.waker.take().into_iter().for_each(|it| self.ops.wakers.discard(it));
+            self.ops.awaited -= awaited;
             self.fail(id, cancelled());
         }
         self.collect(id)
@@ -506,7 +516,7 @@ impl Session {
             Some(entry) => {
                 entry.flags.detached = true;
                 let awaited = entry.awaited();
-                entry.waker = None;
+                entry.waker.take().into_iter().for_each(|it| self.ops.wakers.discard(it));
                 self.ops.awaited -= awaited;
                 self.ops.detached += 1;
                 return Ok(());

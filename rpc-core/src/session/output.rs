@@ -1,8 +1,8 @@
 //! The order in which queued things leave.
 //!
-//! Control frames go first. Four lanes then take turns, a frame's worth of bulk data at a time:
+//! Control frames go first. Five lanes then take turns, a frame's worth of bulk data at a time:
 //! replies, this side's requests and one-sided work in submission order, answers to the peer's
-//! one-sided frames, and large messages.
+//! one-sided frames, large messages, and streams.
 
 use super::Session;
 use super::lifecycle::Phase;
@@ -148,11 +148,12 @@ impl Session {
 
     /// Returns whether every lane was emptied.
     fn pump_lanes(&mut self, link: &mut dyn Link) -> bool {
-        const LANES: [fn(&mut Session, &mut dyn Link) -> Step; 4] = [
+        const LANES: [fn(&mut Session, &mut dyn Link) -> Step; 5] = [
             Session::step_replies,
             Session::step_ordered,
             Session::step_answers,
             Session::step_large,
+            |it, link| it.streams.step(link, it.abilities.chunk_bytes, &mut it.ops, &mut it.output),
         ];
 
         self.settle_regions(link);

@@ -2,41 +2,68 @@
 //!
 //! In all three, flushing ends when the peer's end has every byte, and closing is a half-close.
 
-use super::Stream;
-use super::state::State;
-use crate::connection::within;
+use super::{End, Stream};
+use crate::connection::Op;
 use crate::error::Result;
-use crate::reactor::wait;
+use crate::session::StreamState;
+use crate::time::Time;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-fn flushed(state: &mut State) -> Option<Result<()>> {
-    state.written_when(state.outbound.taken == state.outbound.written)
+fn flushed(state: &mut StreamState) -> Option<Result<()>> {
+    state.written_when(state.is_flushed())
+}
+
+impl End {
+    /// Like [`End::until`], with the wait kept in `change`. Nothing but the stream itself ends it.
+    fn poll<T>(
+        &self,
+        change: &mut Option<Op<()>>,
+        context: &mut Context<'_>,
+        mut attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        loop {
+            // The caller may want something else than it did when the last wait began.
+            match self.attempt(Time::NEVER, &mut attempt) {
+                Ok(result) => {
+                    *change = None;
+                    return Poll::Ready(Ok(result?));
+                }
+                Err(next) => ready!(Pin::new(change.insert(next.shielded())).poll(context))?,
+            }
+        }
+    }
 }
 
 impl Stream {
-    fn block<T>(&self, mut attempt: impl FnMut(&mut State) -> Option<Result<T>>) -> io::Result<T> {
-        match self.end().with(&mut attempt) {
-            Some(result) => Ok(result?),
-            None => Ok(wait(within(self.conn.deadline(), self.end().until(attempt)))???),
+    fn block<T>(
+        &self,
+        mut attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
+    ) -> io::Result<T> {
+        let deadline = self.conn.deadline();
+        loop {
+            match self.end.attempt(deadline, &mut attempt) {
+                Ok(result) => return Ok(result?),
+                Err(change) => change.wait()?,
+            }
         }
     }
 
     fn poll_reading<T>(
         &mut self,
         context: &mut Context<'_>,
-        attempt: impl FnMut(&mut State) -> Option<Result<T>>,
+        attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
     ) -> Poll<io::Result<T>> {
-        self.owner.0.poll(&mut self.reading, context, attempt).map_err(Into::into)
+        self.end.poll(self.reading.get_mut(), context, attempt)
     }
 
     fn poll_writing<T>(
         &mut self,
         context: &mut Context<'_>,
-        attempt: impl FnMut(&mut State) -> Option<Result<T>>,
+        attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
     ) -> Poll<io::Result<T>> {
-        self.owner.0.poll(&mut self.writing, context, attempt).map_err(Into::into)
+        self.end.poll(self.writing.get_mut(), context, attempt)
     }
 
     fn poll_finish(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,14 +1,12 @@
 //! Reads and writes of an exact length that go on with nobody waiting.
 
-use super::inbound::ReadId;
-use super::outbound::BUFFER_BYTES;
-use super::state::State;
-use super::{Owner, Stream};
-use crate::connection::{Op, Reporter, within};
+use super::{End, Stream};
+use crate::connection::{Op, Reporter};
 use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Body, Payload};
+use crate::session::{BUFFER_BYTES, ReadId, StreamState};
 use crate::time::Time;
-use crate::wire::MAX_MESSAGE_BYTES;
+use crate::wire::{Failure, MAX_MESSAGE_BYTES, Verdict};
 use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,81 +20,76 @@ fn check_count(posted: usize, what: &str) -> Result<()> {
 }
 
 /// Waits for the outcome that `look` gives, and reports the count of bytes that comes with it.
-async fn follow(
-    owner: &Owner,
+async fn follow<T>(
+    end: &End,
     deadline: Time,
     reporter: Reporter,
-    mut look: impl FnMut(&State) -> (u64, Option<Result<()>>),
-) -> Result<()> {
+    mut look: impl FnMut(&mut StreamState) -> (u64, Option<Result<T>>),
+) -> Result<T> {
     let mut reported = 0;
-    let outcome = within(deadline, async {
-        loop {
-            let news = |state: &mut State| {
-                Some(look(state)).filter(|(done, outcome)| *done > reported || outcome.is_some())
-            };
-            let (done, outcome) = owner.0.until(news).await;
-            if done > reported {
-                reported = done;
-                reporter.report(done);
-            }
-            if let Some(outcome) = outcome {
-                return outcome;
-            }
+    loop {
+        let news = |state: &mut StreamState| {
+            Some(look(state))
+                .filter(|(done, outcome)| *done > reported || outcome.is_some())
+                .map(Ok)
+        };
+        let (done, outcome) =
+            end.until(deadline, news).await.unwrap_or_else(|error| (0, Some(Err(error))));
+        if done > reported {
+            reported = done;
+            reporter.report(done);
         }
-    });
-    let outcome = outcome.await.flatten();
-    outcome.map_err(|error| error.with_bytes_done(reported))
-}
-
-/// Dropping it hands back the read's bytes.
-struct Reading {
-    owner: Arc<Owner>,
-    id: Option<ReadId>,
-}
-
-impl Reading {
-    fn withdraw(&mut self) -> Option<Vec<u8>> {
-        let (id, end) = (self.id.take()?, &self.owner.0);
-        let bytes = end.with(|state| state.inbound.withdraw(id));
-        if bytes.is_none() {
-            end.announce();
+        if let Some(outcome) = outcome {
+            return outcome.map_err(|error| error.with_bytes_done(reported));
         }
-        bytes
     }
+}
+
+/// Dropping it hands back the read's bytes, if it has not been collected.
+struct Reading {
+    end: Arc<End>,
+    id: ReadId,
 }
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.owner.0.change(|state| state.inbound.give_back(id));
-        }
+        self.end.with(|state| {
+            let posted = state.inbound.posted_reads();
+            if !state.inbound.give_back(self.id) {
+                state.abort_reading("a posted read was dropped after later bytes had been taken");
+            }
+            state.changed |= state.inbound.posted_reads() < posted;
+        });
     }
 }
 
 /// Dropping it before the peer has the bytes aborts the stream, which would otherwise have a gap.
 struct Writing {
-    owner: Arc<Owner>,
+    end: Arc<End>,
     range: Range<u64>,
 }
 
 impl Writing {
-    fn outcome(&self, state: &State) -> Option<Result<()>> {
+    fn outcome(&self, state: &StreamState) -> Option<Result<()>> {
         state.written_when(self.range.is_empty() || state.outbound.taken >= self.range.end)
     }
 }
 
 impl Drop for Writing {
     fn drop(&mut self) {
-        if self.owner.0.with(|state| self.outcome(state).is_none()) {
-            let error =
-                Error::new(ErrorKind::Cancelled, "a posted write was cancelled or too late");
-            self.owner.0.change(|state| state.abort_for(&error));
-        }
+        self.end.with(|state| {
+            if self.outcome(state).is_none() {
+                state.abort(Failure::new(
+                    Verdict::Cancelled,
+                    "a posted write was cancelled or too late",
+                ));
+            }
+        });
     }
 }
 
 /// Puts `body` behind what has been written, and says where it lies in the stream.
-fn enqueue(state: &mut State, body: Body) -> Result<Range<u64>> {
+fn enqueue(state: &mut StreamState, body: Body) -> Result<Range<u64>> {
     state.check_writable()?;
     check_count(state.outbound.segments(), "writes")?;
     let start = state.outbound.written;
@@ -109,9 +102,10 @@ impl Stream {
     /// 1,024 can be posted at once.
     ///
     /// If the stream ends first, it fails with [`ErrorKind::UnexpectedEof`]. A read that fails or is
-    /// cancelled leaves its bytes for the next one, unless a later read has gone past them.
+    /// cancelled leaves its bytes for the next one. If later bytes have been taken by then, it aborts
+    /// the stream instead.
     pub fn post_read(&self, len: usize) -> Op<Vec<u8>> {
-        let posted = self.end().with(|state| {
+        let posted = self.end.with(|state| {
             check_range("a posted read's length", len, 0..=MAX_MESSAGE_BYTES)?;
             check_count(state.inbound.posted_reads(), "reads").map(|()| state.inbound.post(len))
         });
@@ -119,21 +113,22 @@ impl Stream {
             Ok(id) => id,
             Err(error) => return Op::ready(Err(error)),
         };
-        let look = move |state: &State| {
+        let look = move |state: &mut StreamState| {
             let filled = state.inbound.filled(id);
             let short = |()| {
                 let fault = format!("the stream ended after {filled} of {len} bytes");
                 Err(Error::new(ErrorKind::UnexpectedEof, fault))
             };
-            let ending = || state.read_ending().map(|ending| ending.and_then(short));
-            (filled as u64, if filled == len { Some(Ok(())) } else { ending() })
+            let outcome = match filled == len {
+                true => Some(Ok(state.inbound.collect(id))),
+                false => state.read_ending().map(|ending| ending.and_then(short)),
+            };
+            (filled as u64, outcome)
         };
-        let mut reading = Reading { owner: self.owner.clone(), id: Some(id) };
-        let deadline = self.conn.deadline();
+        let (reading, deadline) = (Reading { end: self.end.clone(), id }, self.conn.deadline());
         Op::reporting(|reporter| async move {
-            let outcome = follow(&reading.owner, deadline, reporter, look).await;
-            // It may have filled up just as its time ran out.
-            reading.withdraw().ok_or_else(|| outcome.expect_err("only a full read succeeds"))
+            let reading = reading;
+            follow(&reading.end, deadline, reporter, look).await
         })
     }
 
@@ -143,17 +138,17 @@ impl Stream {
     /// A write that is cancelled or passes its deadline aborts the stream.
     pub fn post_write<'a>(&self, bytes: impl Into<Payload<'a>>) -> Op<usize> {
         let body = bytes.into().into_owned().into_body(self.conn.pool());
-        let writing = match body.and_then(|body| self.end().with(|state| enqueue(state, body))) {
-            Ok(range) => Writing { owner: self.owner.clone(), range },
+        let writing = match body.and_then(|body| self.end.with(|state| enqueue(state, body))) {
+            Ok(range) => Writing { end: self.end.clone(), range },
             Err(error) => return Op::ready(Err(error)),
         };
         let deadline = self.conn.deadline();
         Op::reporting(|reporter| async move {
             let Range { start, end } = writing.range;
-            let look = |state: &State| {
+            let look = |state: &mut StreamState| {
                 (state.outbound.taken.clamp(start, end) - start, writing.outcome(state))
             };
-            let outcome = follow(&writing.owner, deadline, reporter, look).await;
+            let outcome = follow(&writing.end, deadline, reporter, look).await;
             outcome.map(|()| (end - start) as usize).map_err(|error| error.having_run(true))
         })
     }
@@ -162,7 +157,7 @@ impl Stream {
     /// leave even if it is dropped.
     #[doc(hidden)]
     pub fn write_whole(&self, bytes: &[u8]) -> Op<()> {
-        let written = self.end().with(|state| {
+        let written = self.end.with(|state| {
             match bytes.len() <= state.outbound.room() {
                 true => state.write(&[IoSlice::new(bytes)]).transpose().map(drop)?,
                 false => enqueue(state, Body::Bytes(bytes.to_vec().into())).map(drop)?,

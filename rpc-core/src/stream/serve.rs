@@ -1,67 +1,91 @@
-//! The handlers of the built-in calls that carry streams. Only the application's own ever waits.
+//! Runs the handler of a stream that the peer opens, for as long as the peer is there.
 
 use super::Stream;
-use super::end::{End, violation};
-use super::pump::Pump;
 use crate::connection::Connection;
-use crate::error::{ErrorKind, Result, contain};
-use crate::wire::stream::{Abort, Chunk, Open, Opened, Receipt, Update};
+use crate::error::{Error, ErrorKind, Result, contain};
+use crate::reactor::Timer;
+use crate::reactor::scope::{self, Scope};
+use crate::session::Departure;
+use crate::time::Time;
+use crate::wire::{Failure, StreamKey};
+use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+use std::time::Duration;
 
-pub(crate) type StreamHandler = dyn Fn(Stream) -> Result<()> + Send + Sync;
+/// How long a handler may work on what was delivered to it, where operations have no timeout.
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
-/// Accepts a stream and runs the handler that `find` gives for its id, if there is `room` for one.
-pub(crate) fn on_open(
-    conn: &Connection,
-    request: &[u8],
-    reply: impl FnOnce(&[u8]) -> Result<()>,
-    room: bool,
-    find: impl FnOnce(u32) -> Option<Arc<StreamHandler>>,
-) -> Result<()> {
-    let Open { key, id, intake } = Open::decode(request).map_err(|it| violation(conn, it))?;
-    let Some(handler) = find(id) else { return reply(&Opened::UnknownId.encode()) };
-    let end = match room.then(|| End::register(conn, Some(key))) {
-        Some(Ok(end)) => end,
-        Some(Err(error)) if error.kind() != ErrorKind::Overloaded => return Err(error),
-        _ => return reply(&Opened::TooMany.encode()),
-    };
-    end.start(intake);
-    Pump::spawn(end.clone(), conn);
-    // This handle outlives the handler's, so that the peer hears of its error and not of a drop.
-    let stream = Stream::new(end.clone(), conn.clone());
-    reply(&Opened::Accepted(end.intake).encode())?;
-    let Err(error) = contain("its handler", || handler(stream.clone())).flatten() else {
-        return Ok(());
-    };
-    let failed = || {
-        Abort::HandlerFailed(error.text_for_caller(format_args!("stream {id}"), conn.peer_addr()))
-    };
-    let abort = error.status().cloned().map_or_else(failed, Abort::Status);
-    end.change(|state| state.abort(abort));
-    Ok(())
+#[derive(Clone)]
+pub(crate) struct StreamHandler {
+    pub function: Arc<dyn Fn(Stream) -> Result<()> + Send + Sync>,
+    /// It works only to reply, as a typed method does, so it is of no use once the peer has left.
+    pub only_replies: bool,
 }
 
-pub(crate) fn on_chunk(
-    conn: &Connection,
-    request: &[u8],
-    reply: impl FnOnce(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let chunk = Chunk::decode(request).map_err(|it| violation(conn, it))?;
-    let Some(end) = End::find(conn, chunk.key) else {
-        return reply(&Receipt::Discarded.encode());
-    };
-    // The answer goes first, since a reader that has all it wants may close the connection.
-    let replied = reply(&end.with(|state| state.receipt()).encode());
-    end.change(|state| state.on_chunk(&chunk)).map_err(|it| violation(conn, it)).and(replied)
+struct Serving<'a> {
+    stream: &'a Stream,
+    only_replies: bool,
+    /// Once the peer has delivered its bytes and left: how many were unread when that last changed,
+    /// when the handler is cancelled unless it reads more, and the timer for that.
+    grace: RefCell<Option<(usize, Time, Timer)>>,
 }
 
-pub(crate) fn on_update(
+impl Scope for Serving<'_> {
+    fn deadline(&self) -> Time {
+        Time::NEVER
+    }
+
+    fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
+        let (core, key) = (&self.stream.end.core, self.stream.end.key);
+        let departure = core.with(|engine| engine.session.stream_departure(key, waker))?;
+        if let (Departure::Delivered { unread }, false) = (departure, self.only_replies) {
+            let (now, mut grace) = (Time::now(), self.grace.borrow_mut());
+            grace.take_if(|it| it.0 != unread);
+            let until = now.after(core.settings.timeout.unwrap_or(DEFAULT_GRACE));
+            let (_, until, timer) =
+                grace.get_or_insert_with(|| (unread, until, Timer::new(core.home.clone(), false)));
+            if now < *until {
+                waker.inspect(|waker| timer.set(*until, waker));
+                return None;
+            }
+        }
+        Some(Error::new(ErrorKind::Cancelled, "the stream's peer has gone"))
+    }
+}
+
+/// Accepts or refuses the stream `key`, as `find` decides by its id. The result runs the handler.
+pub(crate) fn serve(
     conn: &Connection,
-    request: &[u8],
-    reply: impl FnOnce(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let update = Update::decode(request).map_err(|it| violation(conn, it))?;
-    let Some(end) = End::find(conn, update.key) else { return reply(&[]) };
-    let replied = reply(&[]);
-    end.change(|state| state.on_update(&update)).map_err(|it| violation(conn, it)).and(replied)
+    key: StreamKey,
+    find: impl FnOnce(u32) -> Result<StreamHandler, Failure>,
+) -> Option<Box<dyn FnOnce()>> {
+    // This handle outlives the handler's, so that the peer hears of its outcome and not of a drop.
+    let stream = Stream::new(key, conn.clone());
+    let id = stream.end.with(|state| state.offered())?;
+    let handler = find(id).map_err(|refusal| stream.end.with(|state| state.abort(refusal))).ok()?;
+    Some(Box::new(move || {
+        stream.end.with(|state| state.accept());
+        let serving = Serving {
+            stream: &stream,
+            only_replies: handler.only_replies,
+            grace: RefCell::default(),
+        };
+        let run = || scope::enter(&serving, || (handler.function)(stream.clone()));
+        match contain("its handler", run).flatten() {
+            Ok(()) if Arc::strong_count(&stream.end) == 1 && !stream.end.strayed.load(Relaxed) => {
+                stream.end.with(|state| state.close())
+            }
+            Ok(()) => {}
+            Err(error) => {
+                let failure = Failure::of_handler(
+                    &error,
+                    format_args!("stream {id}"),
+                    stream.conn.peer_addr(),
+                );
+                stream.end.with(|state| state.abort(failure));
+            }
+        }
+    }))
 }

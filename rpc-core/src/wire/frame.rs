@@ -14,6 +14,10 @@ const SYSTEM: u8 = 2;
 const LENDS: u8 = 4;
 const ANNOUNCED: u8 = 8;
 const OF_REPLY: u8 = 16;
+// Those of a stream's report.
+const FINISHED: u8 = 1;
+const SAW_END: u8 = 2;
+const STOPPED: u8 = 4;
 
 /// A call's number on its connection, chosen by the caller and free again with the last reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -185,6 +189,35 @@ codes! {
     }
 }
 
+/// One end of a stream, in 48 bits: even where it was opened, and the next odd number where it was
+/// accepted. A frame carries the key of the end that it is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StreamKey(pub u64);
+
+impl StreamKey {
+    pub fn other_end(self) -> StreamKey {
+        StreamKey(self.0 ^ 1)
+    }
+
+    pub fn is_accepted(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
+/// The state of one end of a stream.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Report {
+    pub received: u64,
+    /// The bytes past those that it takes.
+    pub room: u32,
+    /// It writes no more.
+    pub finished: bool,
+    /// It has seen the other end finish.
+    pub saw_end: bool,
+    /// It reads no more.
+    pub stopped: bool,
+}
+
 /// A heartbeat, with what its sender has received so far.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Ping {
@@ -256,6 +289,12 @@ pub(crate) enum Frame {
     Revoked(Serial),
     /// A key that the descriptor lacks. Those of one region come in descending order.
     Key(Serial, Key),
+    /// With the id of the handler. The first report accepts it, and an abort refuses it.
+    StreamOpen(StreamKey, u32),
+    StreamData(StreamKey),
+    StreamReport(StreamKey, Report),
+    /// With a status code. The payload is text.
+    StreamAbort(StreamKey, Verdict, u32),
 }
 
 #[derive(Default)]
@@ -369,6 +408,17 @@ impl Frame {
             Frame::Denied(why) => Fields { a: why as u32, ..of(24) },
             Frame::Accepted(Slot(slot)) => Fields { slot, ..of(25) },
             Frame::Deadline(Slot(slot), left) => Fields { slot, c: nanos(left), ..of(26) },
+            Frame::StreamOpen(key, b) => Fields { b, ..at(27, Serial(key.0), 0) },
+            Frame::StreamData(key) => at(28, Serial(key.0), 0),
+            Frame::StreamReport(key, Report { received, room, finished, saw_end, stopped }) => {
+                let flags = (u8::from(finished) * FINISHED)
+                    | (u8::from(saw_end) * SAW_END)
+                    | (u8::from(stopped) * STOPPED);
+                Fields { flags, b: room, ..at(29, Serial(key.0), received) }
+            }
+            Frame::StreamAbort(key, verdict, code) => {
+                Fields { b: verdict as u32, ..at(30, Serial(key.0), code.into()) }
+            }
         };
         // Whole words, because a load that spans several fresh stores stalls the processor.
         let first = u64::from(kind)
@@ -399,6 +449,7 @@ impl Frame {
         let slot = Slot(fields.slot);
         let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
         let region = Serial::join(fields.slot, a);
+        let stream = StreamKey(region.0);
         let frame = match kind {
             1 if c != MAGIC => return Err(Malformed::new("the peer does not speak coverb")),
             1 if a != VERSION => return Err(Malformed::version(a)),
@@ -428,6 +479,17 @@ impl Frame {
             24 => Frame::Denied(Denial::from_code(a)?),
             25 => Frame::Accepted(slot),
             26 => Frame::Deadline(slot, time_left(c)),
+            27 => Frame::StreamOpen(stream, b),
+            28 => Frame::StreamData(stream),
+            29 => {
+                let [finished, saw_end, stopped] =
+                    [FINISHED, SAW_END, STOPPED].map(|it| flags & it != 0);
+                Frame::StreamReport(
+                    stream,
+                    Report { received: c, room: b, finished, saw_end, stopped },
+                )
+            }
+            30 => Frame::StreamAbort(stream, Verdict::from_code(b)?, c as u32),
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {

@@ -3,20 +3,21 @@
 //! docs/wire-format.md describes the same thing for other implementations.
 
 mod descriptor;
+mod failure;
 mod frame;
 mod handshake;
 mod setup;
-pub(crate) mod stream;
 mod system;
 #[cfg(test)]
 mod tests;
 
 pub use descriptor::{Access, RemoteAddr, RemoteRegion};
 pub(crate) use descriptor::{Grant, Key, Serial, Tag, Target, append_lent, split_lent};
+pub(crate) use failure::Failure;
 pub use frame::Rpc;
 pub(crate) use frame::{
-    Atomic, Denial, Farewell, Frame, HEADER_BYTES, Head, Offer, Part, Ping, Probe, RequestKind,
-    Size, Slot, Verdict,
+    Atomic, Denial, Farewell, Frame, HEADER_BYTES, Head, Offer, Part, Ping, Probe, Report,
+    RequestKind, Size, Slot, StreamKey, Verdict,
 };
 pub(crate) use handshake::{Greeting, Hello, Nonce, Proof, Welcome};
 pub(crate) use setup::{
@@ -37,6 +38,8 @@ pub(crate) const MAX_TEXT_BYTES: usize = 900;
 pub(crate) const EAGER_BYTES: usize = 64 << 10;
 /// One-sided frames that a peer may have unanswered.
 pub(crate) const SERVED_WINDOW: usize = 256;
+/// The bytes of a stream that may be sent past what its reader has taken.
+pub(crate) const STREAM_WINDOW_BYTES: usize = 256 << 10;
 /// Regions that one end may have exposed on a connection.
 pub(crate) const MAX_REGIONS: usize = 16_384;
 

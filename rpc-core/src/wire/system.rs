@@ -8,7 +8,7 @@ use std::fmt;
 pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
 
 /// The reply is the JSON that `coverb stats --json` prints.
-pub(crate) const SERVER_STATS: Rpc = Rpc::System(16);
+pub(crate) const SERVER_STATS: Rpc = Rpc::System(2);
 
 const MAX_NAME_BYTES: usize = 255;
 

@@ -34,6 +34,10 @@ fn every_frame_has_its_bytes() {
     let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false, lends: false };
     let flagged = RequestKind { rpc: Rpc::System(1), one_way: true, lends: true };
     let time_left = crate::time::Timeout(1000);
+    let (stream, report) = (
+        StreamKey(3),
+        Report { received: 1, room: 2, finished: true, saw_end: false, stopped: true },
+    );
     for (frame, bytes) in [
         (Frame::Hello, "01 00 0000 05000000 02000000 00000000 636f766572620d0a"),
         (Frame::Challenge, "02 00 0000 05000000 00000000 00000000 0000000000000000"),
@@ -99,6 +103,16 @@ fn every_frame_has_its_bytes() {
         (
             Frame::Deadline(slot, time_left),
             "1a 00 0102 05000000 00000000 00000000 e803000000000000",
+        ),
+        (Frame::StreamOpen(stream, 7), "1b 00 0000 05000000 03000000 07000000 0000000000000000"),
+        (Frame::StreamData(stream), "1c 00 0000 05000000 03000000 00000000 0000000000000000"),
+        (
+            Frame::StreamReport(stream, report),
+            "1d 05 0000 05000000 03000000 02000000 0100000000000000",
+        ),
+        (
+            Frame::StreamAbort(stream, Verdict::Status, 9),
+            "1e 00 0000 05000000 03000000 01000000 0900000000000000",
         ),
     ] {
         assert_eq!(frame.encode(5).to_vec(), hex(bytes), "{frame:?}");
@@ -183,14 +197,14 @@ proptest! {
     #![proptest_config(crate::seeded_cases())]
 
     #[test]
-    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..28u8, flags in 0..40u8) {
+    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..32u8, flags in 0..40u8) {
         (head[0], head[1]) = (kind, flags);
-        if [5, 6, 8, 24].contains(&kind) {
+        if [5, 6, 8, 24, 30].contains(&kind) {
             head[8..16].copy_from_slice(&[2, 0, 0, 0, 1, 0, 0, 0]);
         }
         match Frame::decode(&head) {
             Ok((frame, len)) => prop_assert_eq!(Frame::decode(&frame.encode(len)), Ok((frame, len))),
-            Err(_) => prop_assert!(kind == 27 || flags >= 32),
+            Err(_) => prop_assert!(kind == 31 || flags >= 32),
         }
     }
 

@@ -258,12 +258,13 @@ impl Link for SimLink {
         }
         fabric.ports[self.end].keys.insert(key_of(region), span.clone());
         // Regions get several keys, as large ones do on a card.
-        let starts =
-            (0..span.len() as u64).step_by(if region.0 % 2 == 0 && region.0 <= Serial::LAST.0 {
+        let starts = (0..span.len() as u64).step_by(
+            if region.0.is_multiple_of(2) && region.0 <= Serial::LAST.0 {
                 8192
             } else {
                 usize::MAX
-            });
+            },
+        );
         Ok(starts.map(|start| Key { from: span.alias() + start, key: key_of(region) }).collect())
     }
 
@@ -336,6 +337,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
                     Payload::from(vec![0; call.message.len() << 14]),
                 )),
                 Arrival::Immediate(_) => session.finish_immediate(),
+                Arrival::Stream(key) => drop(session.stream(key, |it| it.accept())),
                 Arrival::Admission => session.welcome(),
             }
         }

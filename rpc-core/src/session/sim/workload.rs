@@ -266,6 +266,7 @@ impl World {
                 }
                 Some(Arrival::Immediate(_)) => end.hooks += 1,
                 Some(Arrival::Admission) => end.session.welcome(),
+                Some(Arrival::Stream(_)) => unreachable!("no end opens a stream"),
                 None => break,
             }
         }

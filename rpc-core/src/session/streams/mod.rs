@@ -1,0 +1,209 @@
+//! The byte streams of a connection: their table, their turns on the link, and who waits on them.
+
+mod inbound;
+mod outbound;
+mod state;
+
+pub(crate) use inbound::ReadId;
+pub(crate) use outbound::BUFFER_BYTES;
+pub(crate) use state::{Departure, StreamState};
+
+use super::ops::{Milestone, OpId, Ops, Output, State};
+use super::output::{self, Step};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::Link;
+use crate::time::{Time, Timeout};
+use crate::wire::{Failure, Malformed, StreamKey, Verdict};
+use state::Opening;
+use std::collections::{HashMap, VecDeque};
+use std::task::Waker;
+
+/// Streams that each side of a connection may have opened. One counts until it is dropped.
+const MAX_STREAMS: usize = 1024;
+
+struct Entry {
+    state: StreamState,
+    /// Operations that end at the next change.
+    waiters: Vec<OpId>,
+    /// The handler's, for when the peer leaves.
+    watchers: Vec<Waker>,
+    /// It is in `due`.
+    queued: bool,
+    /// The position in the ordered lane that must have left before its data.
+    after: u64,
+    /// Without handles: what the peer had taken when that last grew, and when to give up.
+    linger: Option<(u64, Time)>,
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    // Keys come from the peer, so the hash is keyed.
+    table: HashMap<StreamKey, Entry>,
+    accepted: usize,
+    last_opened: u64,
+    /// Those with something to send, in turn.
+    due: VecDeque<StreamKey>,
+}
+
+impl Streams {
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn are_delivered(&self) -> bool {
+        self.table.values().all(|it| it.state.is_delivered())
+    }
+
+    pub fn are_spent(&self) -> bool {
+        self.table.values().all(|it| it.state.is_spent())
+    }
+
+    fn insert(&mut self, key: StreamKey, opening: Opening, after: u64) {
+        let (waiters, watchers, state) = (Vec::new(), Vec::new(), StreamState::new(key, opening));
+        self.table
+            .insert(key, Entry { state, waiters, watchers, queued: false, after, linger: None });
+    }
+
+    pub fn open(
+        &mut self,
+        id: u32,
+        ops: &mut Ops,
+        output: &mut output::Output,
+    ) -> Result<StreamKey> {
+        if self.table.len() - self.accepted == MAX_STREAMS {
+            let fault = format!("{MAX_STREAMS} streams are open on the connection already");
+            return Err(Error::new(ErrorKind::Overloaded, fault));
+        }
+        self.last_opened += 2;
+        let key = StreamKey(self.last_opened);
+        self.insert(key, Opening::Due(id), output.last_write);
+        self.with(key, ops, output, |_| ());
+        Ok(key)
+    }
+
+    /// Says whether there is room for the stream.
+    pub fn on_open(&mut self, key: StreamKey, id: u32) -> Result<bool, Malformed> {
+        if !key.is_accepted() || self.table.contains_key(&key) {
+            return Err(Malformed::new("a stream was opened twice, or with an even key"));
+        }
+        let room = self.accepted < MAX_STREAMS;
+        if room {
+            self.accepted += 1;
+            self.insert(key, Opening::Offered(id), 0);
+        }
+        Ok(room)
+    }
+
+    /// Runs `body` on a stream, if that still exists, and acts on what it has changed.
+    pub fn with<R>(
+        &mut self,
+        key: StreamKey,
+        ops: &mut Ops,
+        output: &mut output::Output,
+        body: impl FnOnce(&mut StreamState) -> R,
+    ) -> Option<R> {
+        let entry = self.table.get_mut(&key)?;
+        let written = entry.state.outbound.written;
+        let result = body(&mut entry.state);
+        if entry.state.outbound.written > written {
+            entry.after = output.last_write;
+        }
+        if std::mem::take(&mut entry.state.changed) {
+            entry.waiters.drain(..).for_each(|op| ops.finish(op, Ok(Output::Nothing)));
+        }
+        if entry.state.departure().is_some() || entry.state.orphaned {
+            entry.watchers.drain(..).for_each(|waker| ops.wakers.wake(waker));
+        }
+        if entry.state.has_output() {
+            if !std::mem::replace(&mut entry.queued, true) {
+                self.due.push_back(key);
+            }
+            output.note_backlog();
+        } else if entry.state.orphaned && entry.state.is_over() {
+            self.table.remove(&key);
+            self.accepted -= usize::from(key.is_accepted());
+        }
+        Some(result)
+    }
+
+    /// An operation that ends when the stream changes.
+    pub fn next_change(&mut self, key: StreamKey, ops: &mut Ops, deadline: Time) -> OpId {
+        let waiters = &mut self.table.get_mut(&key).expect("a handle keeps its stream").waiters;
+        if waiters.len().is_power_of_two() {
+            waiters.retain(|&op| ops.live(op).is_some());
+        }
+        *waiters.push_mut(ops.insert(deadline, State::Until(Milestone::StreamChange)))
+    }
+
+    /// How the peer has left, if it has. Otherwise `waker` is woken when it does.
+    pub fn departure(
+        &mut self,
+        key: StreamKey,
+        waker: Option<&Waker>,
+        ops: &mut Ops,
+    ) -> Option<Departure> {
+        let entry = self.table.get_mut(&key)?;
+        let departure = entry.state.departure();
+        if let (None, Some(waker)) = (departure, waker) {
+            ops.wakers.enlist(&mut entry.watchers, waker);
+        }
+        departure
+    }
+
+    pub fn step(
+        &mut self,
+        link: &mut dyn Link,
+        most_bytes: usize,
+        ops: &mut Ops,
+        output: &mut output::Output,
+    ) -> Step {
+        let Some(&key) = self.due.front() else { return Step::Idle };
+        if let Some(entry) = self.table.get_mut(&key) {
+            let blocked = entry.state.has_output()
+                && !(output.has_passed(entry.after)
+                    && entry
+                        .state
+                        .send(most_bytes, |frame, payload| output.emit(link, frame, payload)));
+            if blocked {
+                return Step::Blocked;
+            }
+            entry.queued = false;
+        }
+        self.due.pop_front();
+        self.with(key, ops, output, |_| ());
+        Step::Moved
+    }
+
+    /// Gives up the streams without handles whose peer has taken nothing for `limit`, and returns
+    /// how many were looked at.
+    pub fn expire(
+        &mut self,
+        now: Time,
+        limit: Timeout,
+        ops: &mut Ops,
+        output: &mut output::Output,
+    ) -> usize {
+        let mut overdue = Vec::new();
+        for (&key, entry) in self.table.iter_mut().filter(|it| it.1.state.orphaned) {
+            let taken = entry.state.outbound.taken;
+            entry.linger.take_if(|it| it.0 != taken);
+            match entry.linger.get_or_insert((taken, limit.counted_from(now))).1 {
+                until if until > now => ops.expire_by(until),
+                _ => overdue.push(key),
+            }
+        }
+        for key in overdue {
+            let why = "a dropped stream's last bytes were not read in time";
+            ops.loss.get_or_insert_with(|| why.into());
+            self.with(key, ops, output, |state| state.abort(Failure::new(Verdict::Cancelled, why)));
+        }
+        self.table.len()
+    }
+
+    /// The connection has ended.
+    pub fn lose_all(&mut self, error: &Error, ops: &mut Ops, output: &mut output::Output) {
+        for key in self.table.keys().copied().collect::<Vec<_>>() {
+            self.with(key, ops, output, |state| state.lose(error.duplicate()));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A failure as it crosses the wire, and the error that it is at the other end.
+
+use super::{MAX_TEXT_BYTES, Verdict};
+use crate::error::{Error, ErrorKind, Status, escape};
+use std::fmt::Display;
+
+#[derive(Clone)]
+pub(crate) struct Failure {
+    pub verdict: Verdict,
+    /// The application's, with [`Verdict::Status`].
+    pub code: u32,
+    /// It fits a frame.
+    pub text: String,
+}
+
+impl Failure {
+    #[cold]
+    pub fn new(verdict: Verdict, text: &str) -> Failure {
+        Failure { verdict, code: 0, text: text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into() }
+    }
+
+    #[cold]
+    pub fn received(verdict: Verdict, code: u32, text: &[u8]) -> Failure {
+        Failure { verdict, code, text: String::from_utf8_lossy(text).into() }
+    }
+
+    /// What the `peer` is told when `handler` ends in `error`.
+    #[cold]
+    pub fn of_handler(error: &Error, handler: impl Display, peer: impl Display) -> Failure {
+        let verdict = match (error.status(), error.kind()) {
+            (Some(status), _) => return status.into(),
+            (_, ErrorKind::Codec) if error.is_for_caller() && error.may_have_run() => {
+                Verdict::Unencodable
+            }
+            (_, ErrorKind::Codec) if error.is_for_caller() => Verdict::Undecodable,
+            _ => Verdict::Failed,
+        };
+        Failure::new(verdict, &error.text_for_caller(handler, peer))
+    }
+}
+
+impl From<&Status> for Failure {
+    fn from(status: &Status) -> Failure {
+        Failure { code: status.code(), ..Failure::new(Verdict::Status, status.message()) }
+    }
+}
+
+#[doc(hidden)]
+impl From<Failure> for Error {
+    #[cold]
+    fn from(Failure { verdict, code, text }: Failure) -> Error {
+        let (kind, may_have_run) = match verdict {
+            Verdict::Status => return Status::new(code, text).into(),
+            Verdict::Ok | Verdict::Failed => (ErrorKind::Handler, true),
+            Verdict::Cancelled => (ErrorKind::Cancelled, true),
+            Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
+            Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
+            Verdict::Unencodable => (ErrorKind::Codec, true),
+            Verdict::Undecodable => (ErrorKind::Codec, false),
+            Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
+            Verdict::Overloaded => (ErrorKind::Overloaded, false),
+            Verdict::ShuttingDown => (ErrorKind::ShuttingDown, false),
+            Verdict::Dropped => (ErrorKind::DeadlineExceeded, false),
+        };
+        let text = match verdict {
+            Verdict::Overloaded if text.is_empty() => "the peer is at its limit of streams",
+            Verdict::ShuttingDown if text.is_empty() => "the peer is shutting down",
+            _ => &text,
+        };
+        Error::new(kind, escape(text.as_bytes())).having_run(may_have_run)
+    }
+}
