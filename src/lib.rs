@@ -27,18 +27,18 @@ pub use coverb_client::{
     Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
     CompletionSet, EndpointStatus, Outcome, Submission, connect,
 };
+pub use coverb_core::event_loop::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::meters::{LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};
-pub use coverb_core::reactor::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
 pub use coverb_core::{
     Access, Address, Buffer, Call, CloseReason, Connection, ConnectionStats, Destination, Error,
     ErrorKind, Executor, Lent, Memory, Message, Op, Payload, PollMode, Pool, PoolStats, Region,
     RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status, Stream,
-    Transport, TypedService, sleep, yield_now,
+    Transport, TypedService, pin_this_thread, sleep, yield_now,
 };
 pub use coverb_macros::service;
-pub use coverb_server::{Server, ServerBuilder, ServerHandle, pin_this_thread};
+pub use coverb_server::{Server, ServerBuilder, ServerHandle};
 
 /// The snippets of the README and the manual, as tests.
 #[cfg(doctest)]

@@ -28,7 +28,7 @@ impl Client {
     /// Connects to `address`: see [`Address`](coverb_core::Address).
     ///
     /// A connection that is opened on a receiver thread belongs to that thread. Any other is polled
-    /// by whichever thread waits on it, and by one shared background thread otherwise, which also
+    /// by whichever thread or task waits on it, and by a background thread otherwise, which also
     /// runs its handlers and hooks.
     pub fn connect(&self, address: impl fmt::Display) -> Op<Connection> {
         match address.to_string().parse() {
@@ -64,6 +64,12 @@ impl ClientBuilder {
     coverb_core::setters! { settings:
         /// The local address to connect from, which on RDMA also picks the device.
         source(address: IpAddr) => source = Some(address);
+        /// Gives the client this many background threads of its own, which take its connections in
+        /// turn. Default: one for each core of `pin_to`; else one if it has handlers or hooks; else
+        /// it shares the process's. At most 1,024.
+        background_threads(count: usize) => background_threads = Some(count);
+        /// Pins the client's own background threads to these cores, in turn. Default: unpinned.
+        pin_to(cores: impl IntoIterator<Item = usize>) => background_cores = Some(cores.into_iter().take(1025).collect());
         /// How long resolving the RDMA address and the route may each take. Default 2 s.
         resolve_timeout(timeout: Duration) => resolve_timeout = timeout;
         /// Up to 900 bytes for the server's connect hook. They are not encrypted.

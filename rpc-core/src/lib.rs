@@ -1,19 +1,20 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
 //! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `link`, `settings` ←
-//! `transport`, `session` ← `meters`, `reactor` ← `connection` ← `stream` ← `dispatch` ← `typed`.
+//! `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
 mod connection;
 pub mod dispatch;
 mod error;
+pub mod event_loop;
 mod link;
 mod memory;
 pub mod meters;
-pub mod reactor;
 mod session;
 pub mod settings;
 mod stream;
+mod thread;
 mod time;
 pub mod transport;
 pub mod typed;
@@ -29,6 +30,7 @@ pub use memory::{
 pub use session::ConnectionStats;
 pub use settings::PollMode;
 pub use stream::Stream;
+pub use thread::{check_cores, pin_this_thread, spawn_thread};
 pub use time::Time;
 pub use typed::TypedService;
 pub use wire::{Access, RegionName, RemoteAddr, RemoteRegion, Rpc};

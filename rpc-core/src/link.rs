@@ -21,6 +21,8 @@ pub(crate) struct Abilities {
     pub work_bytes: usize,
     /// A doorbell costs so little that it is worth ringing early, to keep both ends at work.
     pub cheap_doorbell: bool,
+    /// A poll is a system call, and the descriptor is ready for as long as there is input.
+    pub polls_by_syscall: bool,
     /// A device reads exposed memory, so large messages are worth offering.
     pub device_reads: bool,
     /// What the atomics that the transport itself does are atomic against.
@@ -65,6 +67,7 @@ impl Abilities {
             chunk_bytes: payload_bytes.min(128 << 10),
             work_bytes: 1 << 20,
             cheap_doorbell: false,
+            polls_by_syscall: false,
             device_reads: false,
             atomics: Atomics::Coherent,
             immediates: false,
@@ -173,6 +176,11 @@ pub(crate) trait Link: Send {
 
     /// Hands what is queued to the peer or the device. A failure shows at the next poll.
     fn flush(&mut self);
+
+    /// Whether a flush has left nothing that needs a change of [`Link::interests`] to go on.
+    fn is_flushed(&self) -> bool {
+        true
+    }
 
     /// Delivers some of what has arrived, and says whether there was anything.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason>;

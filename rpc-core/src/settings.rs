@@ -10,7 +10,8 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PollMode {
-    /// Spin for about 100 µs after the last work, then sleep. On a software RDMA device the spin
+    /// Spin for about 100 µs after the last work, then sleep. While spins keep finding nothing,
+    /// as when both ends share a core, sleep at once. On a software RDMA device the spin
     /// lasts up to 3 ms once work has kept coming that soon.
     #[default]
     Adaptive,
@@ -38,6 +39,8 @@ pub struct Settings {
     pub shared_key: Option<Vec<u8>>,
     pub credential: Vec<u8>,
     pub allow_other_users: bool,
+    pub background_threads: Option<usize>,
+    pub background_cores: Option<Vec<usize>>,
     pub source: Option<IpAddr>,
     pub device: Option<String>,
     pub device_port: Option<u8>,
@@ -69,6 +72,8 @@ impl Settings {
             shared_key: None,
             credential: Vec::new(),
             allow_other_users: false,
+            background_threads: None,
+            background_cores: None,
             source: None,
             device: None,
             device_port: None,

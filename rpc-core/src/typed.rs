@@ -62,7 +62,7 @@ pub fn codec_error(text: &str) -> Error {
 
 /// Refuses a message of `bytes` that is over this side's size limit.
 pub fn check_size(conn: &Connection, bytes: usize) -> Result<()> {
-    let limit = conn.core.settings.max_message_bytes;
+    let limit = conn.inner.settings.max_message_bytes;
     if bytes <= limit { Ok(()) } else { Err(crate::session::too_large("message", bytes, limit)) }
 }
 

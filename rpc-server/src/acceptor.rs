@@ -6,7 +6,7 @@
 use crate::builder::Plan;
 use crate::receiver::Receiver;
 use crate::server::ServerHandle;
-use coverb_core::reactor::{Handle, Reactor, Watch, sleep_until};
+use coverb_core::event_loop::{EventLoop, Handle, Watch, sleep_until};
 use coverb_core::transport::Listener;
 use coverb_core::{CloseReason, ErrorKind, PollMode, Result, Time, within, yield_now};
 use futures_lite::future::or;
@@ -36,14 +36,14 @@ impl Acceptor {
         receivers: Vec<Receiver>,
         listeners: Vec<Box<dyn Listener>>,
     ) -> Result<JoinHandle<()>> {
-        let reactor = Handle::new()?;
+        let event_loop = Handle::new()?;
         let run = move || {
             let acceptor =
                 Rc::new(Acceptor { plan: plan.clone(), server: server.clone(), receivers });
-            Reactor::run(reactor, PollMode::Sleep, |reactor| {
+            EventLoop::run(event_loop, PollMode::Sleep, |event_loop| {
                 for listener in listeners {
-                    let (acceptor, watch) = (acceptor.clone(), Watch::new(reactor));
-                    reactor.spawn(async move {
+                    let (acceptor, watch) = (acceptor.clone(), event_loop.watch());
+                    event_loop.spawn(async move {
                         or(
                             acceptor.server.0.asked_to_stop.raised(),
                             acceptor.accept(listener, watch),
@@ -51,8 +51,8 @@ impl Acceptor {
                         .await;
                     });
                 }
-                let (acceptor, own) = (acceptor.clone(), reactor.handle().clone());
-                reactor.spawn(async move {
+                let (acceptor, own) = (acceptor.clone(), event_loop.handle().clone());
+                event_loop.spawn(async move {
                     acceptor.shut_down_when_asked().await;
                     own.stop();
                 });
@@ -64,13 +64,13 @@ impl Acceptor {
             // This joins the threads of an executor that only the handlers hold.
             drop(plan);
         };
-        Ok(std::thread::Builder::new().name("coverb-accept".into()).spawn(run)?)
+        coverb_core::spawn_thread("accept", run)
     }
 
     async fn accept(&self, mut listener: Box<dyn Listener>, mut watch: Watch) {
-        let (roll, options) = (&self.server.0.roll, &self.plan.options);
+        let (admissions, options) = (&self.server.0.admissions, &self.plan.options);
         loop {
-            roll.until(|state| state.handshakes < options.max_handshakes).await;
+            admissions.until(|state| state.handshakes < options.max_handshakes).await;
             let outcome = match listener.accept() {
                 Ok(Some(link)) => {
                     let idlest = self
@@ -80,7 +80,7 @@ impl Acceptor {
                     let receiver = idlest.expect("a server has a receiver thread");
                     drop(receiver.links.try_send((
                         link,
-                        roll.seat(options.max_connections, receiver.load.clone()),
+                        admissions.permit(options.max_connections, receiver.load.clone()),
                     )));
                     yield_now().await
                 }
@@ -99,9 +99,9 @@ impl Acceptor {
     async fn shut_down_when_asked(&self) {
         let shared = &self.server.0;
         shared.asked_to_stop.raised().await;
-        shared.roll.close();
+        shared.admissions.close();
         let deadline = Time::now().after(self.plan.options.drain_timeout);
-        let mut busy = shared.roll.connections();
+        let mut busy = shared.admissions.connections();
         while !busy.is_empty() {
             let overdue = Time::now() >= deadline;
             for conn in busy.extract_if(.., |conn| conn.drain() || overdue) {
@@ -110,10 +110,11 @@ impl Acceptor {
             let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;
         }
         let closed_by = deadline.max(Time::now()).after(2 * LAST_WORDS);
-        for conn in shared.roll.connections() {
+        for conn in shared.admissions.connections() {
             let _ = within(closed_by, conn.closed()).await;
         }
         let deadline = deadline.max(Time::now().after(CLOSING_TIME));
-        let _ = within(deadline, shared.roll.until(|state| state.connections.is_empty())).await;
+        let _ =
+            within(deadline, shared.admissions.until(|state| state.connections.is_empty())).await;
     }
 }

@@ -1,6 +1,6 @@
 //! Counts handshakes and connections against their limits.
 
-use coverb_core::dispatch::Seat;
+use coverb_core::dispatch::AdmissionPermit;
 use coverb_core::{CloseReason, Connection};
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -17,12 +17,12 @@ pub(crate) struct State {
 
 /// Who is at the server.
 #[derive(Default)]
-pub(crate) struct Roll {
+pub(crate) struct Admissions {
     state: Mutex<State>,
     changed: Event,
 }
 
-impl Roll {
+impl Admissions {
     pub fn connections(&self) -> Vec<Connection> {
         self.state.lock().connections.values().cloned().collect()
     }
@@ -43,10 +43,14 @@ impl Roll {
     }
 
     /// Counts a new handshake. `load` counts the connection for its receiver thread.
-    pub fn seat(self: &Arc<Self>, max_connections: usize, load: Arc<()>) -> Box<dyn Seat> {
+    pub fn permit(
+        self: &Arc<Self>,
+        max_connections: usize,
+        load: Arc<()>,
+    ) -> Box<dyn AdmissionPermit> {
         self.state.lock().handshakes += 1;
-        Box::new(Place {
-            roll: self.clone(),
+        Box::new(Permit {
+            admissions: self.clone(),
             max_connections,
             connection: OnceLock::new(),
             _load: load,
@@ -54,16 +58,16 @@ impl Roll {
     }
 }
 
-struct Place {
-    roll: Arc<Roll>,
+struct Permit {
+    admissions: Arc<Admissions>,
     max_connections: usize,
     connection: OnceLock<u64>,
     _load: Arc<()>,
 }
 
-impl Seat for Place {
+impl AdmissionPermit for Permit {
     fn claim(&self, conn: &Connection) -> Result<(), CloseReason> {
-        let mut state = self.roll.state.lock();
+        let mut state = self.admissions.state.lock();
         if state.closed {
             return Err(CloseReason::Shutdown);
         }
@@ -72,18 +76,18 @@ impl Seat for Place {
         }
         state.connections.insert(*self.connection.get_or_init(|| conn.id()), conn.clone());
         state.handshakes -= 1;
-        self.roll.changed.notify(usize::MAX);
+        self.admissions.changed.notify(usize::MAX);
         Ok(())
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let mut state = self.roll.state.lock();
+        let mut state = self.admissions.state.lock();
         match self.connection.get() {
             Some(id) => drop(state.connections.remove(id)),
             None => state.handshakes -= 1,
         }
-        self.roll.changed.notify(usize::MAX);
+        self.admissions.changed.notify(usize::MAX);
     }
 }

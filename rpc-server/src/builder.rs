@@ -1,12 +1,13 @@
 //! A server's settings, and starting it.
 
 use crate::acceptor::Acceptor;
-use crate::receiver::{Receiver, StateMaker, check_cores};
+use crate::receiver::{Receiver, StateMaker};
 use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
 use coverb_core::settings::Settings;
 use coverb_core::{
-    Address, Budget, Connection, Error, ErrorKind, Pool, Result, check_range, transport,
+    Address, Budget, Connection, Error, ErrorKind, Pool, Result, check_cores, check_range,
+    transport,
 };
 use std::any::Any;
 use std::fmt;
@@ -146,7 +147,7 @@ impl ServerBuilder {
         let receivers: Vec<_> =
             (0..plan.threads).map(|index| Receiver::start(index, &plan)).collect::<Result<_>>()?;
         let threads =
-            receivers.iter().filter_map(|it| Some((it.meters.clone()?, it.reactor.clone())));
+            receivers.iter().filter_map(|it| Some((it.meters.clone()?, it.event_loop.clone())));
         *handle.0.gauges.lock() =
             Some(Gauges { threads: threads.collect(), pool: plan.settings.pool.clone() });
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;

@@ -10,5 +10,4 @@ mod receiver;
 mod server;
 
 pub use builder::ServerBuilder;
-pub use receiver::pin_this_thread;
 pub use server::{Server, ServerHandle};

@@ -1,10 +1,10 @@
 //! A running server, and the handle that steers it.
 
 use crate::ServerBuilder;
-use crate::admission::Roll;
+use crate::admission::Admissions;
 use coverb_core::dispatch::{Directory, runs_handlers};
+use coverb_core::event_loop::{Handle, interruptible};
 use coverb_core::meters::{Meters, ServerStats, snapshot};
-use coverb_core::reactor::{Handle, interruptible};
 use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -48,7 +48,7 @@ pub(crate) struct Gauges {
 pub(crate) struct Shared {
     pub gauges: Mutex<Option<Gauges>>,
     pub directory: Arc<Directory>,
-    pub roll: Arc<Roll>,
+    pub admissions: Arc<Admissions>,
     pub asked_to_stop: Latch,
     pub stopped: Latch,
 }
@@ -104,7 +104,7 @@ impl ServerHandle {
             ServerStats::default,
             |Gauges { threads, pool }| {
                 snapshot(
-                    threads.iter().map(|(meters, reactor)| (&**meters, reactor.times_ns())),
+                    threads.iter().map(|(meters, event_loop)| (&**meters, event_loop.times_ns())),
                     peers,
                     pool.stats(),
                 )
@@ -114,7 +114,7 @@ impl ServerHandle {
 
     /// The connections that are open, oldest first.
     pub fn connections(&self) -> Vec<Connection> {
-        let mut all = self.0.roll.connections();
+        let mut all = self.0.admissions.connections();
         all.retain(|conn| conn.close_reason().is_none());
         all
     }

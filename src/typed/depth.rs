@@ -1,7 +1,7 @@
 //! Refuses nesting that the stack would not hold, so that a peer cannot overflow it.
 
 use super::fault::{Coded, Fault};
-use coverb_core::reactor::stack_left;
+use coverb_core::event_loop::stack_left;
 
 /// Kept free for the innermost value, the allocator and the making of an error.
 const RESERVE_BYTES: usize = 8 << 10;

@@ -1,10 +1,10 @@
 //! A channel's settings, with their defaults and ranges.
 
 use super::backoff::Backoff;
-use super::roster::Roster;
+use super::roster::Endpoints;
 use super::{Channel, Owner, Shared};
 use crate::Client;
-use coverb_core::reactor::Handle;
+use coverb_core::event_loop::Handle;
 use coverb_core::{Connection, Result, check_range};
 use std::fmt;
 use std::sync::{Arc, Once};
@@ -93,7 +93,7 @@ impl ChannelBuilder {
         check_range("max_attempts", options.max_attempts, 1..=1000)?;
         check_range("max_waiting_calls", options.max_waiting_calls, 1..=1 << 24)?;
         let addresses = addresses.iter().map(|address| address.parse()).collect::<Result<_>>()?;
-        let roster = Arc::new(Roster::new(addresses, options.max_waiting_calls));
+        let roster = Arc::new(Endpoints::new(addresses, options.max_waiting_calls));
         let timeout = client.0.settings().timeout;
         let shared = Arc::new(Shared { client, options, roster });
         let owner = Owner { shared, home: Handle::background()?, started: Once::new() };

@@ -3,7 +3,7 @@
 use super::Channel;
 use super::backoff::Backoff;
 use super::roster::Pick;
-use coverb_core::reactor::sleep_until;
+use coverb_core::event_loop::sleep_until;
 use coverb_core::{Connection, Error, ErrorKind, Message, Op, Payload, Result, Time, yield_now};
 
 /// When a call that failed on its way may be sent again.

@@ -2,7 +2,7 @@
 
 use super::Shared;
 use super::builder::Hook;
-use coverb_core::reactor::sleep_until;
+use coverb_core::event_loop::sleep_until;
 use coverb_core::{Address, Connection, Error, ErrorKind, Result, Time};
 use futures_lite::future::or;
 use std::sync::Arc;
@@ -49,11 +49,9 @@ async fn connect(shared: &Shared, address: Address) -> Result<Connection> {
     Ok(conn)
 }
 
-/// The hook waits, which a task on a reactor must not, so it gets a thread.
+/// The hook waits, which a task on a loop must not, so it gets a thread.
 async fn run_hook(hook: Hook, conn: Connection) -> Result<()> {
     let (sender, receiver) = async_channel::bounded(1);
-    std::thread::Builder::new()
-        .name("coverb-hook".into())
-        .spawn(move || sender.try_send(hook(&conn)).is_ok())?;
+    coverb_core::spawn_thread("hook", move || sender.try_send(hook(&conn)).is_ok())?;
     receiver.recv().await.map_err(|_| Error::new(ErrorKind::Handler, "it panicked"))?
 }

@@ -16,9 +16,9 @@ pub use roster::{ChannelState, EndpointStatus};
 use crate::Client;
 use builder::Options;
 use call::Repeat;
-use coverb_core::reactor::Handle;
+use coverb_core::event_loop::Handle;
 use coverb_core::{Connection, Message, Op, Payload, Time};
-use roster::Roster;
+use roster::Endpoints;
 use std::fmt;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -40,13 +40,13 @@ pub struct Channel {
 struct Shared {
     client: Client,
     options: Options,
-    roster: Arc<Roster>,
+    roster: Arc<Endpoints>,
 }
 
 /// What only the handles share, so that the keepers end with the last of them.
 struct Owner {
     shared: Arc<Shared>,
-    /// The background reactor. A receiver thread could end before the channel does.
+    /// The background loop. A receiver thread could end before the channel does.
     home: Handle,
     started: Once,
 }
@@ -129,12 +129,12 @@ impl Channel {
     }
 
     /// The roster, with its keepers at work.
-    fn roster(&self) -> &Arc<Roster> {
+    fn roster(&self) -> &Arc<Endpoints> {
         let Owner { shared, home, started } = &*self.owner;
         started.call_once(|| {
             let (count, shared) = (shared.roster.start(), shared.clone());
-            home.run(move |reactor| {
-                (0..count).for_each(|index| reactor.spawn(keeper::keep(shared.clone(), index)));
+            home.run(move |event_loop| {
+                (0..count).for_each(|index| event_loop.spawn(keeper::keep(shared.clone(), index)));
             });
         });
         &shared.roster

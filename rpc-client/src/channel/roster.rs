@@ -62,7 +62,7 @@ struct Table {
     closed: bool,
 }
 
-pub(super) struct Roster {
+pub(super) struct Endpoints {
     table: Mutex<Table>,
     /// A connection has become ready, or the channel has closed.
     arrived: Event,
@@ -72,8 +72,8 @@ pub(super) struct Roster {
     max_waiting: usize,
 }
 
-impl Roster {
-    pub fn new(addresses: Vec<Address>, max_waiting: usize) -> Roster {
+impl Endpoints {
+    pub fn new(addresses: Vec<Address>, max_waiting: usize) -> Endpoints {
         // Clients that were given the same list should not all start at its top.
         let next_turn = fastrand::usize(..addresses.len());
         let endpoint = |address| {
@@ -82,7 +82,7 @@ impl Roster {
             Endpoint { status, conn: None }
         };
         let endpoints = addresses.into_iter().map(endpoint).collect();
-        Roster {
+        Endpoints {
             table: Mutex::new(Table { endpoints, next_turn, closed: false }),
             arrived: Event::new(),
             departed: Event::new(),
@@ -254,7 +254,7 @@ impl Pick {
 }
 
 /// Counts as one waiting call for as long as it lives.
-pub(super) struct Place(Arc<Roster>);
+pub(super) struct Place(Arc<Endpoints>);
 
 impl Place {
     async fn served(&self) -> Result<Connection> {

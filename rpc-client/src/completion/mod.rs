@@ -8,7 +8,7 @@ mod submission;
 pub use outcome::{Completion, CompletionKind, Outcome};
 pub use submission::Submission;
 
-use coverb_core::reactor::{sleep_until, wait};
+use coverb_core::event_loop::{sleep_until, wait};
 use coverb_core::{Error, ErrorKind, Op, Result, Time, check_range};
 use futures_lite::future::or;
 use futures_util::stream::{FuturesUnordered, StreamExt};

@@ -45,7 +45,7 @@ impl Connection {
     /// once the connection has ended and its last handler and hook have finished.
     pub fn set_context<T: Any + Send + Sync>(&self, value: T) {
         let value = Arc::new(value);
-        let earlier = self.core.contexts.0.lock().as_mut().and_then(|values| {
+        let earlier = self.inner.contexts.0.lock().as_mut().and_then(|values| {
             let earlier = remove::<T>(values);
             values.push(value.clone());
             earlier
@@ -55,12 +55,12 @@ impl Connection {
 
     /// The value of this type that [`Connection::set_context`] keeps, if any.
     pub fn context<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        let values = self.core.contexts.0.lock();
+        let values = self.inner.contexts.0.lock();
         values.as_ref()?.iter().find(|value| value.is::<T>())?.clone().downcast().ok()
     }
 
     /// Removes and returns the value of this type, if any.
     pub fn take_context<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        remove(self.core.contexts.0.lock().as_mut()?)
+        remove(self.inner.contexts.0.lock().as_mut()?)
     }
 }

@@ -2,8 +2,8 @@
 
 use super::Op;
 use crate::error::Result;
+use crate::event_loop::{interruptible, wait};
 use crate::memory::{Memory, Span};
-use crate::reactor::{interruptible, wait};
 
 impl Span {
     /// Waits until no card or peer can touch `len` bytes at `offset` for something that has ended.

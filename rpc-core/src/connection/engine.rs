@@ -1,49 +1,56 @@
 //! A session with its link, under one lock.
 
 use super::context::Contexts;
-use super::duty::{Duty, Needs};
+use super::doorbell::DoorbellPolicy;
 use super::lock::{Guard, Lock};
-use super::patience::Patience;
+use super::poll_owner::{DriverState, Needs, PollOwner};
 use crate::error::Result;
+use crate::event_loop::{Handle, Idle, Polling};
 use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Message, Raw};
 use crate::meters::Meters;
-use crate::reactor::Handle;
-use crate::session::{OpId, Output, Released, Session, Side, Terms, Ticket};
-use crate::settings::Settings;
+use crate::session::{OpId, Output, Released, Session, Side, SubmitOptions, Ticket};
+use crate::settings::{PollMode, Settings};
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
 use crate::wire::Rpc;
 use parking_lot::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 /// Packets read in one go, so that a busy peer leaves time for the others.
 const PACKETS_PER_TURN: usize = 32;
 
-/// The most submissions in quick succession that share a doorbell. More would make each cheaper,
-/// and fewer let the peer start sooner.
-const BURST: usize = 32;
-
-/// How often a link that never sleeps is asked whether its peer has died.
+/// How often a quiet link that never sleeps is asked whether its peer has died.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Engine {
     pub session: Session,
     pub link: Box<dyn Link>,
-    pub(super) duty: Duty,
-    /// That of the threads that wait for a result.
-    pub(super) patience: Patience,
+    pub(super) owner: PollOwner,
+    pub(super) doorbell: DoorbellPolicy,
+    pub(super) task: PollingTask,
     /// Counts the times that something has happened, for those who spin only while things do.
     activity: u64,
-    /// Submissions that wait for a doorbell.
-    held: usize,
-    cheap_doorbell: bool,
-    /// A result has just been taken and more are ready, so its taker will be back at once.
-    harvesting: bool,
+    pub(super) polling: Polling,
+    caller_driven: bool,
     next_check: Time,
+    /// The activity at the last check.
+    checked: u64,
+}
+
+/// The state of the tasks that poll the link while they await its operations.
+#[derive(Default)]
+pub(super) struct PollingTask {
+    /// The operation whose task has been woken to poll. It means nothing once that has ended.
+    pub op: Option<OpId>,
+    pub idle: Idle,
+    /// The activity that `idle` counts from, unless a wait has yet to start.
+    pub activity: Option<u64>,
+    /// Results that tasks have got by spinning, since one last let its executor run others.
+    pub streak: u32,
 }
 
 impl Engine {
@@ -84,43 +91,46 @@ impl Engine {
     pub fn transmit(&mut self) {
         self.session.pump(&mut *self.link);
         self.link.flush();
-        self.held = 0;
+        self.doorbell.held = 0;
     }
 
-    /// The doorbell for a submission waits if more is about to follow.
+    /// Polls until something comes, for a moment at most, and sends what that has freed.
     #[inline(always)]
-    fn doorbell(&mut self) -> Doorbell {
-        let harvesting =
-            std::mem::take(&mut self.harvesting) && !(self.cheap_doorbell && self.holds_half());
-        let more_follows = harvesting || self.session.has_arrivals();
-        if more_follows && self.held + 1 < BURST && self.duty.is_watched() {
-            self.held += 1;
-            return Doorbell::Later;
+    pub(super) fn spin(&mut self) {
+        if self.session.has_backlog() {
+            self.receive(true);
+            self.transmit();
+        } else if self.receive_patiently() {
+            self.transmit();
         }
-        self.held = 0;
-        Doorbell::Now
     }
 
-    /// Whether the next submission would make over half of those in flight. With more held back,
-    /// the two ends would take turns.
+    /// Replies to calls that came together share a doorbell. A call never waits for a handler.
     #[inline(always)]
-    fn holds_half(&self) -> bool {
-        2 * (self.held + 1) > self.session.in_flight()
+    fn doorbell(&mut self, is_call: bool) -> Doorbell {
+        let replies_follow =
+            !is_call && self.session.has_arrivals() && self.owner.driver == DriverState::Active;
+        self.doorbell.next(replies_follow, || self.owner.is_watched())
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
     #[inline(always)]
     pub fn submitted(&mut self) {
         self.session.pump(&mut *self.link);
-        if self.doorbell() == Doorbell::Now {
+        if self.doorbell(false) == Doorbell::Now {
             self.link.flush();
         }
     }
 
     #[inline(always)]
-    pub fn call_at_once(&mut self, rpc: Rpc, bytes: Raw<'_>, terms: Terms) -> Option<OpId> {
-        let doorbell = self.doorbell();
-        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), terms, doorbell);
+    pub fn call_at_once(
+        &mut self,
+        rpc: Rpc,
+        bytes: Raw<'_>,
+        options: SubmitOptions,
+    ) -> Option<OpId> {
+        let doorbell = self.doorbell(true);
+        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), options, doorbell);
         if op.is_none() {
             self.transmit();
         }
@@ -129,7 +139,7 @@ impl Engine {
 
     #[inline(always)]
     pub fn reply_at_once(&mut self, ticket: Ticket, bytes: Raw<'_>) -> bool {
-        let doorbell = self.doorbell();
+        let doorbell = self.doorbell(false);
         let sent = self.session.reply_at_once(&mut *self.link, ticket, bytes, doorbell);
         if !sent || self.session.has_backlog() {
             self.transmit();
@@ -137,27 +147,24 @@ impl Engine {
         sent
     }
 
-    /// The result, if there is one. If not, its taker is about to wait, so nothing is held back.
+    /// The result, if there is one.
     #[inline(always)]
     pub fn collect(&mut self, op: OpId) -> Option<Result<Output>> {
         let result = self.session.collect(op);
-        self.harvesting = result.is_some() && self.session.has_results();
-        if result.is_none() {
-            self.release_held();
-        }
+        self.doorbell.harvesting = result.is_some() && self.session.has_results();
         result
     }
 
     #[inline(always)]
     pub fn collect_reply(&mut self, op: OpId) -> Option<Message> {
         let reply = self.session.collect_reply(op);
-        self.harvesting = reply.is_some() && self.session.has_results();
+        self.doorbell.harvesting = reply.is_some() && self.session.has_results();
         reply
     }
 
     #[inline(always)]
     pub fn release_held(&mut self) {
-        if self.held > 0 {
+        if self.doorbell.held > 0 {
             self.transmit();
         }
     }
@@ -172,8 +179,12 @@ impl Engine {
 
     #[cold]
     fn keep_time_slowly(&mut self, now: Time) {
-        if now >= self.next_check && !self.duty.has_sleeper() {
-            self.wake_link(now);
+        if now >= self.next_check {
+            let quiet = std::mem::replace(&mut self.checked, self.activity) == self.activity;
+            self.next_check = now.after(CHECK_INTERVAL);
+            if quiet && !self.owner.has_sleeper() && self.owner.driver != DriverState::Armed {
+                self.link.disarm();
+            }
         }
         if now >= self.session.next_timer() {
             self.receive(true);
@@ -181,23 +192,17 @@ impl Engine {
         }
     }
 
-    /// Ends the link's wake-ups, which also takes in news of the peer's end.
-    pub fn wake_link(&mut self, now: Time) {
-        self.link.disarm();
-        self.next_check = now.after(CHECK_INTERVAL);
-    }
-
     /// Arms the link and looks once more. Returns whether it is safe to sleep on its interests.
     pub fn prepare_sleep(&mut self) -> bool {
         let (before, wants_room) = (self.activity(), self.session.has_backlog());
         self.link.arm(wants_room);
-        let found = self.receive(true);
+        let found = !self.polling.by_syscall && self.receive(true);
         self.transmit();
         !found && self.activity() == before && wants_room >= self.session.has_backlog()
     }
 
-    /// A number that changes whenever something other than a heartbeat happens. Whoever is on
-    /// duty reads it; what happens later is then news to [`Duty::hand_over`].
+    /// A number that changes whenever something other than a heartbeat happens. Whoever
+    /// polls reads it; what happens later is then news to [`PollOwner::hand_over`].
     #[inline]
     pub fn activity(&mut self) -> u64 {
         self.settle();
@@ -205,14 +210,26 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn needs_home(&self) -> bool {
-        self.session.has_arrivals() || self.session.is_closed()
+    pub(super) fn has_polling_task(&self) -> bool {
+        self.task.op.is_some_and(|op| self.session.is_unfinished(op))
+    }
+
+    #[inline(always)]
+    pub(super) fn has_unattended_task(&self) -> bool {
+        self.session.is_awaited() && !self.has_polling_task()
+    }
+
+    #[inline(always)]
+    fn needs_driver(&self) -> bool {
+        self.session.has_arrivals()
+            || self.session.is_closed()
+            || self.session.next_timer() < self.owner.alarm
     }
 
     #[inline(always)]
     fn settle(&mut self) {
-        let pressing = || self.needs_home() || self.session.is_awaited();
-        if self.session.is_orphaned() || !self.duty.is_settled(pressing) {
+        let pressing = || self.needs_driver() || self.has_unattended_task();
+        if self.session.is_orphaned() || !self.owner.is_settled(pressing) {
             return self.hand_over();
         }
         self.activity += u64::from(self.session.take_activity());
@@ -223,18 +240,29 @@ impl Engine {
         self.session.close_if_unused();
         let stirred = self.session.take_activity();
         self.activity += u64::from(stirred);
-        let needs = Needs { stirred, home: self.needs_home(), awaited: self.session.is_awaited() };
-        self.duty.hand_over(needs, self.session.wakers());
+        // A loop that owns the connection spins after any use of it, for the answer.
+        let output = !self.caller_driven || self.session.has_backlog() || !self.link.is_flushed();
+        let needs = Needs {
+            stirred,
+            driver: (stirred && self.needs_driver())
+                || self.session.next_timer() < self.owner.alarm,
+            output: stirred && output,
+            unattended_task: self.has_unattended_task(),
+        };
+        if self.owner.hand_over(needs, self.session.wakers()) {
+            self.task.op = self.session.wake_a_task();
+        }
     }
 
     pub fn drop_link(&mut self) {
         std::mem::replace(&mut self.link, Box::new(Gone)).discard();
+        self.doorbell.close();
         self.session.link_dropped();
     }
 }
 
 /// What all handles of one connection share.
-pub(crate) struct Core {
+pub(crate) struct ConnectionInner {
     engine: Lock<Engine>,
     pub id: u64,
     pub route: Route,
@@ -244,34 +272,43 @@ pub(crate) struct Core {
     pub home: Handle,
     /// Those of the home thread.
     pub meters: Arc<Meters>,
-    pub(super) software_device: bool,
-    /// Home is the background reactor, so a thread that waits does better to poll for itself.
-    pub callers_drive: bool,
+    pub polling: Polling,
+    /// Its loop is a background one, so whoever waits does better to poll for itself.
+    pub caller_driven: bool,
+    /// A caller has polled the link since the loop last asked.
+    attended: AtomicBool,
 }
 
-impl Core {
+impl ConnectionInner {
     pub fn new(
         side: Side,
         established: Established,
         settings: Arc<Settings>,
         budget: Budget,
         (home, meters): (Handle, Arc<Meters>),
-    ) -> Core {
+    ) -> ConnectionInner {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let Established { link, route, stopwatch } = established;
         let abilities = link.abilities();
+        let polling = Polling {
+            by_syscall: abilities.polls_by_syscall,
+            software_device: abilities.software_device,
+            never_spins: settings.poll_mode == PollMode::Sleep,
+        };
+        let caller_driven = home.is_background();
         let engine = Engine {
             session: Session::new(side, settings.clone(), budget, abilities, Clock::System),
             link,
-            duty: Duty::default(),
-            patience: Patience::new(abilities.software_device),
+            owner: PollOwner::default(),
+            doorbell: DoorbellPolicy::new(&abilities),
+            task: PollingTask::default(),
             activity: 0,
-            held: 0,
-            cheap_doorbell: abilities.cheap_doorbell,
-            harvesting: false,
+            polling,
+            caller_driven,
             next_check: Time::now().after(CHECK_INTERVAL),
+            checked: 0,
         };
-        Core {
+        ConnectionInner {
             engine: Lock::new(engine),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             route,
@@ -279,10 +316,22 @@ impl Core {
             settings,
             contexts: Contexts::default(),
             meters,
-            software_device: abilities.software_device,
-            callers_drive: home.is_background(),
+            polling,
+            caller_driven,
+            attended: false.into(),
             home,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn note_attended(&self) {
+        self.attended.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a caller has polled the link since this was last asked.
+    #[inline]
+    pub fn take_attended(&self) -> bool {
+        self.attended.load(Ordering::Relaxed) && self.attended.swap(false, Ordering::Relaxed)
     }
 
     /// Runs `body` under the lock, then wakes whoever that concerns. No handler, hook or waker
@@ -298,7 +347,7 @@ impl Core {
         result
     }
 
-    /// Like [`Core::with`], for a change that may have queued something.
+    /// Like [`ConnectionInner::with`], for a change that may have queued something.
     #[inline(always)]
     pub fn submit<R>(&self, body: impl FnOnce(&mut Session, &mut dyn Link) -> R) -> R {
         self.with(|engine| {

@@ -1,21 +1,22 @@
-//! Every interleaving, under loom, of the hand-over between a caller, a task and home. [`Duty`] is
+//! Every interleaving, under loom, of the hand-over between a caller, a task and driver. [`PollOwner`] is
 //! the real one; the drivers and the link are reduced to their steps. Loom reports a lost wake-up
 //! as a deadlock.
 
-use super::duty::{Duty, Home, Needs};
+use super::poll_owner::{DriverState, Needs, PollOwner};
 use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::task::{Wake, Waker};
 
-const HOME: usize = 0;
+const DRIVER: usize = 0;
 const CALLER: usize = 1;
 
 #[derive(Default)]
 struct Engine {
-    duty: Duty,
+    owner: PollOwner,
     /// Replies that the peer has sent, and that have been read: the caller's, then the task's.
     sent: usize,
     read: usize,
     armed: bool,
+    attended: bool,
     /// The link's descriptor is readable.
     notice: bool,
     woken: [bool; 2],
@@ -45,12 +46,15 @@ impl Connection {
     fn settle(&self, engine: &mut Engine, polls: bool) {
         let stirred = polls && std::mem::replace(&mut engine.read, engine.sent) != engine.sent;
         let (mut wake, awaited) = (crate::session::Wakers::default(), engine.read < 2);
-        if !engine.duty.is_settled(|| awaited) {
-            engine.duty.hand_over(Needs { stirred, home: false, awaited }, &mut wake);
+        if !engine.owner.is_settled(|| awaited) {
+            let needs = Needs { stirred, driver: false, output: false, unattended_task: awaited };
+            if engine.owner.hand_over(needs, &mut wake) {
+                engine.owner.task_gives_up(&mut wake);
+            }
         }
         wake.exchange(Vec::new()).into_iter().for_each(|it| it.0.wake());
         let flags = std::mem::take(&mut *self.flags.lock().unwrap());
-        engine.woken = [HOME, CALLER].map(|who| engine.woken[who] | flags[who]);
+        engine.woken = [DRIVER, CALLER].map(|who| engine.woken[who] | flags[who]);
         self.changed.notify_all();
     }
 
@@ -69,41 +73,42 @@ impl Connection {
         engine
     }
 
-    fn home(&self) {
+    fn driver(&self) {
         loop {
             let mut engine = self.engine.lock().unwrap();
-            engine.duty.home = Home::Awake;
-            if !engine.duty.has_sleeper() {
+            engine.owner.driver = DriverState::Active;
+            if !engine.owner.has_sleeper() {
                 (engine.armed, engine.notice) = (false, false);
             }
             self.settle(&mut engine, true);
             if engine.read == 2 {
                 return;
             }
-            let state = engine.duty.leave_to_callers(true).unwrap_or(Home::Asleep);
-            engine.duty.home = state;
-            engine.armed |= state == Home::Asleep;
+            let attended = std::mem::take(&mut engine.attended);
+            let state = engine.owner.leave_to_callers(attended, true).unwrap_or(DriverState::Armed);
+            engine.owner.driver = state;
+            engine.armed |= state == DriverState::Armed;
             // Standby ends by its timer, at any moment.
-            if state != Home::Standby {
-                drop(self.sleep(engine, HOME, state == Home::Asleep));
+            if state != DriverState::Standby {
+                drop(self.sleep(engine, DRIVER, state == DriverState::Armed));
             }
         }
     }
 
     fn caller(&self) {
-        self.engine.lock().unwrap().duty.enter();
+        self.engine.lock().unwrap().owner.enter();
         loop {
             let mut engine = self.engine.lock().unwrap();
             self.settle(&mut engine, true);
             if engine.read > 0 {
-                engine.duty.note_caller();
-                engine.duty.leave();
+                engine.attended = true;
+                engine.owner.leave();
                 return self.settle(&mut engine, false);
             }
             engine.armed = true;
-            engine.duty.set_sleeper(Some(&self.waker(CALLER)));
+            engine.owner.set_sleeper(Some(&self.waker(CALLER)));
             let mut engine = self.sleep(engine, CALLER, true);
-            engine.duty.set_sleeper(None);
+            engine.owner.set_sleeper(None);
             (engine.armed, engine.notice) = (false, false);
         }
     }
@@ -117,20 +122,21 @@ impl Connection {
 }
 
 #[test]
-fn somebody_is_always_on_duty() {
+fn somebody_is_always_bound_to_poll() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(|| {
         let connection = Arc::new(Connection::default());
-        connection.engine.lock().unwrap().duty.home_waker = Some(connection.waker(HOME));
-        let [home, caller] = [Connection::home, Connection::caller].map(|role: fn(&Connection)| {
-            let connection = connection.clone();
-            loom::thread::spawn(move || role(&connection))
-        });
+        connection.engine.lock().unwrap().owner.driver_waker = Some(connection.waker(DRIVER));
+        let [driver, caller] =
+            [Connection::driver, Connection::caller].map(|role: fn(&Connection)| {
+                let connection = connection.clone();
+                loom::thread::spawn(move || role(&connection))
+            });
         connection.reply();
         caller.join().unwrap();
-        // Only the task is left to want this one, so home must have taken over.
+        // Only the task is left to want this one, so driver must have taken over.
         connection.reply();
-        home.join().unwrap();
+        driver.join().unwrap();
     });
 }

@@ -1,31 +1,33 @@
 //! The handle to a connection: its calls, its end, and what it can tell about itself.
 
+mod awaiting;
+mod blocking;
+mod caller;
 mod context;
 mod copy;
-mod drive;
-mod duty;
+mod doorbell;
+mod driver;
 mod engine;
-mod home;
 #[cfg(test)]
 mod interleavings;
 mod lock;
 mod one_sided;
 mod op;
-mod patience;
+mod poll_owner;
 mod region;
 
-pub(crate) use engine::Core;
-pub(crate) use home::{Poller, Turn};
+pub(crate) use driver::LinkPoller;
+pub(crate) use engine::ConnectionInner;
 pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
 pub use region::{Lent, Region, returning};
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
+use crate::event_loop::{interruptible, relayed, scope, sleep_until};
 use crate::memory::{Buffer, Message, Payload, Pool, Raw};
 use crate::meters::ServerStats;
-use crate::reactor::{interruptible, scope, sleep_until};
-use crate::session::{BatchId, ConnectionStats, Milestone, OpId, Terms, timed_out};
+use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions, timed_out};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{RequestKind, Rpc, SERVER_STATS};
@@ -42,13 +44,13 @@ use std::time::Duration;
 /// last operation has ended.
 #[derive(Clone)]
 pub struct Connection {
-    pub(crate) core: Arc<Core>,
-    terms: Terms,
+    pub(crate) inner: Arc<ConnectionInner>,
+    options: SubmitOptions,
     /// Handles that are lent to handlers have none, or a connection would keep itself open.
     _owner: Option<Arc<Owner>>,
 }
 
-struct Owner(Arc<Core>);
+struct Owner(Arc<ConnectionInner>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
@@ -57,36 +59,39 @@ impl Drop for Owner {
 }
 
 impl Connection {
-    pub(crate) fn new(core: Arc<Core>) -> Connection {
+    pub(crate) fn new(inner: Arc<ConnectionInner>) -> Connection {
         Connection {
-            terms: Terms { timeout: core.settings.timeout.into(), ..Terms::default() },
-            core,
+            options: SubmitOptions {
+                timeout: inner.settings.timeout.into(),
+                ..SubmitOptions::default()
+            },
+            inner,
             _owner: None,
         }
     }
 
     /// A handle whose last clone closes the connection.
     pub(crate) fn owning(&self) -> Connection {
-        Connection { _owner: Some(Arc::new(Owner(self.core.clone()))), ..self.clone() }
+        Connection { _owner: Some(Arc::new(Owner(self.inner.clone()))), ..self.clone() }
     }
 
-    /// The terms of a new operation, within the deadline of the call that this code serves.
+    /// The options of a new operation, within the deadline of the call that this code serves.
     #[inline(always)]
-    pub(crate) fn terms(&self) -> Terms {
+    pub(crate) fn options(&self) -> SubmitOptions {
         let inherited = Timeout::until(scope::deadline(), &Clock::System);
-        Terms { inherited, ..self.terms }
+        SubmitOptions { inherited, ..self.options }
     }
 
     #[inline(never)]
     fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<OpId> {
-        let (terms, payload) = (self.terms(), self.core.prepare(payload)?);
-        self.core.submit(|session, link| session.call(link, kind, payload, terms))
+        let (options, payload) = (self.options(), self.inner.prepare(payload)?);
+        self.inner.submit(|session, link| session.call(link, kind, payload, options))
     }
 
     #[inline(never)]
     fn call_at_once(&self, rpc: Rpc, bytes: Raw<'_>) -> Option<OpId> {
-        let terms = self.terms();
-        self.core.with(|engine| engine.call_at_once(rpc, bytes, terms))
+        let options = self.options();
+        self.inner.with(|engine| engine.call_at_once(rpc, bytes, options))
     }
 
     #[inline(always)]
@@ -95,10 +100,10 @@ impl Connection {
             payload.contiguous().filter(|_| !lends).and_then(|it| self.call_at_once(rpc, it))
         {
             payload.discard();
-            return Op::submitted(&self.core, Ok(id), Convert::Reply(identity));
+            return Op::submitted(&self.inner, Ok(id), Convert::Reply(identity));
         }
         let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
-        Op::submitted(&self.core, id, Convert::Reply(identity))
+        Op::submitted(&self.inner, id, Convert::Reply(identity))
     }
 
     /// Calls the peer's function `id`. The result is its reply, of whatever size.
@@ -113,27 +118,33 @@ impl Connection {
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
         let kind = RequestKind { rpc: Rpc::App(id), one_way: true, lends: false };
-        Op::submitted(&self.core, self.request(kind, request.into()), Convert::Output(drop))
+        Op::submitted(&self.inner, self.request(kind, request.into()), Convert::Output(drop))
     }
 
     /// A handle to the same connection whose operations have this deadline, or none.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Connection {
-        Connection { terms: Terms { timeout: timeout.into().into(), ..self.terms }, ..self.clone() }
+        Connection {
+            options: SubmitOptions { timeout: timeout.into().into(), ..self.options },
+            ..self.clone()
+        }
     }
 
     /// Submits the operations that `build` starts on the handle it is given, together and in order,
     /// with one doorbell if the queue has room. A call or an immediate waits for the reads and
     /// atomics before it. Return the operations from `build` and wait for them afterwards.
     pub fn batch<R>(&self, build: impl FnOnce(&Connection) -> R) -> R {
-        struct Submit<'a>(&'a Core, BatchId);
+        struct Submit<'a>(&'a ConnectionInner, BatchId);
         impl Drop for Submit<'_> {
             fn drop(&mut self) {
                 self.0.submit(|session, _| session.submit_batch(self.1));
             }
         }
-        let batch = Submit(&self.core, self.core.with(|engine| engine.session.open_batch()));
-        build(&Connection { terms: Terms { batch: Some(batch.1), ..self.terms }, ..self.clone() })
+        let batch = Submit(&self.inner, self.inner.with(|engine| engine.session.open_batch()));
+        build(&Connection {
+            options: SubmitOptions { batch: Some(batch.1), ..self.options },
+            ..self.clone()
+        })
     }
 
     /// A zeroed buffer of `len` bytes from the pool. If that is exhausted, the operation waits for
@@ -144,7 +155,7 @@ impl Connection {
         }
         let (pool, deadline) = (self.pool().clone(), self.deadline());
         Op::from_future(async move {
-            let waited = within(deadline, pool.alloc_when_free(len)).await;
+            let waited = within(deadline, relayed(pool.alloc_when_free(len))).await.flatten();
             waited.map_err(|error| {
                 error.context(format_args!("waiting for {len} bytes of the pool"))
             })?
@@ -159,13 +170,13 @@ impl Connection {
 
     /// The pool behind this connection's buffers.
     pub fn pool(&self) -> &Pool {
-        &self.core.settings.pool
+        &self.inner.settings.pool
     }
 
     /// When an operation that starts now must end, unless its waiter's call ends first.
     #[doc(hidden)]
     pub fn deadline(&self) -> Time {
-        self.terms.timeout.counted_from(Time::now())
+        self.options.timeout.counted_from(Time::now())
     }
 
     /// Closes the connection for all its handles. Calls in flight fail. Replies, notifications and
@@ -175,10 +186,10 @@ impl Connection {
     /// arrived, and closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
         self.close_as(CloseReason::Local, Time::NEVER);
-        let core = self.core.clone();
+        let inner = self.inner.clone();
         self.until(Milestone::Gone).shielded().then(|gone| async move {
             gone.await?;
-            core.with(|engine| match engine.session.loss().zip(engine.session.close_reason()) {
+            inner.with(|engine| match engine.session.loss().zip(engine.session.close_reason()) {
                 Some((loss, reason)) => Err(Error::closed(reason).context(loss).having_run(true)),
                 None => Ok(()),
             })
@@ -187,26 +198,26 @@ impl Connection {
 
     #[doc(hidden)]
     pub fn close_as(&self, reason: CloseReason, deadline: Time) {
-        self.core.submit(|session, _| session.close(reason, deadline));
+        self.inner.submit(|session, _| session.close(reason, deadline));
     }
 
     /// Ends when the connection has, with the reason. It has no deadline.
     pub fn closed(&self) -> Op<CloseReason> {
-        let this = Connection::new(self.core.clone());
+        let this = Connection::new(self.inner.clone());
         self.until(Milestone::Gone).then(|gone| async move {
             gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local))
         })
     }
 
     pub(crate) fn until(&self, milestone: Milestone) -> Op<()> {
-        let id = self.core.with(|engine| engine.session.until(milestone));
-        Op::signal(&self.core, id)
+        let id = self.inner.with(|engine| engine.session.until(milestone));
+        Op::signal(&self.inner, id)
     }
 
     /// Turns the peer's new calls and streams away, and says whether all its earlier ones are over.
     #[doc(hidden)]
     pub fn drain(&self) -> bool {
-        self.core.with(|engine| {
+        self.inner.with(|engine| {
             engine.session.refuse();
             engine.session.has_answered_all() && !engine.session.has_live_streams()
         })
@@ -215,47 +226,52 @@ impl Connection {
     /// The error that a new call is known to get.
     #[doc(hidden)]
     pub fn refusal(&self) -> Option<Error> {
-        self.core.with(|engine| engine.session.refusal())
+        self.inner.with(|engine| engine.session.refusal())
     }
 
     /// Why the connection has ended, or `None` while it is open.
     pub fn close_reason(&self) -> Option<CloseReason> {
-        self.core.with(|engine| engine.session.close_reason().cloned())
+        self.inner.with(|engine| engine.session.close_reason().cloned())
     }
 
     /// A number that no other connection of this process has.
     pub fn id(&self) -> u64 {
-        self.core.id
+        self.inner.id
+    }
+
+    /// A random number that both ends of the connection have, for naming it to third parties.
+    pub fn shared_id(&self) -> u64 {
+        self.inner.with(|engine| engine.session.shared_id())
     }
 
     /// What carries the connection.
     pub fn transport(&self) -> Transport {
-        self.core.route.transport
+        self.inner.route.transport
     }
 
     /// If a bare `host:port` led to TCP: why it did not get RDMA.
     pub fn fallback_reason(&self) -> Option<&str> {
-        self.core.route.fallback.as_deref()
+        self.inner.route.fallback.as_deref()
     }
 
     /// The peer's address. A client on shm shows as `shm://pid-N`.
     pub fn peer_addr(&self) -> &Address {
-        &self.core.route.peer
+        &self.inner.route.peer
     }
 
     /// This end's address.
     pub fn local_addr(&self) -> &Address {
-        &self.core.route.local
+        &self.inner.route.local
     }
 
     /// On RDMA, the name of the device.
     pub fn device(&self) -> Option<&str> {
-        self.core.route.device.as_deref()
+        self.inner.route.device.as_deref()
     }
 
     /// On the server, what the client sent as its credential. It may be empty.
     pub fn credential(&self) -> Vec<u8> {
-        self.core.with(|engine| engine.session.credential().to_vec())
+        self.inner.with(|engine| engine.session.credential().to_vec())
     }
 
     /// Whether the keys of this side's regions work on this connection alone, as they do on every
@@ -266,7 +282,7 @@ impl Connection {
 
     /// How long each step of setting the connection up took at this end, in order.
     pub fn setup_times(&self) -> Vec<(SetupStep, Duration)> {
-        self.core.stopwatch.lock().steps.clone()
+        self.inner.stopwatch.lock().steps.clone()
     }
 
     /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
@@ -285,11 +301,11 @@ impl Connection {
 
     /// What the connection has done, and what it holds at present.
     pub fn stats(&self) -> ConnectionStats {
-        self.core.with(|engine| engine.session.stats(&*engine.link))
+        self.inner.with(|engine| engine.session.stats(&*engine.link))
     }
 }
 
-impl Core {
+impl ConnectionInner {
     /// Copies a large borrowed payload before the lock is taken, unless it will be refused.
     pub(crate) fn prepare<'a>(&self, payload: Payload<'a>) -> Result<Payload<'a>> {
         if payload.len() > self.settings.max_message_bytes {

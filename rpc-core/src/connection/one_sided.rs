@@ -38,9 +38,9 @@ fn old_value(output: Output) -> u64 {
 
 impl Connection {
     fn transfer<T>(&self, transfer: Transfer, convert: fn(Output) -> T) -> Op<T> {
-        let terms = self.terms();
-        let id = self.core.submit(|session, _| session.transfer(transfer, terms));
-        Op::submitted(&self.core, id, Convert::Output(convert))
+        let options = self.options();
+        let id = self.inner.submit(|session, _| session.transfer(transfer, options));
+        Op::submitted(&self.inner, id, Convert::Output(convert))
     }
 
     /// A range that is busy gets its bytes by way of a copy, once late data can no longer land on them.

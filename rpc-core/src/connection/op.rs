@@ -1,11 +1,11 @@
 //! The one type of future that coverb returns.
 
-use super::engine::Core;
+use super::engine::ConnectionInner;
 use crate::error::{Error, Result};
-use crate::memory::Message;
-use crate::reactor::{
+use crate::event_loop::{
     Blocker, Handle, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
 };
+use crate::memory::Message;
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use parking_lot::Mutex;
@@ -53,7 +53,7 @@ impl Reporter {
 /// An operation's connection, and the step whose end cancels it in good order.
 #[derive(Clone)]
 struct Anchor {
-    core: Arc<Core>,
+    inner: Arc<ConnectionInner>,
     id: Option<OpId>,
     /// A waiting thread may poll the connection, since it runs no code of the application's.
     drives: bool,
@@ -61,7 +61,7 @@ struct Anchor {
 
 /// An entry in a session's table. Whoever voids the id clears `live`.
 struct Submitted {
-    core: Arc<Core>,
+    inner: Arc<ConnectionInner>,
     id: OpId,
     live: bool,
     /// It runs to its end even in a cancelled handler.
@@ -80,7 +80,7 @@ impl Drop for Submitted {
 impl Submitted {
     #[inline(never)]
     fn abandon(&self) {
-        let result = self.core.submit(|session, _| session.abandon(self.id));
+        let result = self.inner.submit(|session, _| session.abandon(self.id));
         drop(result);
     }
 
@@ -90,19 +90,17 @@ impl Submitted {
             return Poll::Ready(Err(taken()));
         }
         if scope::is_shielded() {
-            self.core.submit(|session, _| session.lift_deadline(self.id));
+            self.inner.submit(|session, _| session.lift_deadline(self.id));
         }
-        let mut result = self.core.with(|engine| {
-            engine.collect(self.id).or_else(|| {
-                engine.session.watch(self.id, context.waker());
-                None
-            })
-        });
+        let mut result = match context.waker().will_wake(Waker::noop()) {
+            true => self.inner.look_for(self.id),
+            false => self.inner.poll_op(self.id, context.waker()),
+        };
         if result.is_none()
             && !self.shielded
             && let Some(error) = scope::interruption(Some(context.waker()))
         {
-            result = self.core.submit(|session, _| {
+            result = self.inner.submit(|session, _| {
                 session.fail(self.id, error);
                 session.collect(self.id)
             });
@@ -136,10 +134,14 @@ impl<T> Convert<T> {
 
 impl<T> Op<T> {
     #[inline]
-    pub(crate) fn submitted(core: &Arc<Core>, id: Result<OpId>, convert: Convert<T>) -> Op<T> {
+    pub(crate) fn submitted(
+        inner: &Arc<ConnectionInner>,
+        id: Result<OpId>,
+        convert: Convert<T>,
+    ) -> Op<T> {
         Op(match id {
             Ok(id) => State::Submitted(
-                Submitted { core: core.clone(), id, live: true, shielded: false },
+                Submitted { inner: inner.clone(), id, live: true, shielded: false },
                 convert,
             ),
             Err(error) => State::Ready(Err(error)),
@@ -179,7 +181,8 @@ impl<T> Op<T> {
         conn: &super::Connection,
         future: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Op<T> {
-        let anchor = Anchor { core: conn.core.clone(), id: None, drives: conn.core.callers_drive };
+        let anchor =
+            Anchor { inner: conn.inner.clone(), id: None, drives: conn.inner.caller_driven };
         Op(State::Composed(Box::pin(future), Some(anchor)))
     }
 
@@ -195,8 +198,8 @@ impl<T> Op<T> {
 
     fn anchor(&self) -> Option<Anchor> {
         match &self.0 {
-            State::Submitted(Submitted { core, id, .. }, _) => {
-                Some(Anchor { core: core.clone(), id: Some(*id), drives: core.callers_drive })
+            State::Submitted(Submitted { inner, id, .. }, _) => {
+                Some(Anchor { inner: inner.clone(), id: Some(*id), drives: inner.caller_driven })
             }
             State::Composed(_, anchor) => anchor.clone(),
             _ => None,
@@ -212,16 +215,16 @@ impl<T> Op<T> {
     pub fn wait(mut self) -> Result<T> {
         if let State::Submitted(submitted, convert) = &mut self.0
             && submitted.live
-            && submitted.core.callers_drive
+            && submitted.inner.caller_driven
             && is_plain_thread()
         {
-            let (core, id) = (&submitted.core, submitted.id);
+            let (inner, id) = (&submitted.inner, submitted.id);
             match *convert {
-                Convert::Reply(convert) if let Some(reply) = core.reply_briefly(id) => {
+                Convert::Reply(convert) if let Some(reply) = inner.reply_briefly(id) => {
                     self.end_briefly();
                     return convert(Ok(reply));
                 }
-                Convert::Output(convert) if let Some(result) = core.result_briefly(id) => {
+                Convert::Output(convert) if let Some(result) = inner.result_briefly(id) => {
                     self.end_briefly();
                     return result.map(convert);
                 }
@@ -245,17 +248,28 @@ impl<T> Op<T> {
     fn wait_long(mut self) -> Result<T> {
         let blocker = blocker().map_err(|error| error.having_run(true))?;
         match self.anchor().filter(|anchor| anchor.drives && blocker == Blocker::Thread) {
-            Some(anchor) => anchor.core.drive(Pin::<&mut Self>::new(&mut self)),
+            Some(anchor) => anchor.inner.drive(Pin::<&mut Self>::new(&mut self)),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
         }
+    }
+
+    /// Whether the operation has ended, so that waiting for it would return at once.
+    pub fn has_ended(&mut self) -> bool {
+        if !matches!(self.0, State::Ready(_) | State::Taken)
+            && let Poll::Ready(result) =
+                Pin::new(&mut *self).poll(&mut Context::from_waker(Waker::noop()))
+        {
+            self.0 = State::Ready(result);
+        }
+        matches!(self.0, State::Ready(_) | State::Taken)
     }
 
     /// Cancels the operation, unless it has ended. Unlike dropping it, this leaves a result to wait
     /// for, which says whether it may have run and gives back what it borrowed.
     pub fn cancel(&mut self) {
         match (self.anchor(), &self.0) {
-            (Some(Anchor { core, id: Some(id), .. }), _) => {
-                core.submit(|session, _| session.fail(id, cancelled()))
+            (Some(Anchor { inner, id: Some(id), .. }), _) => {
+                inner.submit(|session, _| session.fail(id, cancelled()))
             }
             (_, State::Composed(..) | State::Reporting(..)) => {
                 self.0 = State::Ready(Err(cancelled().having_run(true)))
@@ -280,7 +294,7 @@ impl<T: Send + 'static> Op<T> {
         match std::mem::replace(&mut self.0, State::Taken) {
             State::Submitted(mut submitted, _) => {
                 submitted.live = false;
-                submitted.core.submit(|session, _| session.detach(submitted.id))
+                submitted.inner.submit(|session, _| session.detach(submitted.id))
             }
             State::Composed(mut future, _) | State::Reporting(mut future, _) => {
                 // Its first step must lose the inherited deadline before that passes.
@@ -298,7 +312,7 @@ impl<T: Send + 'static> Op<T> {
                     drop(shield_async(future).await);
                     DETACHED.fetch_sub(1, Ordering::Relaxed);
                 };
-                background.run(|reactor| reactor.spawn(task));
+                background.run(|event_loop| event_loop.spawn(task));
                 Ok(())
             }
             State::Ready(result) => result.map(drop),
@@ -315,11 +329,11 @@ impl<T: Send + 'static> Op<T> {
             return self;
         }
         let Op(State::Submitted(mut submitted, convert)) = self else { return self };
-        let (core, id, mut reported) = (submitted.core.clone(), submitted.id, 0);
+        let (inner, id, mut reported) = (submitted.inner.clone(), submitted.id, 0);
         let future = poll_fn(move |context| {
             let poll = submitted.poll(context);
             let done = match &poll {
-                Poll::Pending => submitted.core.with(|engine| engine.session.progress(id)),
+                Poll::Pending => submitted.inner.with(|engine| engine.session.progress(id)),
                 Poll::Ready(Ok(Output::Transfer(transfer))) => Some(transfer.done_bytes),
                 Poll::Ready(result) => result.as_ref().err().map(Error::bytes_done),
             };
@@ -329,14 +343,14 @@ impl<T: Send + 'static> Op<T> {
             }
             poll.map(|result| convert.apply(result))
         });
-        Op(State::Composed(Box::pin(future), Some(Anchor { core, id: Some(id), drives: false })))
+        Op(State::Composed(Box::pin(future), Some(Anchor { inner, id: Some(id), drives: false })))
     }
 }
 
 impl Op<()> {
     /// An operation without a value.
-    pub(crate) fn signal(core: &Arc<Core>, id: OpId) -> Op<()> {
-        Op::submitted(core, Ok(id), Convert::Output(drop))
+    pub(crate) fn signal(inner: &Arc<ConnectionInner>, id: OpId) -> Op<()> {
+        Op::submitted(inner, Ok(id), Convert::Output(drop))
     }
 }
 

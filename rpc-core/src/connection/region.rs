@@ -1,7 +1,7 @@
 //! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
 
 use super::copy::copy_methods;
-use super::{Connection, Core, Op};
+use super::{Connection, ConnectionInner, Op};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc, append_lent};
@@ -17,7 +17,7 @@ const MAX_LENT: usize = 4096;
 /// The peer may write at any time, so this side reaches the bytes by copy.
 #[must_use = "dropping a region revokes it"]
 pub struct Region<S: Source = Memory> {
-    core: Arc<Core>,
+    inner: Arc<ConnectionInner>,
     span: Span,
     descriptor: RemoteRegion,
     source: PhantomData<S>,
@@ -35,10 +35,10 @@ impl<S: Source> Region<S> {
     /// answer loses its access after a second, and on RDMA the connection ends if it tries again. On
     /// shm, a peer that is stopped in the middle of a copy is waited for until it goes on or dies.
     pub fn revoke(self) -> Op<S> {
-        let (core, span, region) = (self.core.clone(), self.span.clone(), self.descriptor.serial);
+        let (inner, span, region) = (self.inner.clone(), self.span.clone(), self.descriptor.serial);
         drop(self);
-        let id = core.with(|engine| engine.session.until_revoked(region));
-        let revoked = Op::signal(&core, id).shielded();
+        let id = inner.with(|engine| engine.session.until_revoked(region));
+        let revoked = Op::signal(&inner, id).shielded();
         revoked.then(|revoked| async {
             revoked.await?;
             span.settled().await;
@@ -63,7 +63,7 @@ fn frozen() -> Error {
 
 impl<S: Source> Drop for Region<S> {
     fn drop(&mut self) {
-        self.core.submit(|session, _| session.revoke(self.descriptor.serial));
+        self.inner.submit(|session, _| session.revoke(self.descriptor.serial));
     }
 }
 
@@ -104,9 +104,9 @@ impl Connection {
         {
             return Err((error, span));
         }
-        match self.core.submit(|session, link| session.expose(link, &span, access)) {
+        match self.inner.submit(|session, link| session.expose(link, &span, access)) {
             Ok(descriptor) => {
-                Ok(Region { core: self.core.clone(), span, descriptor, source: PhantomData })
+                Ok(Region { inner: self.inner.clone(), span, descriptor, source: PhantomData })
             }
             Err(error) => Err((error, span)),
         }

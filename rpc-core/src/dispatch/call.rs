@@ -1,12 +1,12 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
-use super::worker::{Visit, Worker};
+use super::worker::{HandlerGuard, Worker};
 use crate::connection::{Connection, sleep, yield_now};
 use crate::error::{Error, Result, escape, panicked};
 use crate::memory::{Message, Payload, Raw};
 
-use crate::reactor::Reactor;
-use crate::reactor::scope::{self, Scope};
+use crate::event_loop::is_stopping;
+use crate::event_loop::scope::{self, Scope};
 use crate::session::{Claim, Incoming, Request};
 use crate::time::Time;
 use crate::wire::{Failure, RemoteRegion, Rpc, Verdict};
@@ -24,19 +24,19 @@ use std::time::{Duration, Instant};
 impl Claim {
     #[inline(never)]
     fn reply_at_once(&self, conn: &Connection, bytes: Raw<'_>) -> bool {
-        conn.core.with(|engine| engine.reply_at_once(self.ticket, bytes))
+        conn.inner.with(|engine| engine.reply_at_once(self.ticket, bytes))
     }
 
     #[inline(never)]
     fn reply(&self, conn: &Connection, payload: Payload<'_>) -> Result<()> {
-        let payload = conn.core.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
-        let sent = conn.core.submit(|session, link| session.reply(link, self.ticket, payload));
+        let payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
+        let sent = conn.inner.submit(|session, link| session.reply(link, self.ticket, payload));
         sent.inspect_err(|_| self.count_error(conn))
     }
 
     #[cold]
     fn count_error(&self, conn: &Connection) {
-        conn.core.meters.count_error(self.rpc);
+        conn.inner.meters.count_error(self.rpc);
     }
 
     /// The span around a handler, if a subscriber wants one. Built-in calls have none.
@@ -69,7 +69,7 @@ impl Claim {
             tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(text.as_bytes()));
         }
         self.count_error(conn);
-        conn.core.submit(|session, _| session.reject(self.ticket, verdict, code, text));
+        conn.inner.submit(|session, _| session.reject(self.ticket, verdict, code, text));
     }
 
     /// Nobody is left to answer. That is in order only for a one-way call.
@@ -86,7 +86,7 @@ impl Claim {
     }
 
     fn ending(&self, conn: &Connection, waker: Option<&Waker>) -> Option<Error> {
-        conn.core.with(|engine| engine.session.watch_call(self.ticket, waker))
+        conn.inner.with(|engine| engine.session.watch_call(self.ticket, waker))
     }
 
     /// A handler that keeps its thread keeps the session from noticing the time.
@@ -99,7 +99,7 @@ impl Claim {
         match self.deadline {
             Time::NEVER => Time::NEVER,
             first => {
-                conn.core.with(|engine| engine.session.call_deadline(self.ticket)).unwrap_or(first)
+                conn.inner.with(|engine| engine.session.call_deadline(self.ticket)).unwrap_or(first)
             }
         }
     }
@@ -113,7 +113,7 @@ impl Claim {
     pub(super) fn accept(&self, conn: &Connection) {
         if self.one_way {
             std::hint::cold_path();
-            conn.core.submit(|session, _| session.accept(self.ticket));
+            conn.inner.submit(|session, _| session.accept(self.ticket));
         }
     }
 }
@@ -195,10 +195,10 @@ pub(super) fn run(
 
 pub(super) async fn run_async(
     handler: &impl AsyncFn(&mut Call<'_>) -> Result<()>,
-    visit: Visit,
+    guard: HandlerGuard,
     accepted: Incoming,
 ) {
-    let run = Run::new(&visit.keeper.conn, Some(&visit.worker), &accepted);
+    let run = Run::new(&guard.context.conn, Some(&guard.worker), &accepted);
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.claim.span();
@@ -210,12 +210,10 @@ pub(super) async fn run_async(
             Ok(Poll::Ready(result)) => Poll::Ready(Ok(result)),
             Err(panic) => Poll::Ready(Err(panic)),
             // A handler that waits for something foreign would never see the shutdown.
-            Ok(Poll::Pending) => {
-                match Reactor::current().is_some_and(|reactor| reactor.is_stopping()) {
-                    true => Poll::Ready(Ok(scope::interruption(None).map_or(Ok(()), Err))),
-                    false => Poll::Pending,
-                }
-            }
+            Ok(Poll::Pending) => match is_stopping() {
+                true => Poll::Ready(Ok(scope::interruption(None).map_or(Ok(()), Err))),
+                false => Poll::Pending,
+            },
         }
     });
     run.finish(outcome.await);
@@ -284,7 +282,7 @@ impl<'a> Call<'a> {
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
     pub fn reply_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let settings = &self.run.conn.core.settings;
+        let settings = &self.run.conn.inner.settings;
         if len > settings.max_message_bytes {
             let error = crate::session::too_large("reply", len, settings.max_message_bytes);
             self.take_answer(Answer::Given)?.reject(

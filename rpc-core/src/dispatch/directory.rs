@@ -3,8 +3,8 @@
 use super::{Call, Service};
 use crate::connection::{Connection, Op, Region};
 use crate::error::{Error, ErrorKind, Result};
+use crate::event_loop::interruptible;
 use crate::memory::Memory;
-use crate::reactor::interruptible;
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion};
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -78,7 +78,7 @@ impl Directory {
             names: Mutex::default(),
         };
         let opened =
-            conn.core.contexts.get_or_insert(record).expect("a running handler keeps the context");
+            conn.inner.contexts.get_or_insert(record).expect("a running handler keeps the context");
         let mut regions = self.regions.lock();
         let Some(Published { memory, access, opened: keys }) = regions.get_mut(name) else {
             return Ok(None);

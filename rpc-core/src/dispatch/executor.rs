@@ -1,7 +1,8 @@
 //! Places other than a receiver thread for handlers to run.
 
 use crate::error::{Error, ErrorKind, Result, check_range, contain};
-use crate::reactor::Reactor;
+use crate::event_loop::on_a_loop;
+use crate::thread::spawn_thread;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -21,14 +22,14 @@ enum Kind {
 }
 
 struct Threads {
-    jobs: async_channel::Sender<Job>,
+    jobs: Option<crossbeam_channel::Sender<Job>>,
     queue: usize,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.jobs.close();
+        self.jobs = None;
         if !runs_handlers() {
             self.threads.drain(..).for_each(|thread| drop(thread.join()));
         }
@@ -41,7 +42,7 @@ thread_local! {
 
 /// Whether this thread runs handlers, and so must not wait for a thread that waits for them.
 pub fn runs_handlers() -> bool {
-    Reactor::is_here() || IN_POOL.get()
+    on_a_loop() || IN_POOL.get()
 }
 
 fn full() -> Error {
@@ -54,27 +55,23 @@ impl Executor {
     pub fn thread_pool(threads: usize, queue: usize) -> Result<Executor> {
         check_range("the pool's thread count", threads, 1..=4096)?;
         check_range("the pool's queue", queue, 1..=1 << 20)?;
-        let (jobs, queued) = async_channel::unbounded::<Job>();
-        let mut pool = Threads { jobs, queue, threads: Vec::new() };
+        let (jobs, queued) = crossbeam_channel::unbounded::<Job>();
+        let mut pool = Threads { jobs: Some(jobs), queue, threads: Vec::new() };
         for index in 0..threads {
             let queued = queued.clone();
             let work = move || {
                 IN_POOL.set(true);
-                while let Ok(job) = queued.recv_blocking() {
+                for job in queued {
                     let _ = contain("a handler", job);
                 }
             };
-            pool.threads.push(
-                std::thread::Builder::new().name(format!("coverb-pool-{index}")).spawn(work)?,
-            );
+            pool.threads.push(spawn_thread(format_args!("pool-{index}"), work)?);
         }
         Ok(Executor(Arc::new(Kind::Threads(pool))))
     }
 
     /// The process-wide scheduler of the `may` crate, with at most `max_handlers` (1 to 1,048,576)
     /// of these handlers unfinished.
-    ///
-    /// The scheduler's threads inherit the pinning of the thread that starts it, which this may do.
     ///
     /// # Safety
     /// `may` moves a coroutine to another thread when it yields. No handler that runs here may hold
@@ -84,8 +81,10 @@ impl Executor {
     #[allow(unsafe_code)]
     pub unsafe fn may(max_handlers: usize) -> Result<Executor> {
         check_range("max_handlers", max_handlers, 1..=1 << 20)?;
-        crate::reactor::scope::MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
-        spawn_on_may(|| {}, 32 << 10)?;
+        crate::event_loop::scope::MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
+        // The scheduler's threads inherit the cores of the thread that starts it.
+        let start = spawn_thread("may", || spawn_on_may(|| {}, 32 << 10))?;
+        start.join().expect("a panic of `may` is contained")?;
         let may = May { limit: max_handlers, state: Default::default() };
         Ok(Executor(Arc::new(Kind::May(Arc::new(may)))))
     }
@@ -93,8 +92,10 @@ impl Executor {
     /// A job that `must_run` is queued even past the limit.
     pub(super) fn spawn(&self, job: Job, must_run: bool, _stack_bytes: usize) -> Result<()> {
         match &*self.0 {
-            Kind::Threads(pool) if pool.jobs.len() >= pool.queue && !must_run => Err(full()),
-            Kind::Threads(pool) => pool.jobs.try_send(job).map_err(|_| full()),
+            Kind::Threads(pool) => {
+                let jobs = pool.jobs.as_ref().filter(|jobs| must_run || jobs.len() < pool.queue);
+                jobs.and_then(|jobs| jobs.send(job).ok()).ok_or_else(full)
+            }
             #[cfg(feature = "may")]
             Kind::May(may) => may.spawn(job, must_run, _stack_bytes),
         }

@@ -1,9 +1,9 @@
 //! From what arrives on a connection to the application's handlers and hooks.
 
-mod attendant;
 mod call;
 mod dial;
 mod directory;
+mod driver;
 mod executor;
 mod routes;
 mod service;
@@ -11,10 +11,10 @@ mod worker;
 
 #[cfg(fuzzing)]
 pub use crate::session::sim::fuzz;
-pub use attendant::{Seat, accept};
 pub use call::{Call, Responder};
 pub use dial::Dialer;
 pub use directory::Directory;
+pub use driver::{AdmissionPermit, accept};
 pub use executor::{Executor, runs_handlers};
 pub use service::Service;
 pub use worker::Worker;

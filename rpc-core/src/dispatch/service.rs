@@ -2,10 +2,10 @@
 
 use super::call::{Call, run_async};
 use super::executor::Executor;
-use super::worker::Visit;
+use super::worker::HandlerGuard;
 use crate::connection::Connection;
 use crate::error::{CloseReason, Error, Result};
-use crate::reactor::Task;
+use crate::event_loop::Task;
 use crate::session::Incoming;
 use crate::stream::{Stream, StreamHandler};
 use crate::wire::Rpc;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub(super) type Function = dyn Fn(&mut Call<'_>) -> Result<()> + Send + Sync;
 /// Starts an `async` handler on the thread that made this.
-pub(super) type Starter = Box<dyn Fn(Visit, Incoming) -> Task>;
+pub(super) type Starter = Box<dyn Fn(HandlerGuard, Incoming) -> Task>;
 type ConnectHook = dyn Fn(&Connection) -> Result<()> + Send + Sync;
 type DisconnectHook = dyn Fn(&Connection, &CloseReason) + Send + Sync;
 type ImmediateHook = dyn Fn(&Connection, u32) + Send + Sync;
@@ -83,9 +83,9 @@ impl Service {
         let make_starter = move || -> Starter {
             #[allow(clippy::redundant_allocation)]
             let local = Rc::new(shared.clone());
-            Box::new(move |visit, accepted| {
+            Box::new(move |guard, accepted| {
                 let handler = local.clone();
-                Box::pin(async move { run_async(&**handler, visit, accepted).await })
+                Box::pin(async move { run_async(&**handler, guard, accepted).await })
             })
         };
         self.insert(rpc, Handler::Async(Arc::new(make_starter)));
@@ -124,6 +124,14 @@ impl Service {
         self.add(crate::wire::SERVER_STATS, None, move |call| {
             call.reply(serde_json::to_vec(&snapshot()).map_err(std::io::Error::from)?)
         });
+    }
+
+    /// Whether none of the application's code would ever run.
+    pub(super) fn is_empty(&self) -> bool {
+        self.handlers.is_empty()
+            && self.streams.is_empty()
+            && self.on_disconnect.is_none()
+            && self.on_write_imm.is_none()
     }
 
     /// Refuses a table in which an id was registered twice.

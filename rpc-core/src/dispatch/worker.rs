@@ -1,13 +1,13 @@
 //! What one thread keeps for running one service's handlers.
 
-use super::attendant::Keeper;
 use super::call;
+use super::driver::ContextGuard;
 use super::executor::Executor;
 use super::routes::{Routes, Start};
 use super::service::{Function, Service};
 use crate::error::{CloseReason, Error, Result, contain};
+use crate::event_loop::{EventLoop, FiberPool, Job};
 use crate::meters::Meters;
-use crate::reactor::{FiberPool, Job, Reactor};
 use crate::session::{Claim, Incoming, Request};
 use crate::settings::Settings;
 use crate::wire::{Failure, Rpc, StreamKey, Verdict, split_lent};
@@ -15,17 +15,18 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 use std::future::poll_fn;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Context;
+use std::thread::LocalKey;
 
 /// One thread's part of a server or client.
 pub struct Worker {
-    pub(super) reactor: Rc<Reactor>,
+    pub(super) event_loop: Rc<EventLoop>,
     pub(super) service: Arc<Service>,
     routes: Routes,
-    fibers: Rc<FiberPool<Errand>>,
+    fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
     max_running: usize,
     states: RefCell<Vec<Rc<dyn Any>>>,
@@ -34,21 +35,21 @@ pub struct Worker {
 /// One connection as its home thread holds it.
 pub(super) struct Peer {
     pub worker: Rc<Worker>,
-    pub keeper: Arc<Keeper>,
+    pub context: Arc<ContextGuard>,
 }
 
 /// A running handler's hold on its connection. It counts against the thread's limit.
-pub(super) struct Visit(Rc<Peer>);
+pub(super) struct HandlerGuard(Rc<Peer>);
 
-impl Visit {
+impl HandlerGuard {
     #[inline]
-    fn new(peer: &Rc<Peer>) -> Visit {
+    fn new(peer: &Rc<Peer>) -> HandlerGuard {
         peer.worker.meters.running.store(peer.worker.running() + 1, Relaxed);
-        Visit(peer.clone())
+        HandlerGuard(peer.clone())
     }
 }
 
-impl std::ops::Deref for Visit {
+impl std::ops::Deref for HandlerGuard {
     type Target = Peer;
 
     #[inline]
@@ -57,16 +58,16 @@ impl std::ops::Deref for Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for HandlerGuard {
     #[inline]
     fn drop(&mut self) {
         self.worker.meters.running.store(self.worker.running() - 1, Relaxed);
     }
 }
 
-enum Errand {
-    Call(Visit, u32, Incoming),
-    Immediate(Visit, u32),
+enum HandlerJob {
+    Call(HandlerGuard, u32, Incoming),
+    Immediate(HandlerGuard, u32),
     Other(Box<dyn FnOnce()>),
 }
 
@@ -83,32 +84,70 @@ impl fmt::Display for Label {
     }
 }
 
-impl Job for Errand {
+impl Job for HandlerJob {
     type Label = Label;
 
     #[inline]
     fn label(&self) -> Label {
-        Label(if let Errand::Call(_, _, accepted) = self { Some(accepted.claim.rpc) } else { None })
+        Label(if let HandlerJob::Call(_, _, accepted) = self {
+            Some(accepted.claim.rpc)
+        } else {
+            None
+        })
     }
 
     #[inline(always)]
     fn run(self) {
         match self {
-            Errand::Call(visit, index, accepted) => {
-                if let Start::Coroutine(function) = &visit.worker.routes.at(index).start {
-                    call::run(&**function, &visit.keeper.conn, Some(&visit.worker), &accepted);
+            HandlerJob::Call(guard, index, accepted) => {
+                if let Start::Coroutine(function) = &guard.worker.routes.at(index).start {
+                    call::run(&**function, &guard.context.conn, Some(&guard.worker), &accepted);
                 }
             }
-            Errand::Immediate(visit, value) => visit.run_immediate_hook(value),
-            Errand::Other(body) => body(),
+            HandlerJob::Immediate(guard, value) => guard.run_immediate_hook(value),
+            HandlerJob::Other(body) => body(),
         }
     }
 }
 
+type Cache<T> = RefCell<Vec<Weak<T>>>;
+
+thread_local! {
+    static POOLS: Cache<FiberPool<HandlerJob>> = const { RefCell::new(Vec::new()) };
+    static CLIENTS: Cache<Worker> = const { RefCell::new(Vec::new()) };
+}
+
+/// This thread's value that `fits`, or else a new one, which lasts as long as its users.
+fn shared<T>(
+    cache: &'static LocalKey<Cache<T>>,
+    fits: impl Fn(&T) -> bool,
+    make: impl FnOnce() -> Rc<T>,
+) -> Rc<T> {
+    cache.with_borrow_mut(|all| {
+        all.retain(|it| it.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).find(|it| fits(it)).unwrap_or_else(|| {
+            let new = make();
+            all.push(Rc::downgrade(&new));
+            new
+        })
+    })
+}
+
 impl Worker {
+    /// The part of a client's `service` for this thread, which all its connections here share.
+    pub(super) fn of_client(
+        event_loop: &Rc<EventLoop>,
+        service: &Arc<Service>,
+        settings: &Settings,
+        threads: usize,
+    ) -> Rc<Worker> {
+        let make = || Worker::new(event_loop, service.clone(), settings, threads);
+        shared(&CLIENTS, |it| Arc::ptr_eq(&it.service, service), make)
+    }
+
     /// The part of `service` for this thread, which is one of `threads`.
     pub fn new(
-        reactor: &Rc<Reactor>,
+        event_loop: &Rc<EventLoop>,
         service: Arc<Service>,
         settings: &Settings,
         threads: usize,
@@ -116,10 +155,14 @@ impl Worker {
         let rpcs = service.handlers.iter().map(|&(rpc, _)| (rpc, service.method_of(rpc)));
         let meters = Arc::new(Meters::new(rpcs));
         Rc::new(Worker {
-            reactor: reactor.clone(),
+            event_loop: event_loop.clone(),
             routes: Routes::new(&service, &meters),
             service,
-            fibers: FiberPool::new(settings.stack_bytes),
+            fibers: shared(
+                &POOLS,
+                |it| it.stack_bytes() == settings.stack_bytes,
+                || FiberPool::new(settings.stack_bytes),
+            ),
             meters,
             max_running: settings.max_handlers.div_ceil(threads),
             states: RefCell::default(),
@@ -145,8 +188,8 @@ impl Worker {
         self.meters.running.load(Relaxed)
     }
 
-    pub(super) fn home(&self) -> (crate::reactor::Handle, Arc<Meters>) {
-        (self.reactor.handle().clone(), self.meters.clone())
+    pub(super) fn home(&self) -> (crate::event_loop::Handle, Arc<Meters>) {
+        (self.event_loop.handle().clone(), self.meters.clone())
     }
 
     /// What this thread counts.
@@ -162,13 +205,13 @@ impl Worker {
         body: impl FnOnce() -> R + 'static,
         then: impl FnOnce(Result<R>) + 'static,
     ) {
-        self.start_or_run(Errand::Other(Box::new(move || then(contain(what, body)))));
+        self.start_or_run(HandlerJob::Other(Box::new(move || then(contain(what, body)))));
     }
 
-    fn start_or_run(&self, errand: Errand) {
+    fn start_or_run(&self, job: HandlerJob) {
         match self.fibers.take() {
-            Ok(fiber) => self.fibers.start(&self.reactor, fiber, errand),
-            Err(_) => errand.run(),
+            Ok(fiber) => self.fibers.start(&self.event_loop.tasks, fiber, job),
+            Err(_) => job.run(),
         }
     }
 }
@@ -183,13 +226,13 @@ impl Drop for Worker {
 
 impl Peer {
     fn finish_immediate(&self) {
-        self.keeper.conn.core.submit(|session, _| session.finish_immediate());
+        self.context.conn.inner.submit(|session, _| session.finish_immediate());
     }
 
     #[inline(never)]
     fn run_immediate_hook(&self, value: u32) {
         if let Some(hook) = &self.worker.service.on_write_imm {
-            let _ = contain("the write-with-immediate hook", || hook(&self.keeper.conn, value));
+            let _ = contain("the write-with-immediate hook", || hook(&self.context.conn, value));
         }
         self.finish_immediate();
     }
@@ -197,7 +240,9 @@ impl Peer {
     #[inline(never)]
     pub fn dispatch_immediate(self: &Rc<Self>, value: u32) {
         match self.worker.service.on_write_imm {
-            Some(_) => self.worker.start_or_run(Errand::Immediate(Visit::new(self), value)),
+            Some(_) => {
+                self.worker.start_or_run(HandlerJob::Immediate(HandlerGuard::new(self), value))
+            }
             None => self.finish_immediate(),
         }
     }
@@ -212,13 +257,13 @@ impl Peer {
             let full = || Failure::new(Verdict::Overloaded, "the peer is at its limit of handlers");
             fiber.as_ref().map(|_| handler.clone()).ok_or_else(full)
         };
-        if let Some((run, fiber)) = crate::stream::serve(&self.keeper.conn, key, find).zip(fiber) {
-            let visit = Visit::new(self);
-            let errand = Errand::Other(Box::new(move || {
+        if let Some((run, fiber)) = crate::stream::serve(&self.context.conn, key, find).zip(fiber) {
+            let guard = HandlerGuard::new(self);
+            let job = HandlerJob::Other(Box::new(move || {
                 run();
-                drop(visit);
+                drop(guard);
             }));
-            worker.fibers.start(&worker.reactor, fiber, errand);
+            worker.fibers.start(&worker.event_loop.tasks, fiber, job);
         }
     }
 
@@ -237,15 +282,15 @@ impl Peer {
         match &route.start {
             Start::Coroutine(_) => match worker.fibers.take() {
                 Ok(fiber) => {
-                    accepted.claim.accept(&self.keeper.conn);
-                    let errand = Errand::Call(Visit::new(self), index, accepted);
-                    worker.fibers.start(&worker.reactor, fiber, errand);
+                    accepted.claim.accept(&self.context.conn);
+                    let job = HandlerJob::Call(HandlerGuard::new(self), index, accepted);
+                    worker.fibers.start(&worker.event_loop.tasks, fiber, job);
                 }
                 Err(error) => self.refuse_overloaded(accepted.claim, error),
             },
             Start::Async(starter) => {
-                accepted.claim.accept(&self.keeper.conn);
-                worker.start_async(starter(Visit::new(self), accepted), rpc)
+                accepted.claim.accept(&self.context.conn);
+                worker.start_async(starter(HandlerGuard::new(self), accepted), rpc)
             }
             Start::Elsewhere(executor, function) => self.send_away(executor, function, accepted),
         }
@@ -261,7 +306,7 @@ impl Peer {
                 true
             }
             Err(fault) => {
-                self.keeper.conn.core.submit(|session, _| session.end(CloseReason::from(fault)));
+                self.context.conn.inner.submit(|session, _| session.end(CloseReason::from(fault)));
                 false
             }
         }
@@ -270,26 +315,26 @@ impl Peer {
     #[cold]
     fn refuse_unknown(&self, accepted: Incoming) {
         let fault = format!("the peer has no handler for {}", accepted.claim.rpc);
-        accepted.claim.reject(&self.keeper.conn, Verdict::UnknownRpc, 0, &fault);
+        accepted.claim.reject(&self.context.conn, Verdict::UnknownRpc, 0, &fault);
     }
 
     #[cold]
     fn refuse_overloaded(&self, claim: Claim, error: Error) {
-        claim.reject(&self.keeper.conn, Verdict::Overloaded, 0, &error.to_string());
+        claim.reject(&self.context.conn, Verdict::Overloaded, 0, &error.to_string());
     }
 
     #[inline(never)]
     fn send_away(&self, executor: &Executor, function: &Arc<Function>, accepted: Incoming) {
-        let (function, keeper, claim) = (function.clone(), self.keeper.clone(), accepted.claim);
-        let job = move || match claim.is_cancelled(&keeper.conn) {
+        let (function, context, claim) = (function.clone(), self.context.clone(), accepted.claim);
+        let job = move || match claim.is_cancelled(&context.conn) {
             true => {
-                claim.reject(&keeper.conn, Verdict::Dropped, 0, "the deadline passed in the queue")
+                claim.reject(&context.conn, Verdict::Dropped, 0, "the deadline passed in the queue")
             }
-            false => call::run(&*function, &keeper.conn, None, &accepted),
+            false => call::run(&*function, &context.conn, None, &accepted),
         };
-        let stack_bytes = self.keeper.conn.core.settings.stack_bytes;
+        let stack_bytes = self.context.conn.inner.settings.stack_bytes;
         match executor.spawn(Box::new(job), claim.one_way, stack_bytes) {
-            Ok(()) => claim.accept(&self.keeper.conn),
+            Ok(()) => claim.accept(&self.context.conn),
             Err(error) => self.refuse_overloaded(claim, error),
         }
     }
@@ -297,15 +342,15 @@ impl Peer {
 
 impl Worker {
     #[inline(never)]
-    fn start_async(&self, mut task: crate::reactor::Task, rpc: Rpc) {
-        self.reactor.start(|waker| {
+    fn start_async(&self, mut task: crate::event_loop::Task, rpc: Rpc) {
+        self.event_loop.tasks.start(|waker| {
             if task.as_mut().poll(&mut Context::from_waker(waker)).is_ready() {
                 return None;
             }
-            let reactor = self.reactor.clone();
+            let tasks = self.event_loop.tasks.clone();
             Some(Box::pin(poll_fn(move |context| {
                 let poll = task.as_mut().poll(context);
-                reactor.overran(rpc);
+                tasks.clock.overran(rpc);
                 poll
             })))
         });

@@ -184,6 +184,11 @@ impl Session {
                 || self.output.has_passed(self.output.last_write))
     }
 
+    /// Whether [`Session::next_arrival`] has something, given room.
+    pub fn has_startable(&self) -> bool {
+        self.has_arrivals() && !self.is_clogged()
+    }
+
     /// The next thing to run. Without `room` for another handler, calls are turned away, while
     /// what cannot be told so waits.
     #[inline(always)]

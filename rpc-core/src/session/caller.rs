@@ -4,7 +4,7 @@
 //! the operation has long ended. So a late reply always finds the call that it belongs to.
 
 use super::Session;
-use super::ops::{OpId, Output, State, Terms};
+use super::ops::{OpId, Output, State, SubmitOptions};
 use super::output::Step;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
@@ -78,15 +78,15 @@ impl Session {
         link: &mut dyn Link,
         kind: RequestKind,
         bytes: Raw<'_>,
-        terms: Terms,
+        options: SubmitOptions,
         doorbell: Doorbell,
     ) -> Option<Slot> {
         let clear = self.is_small(bytes) && self.way_is_clear() && self.output.is_empty();
-        if !clear || terms.batch.is_some() || terms.left() == Timeout::ZERO {
+        if !clear || options.batch.is_some() || options.left() == Timeout::ZERO {
             return None;
         }
         let slot = self.caller.take_slot(self.peer.call_slots)?;
-        let time_left = if kind.one_way { Timeout::NONE } else { terms.left() };
+        let time_left = if kind.one_way { Timeout::NONE } else { options.left() };
         let frame = Frame::Request { slot, kind, size: Size::Whole, time_left };
         if !self.output.emit_ringing(link, frame, bytes, doorbell) {
             self.release(slot);
@@ -97,11 +97,11 @@ impl Session {
     }
 
     #[inline(always)]
-    fn await_reply(&mut self, slot: Slot, one_way: bool, terms: Terms) -> OpId {
-        let op = self.ops.insert_with(self.clock.deadline(terms.timeout), || State::Sent(slot));
+    fn await_reply(&mut self, slot: Slot, one_way: bool, options: SubmitOptions) -> OpId {
+        let op = self.ops.insert_with(self.clock.deadline(options.timeout), || State::Sent(slot));
         self.caller.slots[slot.index()] = Use::Awaited { op, one_way };
-        if one_way || terms.inherited != Timeout::NONE {
-            self.apply_terms(op, terms, one_way);
+        if one_way || options.inherited != Timeout::NONE {
+            self.apply_options(op, options, one_way);
         }
         op
     }
@@ -113,12 +113,12 @@ impl Session {
         &mut self,
         link: &mut dyn Link,
         (rpc, bytes): (Rpc, Raw<'_>),
-        terms: Terms,
+        options: SubmitOptions,
         doorbell: Doorbell,
     ) -> Option<OpId> {
         let kind = RequestKind { rpc, one_way: false, lends: false };
-        let slot = self.request_at_once(link, kind, bytes, terms, doorbell)?;
-        Some(self.await_reply(slot, false, terms))
+        let slot = self.request_at_once(link, kind, bytes, options, doorbell)?;
+        Some(self.await_reply(slot, false, options))
     }
 
     /// Submits a request.
@@ -127,19 +127,19 @@ impl Session {
         link: &mut dyn Link,
         kind: RequestKind,
         payload: Payload<'_>,
-        terms: Terms,
+        options: SubmitOptions,
     ) -> Result<OpId> {
-        let deadline = self.admit_op(terms)?;
+        let deadline = self.admit_op(options)?;
         if payload.len() > self.peer.max_message_bytes {
             return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
         }
         if let Some(bytes) = payload.contiguous()
-            && let Some(slot) = self.request_at_once(link, kind, bytes, terms, Doorbell::Later)
+            && let Some(slot) = self.request_at_once(link, kind, bytes, options, Doorbell::Later)
         {
-            return Ok(self.await_reply(slot, kind.one_way, terms));
+            return Ok(self.await_reply(slot, kind.one_way, options));
         }
         let body = Box::new(payload.into_body(&self.settings.pool)?);
-        Ok(self.submit(State::Request { kind, body }, deadline, terms, kind.one_way))
+        Ok(self.submit(State::Request { kind, body }, deadline, options, kind.one_way))
     }
 
     /// The error that a new call is sure to get, if the connection has ended or the peer drains.

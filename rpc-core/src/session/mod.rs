@@ -27,7 +27,8 @@ pub(crate) use caller::too_large;
 pub(crate) use handshake::Side;
 pub(crate) use lifecycle::LINGER;
 pub(crate) use ops::{
-    BatchId, MAX_DETACHED, Milestone, OpId, Output, Terms, cancelled, timed_out, too_many_detached,
+    BatchId, MAX_DETACHED, Milestone, OpId, Output, SubmitOptions, cancelled, timed_out,
+    too_many_detached,
 };
 pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
 pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
@@ -154,7 +155,7 @@ impl Session {
     }
 
     pub fn open_stream(&mut self, id: u32) -> Result<StreamKey> {
-        self.admit_op(Terms::default())?;
+        self.admit_op(SubmitOptions::default())?;
         self.streams.open(id, &mut self.ops, &mut self.output)
     }
 
@@ -240,6 +241,11 @@ impl Session {
         if now >= self.life.next_timer {
             self.tick_life(now);
         }
+    }
+
+    pub fn shared_id(&self) -> u64 {
+        let (own, peer) = (self.own.tag.0, self.peer.tag.0);
+        u64::from(own.min(peer)) << 32 | u64::from(own.max(peer))
     }
 
     pub fn stats(&self, link: &dyn Link) -> ConnectionStats {

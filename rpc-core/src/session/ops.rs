@@ -43,14 +43,14 @@ pub(crate) struct BatchId(NonZeroU64);
 
 /// The conditions under which an operation is submitted.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Terms {
+pub(crate) struct SubmitOptions {
     pub timeout: Timeout,
     /// What is left to the call on whose behalf it is submitted. Detaching it lifts this.
     pub inherited: Timeout,
     pub batch: Option<BatchId>,
 }
 
-impl Terms {
+impl SubmitOptions {
     #[inline(always)]
     pub fn left(self) -> Timeout {
         self.timeout.min(self.inherited)
@@ -142,6 +142,8 @@ pub(super) struct Ops {
     /// The earliest deadline of anything in the session. It may be too early, never too late.
     pub next_expiry: Time,
     pub wakers: Wakers,
+    /// The entry that was last given a waker.
+    last_watched: usize,
     /// The first thing that was not delivered and of which nobody else is told.
     pub loss: Option<String>,
 }
@@ -159,6 +161,7 @@ impl Default for Ops {
             awaited: 0,
             next_expiry: Time::NEVER,
             wakers: Wakers::default(),
+            last_watched: 0,
             loss: None,
         }
     }
@@ -309,28 +312,28 @@ impl Ops {
 impl Session {
     /// The deadline for a new operation, unless it cannot start.
     #[inline]
-    pub(super) fn admit_op(&mut self, terms: Terms) -> Result<Time> {
+    pub(super) fn admit_op(&mut self, options: SubmitOptions) -> Result<Time> {
         if let Some(reason) = self.close_reason() {
             return Err(Error::closed(reason));
         }
-        if terms.timeout == Timeout::ZERO {
+        if options.timeout == Timeout::ZERO {
             return Err(timed_out());
         }
         self.active = true;
-        Ok(self.clock.deadline(terms.timeout))
+        Ok(self.clock.deadline(options.timeout))
     }
 
-    /// Adds an operation with its own `deadline`, and queues it unless its terms hold it back.
+    /// Adds an operation with its own `deadline`, and queues it unless its options hold it back.
     pub(super) fn submit(
         &mut self,
         state: State,
         deadline: Time,
-        terms: Terms,
+        options: SubmitOptions,
         one_way: bool,
     ) -> OpId {
         let id = self.ops.insert(deadline, state);
-        self.apply_terms(id, terms, one_way);
-        match self.ops.batches.iter_mut().find(|(batch, _)| Some(*batch) == terms.batch) {
+        self.apply_options(id, options, one_way);
+        match self.ops.batches.iter_mut().find(|(batch, _)| Some(*batch) == options.batch) {
             Some((_, members)) => {
                 members.push(id);
                 self.ops.table[id.key()].flags.batched = true;
@@ -340,14 +343,14 @@ impl Session {
         id
     }
 
-    pub(super) fn apply_terms(&mut self, id: OpId, terms: Terms, one_way: bool) {
+    pub(super) fn apply_options(&mut self, id: OpId, options: SubmitOptions, one_way: bool) {
         let entry = &mut self.ops.table[id.key()];
         entry.flags.one_way = one_way;
-        if terms.inherited < terms.timeout {
+        if options.inherited < options.timeout {
             (entry.flags.inherits, entry.own_deadline) = (true, entry.deadline);
-            entry.flags.overdue = terms.inherited == Timeout::ZERO;
+            entry.flags.overdue = options.inherited == Timeout::ZERO;
             if !entry.flags.overdue {
-                let deadline = self.clock.deadline(terms.inherited);
+                let deadline = self.clock.deadline(options.inherited);
                 entry.deadline = deadline;
                 self.ops.expire_by(deadline);
             }
@@ -462,8 +465,50 @@ impl Session {
                 entry.waker = Some(waker.clone());
                 let awaited = entry.awaited();
                 self.ops.awaited += awaited;
+                self.ops.last_watched = id.key();
             }
         }
+    }
+
+    /// Undoes [`Session::watch`].
+    #[inline]
+    pub fn unwatch(&mut self, id: OpId) {
+        let entry = &mut self.ops.table[id.key()];
+        self.ops.awaited -= entry.awaited();
+        entry.waker.take().into_iter().for_each(|waker| self.ops.wakers.discard(waker));
+    }
+
+    #[inline]
+    pub fn is_unfinished(&self, id: OpId) -> bool {
+        self.ops.table.get(id.key()).is_some_and(|it| {
+            it.generation == id.generation() && it.is_live() && !it.flags.detached
+        })
+    }
+
+    /// Whether polling the link is what brings an unfinished operation to its end.
+    #[inline]
+    pub fn needs_polling(&self, id: OpId) -> bool {
+        let entry = &self.ops.table[id.key()];
+        !(entry.flags.batched
+            || entry.flags.overdue
+            || matches!(entry.state, State::Until(Milestone::Gone)))
+    }
+
+    /// Whether a task other than that of `waker` seems to sleep until an operation ends.
+    #[inline]
+    pub fn others_are_awaited(&self, id: OpId, waker: &Waker) -> bool {
+        let last = || self.ops.table.get(self.ops.last_watched)?.waker.as_ref();
+        self.ops.awaited > self.ops.table[id.key()].awaited()
+            && last().is_none_or(|it| !it.will_wake(waker))
+    }
+
+    /// Wakes one of the tasks that sleep until an operation ends, and returns that operation.
+    pub fn wake_a_task(&mut self) -> Option<OpId> {
+        let table = &self.ops.table;
+        let mut keys = (self.ops.last_watched..table.len()).chain(0..table.len());
+        let key = keys.find(|&key| table[key].awaited() == 1)?;
+        self.ops.wakers.wake(table[key].waker.clone()?);
+        Some(OpId::new(key as u32, table[key].generation))
     }
 
     pub(super) fn report_progress(&mut self, id: OpId) {
@@ -496,10 +541,8 @@ impl Session {
 
     /// Cancels the operation if it has not ended, and voids the id.
     pub fn abandon(&mut self, id: OpId) -> Option<Result<Output>> {
-        if let Some(entry) = self.ops.live(id) {
-            let awaited = entry.awaited();
-            entry.waker.take().into_iter().for_each(|it| self.ops.wakers.discard(it));
-            self.ops.awaited -= awaited;
+        if self.ops.live(id).is_some() {
+            self.unwatch(id);
             self.fail(id, cancelled());
         }
         self.collect(id)
@@ -515,9 +558,7 @@ impl Session {
             Some(_) if full => self.fail(id, too_many_detached()),
             Some(entry) => {
                 entry.flags.detached = true;
-                let awaited = entry.awaited();
-                entry.waker.take().into_iter().for_each(|it| self.ops.wakers.discard(it));
-                self.ops.awaited -= awaited;
+                self.unwatch(id);
                 self.ops.detached += 1;
                 return Ok(());
             }
@@ -538,11 +579,6 @@ impl Session {
         self.ops.occupied() > self.ops.pending
     }
 
-    /// Operations that have not ended, or whose result nobody has taken.
-    #[inline]
-    pub fn in_flight(&self) -> usize {
-        self.ops.occupied()
-    }
 
     /// Fails what is overdue, and returns how many operations there are.
     pub(super) fn expire_ops(&mut self, now: Time) -> usize {

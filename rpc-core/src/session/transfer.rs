@@ -7,7 +7,7 @@
 
 use super::Session;
 use super::in_flight::{Flight, Posting};
-use super::ops::{Milestone, OpId, Output, State, Terms};
+use super::ops::{Milestone, OpId, Output, State, SubmitOptions};
 use super::output::Step;
 use crate::error::{Error, Result};
 use crate::link::{Link, Local, Posted, Work};
@@ -126,11 +126,11 @@ impl Transfer {
 }
 
 impl Session {
-    pub fn transfer(&mut self, mut transfer: Transfer, terms: Terms) -> Result<OpId> {
-        let checked = self.admit_op(terms).and_then(|at| self.check(&transfer).map(|()| at));
+    pub fn transfer(&mut self, mut transfer: Transfer, options: SubmitOptions) -> Result<OpId> {
+        let checked = self.admit_op(options).and_then(|at| self.check(&transfer).map(|()| at));
         let deadline = checked.map_err(|error| transfer.explain(error))?;
         let one_way = !transfer.fetches();
-        Ok(self.submit(State::Transfer(Box::new(transfer)), deadline, terms, one_way))
+        Ok(self.submit(State::Transfer(Box::new(transfer)), deadline, options, one_way))
     }
 
     fn check(&self, transfer: &Transfer) -> Result<()> {

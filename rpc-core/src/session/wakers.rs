@@ -38,6 +38,11 @@ impl Wakers {
         self.0.is_empty()
     }
 
+    #[inline]
+    pub fn any_to_wake(&self) -> bool {
+        self.0.iter().any(|it| it.1)
+    }
+
     /// Takes them all, and leaves the room of `empty` for the next.
     #[inline]
     pub fn exchange(&mut self, empty: Vec<Released>) -> Vec<Released> {

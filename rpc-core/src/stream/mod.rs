@@ -6,7 +6,7 @@ mod serve;
 
 pub(crate) use serve::{StreamHandler, serve};
 
-use crate::connection::{Connection, Core, Op};
+use crate::connection::{Connection, ConnectionInner, Op};
 use crate::error::{Error, Result, Status};
 use crate::session::{OpId, StreamState};
 use crate::time::Time;
@@ -36,7 +36,7 @@ pub struct Stream {
 
 /// Held by each handle and each of their operations.
 struct End {
-    core: Arc<Core>,
+    inner: Arc<ConnectionInner>,
     key: StreamKey,
     /// A handle was dropped away from the stream's handler, which then cannot vouch for the stream.
     strayed: AtomicBool,
@@ -44,7 +44,7 @@ struct End {
 
 impl End {
     fn with<R>(&self, body: impl FnOnce(&mut StreamState) -> R) -> R {
-        self.core
+        self.inner
             .submit(|session, _| session.stream(self.key, body))
             .expect("a handle keeps its stream")
     }
@@ -55,11 +55,11 @@ impl End {
         deadline: Time,
         attempt: impl FnOnce(&mut StreamState) -> Option<T>,
     ) -> Result<T, Op<()>> {
-        let outcome: Result<T, OpId> = self.core.submit(|session, _| {
+        let outcome: Result<T, OpId> = self.inner.submit(|session, _| {
             let result = session.stream(self.key, attempt).flatten();
             result.ok_or_else(|| session.stream_change(self.key, deadline))
         });
-        outcome.map_err(|id| Op::signal(&self.core, id))
+        outcome.map_err(|id| Op::signal(&self.inner, id))
     }
 
     /// Tries `attempt` after each change, until it gives a result.
@@ -79,7 +79,7 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        self.core.submit(|session, _| session.orphan_stream(self.key));
+        self.inner.submit(|session, _| session.orphan_stream(self.key));
     }
 }
 
@@ -90,7 +90,7 @@ impl Connection {
     /// [`Overloaded`](crate::ErrorKind::Overloaded) if this side has 1,024 streams open on the
     /// connection or the peer has no room.
     pub fn open_stream(&self, id: u32) -> Op<Stream> {
-        let stream = match self.core.submit(|session, _| session.open_stream(id)) {
+        let stream = match self.inner.submit(|session, _| session.open_stream(id)) {
             Ok(key) => Stream::new(key, self.clone()),
             Err(error) => return Op::ready(Err(error)),
         };
@@ -106,7 +106,7 @@ impl Connection {
 
 impl Stream {
     fn new(key: StreamKey, conn: Connection) -> Stream {
-        let end = Arc::new(End { core: conn.core.clone(), key, strayed: false.into() });
+        let end = Arc::new(End { inner: conn.inner.clone(), key, strayed: false.into() });
         Stream { end, conn, reading: Mutex::default(), writing: Mutex::default() }
     }
 
@@ -174,7 +174,7 @@ impl Clone for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if std::thread::panicking() || !self.end.core.home.is_here() {
+        if std::thread::panicking() || !self.end.inner.home.is_here() {
             self.end.strayed.store(true, Relaxed);
         }
     }

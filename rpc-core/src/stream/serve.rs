@@ -3,8 +3,8 @@
 use super::Stream;
 use crate::connection::Connection;
 use crate::error::{Error, ErrorKind, Result, contain};
-use crate::reactor::Timer;
-use crate::reactor::scope::{self, Scope};
+use crate::event_loop::Timer;
+use crate::event_loop::scope::{self, Scope};
 use crate::session::Departure;
 use crate::time::Time;
 use crate::wire::{Failure, StreamKey};
@@ -38,14 +38,14 @@ impl Scope for Serving<'_> {
     }
 
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
-        let (core, key) = (&self.stream.end.core, self.stream.end.key);
-        let departure = core.with(|engine| engine.session.stream_departure(key, waker))?;
+        let (inner, key) = (&self.stream.end.inner, self.stream.end.key);
+        let departure = inner.with(|engine| engine.session.stream_departure(key, waker))?;
         if let (Departure::Delivered { unread }, false) = (departure, self.only_replies) {
             let (now, mut grace) = (Time::now(), self.grace.borrow_mut());
             grace.take_if(|it| it.0 != unread);
-            let until = now.after(core.settings.timeout.unwrap_or(DEFAULT_GRACE));
+            let until = now.after(inner.settings.timeout.unwrap_or(DEFAULT_GRACE));
             let (_, until, timer) =
-                grace.get_or_insert_with(|| (unread, until, Timer::new(core.home.clone(), false)));
+                grace.get_or_insert_with(|| (unread, until, Timer::new(inner.home.clone(), false)));
             if now < *until {
                 waker.inspect(|waker| timer.set(*until, waker));
                 return None;

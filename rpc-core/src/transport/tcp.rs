@@ -82,7 +82,7 @@ fn is_passing(error: &io::Error) -> bool {
 
 impl Link for TcpLink {
     fn abilities(&self) -> Abilities {
-        Abilities::frames_only(*MESSAGE_BUFFER_BYTES.end())
+        Abilities { polls_by_syscall: true, ..Abilities::frames_only(*MESSAGE_BUFFER_BYTES.end()) }
     }
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
@@ -132,6 +132,10 @@ impl Link for TcpLink {
         }
         self.unread.start += sink.frames(self.input[self.unread.clone()].into())?;
         Ok(true)
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.output.is_empty()
     }
 
     fn is_drained(&self) -> bool {

@@ -5,7 +5,7 @@ use crate::error::{CloseReason, ErrorKind, Result};
 use crate::link::{Gone, Link};
 use crate::memory::{Budget, Memory, Pool, Span};
 use crate::session::{
-    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, Terms, Transfer, Verb,
+    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, SubmitOptions, Transfer, Verb,
 };
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
@@ -127,22 +127,26 @@ impl World {
         }
     }
 
-    fn terms(&mut self) -> Terms {
-        Terms {
+    fn options(&mut self) -> SubmitOptions {
+        SubmitOptions {
             timeout: (self.random.u8(..4) == 0)
                 .then(|| Duration::from_micros(self.random.u64(..400)))
                 .into(),
-            ..Terms::default()
+            ..SubmitOptions::default()
         }
     }
 
     fn call(&mut self, at: usize) {
         self.calls += 1;
-        let (number, terms, one_way) = (self.calls, self.terms(), self.random.u8(..5) == 0);
+        let (number, options, one_way) = (self.calls, self.options(), self.random.u8(..5) == 0);
         let (end, kind) =
             (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way, lends: false });
-        match end.session.call(&mut *end.link, kind, pattern(number, sizes(number).0).into(), terms)
-        {
+        match end.session.call(
+            &mut *end.link,
+            kind,
+            pattern(number, sizes(number).0).into(),
+            options,
+        ) {
             Ok(op) => end
                 .ops
                 .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
@@ -155,7 +159,7 @@ impl World {
         at: usize,
         verb: Verb,
         local: Option<Span>,
-        terms: Terms,
+        options: SubmitOptions,
         expect: Expect,
     ) {
         let (end, immediate) =
@@ -164,14 +168,14 @@ impl World {
             return;
         };
         let transfer = Transfer::new(verb, [Piece { local, remote }].into(), immediate, false);
-        end.ops.extend(end.session.transfer(transfer, terms).ok().map(|op| (op, expect)));
+        end.ops.extend(end.session.transfer(transfer, options).ok().map(|op| (op, expect)));
     }
 
-    fn write(&mut self, at: usize, terms: Terms, detached: bool) -> u32 {
+    fn write(&mut self, at: usize, options: SubmitOptions, detached: bool) -> u32 {
         let (number, span, before) =
             (self.random.u32(..), self.pool.unzeroed(CELL).unwrap(), self.ends[at].ops.len());
         span.write(0, pattern(number, CELL).into()).unwrap();
-        self.transfer(at, Verb::Write, Some(span), terms, Expect::Written);
+        self.transfer(at, Verb::Write, Some(span), options, Expect::Written);
         let end = &mut self.ends[at];
         if detached && end.ops.len() > before {
             end.session.detach(end.ops.remove(before).0).unwrap();
@@ -182,16 +186,16 @@ impl World {
     /// A write, a read that must see it, and a write that the read must not see, in a batch or not.
     fn batch(&mut self, at: usize) {
         let batch = self.random.bool().then(|| self.ends[at].session.open_batch());
-        let terms = Terms { batch, ..Terms::default() };
-        let number = self.write(at, terms, true);
+        let options = SubmitOptions { batch, ..SubmitOptions::default() };
+        let number = self.write(at, options, true);
         self.transfer(
             at,
             Verb::Read,
             self.pool.unzeroed(CELL).ok(),
-            terms,
+            options,
             Expect::Cell(Some(number)),
         );
-        self.write(at, terms, true);
+        self.write(at, options, true);
         batch.into_iter().for_each(|batch| self.ends[at].session.submit_batch(batch));
     }
 
@@ -309,21 +313,21 @@ impl World {
             0..70 => self.call(at),
             70..80 => self.batch(at),
             80..100 => {
-                let terms = self.terms();
+                let options = self.options();
                 match self.random.u8(..3) {
-                    0 => _ = self.write(at, terms, false),
+                    0 => _ = self.write(at, options, false),
                     1 => self.transfer(
                         at,
                         Verb::Read,
                         self.pool.unzeroed(CELL).ok(),
-                        terms,
+                        options,
                         Expect::Cell(None),
                     ),
                     _ => self.transfer(
                         at,
                         Verb::Atomic(Atomic::FetchAdd(1)),
                         None,
-                        terms,
+                        options,
                         Expect::Added,
                     ),
                 }

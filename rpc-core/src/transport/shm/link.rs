@@ -251,7 +251,7 @@ impl Link for ShmLink {
             }
             drop(std::mem::ManuallyDrop::into_inner(busy));
         };
-        let _ = std::thread::Builder::new().name("coverb-stalled".into()).spawn(watch);
+        let _ = crate::spawn_thread("stalled", watch);
     }
 
     fn forget(&mut self, region: Serial) {

@@ -5,16 +5,15 @@
 #![allow(unsafe_code)]
 
 use super::stack::{self, Bounds};
-use super::{Reactor, Task, overflow, scope, spans};
-use crate::error::{Error, Result};
+use super::tasks::{Task, Tasks};
+use super::{overflow, scope, spans};
+use crate::error::{Error, Result, contain};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
@@ -99,7 +98,7 @@ pub(super) fn waker() -> Option<Waker> {
     })?
 }
 
-/// Lets the reactor go on until the running fiber's task is woken.
+/// Lets the loop go on until the running fiber's task is woken.
 #[inline(never)]
 pub(super) fn suspend() {
     set_aside(pause);
@@ -114,12 +113,6 @@ fn pause() {
     // SAFETY: the yielder lives at the base of the running fiber's stack.
     with_running(|fiber| unsafe { &*fiber.yielder.get() }.suspend(Pause::Waiting))
         .expect("only a fiber suspends");
-}
-
-/// Drops what a panic carried. If that panics in turn, the second payload is leaked.
-#[cold]
-fn discard(payload: Box<dyn Any + Send>) {
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
 }
 
 pub(crate) struct Fiber<J> {
@@ -144,7 +137,7 @@ impl<J: Job> Fiber<J> {
             own.yielder.set(yielder);
             while let Some(job) = jobs.take() {
                 // Jobs catch the application's panics. This is for those in destructors.
-                catch_unwind(AssertUnwindSafe(|| job.run())).unwrap_or_else(discard);
+                let _ = contain("a destructor", || job.run());
                 yielder.suspend(Pause::Finished);
             }
         });
@@ -200,6 +193,10 @@ impl<J: Job> FiberPool<J> {
         Rc::new(FiberPool { spare: RefCell::default(), stack_bytes })
     }
 
+    pub fn stack_bytes(&self) -> usize {
+        self.stack_bytes
+    }
+
     /// A fiber for [`FiberPool::start`].
     #[inline(always)]
     pub fn take(&self) -> Result<Box<Fiber<J>>> {
@@ -218,41 +215,36 @@ impl<J: Job> FiberPool<J> {
         }
     }
 
-    /// Runs `job` now, until it finishes or waits. From then on it is a task of the reactor.
+    /// Runs `job` now, until it finishes or waits. From then on it is a task of the loop.
     #[inline(always)]
-    pub fn start(self: &Rc<Self>, reactor: &Rc<Reactor>, mut fiber: Box<Fiber<J>>, job: J) {
+    pub fn start(self: &Rc<Self>, tasks: &Rc<Tasks>, mut fiber: Box<Fiber<J>>, job: J) {
         let label = job.label();
         // The fiber took its last job, so there is none to drop.
         std::mem::forget(fiber.next_job.replace(Some(job)));
         fiber.resume(None);
         match fiber.busy {
-            true => self.adopt(reactor, fiber, label),
+            true => self.adopt(tasks, fiber, label),
             false => self.give_back(fiber),
         }
     }
 
     #[inline(never)]
-    fn adopt(self: &Rc<Self>, reactor: &Rc<Reactor>, mut fiber: Box<Fiber<J>>, label: J::Label) {
-        reactor.start(|waker| {
+    fn adopt(self: &Rc<Self>, tasks: &Rc<Tasks>, mut fiber: Box<Fiber<J>>, label: J::Label) {
+        tasks.start(|waker| {
             fiber.resume(Some(waker));
             if fiber.busy {
-                return Some(self.clone().finish(reactor.clone(), fiber, label));
+                return Some(self.clone().finish(tasks.clone(), fiber, label));
             }
             self.give_back(fiber);
             None
         });
     }
 
-    fn finish(
-        self: Rc<Self>,
-        reactor: Rc<Reactor>,
-        mut fiber: Box<Fiber<J>>,
-        label: J::Label,
-    ) -> Task {
+    fn finish(self: Rc<Self>, tasks: Rc<Tasks>, mut fiber: Box<Fiber<J>>, label: J::Label) -> Task {
         Box::pin(async move {
             poll_fn(|context| {
                 fiber.resume(Some(context.waker()));
-                reactor.overran(label);
+                tasks.clock.overran(label);
                 if fiber.busy { Poll::Pending } else { Poll::Ready(()) }
             })
             .await;

@@ -1,13 +1,13 @@
-//! Waiting for descriptors on a reactor.
+//! Waiting for descriptors on a loop.
 #![allow(unsafe_code)]
 
-use super::Reactor;
-use super::handle::ALARM;
+use super::handle::{Alarm, Handle, OWN};
 use crate::error::{Error, Result};
 use crate::link::{Interest, Interests};
 use crate::time::timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -15,28 +15,33 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+/// Each watch has this many values of epoll data: two descriptors, and an alarm.
+const STRIDE: usize = 3;
+
 struct Entry {
     waker: Waker,
-    /// By position in the watch: the descriptors that have fired, and so need arming again.
-    fired: [bool; 2],
+    /// By position in the watch: the descriptors that have been ready since it was armed.
+    fired: [bool; STRIDE],
 }
 
-#[derive(Default)]
 pub(super) struct Watches {
-    entries: Slab<Entry>,
-    waiting: usize,
+    handle: Handle,
+    entries: RefCell<Slab<Entry>>,
+    waiting: Cell<usize>,
 }
 
 impl Watches {
+    pub fn new(handle: &Handle) -> Watches {
+        Watches { handle: handle.clone(), entries: RefCell::default(), waiting: Cell::new(0) }
+    }
+
     #[inline]
     pub fn any_waiting(&self) -> bool {
-        self.waiting > 0
+        self.waiting.get() > 0
     }
-}
 
-impl Reactor {
-    /// Wakes the tasks whose descriptors are ready, after sleeping for one if `sleep`.
-    pub(super) fn look(&self, sleep: bool) {
+    /// Wakes those whose descriptors are ready, after sleeping for one if `sleep`.
+    pub fn look(&self, sleep: bool) {
         let mut space = [MaybeUninit::uninit(); 128];
         let timeout = (!sleep).then(|| timespec(Duration::ZERO));
         // The only failure is a signal, which ends a sleep like anything else.
@@ -44,23 +49,34 @@ impl Reactor {
         else {
             return;
         };
-        let mut watches = self.watches.borrow_mut();
-        for data in events.iter().map(|event| event.data.u64()).filter(|&data| data != ALARM) {
-            if let Some(entry) = watches.entries.get_mut(data as usize / 2) {
-                entry.fired[data as usize % 2] = true;
+        let mut entries = self.entries.borrow_mut();
+        for data in events.iter().map(|event| event.data.u64()).filter(|&data| data != OWN) {
+            if let Some(entry) = entries.get_mut(data as usize / STRIDE) {
+                entry.fired[data as usize % STRIDE] = true;
                 entry.waker.wake_by_ref();
             }
         }
     }
 }
 
+/// Lets any thread make an alarm that wakes a watch's waker.
+pub(crate) struct AlarmSlot(Handle, u64);
+
+impl AlarmSlot {
+    pub fn fill(&self) -> Option<Alarm> {
+        Alarm::new(&self.0.0.epoll, self.1).ok()
+    }
+}
+
 /// One task's interest in up to two descriptors. Drop it before they are closed, or in the same
 /// turn.
 pub struct Watch {
-    reactor: Rc<Reactor>,
+    watches: Rc<Watches>,
     key: usize,
     armed: Interests,
     waiting: bool,
+    /// It stays armed after it has fired.
+    lasting: bool,
 }
 
 pub(super) fn borrow(interest: &Interest) -> BorrowedFd<'_> {
@@ -69,24 +85,45 @@ pub(super) fn borrow(interest: &Interest) -> BorrowedFd<'_> {
 }
 
 impl Watch {
-    /// A watch of nothing yet.
-    pub fn new(reactor: &Rc<Reactor>) -> Watch {
-        let entry = Entry { waker: Waker::noop().clone(), fired: [false; 2] };
-        let key = reactor.watches.borrow_mut().entries.insert(entry);
-        Watch { reactor: reactor.clone(), key, armed: Interests::new(), waiting: false }
+    pub(super) fn new(watches: &Rc<Watches>) -> Watch {
+        let entry = Entry { waker: Waker::noop().clone(), fired: [false; STRIDE] };
+        let key = watches.entries.borrow_mut().insert(entry);
+        Watch {
+            watches: watches.clone(),
+            key,
+            armed: Interests::new(),
+            waiting: false,
+            lasting: false,
+        }
+    }
+
+    /// Binds the watch to a connection's driver. One that is `lasting` needs no system call to be
+    /// armed again, but wakes the loop for input that other threads would take.
+    pub(crate) fn bind(&mut self, waker: &Waker, lasting: bool) -> AlarmSlot {
+        self.watches.entries.borrow_mut()[self.key].waker.clone_from(waker);
+        self.lasting = lasting;
+        AlarmSlot(self.watches.handle.clone(), (STRIDE * self.key + 2) as u64)
+    }
+
+    /// Whether a descriptor of a lasting watch has been ready since this was last asked.
+    pub(crate) fn take_fired(&mut self) -> bool {
+        self.lasting
+            && std::mem::take(&mut self.watches.entries.borrow_mut()[self.key].fired)
+                .contains(&true)
     }
 
     /// Wakes `waker` when one of `interests` is ready. The descriptors are the same every time.
     pub(crate) fn arm(&mut self, interests: &[Interest], waker: &Waker) -> Result<()> {
         self.set_waiting(true);
-        let mut watches = self.reactor.watches.borrow_mut();
-        let (entry, epoll) = (&mut watches.entries[self.key], &self.reactor.handle.0.epoll);
+        let mut entries = self.watches.entries.borrow_mut();
+        let (entry, epoll) = (&mut entries[self.key], &self.watches.handle.0.epoll);
         entry.waker.clone_from(waker);
         for (index, interest) in interests.iter().enumerate() {
-            let data = EventData::new_u64((2 * self.key + index) as u64);
-            let mut flags = EventFlags::IN | EventFlags::ONESHOT;
+            let data = EventData::new_u64((STRIDE * self.key + index) as u64);
+            let mut flags = EventFlags::IN;
+            flags.set(EventFlags::ONESHOT, !self.lasting);
             flags.set(EventFlags::OUT, interest.writable);
-            let fired = std::mem::take(&mut entry.fired[index]);
+            let fired = std::mem::take(&mut entry.fired[index]) && !self.lasting;
             match self.armed.get_mut(index) {
                 Some(armed) if armed == interest && !fired => Ok(()),
                 Some(armed) => {
@@ -100,13 +137,13 @@ impl Watch {
         Ok(())
     }
 
-    /// Says whether the task relies on its descriptors. While no task does, a busy reactor makes
+    /// Says whether the task relies on its descriptors. While no task does, a busy loop makes
     /// no system call.
     #[inline]
     pub(crate) fn set_waiting(&mut self, waiting: bool) {
         if std::mem::replace(&mut self.waiting, waiting) != waiting {
-            let count = &mut self.reactor.watches.borrow_mut().waiting;
-            *count = if waiting { *count + 1 } else { *count - 1 };
+            let count = &self.watches.waiting;
+            count.set(if waiting { count.get() + 1 } else { count.get() - 1 });
         }
     }
 
@@ -130,10 +167,10 @@ impl Drop for Watch {
             // SAFETY: this touches no memory. The descriptor may have just been closed, but only
             // this thread adds to this epoll, so its number cannot stand for another's entry.
             unsafe {
-                let epoll = std::os::fd::AsRawFd::as_raw_fd(&self.reactor.handle.0.epoll);
+                let epoll = std::os::fd::AsRawFd::as_raw_fd(&self.watches.handle.0.epoll);
                 libc::epoll_ctl(epoll, libc::EPOLL_CTL_DEL, interest.fd, std::ptr::null_mut());
             }
         }
-        self.reactor.watches.borrow_mut().entries.remove(self.key);
+        self.watches.entries.borrow_mut().remove(self.key);
     }
 }

@@ -5,7 +5,7 @@
 //! threads, and its code must not keep the address of a thread-local across that.
 #![allow(unsafe_code)]
 
-use super::Reactor;
+use super::handle::is_stopping;
 use crate::error::{Error, ErrorKind};
 use crate::time::Time;
 use std::cell::Cell;
@@ -133,7 +133,7 @@ pub(crate) fn deadline() -> Time {
 
 /// Why a wait should end early, if so. Otherwise `waker` is woken when that changes.
 pub(crate) fn interruption(waker: Option<&Waker>) -> Option<Error> {
-    if Reactor::current().is_some_and(|reactor| reactor.is_stopping()) {
+    if is_stopping() {
         return Some(Error::new(ErrorKind::Cancelled, "the server has shut down"));
     }
     ask(|scope| scope.ending(waker)).flatten()

@@ -1,6 +1,8 @@
 //! Waiting for a future from code that is not `async`.
 
-use super::{Parker, Reactor, fiber, scope};
+use super::handle::on_a_loop;
+use super::park::Parker;
+use super::{fiber, scope};
 use crate::error::{Error, ErrorKind, Result};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -22,13 +24,13 @@ pub(crate) fn is_plain_thread() -> bool {
     if may::coroutine::is_coroutine() {
         return false;
     }
-    !Reactor::is_here()
+    !on_a_loop()
 }
 
-/// What a wait here would suspend, unless it would freeze a reactor.
+/// What a wait here would suspend, unless it would freeze a loop.
 #[inline]
 pub(crate) fn blocker() -> Result<Blocker> {
-    if Reactor::is_here() {
+    if on_a_loop() {
         return match (fiber::is_running(), std::thread::panicking()) {
             (true, false) => Ok(Blocker::Fiber),
             (_, true) => Err(would_deadlock("while it unwinds from a panic")),
@@ -59,15 +61,25 @@ impl Blocker {
             Blocker::Fiber => run(&fiber::waker().expect("this is a fiber"), &fiber::suspend),
             #[cfg(feature = "may")]
             Blocker::May => {
-                struct Unpark(may::sync::Blocker);
+                use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
+                struct Unpark(may::sync::Blocker, AtomicBool);
                 impl std::task::Wake for Unpark {
                     fn wake(self: std::sync::Arc<Self>) {
+                        self.1.swap(true, AcqRel);
                         self.0.unpark();
                     }
                 }
-                let blocker = std::sync::Arc::new(Unpark(may::sync::Blocker::new(false)));
+                let blocker =
+                    std::sync::Arc::new(Unpark(may::sync::Blocker::new(false), false.into()));
                 run(&blocker.clone().into(), &|| {
-                    super::spans::set_aside(|| blocker.0.park(None).unwrap_or(()))
+                    super::spans::set_aside(|| {
+                        // A future that wakes itself means to let the others run.
+                        if blocker.1.swap(false, AcqRel) {
+                            may::coroutine::yield_now();
+                        }
+                        let _ = blocker.0.park(None);
+                        blocker.1.swap(false, AcqRel);
+                    })
                 })
             }
             Blocker::Thread => Parker::with(|parker| {
@@ -80,7 +92,7 @@ impl Blocker {
     }
 }
 
-/// Runs `future`, unless the handler that waits for it is cancelled or its reactor stops.
+/// Runs `future`, unless the handler that waits for it is cancelled or its loop stops.
 pub async fn interruptible<F: Future>(future: F) -> Result<F::Output> {
     let mut future = pin!(future);
     poll_fn(|context| match future.as_mut().poll(context) {

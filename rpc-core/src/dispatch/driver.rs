@@ -1,0 +1,213 @@
+//! A connection on its loop: it polls, starts handlers, and runs the hooks at either end of
+//! the connection's life.
+
+use super::worker::{Label, Peer, Worker};
+use crate::connection::{Connection, ConnectionInner, LinkPoller};
+use crate::error::{CloseReason, Error, Result};
+use crate::event_loop::{Driver, Round, Turn};
+use crate::memory::Budget;
+use crate::session::{Arrival, Side};
+use crate::settings::Settings;
+use crate::time::Time;
+use crate::transport::{Established, SetupStep};
+use std::cell::{Cell, RefCell};
+use std::ops::ControlFlow::{Break, Continue};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// A connection's place at its server or client. It is dropped when the connection has ended and its last
+/// handler and hook have finished.
+pub trait AdmissionPermit: Send + Sync {
+    /// The client has passed the handshake. An error turns it away before the connect hook.
+    fn claim(&self, conn: &Connection) -> Result<(), CloseReason>;
+}
+
+/// Held by whatever may still use a connection's context.
+pub(super) struct ContextGuard {
+    pub conn: Connection,
+    permit: Box<dyn AdmissionPermit>,
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        self.conn.inner.contexts.close();
+    }
+}
+
+/// Pairs admission with the disconnect hook, in whichever order the connect hook and the
+/// connection end.
+pub(super) struct Lifecycle {
+    peer: Rc<Peer>,
+    admitted: Cell<bool>,
+    ended: RefCell<Option<CloseReason>>,
+}
+
+impl Lifecycle {
+    pub fn conn(&self) -> &Connection {
+        &self.peer.context.conn
+    }
+
+    pub fn admit(&self) {
+        self.conn().inner.stopwatch.lock().lap(SetupStep::Handshake);
+        self.admitted.set(true);
+        self.run_disconnect_hook();
+    }
+
+    #[cold]
+    fn end(&self) {
+        let peer = self.conn().peer_addr();
+        let reason = self.conn().close_reason().unwrap_or(CloseReason::Local);
+        match reason {
+            CloseReason::Local | CloseReason::Peer | CloseReason::Shutdown => {
+                tracing::debug!(%peer, "connection ended: {reason}");
+            }
+            _ => tracing::warn!(%peer, "connection ended: {reason}"),
+        }
+        self.ended.replace(Some(reason));
+        self.run_disconnect_hook();
+    }
+
+    fn run_disconnect_hook(&self) {
+        let reason = self.ended.borrow_mut().take_if(|_| self.admitted.get());
+        let Some((hook, reason)) = self.peer.worker.service.on_disconnect.clone().zip(reason)
+        else {
+            return;
+        };
+        let peer = self.peer.clone();
+        // The connect hook's coroutine can get here, and this one should not run on its stack.
+        self.peer.worker.event_loop.spawn(async move {
+            let worker = peer.worker.clone();
+            worker.run_hook("the disconnect hook", move || hook(&peer.context.conn, &reason), drop);
+        });
+    }
+
+    #[cold]
+    fn consider(self: &Rc<Self>) {
+        let (worker, context) = (&self.peer.worker, self.peer.context.clone());
+        if let Err(reason) = context.permit.claim(&context.conn) {
+            return context.conn.close_as(reason, Time::NEVER);
+        }
+        let lifecycle = self.clone();
+        let decide = move |verdict: Result<Result<()>>| match verdict.flatten() {
+            Ok(()) => {
+                lifecycle.admit();
+                lifecycle.conn().inner.submit(|session, _| session.welcome());
+            }
+            Err(error) => lifecycle
+                .conn()
+                .close_as(CloseReason::Refused(refusal(&error, lifecycle.conn())), Time::NEVER),
+        };
+        match worker.service.on_connect.clone() {
+            Some(hook) => worker.run_hook("the connect hook", move || hook(&context.conn), decide),
+            None => decide(Ok(Ok(()))),
+        }
+    }
+}
+
+fn refusal(error: &Error, conn: &Connection) -> String {
+    error.status().map_or_else(
+        || error.text_for_caller("the connect hook", conn.peer_addr()),
+        |status| crate::error::escape(status.message().as_bytes()),
+    )
+}
+
+struct ConnectionDriver {
+    lifecycle: Rc<Lifecycle>,
+    poller: LinkPoller,
+}
+
+impl ConnectionDriver {
+    #[inline]
+    fn conclude(&self, turn: Turn) -> Turn {
+        if turn == Turn::Finished {
+            self.lifecycle.end();
+        }
+        turn
+    }
+}
+
+impl Driver for ConnectionDriver {
+    fn turn(&mut self, round: Round) -> Turn {
+        let peer = &self.lifecycle.peer;
+        let (inner, worker) = (&*peer.context.conn.inner, &*peer.worker);
+        loop {
+            let mut label = None;
+            match self.poller.next(inner, round, worker.has_room()) {
+                Break(turn) => return self.conclude(turn),
+                Continue(Arrival::Call(incoming)) => {
+                    label = Some(incoming.claim.rpc);
+                    peer.dispatch(incoming);
+                }
+                Continue(Arrival::Immediate(immediate)) => {
+                    peer.dispatch_immediate(immediate.value())
+                }
+                Continue(Arrival::Stream(key)) => peer.dispatch_stream(key),
+                Continue(Arrival::Admission) => self.lifecycle.consider(),
+            }
+            if worker.event_loop.tasks.clock.overran(Label(label)) {
+                return self.poller.give_way(inner);
+            }
+        }
+    }
+
+    fn park(&mut self, now: Time) -> Turn {
+        let turn = self.poller.park(
+            &self.lifecycle.conn().inner,
+            now,
+            self.lifecycle.peer.worker.has_room(),
+        );
+        self.conclude(turn)
+    }
+
+    fn is_attended(&self) -> bool {
+        self.lifecycle.conn().inner.take_attended()
+    }
+}
+
+impl Drop for ConnectionDriver {
+    /// If a fault of ours ends the driver, the connection's operations must still end.
+    fn drop(&mut self) {
+        self.lifecycle.conn().inner.with(|engine| {
+            engine.session.lose(CloseReason::Lost("an internal error in coverb".into()));
+            if engine.session.is_closed() {
+                engine.drop_link();
+            }
+        });
+    }
+}
+
+pub(super) fn attach(
+    worker: Rc<Worker>,
+    inner: ConnectionInner,
+    permit: Box<dyn AdmissionPermit>,
+) -> Rc<Lifecycle> {
+    let (event_loop, context) = (
+        worker.event_loop.clone(),
+        Arc::new(ContextGuard { conn: Connection::new(Arc::new(inner)), permit }),
+    );
+    let lifecycle = Rc::new(Lifecycle {
+        peer: Rc::new(Peer { worker, context }),
+        admitted: Cell::new(false),
+        ended: RefCell::default(),
+    });
+    let (own, here) = (lifecycle.clone(), event_loop.clone());
+    event_loop.attach(lifecycle.conn().inner.polling, move |waker| {
+        Box::new(ConnectionDriver {
+            poller: LinkPoller::new(&here, &own.conn().inner, waker),
+            lifecycle: own,
+        })
+    });
+    lifecycle
+}
+
+/// Serves a client that a listener has taken, on the worker's thread.
+pub fn accept(
+    worker: Rc<Worker>,
+    link: Established,
+    settings: Arc<Settings>,
+    budget: Budget,
+    permit: Box<dyn AdmissionPermit>,
+) {
+    let inner = ConnectionInner::new(Side::Server, link, settings, budget, worker.home());
+    attach(worker, inner, permit);
+}

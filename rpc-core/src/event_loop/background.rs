@@ -1,0 +1,116 @@
+//! Loops on threads of their own, for what no application's thread looks after.
+
+use super::handle::{Handle, Timer};
+use super::turn::EventLoop;
+use super::wait::interruptible;
+use crate::error::Result;
+use crate::settings::PollMode;
+use crate::thread::{pin_this_thread, spawn_thread};
+use crate::time::Time;
+use parking_lot::Mutex;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+/// A loop that starts on first use, and stops when this is dropped.
+pub(crate) struct Background {
+    core: Option<usize>,
+    /// With the process that it runs in, since a forked child has no such thread.
+    running: Mutex<Option<(u32, Handle)>>,
+}
+
+impl Background {
+    pub const fn new(core: Option<usize>) -> Background {
+        Background { core, running: Mutex::new(None) }
+    }
+
+    pub fn handle(&self) -> Result<Handle> {
+        let (mut running, process) = (self.running.lock(), std::process::id());
+        if let Some((_, handle)) = running.as_ref().filter(|it| it.0 == process) {
+            return Ok(handle.clone());
+        }
+        let (handle, core) = (Handle::create(true)?, self.core);
+        let own = handle.clone();
+        spawn_thread("background", move || {
+            if let Some(Err(error)) = core.map(pin_this_thread) {
+                tracing::warn!("a background thread runs unpinned: {error}");
+            }
+            EventLoop::run(own, PollMode::Adaptive, |_| {});
+        })?;
+        std::mem::forget(running.replace((process, handle.clone())));
+        Ok(handle)
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.running
+            .get_mut()
+            .iter()
+            .filter(|it| it.0 == std::process::id())
+            .for_each(|it| it.1.stop());
+    }
+}
+
+impl Handle {
+    /// The loop that the whole process shares. It runs no handler and no hook.
+    pub fn background() -> Result<Handle> {
+        static SHARED: Background = Background::new(None);
+        SHARED.handle()
+    }
+}
+
+/// Waits until `at`, to within a microsecond or so if `precise`. It fails if the handler that waits
+/// is cancelled.
+pub async fn sleep_until(at: Time, precise: bool) -> Result<()> {
+    let mut timer: Option<Timer> = None;
+    let sleep = poll_fn(move |context| {
+        if Time::now() >= at {
+            return Poll::Ready(Ok(()));
+        }
+        // The future may have moved here from a loop that has ended.
+        let nearest =
+            EventLoop::current().map_or_else(Handle::background, |it| Ok(it.handle().clone()))?;
+        timer.take_if(|timer| !timer.is_of(&nearest));
+        timer.get_or_insert_with(|| Timer::new(nearest, precise)).set(at, context.waker());
+        Poll::Pending
+    });
+    interruptible(sleep).await?
+}
+
+/// Wakes and drops another waker on the shared loop.
+struct Relay(Handle, Mutex<Option<Waker>>);
+
+impl Relay {
+    fn pass_on(&self, wakes: bool) {
+        if let Some(waker) = self.1.lock().take() {
+            self.0.run(move |_| wakes.then(|| waker.wake()).unwrap_or(()));
+        }
+    }
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.pass_on(true);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.pass_on(false);
+    }
+}
+
+/// Runs a future that may be woken under a connection's lock, where no foreign waker may run.
+pub(crate) async fn relayed<F: Future>(future: F) -> Result<F::Output> {
+    let mut future = pin!(future);
+    poll_fn(|context| {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return Poll::Ready(Ok(output));
+        }
+        let relay = Arc::new(Relay(Handle::background()?, Some(context.waker().clone()).into()));
+        future.as_mut().poll(&mut Context::from_waker(&relay.into())).map(Ok)
+    })
+    .await
+}

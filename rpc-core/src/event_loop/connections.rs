@@ -1,0 +1,207 @@
+//! The connections of a loop: which of them it polls in every round, and which wait to be woken.
+
+use crate::error::contain;
+use crate::time::Time;
+use slab::Slab;
+use std::time::Duration;
+
+/// A connection leaves the active set after this long without work, even if the loop spins on.
+const QUIET: Duration = Duration::from_millis(4);
+/// On a loop that never sleeps, this many stay active however quiet they are.
+const MOST_KEPT: usize = 8;
+/// Beyond this many, links whose poll is a system call are cheaper to find by one `epoll_wait`.
+const MOST_POLLED_BY_SYSCALL: usize = 2;
+/// Connections on standby are looked at after this, plus a share for each, up to a limit. The share
+/// keeps a loop with many from taking its callers' cores.
+const STANDBY: Duration = Duration::from_millis(2);
+const STANDBY_SHARE: Duration = Duration::from_micros(40);
+const LONGEST_STANDBY: Duration = Duration::from_millis(50);
+
+/// What a driver is told for one turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Round {
+    pub now: Time,
+    /// Nothing else wants the thread, so the driver may poll on for a moment.
+    pub alone: bool,
+    /// Its waker has been woken since its last turn.
+    pub woken: bool,
+}
+
+/// What came of a driver's turn.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Turn {
+    Idle,
+    Worked,
+    /// It has work left, and must have another turn before it is parked.
+    Unfinished,
+    /// Other threads poll the connection, so the loop only checks now and then that they still do.
+    Standby,
+    /// Its waker will be woken when there is something to do.
+    Parked,
+    Finished,
+}
+
+/// What the loop must know of a link.
+#[derive(Clone, Copy)]
+pub(crate) struct Polling {
+    pub by_syscall: bool,
+    pub software_device: bool,
+    pub never_spins: bool,
+}
+
+/// One connection, as its loop sees it.
+pub(crate) trait Driver {
+    /// Polls the link, runs what has come, and flushes.
+    fn turn(&mut self, round: Round) -> Turn;
+    /// Tries to leave the active set.
+    fn park(&mut self, now: Time) -> Turn;
+    /// Whether another thread has polled the link since this was last asked.
+    fn is_attended(&self) -> bool;
+}
+
+struct Slot {
+    driver: Box<dyn Driver>,
+    polling: Polling,
+    last_work: Time,
+    active: bool,
+    on_standby: bool,
+    woken: bool,
+}
+
+/// What a round of the active set has found.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Found {
+    pub work: bool,
+    pub on_software_device: bool,
+    /// A link that has just worked was left to `epoll`, which is therefore worth asking often.
+    pub by_epoll: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Connections {
+    slots: Slab<Slot>,
+    active: Vec<usize>,
+    /// It may also list some that have left standby.
+    standby: Vec<usize>,
+    standby_until: Time,
+}
+
+impl Connections {
+    pub fn insert(&mut self, polling: Polling, make: impl FnOnce(usize) -> Box<dyn Driver>) {
+        let driver = make(self.slots.vacant_key());
+        let key = self.slots.insert(Slot {
+            driver,
+            polling,
+            last_work: Time::default(),
+            active: false,
+            on_standby: false,
+            woken: false,
+        });
+        self.wake(key);
+    }
+
+    #[inline]
+    pub fn wake(&mut self, key: usize) {
+        // A late wake-up may find another connection under the key, which does no harm.
+        let Some(slot) = self.slots.get_mut(key) else { return };
+        slot.woken = true;
+        if !std::mem::replace(&mut slot.active, true) {
+            self.active.push(key);
+        }
+    }
+
+    pub fn wake_all(&mut self) {
+        (0..self.slots.capacity()).for_each(|key| self.wake(key));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    #[inline]
+    pub fn active_count(&self) -> usize {
+        self.active.len()
+    }
+
+    /// Gives each active connection a turn, and parks those that are not worth polling again.
+    #[inline]
+    pub fn poll(&mut self, round: Round, never_sleeps: bool) -> Found {
+        let mut found = Found::default();
+        self.visit(round.now, |slot, active| {
+            let turn = slot.driver.turn(Round { woken: std::mem::take(&mut slot.woken), ..round });
+            let crowded = slot.polling.by_syscall && active > MOST_POLLED_BY_SYSCALL;
+            if matches!(turn, Turn::Worked | Turn::Unfinished) {
+                slot.last_work = round.now;
+                found = Found {
+                    work: true,
+                    on_software_device: slot.polling.software_device,
+                    by_epoll: found.by_epoll || crowded,
+                };
+            }
+            let quiet =
+                round.now > slot.last_work.after(QUIET) && !(never_sleeps && active <= MOST_KEPT);
+            match turn {
+                Turn::Idle | Turn::Worked if crowded || quiet || slot.polling.never_spins => {
+                    slot.driver.park(round.now)
+                }
+                turn => turn,
+            }
+        });
+        found
+    }
+
+    pub fn park_all(&mut self, now: Time) {
+        self.visit(now, |slot, _| slot.driver.park(now));
+    }
+
+    /// Runs `step` for each active connection, with their count, and files it by the outcome.
+    #[inline(always)]
+    fn visit(&mut self, now: Time, mut step: impl FnMut(&mut Slot, usize) -> Turn) {
+        let mut index = 0;
+        while let Some(&key) = self.active.get(index) {
+            let (slot, active) = (&mut self.slots[key], self.active.len());
+            match contain("coverb", || step(slot, active)).unwrap_or(Turn::Finished) {
+                Turn::Idle | Turn::Worked | Turn::Unfinished => index += 1,
+                turn => {
+                    self.active.swap_remove(index);
+                    self.deactivate(key, turn, now);
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn deactivate(&mut self, key: usize, turn: Turn, now: Time) {
+        let slot = &mut self.slots[key];
+        slot.active = false;
+        if turn == Turn::Finished {
+            self.standby.retain(|&it| it != key);
+            let _ = contain("coverb", || drop(self.slots.remove(key)));
+        } else if turn == Turn::Standby && !std::mem::replace(&mut slot.on_standby, true) {
+            if self.standby.is_empty() {
+                self.standby_until = now.after(STANDBY);
+            }
+            self.standby.push(key);
+        }
+    }
+
+    /// When [`Connections::check_standby`] is next due.
+    #[inline]
+    pub fn standby_until(&self) -> Time {
+        if self.standby.is_empty() { Time::NEVER } else { self.standby_until }
+    }
+
+    /// Takes over the connections whose callers have left.
+    pub fn check_standby(&mut self, now: Time) {
+        self.standby.retain(|&key| {
+            let slot = &mut self.slots[key];
+            slot.on_standby = slot.driver.is_attended();
+            if !slot.on_standby && !std::mem::replace(&mut slot.active, true) {
+                self.active.push(key);
+            }
+            slot.on_standby
+        });
+        let period = STANDBY + STANDBY_SHARE * self.standby.len() as u32;
+        self.standby_until = now.after(period.min(LONGEST_STANDBY));
+    }
+}

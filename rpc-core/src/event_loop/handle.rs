@@ -1,0 +1,239 @@
+//! The part of a loop that other threads reach: its mail, its timers and its descriptors.
+
+use super::mailbox::Mailbox;
+use super::timer::{TimerKey, Timers};
+use crate::error::{Error, Result};
+use crate::time::{Time, nanos, timespec};
+use rustix::event::{EventfdFlags, epoll};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use std::cell::{Cell, RefCell};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+/// The epoll data of the loop's own descriptors, which only end a sleep.
+pub(super) const OWN: u64 = u64::MAX;
+
+/// What a waker wakes, by its key.
+#[derive(Clone, Copy)]
+pub(super) enum Woken {
+    Task(usize),
+    Connection(usize),
+}
+
+impl Woken {
+    /// It only makes the loop go round once more.
+    pub const NOTHING: Woken = Woken::Connection(usize::MAX);
+}
+
+pub(super) enum Mail {
+    Wake(Woken),
+    Run(Box<dyn FnOnce() + Send>),
+    /// The earliest timer has changed.
+    Nudge,
+    Stop,
+}
+
+pub(super) struct Shared {
+    pub mailbox: Mailbox<Mail>,
+    pub timers: Timers,
+    pub epoll: OwnedFd,
+    doorbell: OwnedFd,
+    alarm: Alarm,
+    background: bool,
+    started: Time,
+    /// Only the loop's thread writes it.
+    busy_ns: AtomicU64,
+}
+
+/// The way to a loop from any thread.
+#[derive(Clone)]
+pub struct Handle(pub(super) Arc<Shared>);
+
+// Only functions that are not inlined reach these: a `may` coroutine can change threads.
+thread_local! {
+    /// The address of what this thread's loop shares, or 0.
+    static HERE: Cell<usize> = const { Cell::new(0) };
+    static STOPPING: Cell<bool> = const { Cell::new(false) };
+    /// What this thread has woken of its own loop's.
+    static WOKEN: RefCell<Vec<Woken>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Whether this thread runs a loop.
+#[inline(never)]
+pub(crate) fn on_a_loop() -> bool {
+    HERE.get() != 0
+}
+
+/// Whether this thread's loop is about to end, so that every wait fails.
+#[inline(never)]
+pub(crate) fn is_stopping() -> bool {
+    STOPPING.get()
+}
+
+pub(super) fn set_stopping(stopping: bool) {
+    STOPPING.set(stopping);
+}
+
+/// For the loop itself, which stays on its thread.
+#[inline]
+pub(super) fn with_woken<R>(access: impl FnOnce(&mut Vec<Woken>) -> R) -> R {
+    WOKEN.with_borrow_mut(access)
+}
+
+struct LoopWaker(Handle, Woken);
+
+impl Wake for LoopWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        match self.0.is_here() {
+            true => with_woken(|woken| woken.push(self.1)),
+            false => self.0.send(Mail::Wake(self.1)),
+        }
+    }
+}
+
+impl Handle {
+    /// The handle of a loop that has yet to run.
+    pub fn new() -> Result<Handle> {
+        Handle::create(false)
+    }
+
+    pub(super) fn create(background: bool) -> Result<Handle> {
+        let create = || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let doorbell =
+                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(OWN), EDGE)?;
+            let alarm = Alarm::new(&epoll, OWN)?;
+            let (mailbox, timers, busy_ns) = Default::default();
+            Ok(Shared {
+                mailbox,
+                timers,
+                epoll,
+                doorbell,
+                alarm,
+                background,
+                started: Time::now(),
+                busy_ns,
+            })
+        };
+        let failed = |cause: rustix::io::Errno| Error::os("cannot start an event loop", cause);
+        create().map(Arc::new).map(Handle).map_err(failed)
+    }
+
+    /// Whether the loop only stands in for the threads that wait on its connections.
+    pub(crate) fn is_background(&self) -> bool {
+        self.0.background
+    }
+
+    /// Whether this is the loop's thread.
+    #[inline(never)]
+    pub(crate) fn is_here(&self) -> bool {
+        HERE.get() == Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn set_here(&self, here: bool) {
+        HERE.set(if here { Arc::as_ptr(&self.0).addr() } else { 0 });
+    }
+
+    /// Fails every wait on the loop, and ends it once its tasks and connections have ended.
+    pub fn stop(&self) {
+        self.send(Mail::Stop);
+    }
+
+    /// The nanoseconds since the loop was made, and those in which it did work.
+    pub fn times_ns(&self) -> (u64, u64) {
+        (nanos(Time::now().since(self.0.started)), self.0.busy_ns.load(Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn add_busy_time(&self, time: Duration) {
+        self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + nanos(time), Relaxed);
+    }
+
+    pub(super) fn waker(&self, woken: Woken) -> Waker {
+        Arc::new(LoopWaker(self.clone(), woken)).into()
+    }
+
+    pub(super) fn send(&self, mail: Mail) {
+        if self.0.mailbox.send(mail) {
+            let _ = rustix::io::write(&self.0.doorbell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Arranges to be woken at `at`, or by mail. Returns `false` if there is mail already.
+    pub(super) fn prepare_sleep(&self, at: Time) -> bool {
+        self.0.alarm.set(at);
+        self.0.mailbox.prepare_sleep()
+    }
+}
+
+/// Edge-triggered, so the descriptor needs no reading.
+const EDGE: epoll::EventFlags = epoll::EventFlags::IN.union(epoll::EventFlags::ET);
+
+/// A kernel timer that ends a loop's sleep. Setting it wakes no thread.
+pub(crate) struct Alarm {
+    timer: OwnedFd,
+    at: AtomicU64,
+}
+
+impl Alarm {
+    pub(super) fn new(epoll: &OwnedFd, data: u64) -> rustix::io::Result<Alarm> {
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        epoll::add(epoll, &timer, epoll::EventData::new_u64(data), EDGE)?;
+        Ok(Alarm { timer, at: 0.into() })
+    }
+
+    pub fn at(&self) -> Time {
+        Time(self.at.load(Relaxed))
+    }
+
+    pub fn set(&self, at: Time) {
+        if self.at.swap(at.0, Relaxed) != at.0 {
+            let when = Itimerspec {
+                it_interval: timespec(Duration::ZERO),
+                it_value: timespec(at.since(Time::default())),
+            };
+            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &when)
+                .expect("a valid time can be set");
+        }
+    }
+}
+
+/// One timer of a loop. Dropping it clears it.
+pub(crate) struct Timer {
+    handle: Handle,
+    precise: bool,
+    key: Option<TimerKey>,
+}
+
+impl Timer {
+    pub fn new(handle: Handle, precise: bool) -> Timer {
+        Timer { handle, precise, key: None }
+    }
+
+    pub(super) fn is_of(&self, handle: &Handle) -> bool {
+        Arc::ptr_eq(&self.handle.0, &handle.0)
+    }
+
+    pub fn set(&mut self, at: Time, waker: &Waker) {
+        if self.handle.0.timers.set(&mut self.key, at, waker, self.precise)
+            && !self.handle.is_here()
+        {
+            self.handle.send(Mail::Nudge);
+        }
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.key.into_iter().for_each(|key| self.handle.0.timers.clear(key));
+    }
+}

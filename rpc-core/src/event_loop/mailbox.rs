@@ -1,0 +1,64 @@
+//! Work for a loop from other threads, and how the loop sleeps without missing any.
+//!
+//! The loop raises its flag and then looks at the queue; a sender fills the queue and then looks at
+//! the flag. A full fence on each side means that one of them sees the other.
+
+use super::atomic::{AtomicBool, Ordering, fence};
+use crossbeam_queue::SegQueue;
+
+pub(super) struct Mailbox<T> {
+    queue: SegQueue<T>,
+    /// Raised after each push, and lowered before the queue is emptied.
+    has_mail: AtomicBool,
+    asleep: AtomicBool,
+    closed: AtomicBool,
+}
+
+impl<T> Default for Mailbox<T> {
+    fn default() -> Self {
+        let (queue, has_mail, asleep, closed) = Default::default();
+        Mailbox { queue, has_mail, asleep, closed }
+    }
+}
+
+impl<T> Mailbox<T> {
+    /// Says whether it falls to the sender to wake the loop. After [`Mailbox::close`], mail is dropped.
+    pub fn send(&self, mail: T) -> bool {
+        self.queue.push(mail);
+        self.has_mail.swap(true, Ordering::AcqRel);
+        fence(Ordering::SeqCst);
+        if self.closed.load(Ordering::Relaxed) {
+            self.discard();
+        }
+        self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed)
+    }
+
+    /// The mail that has come so far.
+    #[inline]
+    pub fn take(&self) -> impl Iterator<Item = T> {
+        let any =
+            self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::AcqRel);
+        (0..if any { self.queue.len() } else { 0 }).map_while(|_| self.queue.pop())
+    }
+
+    /// Says whether the loop may sleep until a sender wakes it.
+    pub fn prepare_sleep(&self) -> bool {
+        self.asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        !self.has_mail.load(Ordering::Relaxed)
+    }
+
+    pub fn finish_sleep(&self) {
+        self.asleep.store(false, Ordering::Relaxed);
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        self.discard();
+    }
+
+    fn discard(&self) {
+        while self.queue.pop().is_some() {}
+    }
+}

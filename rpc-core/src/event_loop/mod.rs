@@ -1,0 +1,41 @@
+//! The thread as the unit of scheduling: its connections, tasks, coroutines and timers.
+//!
+//! `turn` is the loop itself.
+
+mod background;
+mod clock;
+mod connections;
+mod fiber;
+mod handle;
+#[cfg(test)]
+mod interleavings;
+mod mailbox;
+mod overflow;
+mod park;
+pub(crate) mod scope;
+mod spans;
+mod spin;
+mod stack;
+mod tasks;
+mod timer;
+mod turn;
+mod wait;
+mod watch;
+
+pub use background::sleep_until;
+pub(crate) use background::{Background, relayed};
+pub(crate) use connections::{Driver, Polling, Round, Turn};
+pub use fiber::stack_left;
+pub(crate) use fiber::{FiberPool, Job};
+pub use handle::Handle;
+pub(crate) use handle::{Alarm, Timer, is_stopping, on_a_loop};
+pub(crate) use park::Parker;
+pub use scope::{shield, shield_async};
+pub(crate) use spin::{Idle, SpinPolicy};
+use std::sync::atomic;
+pub(crate) use tasks::Task;
+pub use turn::{EventLoop, spawn_local};
+pub(crate) use wait::{Blocker, blocker, is_plain_thread};
+pub use wait::{interruptible, wait};
+pub(crate) use watch::AlarmSlot;
+pub use watch::Watch;

@@ -1,0 +1,284 @@
+//! One thread's loop, as a list of phases.
+
+use super::connections::{Connections, Driver, Found, Polling, Round};
+use super::handle::{self, Handle, Mail, Woken, is_stopping};
+use super::spin::{Idle, SpinPolicy};
+use super::tasks::Tasks;
+use super::wait::interruptible;
+use super::watch::{Watch, Watches};
+use crate::error::{Error, Result};
+use crate::settings::PollMode;
+use crate::time::Time;
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::Duration;
+
+/// How often a busy thread looks at the descriptors of what is parked.
+const LOOK_INTERVAL: Duration = Duration::from_micros(50);
+/// Reading the clock takes longer than a fruitless poll, so a spinning loop seldom does.
+const ROUNDS_PER_CLOCK_READ: u32 = 8;
+/// A thread wakes this long before a precise timer, and spins for the rest.
+const TIMER_LEAD: Duration = Duration::from_micros(100);
+/// Longer than the patient polls between two readings of the clock.
+const PATIENT_POLLS: Duration = Duration::from_micros(5);
+
+type MakeDriver = Box<dyn FnOnce(Waker) -> Box<dyn Driver>>;
+
+/// What the code on a loop's thread can reach of it.
+pub struct EventLoop {
+    handle: Handle,
+    pub(crate) tasks: Rc<Tasks>,
+    watches: Rc<Watches>,
+    joining: RefCell<Vec<(Polling, MakeDriver)>>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Option<Rc<EventLoop>>> = const { RefCell::new(None) };
+}
+
+/// What only the phases themselves use.
+struct Phases {
+    shared: Rc<EventLoop>,
+    mode: PollMode,
+    connections: Connections,
+    policy: SpinPolicy,
+    idle: Idle,
+    next_look: Time,
+    /// Until then, descriptors are looked at in every round.
+    keep_looking: Time,
+}
+
+impl Phases {
+    fn run(&mut self) {
+        let (mut alone, mut idle_rounds) = (false, 0);
+        loop {
+            self.take_mail();
+            self.take_wakes();
+            let found = self.poll_connections(alone);
+            self.take_wakes();
+            let worked = self.shared.tasks.run_ready() || found.work;
+            idle_rounds = if worked { 0 } else { (idle_rounds + 1) % ROUNDS_PER_CLOCK_READ };
+            if idle_rounds > 0 && alone {
+                continue;
+            }
+            let now = self.shared.tasks.clock.read(worked);
+            self.fire_timers(now);
+            let spins = self.decide(now, worked, found);
+            if !spins {
+                self.connections.park_all(now);
+            }
+            if is_stopping()
+                && self.shared.tasks.is_empty()
+                && self.connections.is_empty()
+                && !self.has_wakes()
+            {
+                return;
+            }
+            self.look_or_sleep(now, spins);
+            alone = spins && !worked && self.is_alone(now);
+        }
+    }
+
+    #[inline]
+    fn take_mail(&mut self) {
+        for mail in self.shared.handle.0.mailbox.take() {
+            match mail {
+                Mail::Wake(woken) => handle::with_woken(|all| all.push(woken)),
+                Mail::Run(job) => job(),
+                Mail::Nudge => {}
+                Mail::Stop => {
+                    handle::set_stopping(true);
+                    self.shared.tasks.wake_all();
+                    self.connections.wake_all();
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn has_wakes(&self) -> bool {
+        handle::with_woken(|woken| !woken.is_empty())
+    }
+
+    #[inline]
+    fn take_wakes(&mut self) {
+        if !self.has_wakes() {
+            return;
+        }
+        let EventLoop { handle, tasks, joining, .. } = &*self.shared;
+        for (polling, make) in joining.take() {
+            self.connections.insert(polling, |key| make(handle.waker(Woken::Connection(key))));
+        }
+        handle::with_woken(|woken| {
+            woken.drain(..).for_each(|woken| match woken {
+                Woken::Task(key) => tasks.wake(key),
+                Woken::Connection(key) => self.connections.wake(key),
+            })
+        });
+    }
+
+    #[inline]
+    fn poll_connections(&mut self, alone: bool) -> Found {
+        let round = Round { now: self.shared.tasks.clock.now(), alone, woken: false };
+        self.connections.poll(round, self.mode == PollMode::Spin)
+    }
+
+    #[inline]
+    fn fire_timers(&mut self, now: Time) {
+        self.shared.handle.0.timers.fire(now);
+        if now >= self.connections.standby_until() {
+            self.connections.check_standby(now);
+            // They must have a turn before they can be parked.
+            handle::with_woken(|woken| woken.push(Woken::NOTHING));
+        }
+    }
+
+    /// The one decision, for the whole loop, whether to go on polling.
+    #[inline]
+    fn decide(&mut self, now: Time, worked: bool, found: Found) -> bool {
+        if found.work {
+            self.idle.software_device = found.on_software_device;
+        }
+        if found.by_epoll {
+            self.keep_looking = now.after(2 * LOOK_INTERVAL);
+        }
+        if worked {
+            self.policy.found(&mut self.idle, now);
+        }
+        let polls = self.connections.active_count() > 0 || now < self.keep_looking;
+        self.has_wakes()
+            || ((polls || self.mode == PollMode::Spin)
+                && self.policy.spins_on(&mut self.idle, now, self.mode))
+    }
+
+    /// Whether one connection is all that the next few rounds have to look after.
+    #[inline]
+    fn is_alone(&self, now: Time) -> bool {
+        self.connections.active_count() == 1
+            && now >= self.keep_looking
+            && !self.has_wakes()
+            && self.shared.handle.0.timers.none_until(now.after(PATIENT_POLLS))
+    }
+
+    #[inline]
+    fn look_or_sleep(&mut self, now: Time, spins: bool) {
+        let is_idle = !spins && self.connections.active_count() == 0 && !self.has_wakes();
+        if is_idle && self.sleep(now) {
+            self.next_look = self.shared.tasks.clock.read(false).after(LOOK_INTERVAL);
+            return;
+        }
+        let eager =
+            now < self.keep_looking || (self.connections.active_count() == 0 && !self.has_wakes());
+        if (eager || now >= self.next_look) && self.shared.watches.any_waiting() {
+            self.shared.watches.look(false);
+            self.next_look = now.after(LOOK_INTERVAL);
+        }
+        if spins && self.idle.offers_core() && !self.has_wakes() {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Sleeps until there is something to do, unless a timer is too near for that.
+    fn sleep(&self, now: Time) -> bool {
+        let handle = &self.shared.handle;
+        let (timer, precise) = handle.0.timers.next();
+        let lead =
+            if precise && self.mode != PollMode::Sleep { TIMER_LEAD } else { Duration::ZERO };
+        let at = Time(timer.0.saturating_sub(lead.as_nanos() as u64))
+            .min(self.connections.standby_until());
+        if at <= now {
+            return false;
+        }
+        self.shared.watches.look(handle.prepare_sleep(at));
+        handle.0.mailbox.finish_sleep();
+        true
+    }
+}
+
+impl EventLoop {
+    /// Runs `main` and whatever it starts on this thread, until [`Handle::stop`] has been called
+    /// and every task and connection has ended.
+    pub fn run(handle: Handle, mode: PollMode, main: impl FnOnce(&Rc<EventLoop>)) {
+        let (tasks, watches) = (Rc::new(Tasks::new(&handle)), Rc::new(Watches::new(&handle)));
+        let shared = Rc::new(EventLoop {
+            handle: handle.clone(),
+            tasks,
+            watches,
+            joining: RefCell::default(),
+        });
+        CURRENT.set(Some(shared.clone()));
+        handle.set_here(true);
+        main(&shared);
+        let (connections, idle, next_look, keep_looking) = Default::default();
+        Phases {
+            shared,
+            mode,
+            connections,
+            policy: SpinPolicy::NEW,
+            idle,
+            next_look,
+            keep_looking,
+        }
+        .run();
+        handle.0.mailbox.close();
+        handle.set_here(false);
+        handle::set_stopping(false);
+        handle::with_woken(Vec::clear);
+        CURRENT.set(None);
+    }
+
+    /// The loop of this thread, if it has one.
+    #[inline(never)]
+    pub fn current() -> Option<Rc<EventLoop>> {
+        CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+    }
+
+    /// The way to this loop from other threads.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// Adds a task. It must end soon after its waits start to fail.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.tasks.start(|waker| {
+            waker.wake_by_ref();
+            Some(Box::pin(task))
+        });
+    }
+
+    /// A watch of no descriptor yet.
+    pub fn watch(&self) -> Watch {
+        Watch::new(&self.watches)
+    }
+
+    /// Adds a connection. `make` gets the waker that brings it back to the active set.
+    pub(crate) fn attach(
+        &self,
+        polling: Polling,
+        make: impl FnOnce(Waker) -> Box<dyn Driver> + 'static,
+    ) {
+        self.joining.borrow_mut().push((polling, Box::new(make)));
+        handle::with_woken(|woken| woken.push(Woken::NOTHING));
+    }
+}
+
+impl Handle {
+    /// Runs `job` on the loop's thread, or drops it if that has ended.
+    pub fn run(&self, job: impl FnOnce(&Rc<EventLoop>) + Send + 'static) {
+        self.send(Mail::Run(Box::new(|| {
+            job(&EventLoop::current().expect("mail is read on its loop"))
+        })));
+    }
+}
+
+/// Runs `task` beside the handlers of this receiver thread. It need not be `Send`.
+///
+/// It has no caller, so no deadline or cancellation reaches it. It is dropped if it is unfinished
+/// when the server has shut down. On any other thread this is an error.
+pub fn spawn_local(task: impl Future<Output = ()> + 'static) -> Result<()> {
+    let here = EventLoop::current()
+        .ok_or_else(|| Error::invalid("spawn_local needs a receiver thread"))?;
+    here.spawn(async { drop(interruptible(task).await) });
+    Ok(())
+}
