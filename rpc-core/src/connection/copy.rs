@@ -98,7 +98,8 @@ impl Memory {
     copy_methods!();
 
     /// Ends once no card or peer can touch these bytes for an operation that has failed or been
-    /// dropped. That takes at most as long as its connection lives.
+    /// dropped. That takes at most as long as its connection lives, or on shm until a peer that was
+    /// stopped in the middle of a copy goes on or dies.
     ///
     /// Methods that write wait for this by themselves, as [`Op::wait`] does. Await it first in
     /// `async` code, and before writing through the pointer of [`Memory::from_raw_parts`].

@@ -50,6 +50,11 @@ impl Connection {
         immediate: Option<u32>,
         convert: fn(Output) -> T,
     ) -> Op<T> {
+        // A card would fill the pages that it has pinned, even if their file has given them up.
+        let mut destinations = pieces.iter().filter_map(|piece| piece.local.as_ref());
+        if let Err(error) = destinations.try_for_each(Span::probe) {
+            return Op::ready(Err(error));
+        }
         let busy = |piece: &Piece| piece.local.as_ref().is_some_and(Span::is_busy);
         if !pieces.iter().any(busy) {
             return self

@@ -99,6 +99,9 @@ impl Connection {
         if access.modifies() && !S::WRITABLE {
             return Err((frozen(), span));
         }
+        if let Err(error) = span.block().check_intact() {
+            return Err((error, span));
+        }
         if access.modifies()
             && let Err(error) = span.wait_settled(0, span.len())
         {

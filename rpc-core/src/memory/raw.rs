@@ -1,7 +1,7 @@
 //! A view of bytes that someone else may be writing.
 #![allow(unsafe_code)]
 
-use super::words::{self, Shared};
+use super::words;
 use std::marker::PhantomData;
 use std::ptr;
 
@@ -71,6 +71,13 @@ impl<'a> Raw<'a> {
         self.slice(bytes, self.len().wrapping_sub(bytes))
     }
 
+    /// Up to `most` bytes from the start. Shared bytes are cut only between words.
+    #[inline]
+    pub fn front(self, most: usize) -> Raw<'a> {
+        let over = if self.is_shared() { self.start.addr().wrapping_add(most) % 8 } else { 0 };
+        self.slice(0, if most < self.len() { most.saturating_sub(over) } else { self.len() })
+    }
+
     /// The first `N` bytes, if there are as many.
     #[inline]
     pub fn first<const N: usize>(self) -> Option<[u8; N]> {
@@ -115,7 +122,7 @@ impl<'a> Raw<'a> {
             match self.tagged_len {
                 16..=32 => self.copy_blocks([0, self.len() - 16], to),
                 33..=64 => self.copy_blocks([0, 16, self.len() - 32, self.len() - 16], to),
-                SHARED.. => words::copy(self.start, to, self.len(), Shared::Source),
+                SHARED.. => words::copy(self.start, to, self.len()),
                 _ => ptr::copy(self.start, to, self.len()),
             }
         }

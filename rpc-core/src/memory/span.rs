@@ -4,7 +4,7 @@
 use super::atomics::{AtomicOwners, taken_by_a_card};
 use super::busy::BusyRanges;
 use super::pool::Loan;
-use super::words::{self, Shared};
+use super::words;
 use super::{Block, Raw};
 use crate::error::{Error, Result};
 use crate::wire::Atomic;
@@ -128,10 +128,11 @@ impl Span {
         )))
     }
 
+    /// A card would write to the pages that stand in for a damaged file, so that is refused too.
     #[inline]
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.block().is_writable() {
-            return Ok(());
+            return self.block().check_intact();
         }
         Err(Error::bad_access("this memory is read-only"))
     }
@@ -180,17 +181,22 @@ impl Span {
         self.block().check_intact().map(|()| Raw::from(&spare[..]))
     }
 
+    /// Fails if the bytes are those of a file that no longer has them.
+    #[inline]
+    pub(crate) fn probe(&self) -> Result<()> {
+        self.read_checked(self.len.saturating_sub(1), self.len.min(1), &mut Vec::new()).map(drop)
+    }
+
     #[inline]
     pub(crate) fn write(&self, offset: usize, bytes: Raw<'_>) -> Result<()> {
         self.check_writable()?;
         self.check(offset, bytes.len())?;
         // SAFETY: the range is in bounds and writable, and by this type's rule no slice of it is lent.
         unsafe {
-            let (from, to) = (bytes.as_ptr(), self.start().add(offset));
-            match (bytes.is_shared(), self.is_shared()) {
-                (_, false) => bytes.copy_to_ptr(to),
-                (false, true) => words::copy(from, to, bytes.len(), Shared::Destination),
-                (true, true) => words::copy(from, to, bytes.len(), Shared::Both),
+            let to = self.start().add(offset);
+            match self.is_shared() {
+                true => words::copy(bytes.as_ptr(), to, bytes.len()),
+                false => bytes.copy_to_ptr(to),
             }
         }
         self.block().check_intact()

@@ -1,7 +1,7 @@
 //! The direction of a stream that this end writes.
 //!
-//! `taken <= sent <= written` and `sent` stays within what is granted. What the peer grants decides when bytes leave,
-//! never how many are held here.
+//! `taken <= sent <= written` and `sent` stays within what is granted. What the peer grants decides
+//! when bytes leave, never how many are held here.
 
 use crate::memory::{Body, Raw};
 use crate::wire::{Malformed, STREAM_WINDOW_BYTES};
@@ -85,7 +85,7 @@ impl Outbound {
     pub fn chunk(&self, most: usize) -> Option<Raw<'_>> {
         let rest = self.queue.front()?.raw().skip(self.cursor);
         let allowed = self.granted + STREAM_WINDOW_BYTES as u64 - self.sent;
-        Some(rest.slice(0, rest.len().min(most).min(allowed as usize))).filter(|it| it.len() > 0)
+        Some(rest.front(most.min(allowed as usize))).filter(|it| it.len() > 0)
     }
 
     pub fn advance(&mut self, bytes: usize) {

@@ -161,7 +161,7 @@ impl StreamState {
 
     pub(super) fn has_output(&self) -> bool {
         matches!(self.opening, Opening::Due(_))
-            || self.outbound.chunk(1).is_some()
+            || self.outbound.chunk(CHUNK_BYTES).is_some()
             || self.has_report()
             || self.abort_is_due()
     }
