@@ -50,11 +50,6 @@ pub fn for_caller(error: Error) -> Error {
     error.for_caller()
 }
 
-/// Whether `error` is a codec's own, for the caller of the handler that returned it.
-pub fn is_codec_error_for_caller(error: &Error) -> bool {
-    error.kind() == ErrorKind::Codec && error.is_for_caller()
-}
-
 /// The error of a codec. Its `text` may quote a peer.
 pub fn codec_error(text: &str) -> Error {
     Error::new(ErrorKind::Codec, escape(text.as_bytes()))

@@ -1,14 +1,12 @@
 //! Both ends of a typed method that streams its replies, as records on a byte stream.
 //!
 //! A record is a length and a message. The caller sends one; the handler sends any number, and then
-//! [`END`] in place of a length, or [`UNDECODABLE`] or [`UNENCODABLE`] and a record with the reason.
+//! [`END`] in place of a length.
 
 use super::encoder::Encoder;
 use super::fault::{Coded, Fault};
 use super::unary::{decode_reply, undecodable};
-use coverb_core::typed::{
-    after_reply, check_size, codec_error, for_caller, is_codec_error_for_caller,
-};
+use coverb_core::typed::{after_reply, check_size, for_caller};
 use coverb_core::{Connection, Error, ErrorKind, Op, Result, Stream};
 use std::fmt;
 use std::io::Write;
@@ -17,9 +15,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 const END: [u8; 4] = [0xff; 4];
-/// The method has not run, since its request could not be decoded.
-const UNDECODABLE: [u8; 4] = [0xfe, 0xff, 0xff, 0xff];
-const UNENCODABLE: [u8; 4] = [0xfd, 0xff, 0xff, 0xff];
 
 type Put<T> = fn(&T, &mut Encoder) -> Coded;
 type Take<T> = fn(&[u8]) -> Coded<T>;
@@ -55,10 +50,6 @@ async fn read_record(stream: &Stream) -> Result<Vec<u8>> {
 async fn read_reply(stream: &Stream) -> Result<Option<Vec<u8>>> {
     match read_header(stream).await? {
         END => Ok(None),
-        mark @ (UNDECODABLE | UNENCODABLE) => {
-            let error = codec_error(&String::from_utf8_lossy(&read_record(stream).await?));
-            Err(if mark == UNENCODABLE { after_reply(error) } else { error })
-        }
         header => read_body(stream, header).await.map(Some),
     }
 }
@@ -74,8 +65,8 @@ fn broken_off(method: &str, error: Error) -> Error {
 /// The replies of a typed method that streams them.
 ///
 /// In `async` code it is a `futures::Stream`; elsewhere use [`Replies::iter`]. It ends after the
-/// last reply or the first error, and each reply has the connection's deadline. Dropping it makes
-/// the handler's next sends fail.
+/// last reply or the first error, and each reply has the connection's deadline. Dropping it
+/// cancels the handler.
 #[must_use = "dropping the replies stops the handler"]
 pub struct Replies<T> {
     method: &'static str,
@@ -199,14 +190,6 @@ pub fn serve_streaming<T>(
     });
     let mut sender = ReplySender { method, put, stream };
     let outcome = catch_unwind(AssertUnwindSafe(|| handle(&request?, &sender)));
-    if let Ok(Err(error)) = &outcome
-        && is_codec_error_for_caller(error)
-    {
-        let mark = if error.may_have_run() { UNENCODABLE } else { UNDECODABLE };
-        let reason = error.to_string();
-        let len = (reason.len() as u32).to_le_bytes();
-        drop(sender.stream.write_whole(&[&mark, &len, reason.as_bytes()].concat()));
-    }
     if !matches!(outcome, Ok(Ok(()))) {
         // A failure aborts the stream, which would discard the replies that have not left.
         let _ = sender.stream.flush();

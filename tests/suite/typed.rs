@@ -203,10 +203,8 @@ fn malformed_request_fails_that_call_and_names_the_method(net: Net) {
     }
     let stream = conn.open_stream(COUNT).wait().unwrap();
     stream.post_write(&[0xff, 0xff, 0xff, 0x7f]).wait().unwrap();
-    let header = stream.post_read(8).wait().unwrap();
-    assert_eq!(header[..4], [0xfe, 0xff, 0xff, 0xff]);
-    let reason = String::from_utf8(stream.post_read(header[4].into()).wait().unwrap()).unwrap();
-    assert!(reason.contains("a message of 2147483647 bytes is over"), "{reason}");
+    let words = "a message of 2147483647 bytes is over";
+    assert!(!fails(stream.post_read(4).wait(), ErrorKind::Codec, words).may_have_run());
     assert_eq!(calc.add(1, 2).wait().unwrap(), 3);
 }
 
