@@ -1,15 +1,13 @@
 //! The shared key and the limits on connections and handshakes.
 
 use crate::raw::Peer;
-use crate::support::{Counter, Gate, Net, eventually, fails};
+use crate::support::{Counter, Events, Gate, Net, Relay, eventually, fails};
 use coverb::ErrorKind;
-use std::io::Read;
-use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 tests![
     shared_key_admits_only_its_holders,
-    shared_key_never_crosses_the_wire[Tcp],
+    shared_key_and_credential_never_cross_the_wire[Tcp],
     connection_limit_turns_clients_away_until_one_leaves,
     stalled_handshake_times_out_and_frees_its_place,
     client_gives_up_on_a_server_that_never_admits_it,
@@ -40,44 +38,32 @@ fn shared_key_admits_only_its_holders(net: Net) {
     );
 }
 
-/// Copies `from` to `to`, and returns what passed.
-fn relay(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
-    let (mut passed, mut chunk) = (Vec::new(), [0; 4096]);
-    while let Ok(len @ 1..) = from.read(&mut chunk) {
-        passed.extend(&chunk[..len]);
-        let _ = std::io::Write::write_all(&mut to, &chunk[..len]);
-    }
-    let _ = to.shutdown(std::net::Shutdown::Both);
-    passed
-}
-
-fn shared_key_never_crosses_the_wire(net: Net) {
-    let (server, tap) =
-        (net.serve(net.server().shared_key(KEY)), TcpListener::bind("127.0.0.1:0").unwrap());
-    let target = server.local_addr().socket_addr().unwrap();
-    let connect = net
-        .client()
-        .shared_key(KEY)
-        .build()
-        .unwrap()
-        .connect(format!("tcp://{}", tap.local_addr().unwrap()));
-    let (near, far) = (tap.accept().unwrap().0, TcpStream::connect(target).unwrap());
-    let [up, down] = std::thread::scope(|scope| {
-        let relays = [scope.spawn(|| relay(&near, &far)), scope.spawn(|| relay(&far, &near))];
-        let conn = connect.wait().unwrap();
-        Net::echoes(&conn);
-        conn.close().wait().unwrap();
-        relays.map(|relay| relay.join().unwrap())
+fn shared_key_and_credential_never_cross_the_wire(net: Net) {
+    const CREDENTIAL: &str = "a bearer token";
+    let seen = Events::new();
+    let report = seen.clone();
+    let server = net.serve(net.server().shared_key(KEY).on_connect(move |conn| {
+        report.send(conn.credential());
+        Ok(())
+    }));
+    let [first, second, impostor] = [KEY, KEY, "some other key, just as long"].map(|key| {
+        let (relay, client) = (Relay::new(&server), net.client().shared_key(key));
+        match client.credential(CREDENTIAL).connect(&relay.address) {
+            Ok(conn) => Net::echoes(&conn),
+            refused => drop(fails(refused, ErrorKind::Refused, "keys differ")),
+        }
+        relay.passed().concat()
     });
-    let holds =
-        |bytes: &[u8], text: &str| bytes.windows(text.len()).any(|it| it == text.as_bytes());
-    assert!(holds(&up, "still there") && !holds(&up, KEY) && !holds(&down, KEY));
-
-    let mut replay = TcpStream::connect(target).unwrap();
-    std::io::Write::write_all(&mut replay, &up).unwrap();
-    let mut answer = Vec::new();
-    let _ = replay.read_to_end(&mut answer);
-    assert!(holds(&answer, "keys differ") && !holds(&answer, "still there"));
+    let holds = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).any(|it| it == part);
+    assert!(holds(&first, b"still there"));
+    for (bytes, secret) in [(&first, KEY), (&first, CREDENTIAL), (&impostor, CREDENTIAL)] {
+        assert!(!holds(bytes, secret.as_bytes()), "{secret}");
+    }
+    // A pad that was used twice would seal it alike.
+    let proof = [3, 0, 0, 0, 32 + CREDENTIAL.len() as u8, 0, 0, 0];
+    let sealed = &first[first.windows(8).position(|it| it == proof).unwrap() + 24 + 32..];
+    assert!(!holds(&second, &sealed[..CREDENTIAL.len()]));
+    assert!([seen.next(), seen.next()] == [CREDENTIAL.as_bytes(); 2] && seen.is_empty());
 }
 
 fn connection_limit_turns_clients_away_until_one_leaves(net: Net) {

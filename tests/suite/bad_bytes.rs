@@ -4,13 +4,16 @@ use crate::raw::rdma::QueuePair;
 use crate::raw::shm::Rings;
 use crate::raw::{Peer, VERSION, frame, hello};
 use crate::support::{Events, Gate, Net, eventually, fails, noise};
-use coverb::{CloseReason, Connection, ErrorKind, Pool, Server, ServerBuilder};
+use coverb::{Access, CloseReason, Connection, ErrorKind, Memory, Pool, Server, ServerBuilder};
 use std::io::Write;
 use std::net::TcpListener;
 
 tests![
     another_protocol_or_version_is_told_so,
     each_lie_ends_the_connection_with_its_reason,
+    each_lie_about_a_stream_ends_the_connection,
+    stream_data_past_the_window_ends_the_connection[Tcp],
+    served_access_to_a_revoked_region_is_denied_alone,
     announcing_huge_messages_allocates_no_more_than_the_budget,
     frame_that_outruns_its_packet_ends_the_connection[Shm, Rdma],
     client_survives_a_server_that_talks_nonsense[Tcp],
@@ -78,6 +81,65 @@ fn each_lie_ends_the_connection_with_its_reason(net: Net) {
         assert!(logged.contains(reason), "{logged}");
     }
     Net::echoes(&conn);
+}
+
+fn idle_streams(net: Net) -> (Server, Connection, Events<CloseReason>) {
+    let gate = Gate::new();
+    watched(net, net.server().register_stream_func(1, move |_stream| gate.pass()))
+}
+
+fn each_lie_about_a_stream_ends_the_connection(net: Net) {
+    let (server, conn, reasons) = idle_streams(net);
+    let open = |key| frame(27, 0, 0, [key, 1], 0, &[]);
+    let data = |bytes: &[u8]| frame(28, 0, 0, [3, 0], 0, bytes);
+    let report = |flags, received, room| frame(29, flags, 0, [3, room], received, &[]);
+    for (bytes, reason) in [
+        (open(4), "with an even key"),
+        (open(3), "opened twice"),
+        (data(&[]), "data is empty"),
+        ([report(1, 0, 0), data(b"x")].concat(), "after its end"),
+        (report(0, 1, 0), "does not fit what was sent"),
+        (report(0, u64::MAX, 0), "does not fit what was sent"),
+        (report(0, 0, u32::MAX), "does not fit what was sent"),
+        (frame(30, 0, 0, [3, 99], 0, &[]), "99 is not a known"),
+    ] {
+        let mut liar = Peer::open(&server).admitted();
+        liar.wire.send(&[open(3), bytes].concat());
+        liar.goodbye();
+        let logged = reasons.next().to_string();
+        assert!(logged.contains(reason), "{logged}");
+    }
+    Net::echoes(&conn);
+}
+
+fn stream_data_past_the_window_ends_the_connection(net: Net) {
+    let (server, conn, _) = idle_streams(net);
+    let mut liar = Peer::open(&server).admitted();
+    liar.wire.send(&frame(27, 0, 0, [3, 1], 0, &[]));
+    liar.wire.send(&frame(28, 0, 0, [3, 0], 0, &[0; 4096]).repeat(64));
+    liar.wire.send(&frame(7, 0, 0, [Net::ECHO, 0], 0, b"within"));
+    assert_eq!(liar.next_of(8).unwrap(), b"within");
+    liar.wire.send(&frame(28, 0, 0, [3, 0], 0, &[0]));
+    assert!(liar.goodbye().contains("outside its window"));
+    Net::echoes(&conn);
+}
+
+fn served_access_to_a_revoked_region_is_denied_alone(net: Net) {
+    let server = net.serve(net.server().register_rpc_func(1, |call| {
+        let region = call.conn().expose(Memory::from(vec![0; 8]), Access::READ | Access::WRITE)?;
+        region.revoke().wait().and_then(|_| call.reply(&[]))
+    }));
+    let mut late = Peer::open(&server).admitted();
+    late.wire.send(&frame(7, 0, 0, [1, 0], 0, &[]));
+    late.next_of(21).unwrap();
+    late.wire.send(&frame(22, 0, 0, [1, 0], 0, &[]));
+    late.next_of(8).unwrap();
+    for (kind, payload) in [(13, &[0; 8][..]), (14, &[]), (15, &[0; 20])] {
+        late.wire.send(&frame(kind, 0, 0, [1, 8], 0, payload));
+        assert!(late.next_of(24).is_some(), "kind {kind}");
+    }
+    late.wire.send(&frame(7, 0, 0, [Net::ECHO, 0], 0, b"alive"));
+    assert_eq!(late.next_of(8).unwrap(), b"alive");
 }
 
 fn announcing_huge_messages_allocates_no_more_than_the_budget(net: Net) {

@@ -18,20 +18,26 @@ mod admission;
 mod bad_bytes;
 mod bulk;
 mod calls;
+mod cancellation;
 mod channel;
 mod completion_set;
 mod counts;
+mod delivery;
 mod errors;
 mod examples;
 mod executors;
 mod faults;
 mod hooks;
 mod large;
+mod late_data;
 mod locked_memory;
+mod mapped_files;
 mod named;
 mod one_sided;
 mod overload;
 mod raw;
+mod secrets;
+mod shm_mappings;
 mod shutdown;
 mod soak;
 mod stacks;
@@ -39,6 +45,7 @@ mod stats;
 mod streams;
 mod typed;
 mod typed_decoding;
+mod words;
 
 fn main() -> std::process::ExitCode {
     support::run([
@@ -46,19 +53,25 @@ fn main() -> std::process::ExitCode {
         bad_bytes::tests(),
         bulk::tests(),
         calls::tests(),
+        cancellation::tests(),
         channel::tests(),
         completion_set::tests(),
         counts::tests(),
+        delivery::tests(),
         errors::tests(),
         examples::tests(),
         executors::tests(),
         faults::tests(),
         hooks::tests(),
         large::tests(),
+        late_data::tests(),
         locked_memory::tests(),
+        mapped_files::tests(),
         named::tests(),
         one_sided::tests(),
         overload::tests(),
+        secrets::tests(),
+        shm_mappings::tests(),
         shutdown::tests(),
         soak::tests(),
         stacks::tests(),
@@ -66,5 +79,6 @@ fn main() -> std::process::ExitCode {
         streams::tests(),
         typed::tests(),
         typed_decoding::tests(),
+        words::tests(),
     ])
 }

@@ -63,7 +63,8 @@ impl<Tag> CompletionSet<Tag> {
         Ok(Submission { set: self, tag })
     }
 
-    /// Waits for the next operation to end. The result is `None` only if the set is empty. A timeout of zero only looks, and `None` waits without one.
+    /// Waits for the next operation to end. The result is `None` only if the set is empty. A
+    /// timeout of zero only looks, and `None` waits without one.
     ///
     /// The operations' own failures are in their completions. This fails with
     /// [`ErrorKind::DeadlineExceeded`] once `timeout` has passed, which cancels nothing; and where it

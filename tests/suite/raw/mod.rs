@@ -28,6 +28,17 @@ fn word(bytes: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap())
 }
 
+/// The lengths of the payloads of the frames of one `kind` in a recording.
+pub fn payload_lengths(mut recording: &[u8], kind: u8) -> Vec<usize> {
+    let mut lengths = Vec::new();
+    while recording.len() >= HEADER_BYTES {
+        let len = word(recording, 4) as usize;
+        lengths.extend((recording[0] == kind).then_some(len));
+        recording = recording.get(HEADER_BYTES + len..).unwrap_or_default();
+    }
+    lengths
+}
+
 /// A transport beneath the frames.
 pub trait Wire {
     /// Sends `frames` together.
@@ -88,9 +99,13 @@ impl<W: Wire + ?Sized> Peer<W> {
         Some((frame[0], frame[HEADER_BYTES..].to_vec()))
     }
 
+    /// Skips frames up to one of `kind`, and returns its payload, unless the server hangs up first.
+    pub fn next_of(&mut self, kind: u8) -> Option<Vec<u8>> {
+        std::iter::from_fn(|| self.next_frame()).find(|frame| frame.0 == kind).map(|it| it.1)
+    }
+
     /// Waits for the server's goodbye, and hangs up. The text is empty if there was none.
     pub fn goodbye(mut self) -> String {
-        let goodbye = std::iter::from_fn(|| self.next_frame()).find(|frame| frame.0 == GOODBYE);
-        String::from_utf8(goodbye.unwrap_or_default().1).unwrap()
+        String::from_utf8(self.next_of(GOODBYE).unwrap_or_default()).unwrap()
     }
 }

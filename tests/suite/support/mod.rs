@@ -2,12 +2,14 @@
 
 mod net;
 pub mod process;
+mod relay;
 mod runner;
 
 pub use net::Net;
+pub use relay::Relay;
 pub use runner::{Need, Test, run, soak_time};
 
-use coverb::{Connection, Error, ErrorKind, Result};
+use coverb::{Access, Connection, Error, ErrorKind, Memory, RemoteRegion, Result, Server};
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -56,6 +58,15 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+/// A server that publishes `memory` as region 1, and a client that has opened it.
+#[track_caller]
+pub fn published(net: Net, memory: &Memory, access: Access) -> (Server, Connection, RemoteRegion) {
+    let (server, conn) = net.pair(net.server());
+    server.handle().publish(1, memory.clone(), access).unwrap();
+    let remote = conn.open_region(1).wait().unwrap();
+    (server, conn, remote)
 }
 
 /// Waits until no slot, operation or large message of `conn` is in use.
