@@ -39,6 +39,8 @@ mod raw;
 mod secrets;
 mod shm_mappings;
 mod shutdown;
+#[cfg(target_arch = "x86_64")]
+mod single_steps;
 mod soak;
 mod stacks;
 mod stats;
@@ -73,6 +75,8 @@ fn main() -> std::process::ExitCode {
         secrets::tests(),
         shm_mappings::tests(),
         shutdown::tests(),
+        #[cfg(target_arch = "x86_64")]
+        single_steps::tests(),
         soak::tests(),
         stacks::tests(),
         stats::tests(),

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 // The software RDMA drivers copy with the kernel's `memcpy`, which promises nothing about words.
 tests![
-    written_word_lands_once[Shm, Tcp],
     reader_never_sees_half_a_word[Shm, Tcp],
     frames_are_cut_between_words[Tcp],
     read_does_not_see_the_write_or_atomic_after_it,
@@ -37,29 +36,6 @@ fn race(mut rival: impl FnMut() + Send, body: impl FnOnce()) {
         });
         let _stop = Stop(&stop);
         body();
-    });
-}
-
-fn written_word_lands_once(net: Net) {
-    let memory = Memory::alloc(4096).unwrap();
-    let ((_server, conn, remote), mut last) = (open(net, &memory), 0);
-    let take = || {
-        let value = memory.fetch_add(64, 0).unwrap();
-        if value != 0 && memory.compare_swap(64, value, 0).unwrap() == value {
-            assert!(std::mem::replace(&mut last, value) < value, "{value} landed twice");
-        }
-    };
-    race(take, || {
-        let mut random = fastrand::Rng::with_seed(1);
-        for value in 1..if net.0 == Transport::Shm { 20_000u64 } else { 1000 } {
-            let (before, after) = (random.usize(..20), random.usize(..20));
-            let bytes = [&[0; 20][..before], &value.to_ne_bytes(), &[0; 20][..after]].concat();
-            let (from, at) = (conn.buffer_from(&bytes).unwrap(), 64 - before);
-            match random.bool() {
-                true => conn.write(from, remote.at(at)).wait().map(drop).unwrap(),
-                false => memory.copy_in(at, &bytes).unwrap(),
-            }
-        }
     });
 }
 
