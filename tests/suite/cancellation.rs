@@ -10,7 +10,7 @@ use coverb::{
 use std::any::Any;
 use std::future::pending;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 tests![
     cleanup_runs_after_the_callers_deadline,
@@ -20,6 +20,11 @@ tests![
 ];
 
 const DEADLINE: Duration = Duration::from_millis(50);
+
+/// A caller's cancellation can come just ahead of its deadline.
+fn until_past(deadline: Option<Instant>) -> Op<()> {
+    coverb::sleep(deadline.unwrap().saturating_duration_since(Instant::now()))
+}
 
 fn cleanup_runs_after_the_callers_deadline(net: Net) {
     let (count, reports) = (Memory::alloc(8).unwrap(), Events::new());
@@ -46,14 +51,16 @@ fn cleanup_runs_after_the_callers_deadline(net: Net) {
         .server()
         .register_rpc_func(1, move |call| {
             coverb::wait(pending::<()>()).unwrap_err();
+            shield(|| until_past(call.deadline()).wait())?;
             let ([direct, through_channel], notify, add) = start();
             report.send(direct.detach().and(through_channel.detach()));
             report.send(notify.detach().and(add.detach()));
             report.send(shield(|| coverb::wait(finish(start()))?));
             call.yield_now()
         })
-        .register_async_rpc_func(2, async move |_| {
+        .register_async_rpc_func(2, async move |call| {
             coverb::sleep(PATIENCE).await.unwrap_err();
+            shield_async(until_past(call.deadline())).await?;
             report_async.send(shield_async(async { finish(start_async()).await }).await);
             report_async.send(shield_async(finish(start_async())).await);
             report_async.send(finish(start_async()).await);
