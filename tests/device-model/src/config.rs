@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub struct Profile {
     pub(crate) name: &'static str,
     /// The transport is iWARP, where connection management differs, the client speaks first, a
+    /// SEND or WRITE completes before it arrives and before earlier READs, there is no fence, a
     /// READ's target needs remote write access, and a requested flush raises no event.
     pub(crate) iwarp: bool,
     pub(crate) immediates: bool,
@@ -24,7 +25,7 @@ pub struct Profile {
     pub(crate) rounds_queues_up: bool,
     /// Destroying a queue pair removes its unpolled completions.
     pub(crate) erases_completions: bool,
-    /// A READ or WRITE of no bytes still needs a valid remote key.
+    /// A WRITE of no bytes still needs a valid remote key, and so does a READ except on iWARP.
     pub(crate) checks_empty_access: bool,
 }
 

@@ -29,7 +29,7 @@ pub(crate) struct Contexts {
 }
 
 impl Contexts {
-    pub fn new(profile: &Profile) -> Self {
+    pub fn new(profile: &Profile, async_fd: c_int) -> Self {
         let mut public = ibv_device::default();
         (public.node_type, public.transport_type) = if profile.iwarp {
             (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP)
@@ -41,7 +41,7 @@ impl Contexts {
         }
         let (mut devices, mut open) = (Table::default(), Table::default());
         let device = devices.insert(public, ());
-        let shared = open.insert(new_context(device), ());
+        let shared = open.insert(ibv_context { async_fd, ..new_context(device) }, ());
         Self { devices, device, open, shared, pds: Table::default() }
     }
 
@@ -62,6 +62,14 @@ fn new_context(device: *mut ibv_device) -> ibv_context {
 }
 
 impl Device {
+    pub fn dealloc_pd(&mut self, pd: *mut ibv_pd) -> Result {
+        let in_use = self.qps.values().any(|qp| qp.pd == pd)
+            || self.memory.regions.values().any(|region| region.pd == pd)
+            || self.memory.windows.values().any(|window| window.pd == pd);
+        require!(!in_use, DestroyOrder, "freed a domain that has queue pairs, regions or windows");
+        self.contexts.pds.remove(pd).map(drop)
+    }
+
     pub fn close_context(&mut self, context: *mut ibv_context) -> Result {
         let shared = context == self.contexts.shared;
         require!(!shared, DestroyOrder, "closed the connection manager's own context");

@@ -5,7 +5,8 @@ use crate::cm::Cm;
 use crate::config::{Config, Pace, Profile};
 use crate::context::Contexts;
 use crate::cq::{CompChannel, Cq};
-use crate::fault::Result;
+use crate::events::Events;
+use crate::fault::{Result, ensure};
 use crate::memory::Memory;
 use crate::qp::Qp;
 use crate::schedule::{Schedule, Task, Ticks};
@@ -24,6 +25,7 @@ pub(crate) struct Totals {
     pub send_completions: u64,
     pub receive_completions: u64,
     pub sends: u64,
+    pub registrations: u64,
 }
 
 pub(crate) struct Device {
@@ -39,6 +41,10 @@ pub(crate) struct Device {
     pub qp_numbers: Numbers,
     pub cm: Cm,
     pub totals: Totals,
+    pub events: Events,
+    pub newest_qp: Option<*mut ibv_qp>,
+    /// The verb that a test has made fail.
+    pub failing_verb: String,
 }
 
 // SAFETY: its pointers name heap allocations that it owns and memory that the program registered.
@@ -47,12 +53,13 @@ unsafe impl Send for Device {}
 
 impl Device {
     pub fn new(config: &Config) -> Self {
+        let events = Events::new();
         Self {
             profile: config.profile,
             pace: config.pace,
             chance: Chance::new(config),
             schedule: Schedule::default(),
-            contexts: Contexts::new(&config.profile),
+            contexts: Contexts::new(&config.profile, events.waiting.fd()),
             memory: Memory::default(),
             comp_channels: Table::default(),
             cqs: Table::default(),
@@ -60,7 +67,14 @@ impl Device {
             qp_numbers: Numbers::default(),
             cm: Cm::default(),
             totals: Totals::default(),
+            events,
+            newest_qp: None,
+            failing_verb: String::new(),
         }
+    }
+
+    pub fn fail_if_asked(&self, verb: &str) -> Result {
+        ensure(self.failing_verb != verb, libc::EBUSY)
     }
 
     /// Runs the next task that is due by `horizon`, and says whether there was one.

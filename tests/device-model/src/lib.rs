@@ -14,6 +14,7 @@ mod context;
 mod cq;
 mod device;
 mod event_queue;
+mod events;
 mod fault;
 pub mod ffi;
 mod host;

@@ -4,6 +4,7 @@
 //! violation.
 
 mod cm;
+mod control;
 mod names;
 mod ops;
 mod verbs;
@@ -12,6 +13,7 @@ use std::ffi::c_int;
 use std::io;
 
 pub use self::cm::*;
+pub use self::control::*;
 pub use self::names::*;
 pub(crate) use self::ops::context_ops;
 pub use self::verbs::*;
@@ -19,19 +21,6 @@ use crate::device::Device;
 use crate::event_queue::Fetched;
 use crate::fault;
 use crate::host::with_device;
-
-/// Writes process-wide counts: send work requests, `post_send` calls, send completions, receive
-/// completions and SEND work requests so far, then live queue pairs, regions and windows.
-///
-/// # Safety
-/// `out` must be writable.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn coverb_model_counts(out: *mut [u64; 8]) {
-    if let Ok(counts) = with_device(|device| Ok(device.counts())) {
-        // SAFETY: the caller vouches for `out`.
-        unsafe { out.write(counts) };
-    }
-}
 
 fn set_errno(errno: c_int) {
     // SAFETY: the C library gives each thread a valid location.

@@ -1,4 +1,4 @@
-//! The texts for completion statuses and connection events.
+//! The texts for completion statuses and events.
 
 use std::ffi::{CStr, c_char};
 
@@ -12,6 +12,19 @@ pub extern "C" fn ibv_wc_status_str(status: ibv_wc_status) -> *const c_char {
         IBV_WC_WR_FLUSH_ERR => c"Work Request Flushed Error",
         IBV_WC_REM_ACCESS_ERR => c"remote access error",
         IBV_WC_RETRY_EXC_ERR => c"transport retry counter exceeded",
+        _ => c"unknown",
+    };
+    text.as_ptr()
+}
+
+/// Describes an asynchronous event. Most are "unknown".
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_event_type_str(event: ibv_event_type) -> *const c_char {
+    let text = match event {
+        IBV_EVENT_QP_FATAL => c"local work queue catastrophic error",
+        IBV_EVENT_QP_ACCESS_ERR => c"local access violation work queue error",
+        IBV_EVENT_DEVICE_FATAL => c"local catastrophic error",
+        IBV_EVENT_PORT_ERR => c"port error",
         _ => c"unknown",
     };
     text.as_ptr()

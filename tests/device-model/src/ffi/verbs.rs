@@ -4,6 +4,9 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use super::{errno_or_zero, fetch_event, minus_one_or_zero, null_or_object};
+use crate::context::PORT;
+use crate::device::Device;
+use crate::events::concerns_qp;
 use crate::fault::ensure;
 use crate::host::with_device;
 use crate::sys::*;
@@ -35,6 +38,31 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
 pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
     // SAFETY: the caller vouches that this is the box made above.
     drop(unsafe { Box::from_raw(list.cast::<DeviceList>()) });
+}
+
+/// Lists the connection manager's one context.
+///
+/// # Safety
+/// `count` must be null or writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context {
+    if !count.is_null() {
+        // SAFETY: the caller vouches for `count`.
+        unsafe { count.write(1) };
+    }
+    null_or_object(with_device(|device| {
+        Ok(Box::into_raw(Box::new([device.contexts.shared, ptr::null_mut()])).cast())
+    }))
+}
+
+/// Frees a list of contexts.
+///
+/// # Safety
+/// `list` must come from [`rdma_get_devices`], and not have been freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
+    // SAFETY: the caller vouches that this is the box made above.
+    drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_context; 2]>()) });
 }
 
 /// Gives the device's name: `model_` and the profile.
@@ -110,6 +138,12 @@ pub extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     null_or_object(with_device(|device| device.contexts.alloc_pd(context)))
 }
 
+/// Frees a protection domain.
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    errno_or_zero(with_device(|device| device.dealloc_pd(pd)))
+}
+
 /// Registers memory.
 ///
 /// # Safety
@@ -128,7 +162,10 @@ pub unsafe extern "C" fn ibv_reg_mr(
 /// Deregisters memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
-    errno_or_zero(with_device(|device| device.memory.deregister(mr)))
+    errno_or_zero(with_device(|device| {
+        device.fail_if_asked("ibv_dereg_mr")?;
+        device.memory.deregister(mr)
+    }))
 }
 
 /// Creates a completion channel.
@@ -203,8 +240,54 @@ pub unsafe extern "C" fn ibv_modify_qp(
     }))
 }
 
-/// Destroys a queue pair. Clearing `id->qp` is left to the caller.
+/// Destroys a queue pair, once its events are acknowledged. Clearing `id->qp` is left to the caller.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
-    errno_or_zero(with_device(|device| device.destroy_qp(qp)))
+    loop {
+        let attempt = |device: &mut Device| {
+            (!device.events.hold(qp)).then(|| device.destroy_qp(qp)).transpose()
+        };
+        match with_device(attempt) {
+            Ok(None) => std::thread::yield_now(),
+            outcome => return errno_or_zero(outcome.map(drop)),
+        }
+    }
+}
+
+/// Fetches an asynchronous event.
+///
+/// # Safety
+/// `out` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    out: *mut ibv_async_event,
+) -> c_int {
+    let event = fetch_event(|device| {
+        ensure(context == device.contexts.shared, libc::EOPNOTSUPP)?;
+        Ok(device.events.fetch())
+    });
+    minus_one_or_zero(event.map(|(event_type, qp)| {
+        let mut event = ibv_async_event { event_type, ..Default::default() };
+        match qp {
+            Some(qp) => event.element.qp = qp,
+            None => event.element.port_num = PORT.into(),
+        }
+        // SAFETY: the caller vouches for `out`.
+        unsafe { out.write(event) }
+    }))
+}
+
+/// Acknowledges an asynchronous event.
+///
+/// # Safety
+/// `event` must be as [`ibv_get_async_event`] filled it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
+    // SAFETY: the caller vouches for the event, whose type selects the member.
+    let event = unsafe {
+        let kind = (*event).event_type;
+        (kind, concerns_qp(kind).then(|| (*event).element.qp))
+    };
+    let _ = with_device(|device| device.events.ack(event));
 }

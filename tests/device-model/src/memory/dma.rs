@@ -45,12 +45,21 @@ impl Span {
     }
 
     pub fn is_mapped(self) -> bool {
+        self.takes_advice(libc::MADV_NORMAL)
+    }
+
+    /// Judges by the first byte.
+    pub fn is_writable(self) -> bool {
+        Self::new(self.start, 1).takes_advice(libc::MADV_POPULATE_WRITE)
+    }
+
+    fn takes_advice(self, advice: libc::c_int) -> bool {
         // SAFETY: the call takes no pointers.
         let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let lead = self.start.addr() % page_bytes;
         let (page, len) = (self.start.wrapping_sub(lead).cast(), self.len.saturating_add(lead));
-        // SAFETY: this advice changes no contents, and fails if a page is not mapped.
-        unsafe { libc::madvise(page, len, libc::MADV_NORMAL) == 0 }
+        // SAFETY: neither kind of advice changes any contents.
+        unsafe { libc::madvise(page, len, advice) == 0 }
     }
 }
 

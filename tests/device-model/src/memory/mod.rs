@@ -135,6 +135,14 @@ impl Memory {
         regions.iter().for_each(|&mr| self.regions[mr].requests -= 1);
     }
 
+    /// As the kernel counts them: a byte in two regions counts twice.
+    pub fn locked_bytes(&self) -> Result<u64> {
+        self.regions.values().try_fold(0, |sum, &Region { span, .. }| {
+            require!(span.is_mapped(), RegionMapped, "{span} is still registered");
+            Ok(sum + dma::total_len(&[span]) as u64)
+        })
+    }
+
     pub fn deregister(&mut self, mr: *mut ibv_mr) -> Result {
         let &mut Region { key, span, requests, bound_windows, .. } = self.regions.get(mr)?;
         require!(requests == 0, RegionInUse, "{requests} unpolled work requests use {span}");
@@ -166,7 +174,10 @@ impl Device {
         ensure(length > 0, libc::EINVAL)?;
         let span = Span::new(addr.cast(), length);
         ensure(span.is_mapped(), libc::EFAULT)?;
+        // Linux pins pages for writing if windows may be bound to them.
+        ensure(writable || rights & IBV_ACCESS_MW_BIND == 0 || span.is_writable(), libc::EFAULT)?;
 
+        self.totals.registrations += 1;
         let key = self.memory.keys.reserve();
         let public = ibv_mr { context, pd, addr, length, handle: 0, lkey: key, rkey: key };
         let region = Region { pd, key, span, rights, requests: 0, bound_windows: 0 };

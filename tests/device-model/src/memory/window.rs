@@ -6,8 +6,10 @@ use crate::device::Device;
 use crate::fault::{Result, ensure, require, violation};
 use crate::sys::*;
 
+const MAX_WINDOW_BYTES: u64 = 1 << 31;
+
 pub(crate) struct Window {
-    pd: *mut ibv_pd,
+    pub pd: *mut ibv_pd,
     key: u32,
     pub(super) binding: Option<Binding>,
 }
@@ -54,7 +56,7 @@ impl Memory {
             Window,
             "a writable window needs a region with LOCAL_WRITE"
         );
-        require!(length > 0, Window, "a window may not be empty");
+        require!((1..=MAX_WINDOW_BYTES).contains(&length), Window, "a window of {length} bytes");
         let span = region.span.part(region.span.addr(), addr, length).ok_or_else(|| {
             violation!(Window, "{length} bytes at {addr:#x} leave the region {}", region.span)
         })?;
@@ -106,6 +108,7 @@ impl Device {
 
     pub fn dealloc_window(&mut self, mw: *mut ibv_mw) -> Result {
         let key = self.memory.windows.get(mw)?.key;
+        self.fail_if_asked("ibv_dealloc_mw")?;
         let awaited = self.qps.values().any(|qp| qp.will_use_window(mw, key));
         require!(!awaited, DestroyOrder, "freed a window before its bind or invalidation ran");
         self.memory.unbind(mw);

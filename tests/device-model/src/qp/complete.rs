@@ -1,7 +1,8 @@
 //! Turns finished requests into completions, and polled completions into free slots.
 //! Every field that the verbs leave undefined holds garbage.
 
-use super::request::Op;
+use super::queue::Serial;
+use super::request::{Op, Request};
 use super::{Slot, State};
 use crate::cq::{Completion, Urgency};
 use crate::device::Device;
@@ -11,10 +12,15 @@ use crate::sys::*;
 impl Device {
     pub(super) fn complete(&mut self, qp: *mut ibv_qp) -> Result {
         while let Some(status) = self.next_send_status(qp) {
-            self.complete_send(qp, status)?;
+            let serial = self.qps[qp].sends.completed;
+            self.qps[qp].sends.completed += 1;
+            self.complete_send(qp, serial, status)?;
             if status != IBV_WC_SUCCESS {
                 self.enter_error(qp, false);
             }
+        }
+        if self.profile.iwarp {
+            self.overtake_reads(qp)?;
         }
         let state = &self.qps[qp];
         if state.is_in_error() {
@@ -22,6 +28,18 @@ impl Device {
                 let wr_id = self.qps[qp].receives[serial].wr_id;
                 let wc = self.bare_completion(qp, wr_id, IBV_WC_WR_FLUSH_ERR);
                 self.push_receive_completion(qp, wc, self.error_urgency(qp))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports what has entered the socket behind a READ that still awaits its data.
+    fn overtake_reads(&mut self, qp: *mut ibv_qp) -> Result {
+        for serial in self.qps[qp].sends.completed..self.qps[qp].issued {
+            let request = &self.qps[qp].sends[serial];
+            if !request.op.has_response() && request.outcome == Some(IBV_WC_SUCCESS) {
+                self.complete_send(qp, serial, IBV_WC_SUCCESS)?;
+                self.qps[qp].sends[serial].overtook = true;
             }
         }
         Ok(())
@@ -39,13 +57,12 @@ impl Device {
         }
     }
 
-    fn complete_send(&mut self, qp: *mut ibv_qp, status: ibv_wc_status) -> Result {
-        let state = &mut self.qps[qp];
-        let (serial, cq) = (state.sends.completed, state.send_cq);
-        state.sends.completed += 1;
+    fn complete_send(&mut self, qp: *mut ibv_qp, serial: Serial, status: ibv_wc_status) -> Result {
+        let state = &self.qps[qp];
+        let cq = state.send_cq;
         let request = &state.sends[serial];
         let (wr_id, op, len) = (request.wr_id, request.op, request.len);
-        if status == IBV_WC_SUCCESS && !request.signaled {
+        if request.overtook || (status == IBV_WC_SUCCESS && !request.signaled) {
             return Ok(());
         }
 
@@ -58,7 +75,9 @@ impl Device {
             }
         }
         self.totals.send_completions += 1;
-        self.push_completion(cq, Completion { wc, frees: Some((qp, Slot::Send(serial))) }, urgency)
+        let alone = self.profile.iwarp && status == IBV_WC_SUCCESS && !op.has_response();
+        let slot = if alone { Slot::SendOnly(serial) } else { Slot::Send(serial) };
+        self.push_completion(cq, Completion { wc, frees: Some((qp, slot)) }, urgency)
     }
 
     /// Reports that `op` has wholly arrived at `qp`.
@@ -127,14 +146,22 @@ impl Device {
     pub fn retire_through(&mut self, qp: *mut ibv_qp, slot: Slot) -> Result {
         let state = &mut self.qps[qp];
         match slot {
-            Slot::Send(last) => {
-                while let Some(request) = state.sends.pop_through(last) {
+            Slot::Send(last) | Slot::SendOnly(last) => {
+                state.unpolled = state.unpolled.max(last.saturating_add(1));
+                if let Slot::Send(_) = slot {
+                    state.unpolled_read = last.saturating_add(1);
+                }
+                let is_free = |serial, request: &Request| match request.op.has_response() {
+                    true => serial < state.unpolled_read,
+                    false => serial < state.unpolled,
+                };
+                while let Some(request) = state.sends.pop_if(is_free) {
                     self.memory.release(&request.buffers.regions);
                     request.check_source_unchanged()?;
                 }
             }
             Slot::Receive(last) => {
-                while let Some(receive) = state.receives.pop_through(last) {
+                while let Some(receive) = state.receives.pop_if(|serial, _| serial <= last) {
                     self.memory.release(&receive.buffers.regions);
                 }
             }

@@ -6,7 +6,7 @@
 use smallvec::smallvec;
 
 use super::queue::Serial;
-use super::request::{Atomic, Op};
+use super::request::{Atomic, Op, Request};
 use super::{Stage, State};
 use crate::device::Device;
 use crate::fault::{Result, require};
@@ -44,9 +44,16 @@ impl Device {
         let wholly_left = match op {
             Op::Bind(bind) => self.memory.bind(bind).map(|()| true)?,
             Op::Invalidate { key } => self.memory.invalidate(qp, key).map(|()| true)?,
+            Op::Send { .. } | Op::Write { .. } if self.profile.iwarp => {
+                if self.reach_peer(qp).is_none() || !self.enter_socket(qp, serial)? {
+                    return Ok(false);
+                }
+                true
+            }
+            _ if !state.socket.is_empty() => return Ok(false),
             _ => {
                 let Some(peer) = self.reach_peer(qp) else { return Ok(false) };
-                let Some(far_end) = self.far_end(qp, serial, peer) else {
+                let Some(far_end) = self.far_end(peer, op, self.qps[qp].sends[serial].len) else {
                     // The peer answers earlier requests before it refuses this one.
                     if awaited == 0 {
                         self.refuse(qp, serial, peer);
@@ -107,9 +114,9 @@ impl Device {
             return;
         }
         let Some(&serial) = state.awaiting_response.front() else { return };
-        let source = if let Op::Read(_) = state.sends[serial].op {
+        let source = if let &Request { op: op @ Op::Read(_), len, .. } = &state.sends[serial] {
             let Some(peer) = self.reach_peer(qp) else { return };
-            let Some(source) = self.far_end(qp, serial, peer) else {
+            let Some(source) = self.far_end(peer, op, len) else {
                 return self.refuse(qp, serial, peer);
             };
             Some(source)
@@ -159,22 +166,27 @@ impl Device {
 
     /// The peer's memory that a request touches, if the peer allows it. This is asked again for
     /// every piece, since the peer may revoke a key at any time.
-    fn far_end(&self, qp: *mut ibv_qp, serial: Serial, peer: *mut ibv_qp) -> Option<Spans> {
-        let (request, responder) = (&self.qps[qp].sends[serial], &self.qps[peer]);
-        match request.op.remote() {
+    pub(super) fn far_end(&self, peer: *mut ibv_qp, op: Op, len: usize) -> Option<Spans> {
+        let responder = &self.qps[peer];
+        let unchecked =
+            !self.profile.checks_empty_access || (self.profile.iwarp && op.has_response());
+        match op.remote() {
             None => Some(responder.receives[responder.receives.completed].buffers.spans.clone()),
-            Some(_) if request.len == 0 && !self.profile.checks_empty_access => Some(Spans::new()),
+            Some(_) if len == 0 && unchecked => Some(Spans::new()),
             Some((remote, right)) => {
-                let span = self.memory.remote((peer, responder.pd), remote, request.len, right)?;
+                let span = self.memory.remote((peer, responder.pd), remote, len, right)?;
                 Some(smallvec![span])
             }
         }
     }
 
     fn refuse(&mut self, qp: *mut ibv_qp, serial: Serial, peer: *mut ibv_qp) {
+        if self.profile.iwarp {
+            return self.terminate(qp, peer);
+        }
         self.qps[qp].state = State::Stalled;
         self.finish(qp, serial, IBV_WC_REM_ACCESS_ERR);
-        self.enter_error(peer, false);
+        self.fail_qp(peer, IBV_EVENT_QP_ACCESS_ERR);
     }
 
     fn finish(&mut self, qp: *mut ibv_qp, serial: Serial, status: ibv_wc_status) {

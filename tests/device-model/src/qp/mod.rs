@@ -6,6 +6,7 @@ mod execute;
 mod post;
 mod queue;
 mod request;
+mod socket;
 
 use std::collections::VecDeque;
 
@@ -20,6 +21,8 @@ use crate::sys::*;
 pub(crate) enum Stage {
     /// Carries out the next piece of the oldest unissued request.
     Issue,
+    /// Lands the next piece of what is in an iWARP socket.
+    Place,
     /// Lands the next piece of the oldest response.
     Respond,
     /// Reports finished or flushed requests.
@@ -31,6 +34,8 @@ pub(crate) enum Stage {
 #[derive(Clone, Copy)]
 pub(crate) enum Slot {
     Send(Serial),
+    /// An iWARP SEND or WRITE, whose completion says nothing about earlier READs.
+    SendOnly(Serial),
     Receive(Serial),
 }
 
@@ -51,7 +56,7 @@ pub(crate) struct Qp {
     pub send_cq: *mut ibv_cq,
     pub recv_cq: *mut ibv_cq,
     number: u32,
-    pd: *mut ibv_pd,
+    pub pd: *mut ibv_pd,
     cap: ibv_qp_cap,
     signal_all: bool,
     state: State,
@@ -64,10 +69,14 @@ pub(crate) struct Qp {
     /// The oldest request that has not wholly left.
     issued: Serial,
     awaiting_response: VecDeque<Serial>,
+    socket: VecDeque<socket::Message>,
+    /// The first request that no polled completion covers, and the same for READs.
+    unpolled: Serial,
+    unpolled_read: Serial,
     receives: WorkQueue<Receive>,
     /// The oldest receive for which the peer has not yet posted a message.
     claimed: Serial,
-    scheduled: [bool; 4],
+    scheduled: [bool; 5],
 }
 
 impl Qp {
@@ -141,15 +150,19 @@ impl Device {
             sends: WorkQueue::new(cap.max_send_wr),
             issued: 0,
             awaiting_response: VecDeque::new(),
+            socket: VecDeque::new(),
+            unpolled: 0,
+            unpolled_read: 0,
             receives: WorkQueue::new(cap.max_recv_wr),
             claimed: 0,
-            scheduled: [false; 4],
+            scheduled: [false; 5],
         };
-        Ok(self.qps.insert(public, qp))
+        Ok(*self.newest_qp.insert(self.qps.insert(public, qp)))
     }
 
     pub fn destroy_qp(&mut self, qp: *mut ibv_qp) -> Result {
         self.qps.get(qp)?;
+        self.fail_if_asked("ibv_destroy_qp")?;
         require!(
             !self.memory.has_window_on(qp),
             DestroyOrder,
@@ -158,6 +171,8 @@ impl Device {
         self.retire_through(qp, Slot::Send(Serial::MAX))?;
         self.retire_through(qp, Slot::Receive(Serial::MAX))?;
         self.unlink_qp(qp);
+        self.events.waiting.extract(|event| event.1 == Some(qp));
+        self.newest_qp.take_if(|newest| *newest == qp);
         self.schedule.cancel(|task| matches!(task, Task::Qp(owner, _) if owner == qp));
         let state = self.qps.remove(qp)?;
         for cq in [state.send_cq, state.recv_cq] {
@@ -197,6 +212,12 @@ impl Device {
         Ok(())
     }
 
+    /// Moves a queue pair to the error state for a cause that no completion tells of.
+    fn fail_qp(&mut self, qp: *mut ibv_qp, cause: ibv_event_type) {
+        self.events.waiting.push((cause, Some(qp)));
+        self.enter_error(qp, false);
+    }
+
     fn enter_error(&mut self, qp: *mut ibv_qp, requested: bool) {
         if !self.qps[qp].is_in_error() {
             self.qps[qp].state = State::Error { requested };
@@ -209,6 +230,7 @@ impl Device {
         self.qps[qp].scheduled[stage as usize] = false;
         match stage {
             Stage::Issue => self.issue(qp)?,
+            Stage::Place => self.place(qp)?,
             Stage::Respond => self.respond(qp),
             Stage::Complete => self.complete(qp)?,
             Stage::TimeOut => self.time_out(qp),

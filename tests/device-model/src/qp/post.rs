@@ -85,7 +85,14 @@ impl Device {
             Op::Atomic(..) => (1, IBV_ACCESS_LOCAL_WRITE),
             _ => (u32::MAX, 0),
         };
-        let count = if op.is_local() { 0 } else { wr.num_sge };
+        require!(!(profile.iwarp && flag(IBV_SEND_FENCE)), Fence, "opcode {}", wr.opcode);
+        let mut count = if op.is_local() { 0 } else { wr.num_sge };
+        if profile.iwarp && op.has_response() {
+            // Soft-iWARP uses the first entry whatever the count, and a stale one if none is given.
+            require!(count > 0, EmptySge, "a READ has no entry");
+            // SAFETY: the caller vouches for the list.
+            count -= i32::from(unsafe { (*wr.sg_list).length } == 0);
+        }
         // SAFETY: the caller vouches for the list.
         let sges =
             unsafe { scatter_list(wr.sg_list, count, sge_limit.min(state.cap.max_send_sge)) }?;
@@ -127,6 +134,7 @@ impl Device {
             pieces: Pieces::new(len, &mut self.chance),
             found: [0; 8],
             outcome: None,
+            overtook: false,
         })
     }
 

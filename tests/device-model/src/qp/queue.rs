@@ -37,9 +37,9 @@ impl<T> WorkQueue<T> {
         self.slots.iter()
     }
 
-    /// Frees the oldest slot, unless it comes after `last`.
-    pub fn pop_through(&mut self, last: Serial) -> Option<T> {
-        let request = (self.oldest <= last).then(|| self.slots.pop_front())??;
+    /// Frees the oldest slot, if it `is_free`.
+    pub fn pop_if(&mut self, is_free: impl Fn(Serial, &T) -> bool) -> Option<T> {
+        let request = self.slots.pop_front_if(|request| is_free(self.oldest, request))?;
         self.oldest += 1;
         Some(request)
     }

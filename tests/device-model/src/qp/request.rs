@@ -82,6 +82,8 @@ pub(super) struct Request {
     /// The word that an atomic found, on its way back.
     pub found: [u8; 8],
     pub outcome: Option<ibv_wc_status>,
+    /// It has completed ahead of an earlier READ.
+    pub overtook: bool,
 }
 
 impl Request {

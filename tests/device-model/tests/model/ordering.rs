@@ -201,3 +201,19 @@ fn the_instant_pace_finishes_inside_the_post_and_is_counted() {
     b.close();
     assert_eq!(counts()[5..7], [0, 0]);
 }
+
+#[test]
+fn on_iwarp_a_write_can_complete_before_it_lands_and_before_an_earlier_read() {
+    let run = |seed| {
+        let rig = Rig::new(Profile::IWARP, seed);
+        let (a, b) = rig.pair();
+        a.memory.store(0, &[1; 8]);
+        b.memory.store(64, &[2; 8]);
+        a.post(&[Work::rdma(IBV_WR_RDMA_READ, a.sge(64, 8), b.sge(64, 8)), write(&a, &b)]);
+        while !a.poll().iter().any(|wc| wc.opcode == IBV_WC_RDMA_WRITE) {
+            assert!(rig.device().step());
+        }
+        [b.memory.load(0, 8) != [1; 8], a.memory.load(64, 8) != [2; 8]]
+    };
+    assert!((0..64).map(run).any(|early| early == [true; 2]));
+}

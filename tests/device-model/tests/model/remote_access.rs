@@ -95,7 +95,7 @@ fn a_key_revoked_after_an_unfenced_message_fails_the_read() {
 #[test]
 fn an_empty_write_needs_a_key_by_profile() {
     for (profile, status) in
-        [(Profile::MLX5, IBV_WC_SUCCESS), (Profile::IWARP, IBV_WC_REM_ACCESS_ERR)]
+        [(Profile::MLX5, IBV_WC_SUCCESS), (Profile::ERDMA, IBV_WC_REM_ACCESS_ERR)]
     {
         let rig = Rig::new(profile, 1);
         let (a, _) = rig.pair();
@@ -145,4 +145,18 @@ fn requests_to_a_dead_peer_time_out() {
         assert_eq!(rig.statuses(&a), [IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR]);
         assert_eq!(a.id.try_fetch(), Err(libc::EAGAIN));
     }
+}
+
+#[test]
+fn on_iwarp_a_refused_write_can_complete_but_an_empty_read_behind_it_cannot() {
+    let run = |seed| {
+        let rig = Rig::new(Profile::IWARP, seed);
+        let (a, b) = rig.pair();
+        let nowhere = ibv_sge { lkey: b.memory.key + 1, ..b.sge(0, 8) };
+        a.post(&[write_to(&a, nowhere), Work::rdma(IBV_WR_RDMA_READ, a.sge(0, 0), nowhere)]);
+        let statuses = rig.statuses(&a);
+        assert_eq!(statuses[1], IBV_WC_WR_FLUSH_ERR);
+        statuses[0]
+    };
+    assert!((0..64).map(run).any(|status| status == IBV_WC_SUCCESS));
 }

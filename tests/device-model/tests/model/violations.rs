@@ -105,6 +105,8 @@ fn iwarp_limits_messages_and_read_targets() {
     let read = |len| Work::rdma(IBV_WR_RDMA_READ, big.sge(0, len), b.sge(0, len));
     rig.breaks(Rule::MessageSize, || a.post(&[read(9 << 20)]));
     rig.breaks(Rule::LocalRights, || a.post(&[read(8)]));
+    rig.breaks(Rule::EmptySge, || a.post(&[Work::new(IBV_WR_RDMA_READ, &[])]));
+    rig.breaks(Rule::Fence, || a.post(&[write(&a, &b).flags(IBV_SEND_FENCE)]));
 }
 
 #[test]

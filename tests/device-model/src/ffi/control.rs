@@ -1,0 +1,58 @@
+//! What tests call to look into the process-wide device, and to make it misbehave.
+
+use std::ffi::{CStr, c_char};
+
+use crate::host::with_device;
+use crate::sys::ibv_event_type;
+
+/// Writes counts: send work requests, `post_send` calls, send completions, receive completions and
+/// SEND work requests so far, then live queue pairs, regions and windows.
+///
+/// # Safety
+/// `out` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coverb_model_counts(out: *mut [u64; 8]) {
+    if let Ok(counts) = with_device(|device| Ok(device.counts())) {
+        // SAFETY: the caller vouches for `out`.
+        unsafe { out.write(counts) };
+    }
+}
+
+/// Writes the live protection domains, the bytes that all regions lock, and the registrations so
+/// far. It is a violation if the memory of a region is no longer mapped.
+///
+/// # Safety
+/// `out` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coverb_model_memory(out: *mut [u64; 3]) {
+    let counts = with_device(|device| {
+        let domains = device.contexts.pds.len() as u64;
+        Ok([domains, device.memory.locked_bytes()?, device.totals.registrations])
+    });
+    if let Ok(counts) = counts {
+        // SAFETY: the caller vouches for `out`.
+        unsafe { out.write(counts) };
+    }
+}
+
+/// From now on `verb` gives `EBUSY` and releases nothing. It is `ibv_dereg_mr`, `ibv_dealloc_mw`
+/// or `ibv_destroy_qp`; any other text ends the failures.
+///
+/// # Safety
+/// `verb` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coverb_model_fail(verb: *const c_char) {
+    // SAFETY: the caller vouches for `verb`.
+    let verb = unsafe { CStr::from_ptr(verb) }.to_string_lossy().into_owned();
+    let _ = with_device(|device| Ok(std::mem::replace(&mut device.failing_verb, verb)));
+}
+
+/// Reports an asynchronous event, which by itself stops nothing. One that concerns a queue pair
+/// is reported for the newest.
+#[unsafe(no_mangle)]
+pub extern "C" fn coverb_model_raise(kind: ibv_event_type) {
+    let _ = with_device(|device| {
+        device.raise(kind);
+        Ok(())
+    });
+}
