@@ -23,6 +23,7 @@ mod channel;
 mod completion_set;
 mod counts;
 mod delivery;
+mod devices;
 mod errors;
 mod examples;
 mod executors;
@@ -38,6 +39,7 @@ mod overload;
 mod raw;
 mod secrets;
 mod shm_mappings;
+mod registrations;
 mod shutdown;
 #[cfg(target_arch = "x86_64")]
 mod single_steps;
@@ -60,6 +62,7 @@ fn main() -> std::process::ExitCode {
         completion_set::tests(),
         counts::tests(),
         delivery::tests(),
+        devices::tests(),
         errors::tests(),
         examples::tests(),
         executors::tests(),
@@ -74,6 +77,7 @@ fn main() -> std::process::ExitCode {
         overload::tests(),
         secrets::tests(),
         shm_mappings::tests(),
+        registrations::tests(),
         shutdown::tests(),
         #[cfg(target_arch = "x86_64")]
         single_steps::tests(),

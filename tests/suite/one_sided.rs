@@ -20,7 +20,7 @@ tests![
     operation_whose_callback_panicked_takes_no_other_result,
     revoked_region_fails_cleanly_and_returns_its_buffer,
     regions_can_be_exposed_and_revoked_without_end,
-    key_fails_on_another_connection[Windows],
+    key_fails_on_another_connection,
     key_fails_after_revocation,
     forged_rights_end_the_connection[Rdma, Tcp],
     forged_length_ends_the_connection[Tcp],

@@ -15,7 +15,9 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 const CREDITS: u32 = 30;
-const RECEIVES: usize = CREDITS as usize + 2;
+/// Each end has this many from the start, and gets the others with a packet.
+const FIRST_CREDITS: u32 = 2;
+const RECEIVES: usize = CREDITS as usize + 1;
 /// Each receive has a buffer of this size. The one send has the last, and a spare behind it.
 const STRIDE: usize = MESSAGE_BUFFER_BYTES as usize + 28;
 const SEND: usize = RECEIVES;
@@ -31,6 +33,7 @@ pub struct QueuePair {
     mr: *mut sys::ibv_mr,
     buffers: Vec<u8>,
     credits: u32,
+    ungranted: u32,
     sending: bool,
     ended: bool,
     arrived: VecDeque<Vec<u8>>,
@@ -93,7 +96,9 @@ impl QueuePair {
         // SAFETY: the id is live, and the parameters outlive the call.
         assert_eq!(unsafe { API.rdma_connect(pair.id, &mut parameters) }, 0);
         match next_event(pair.id) {
-            (sys::RDMA_CM_EVENT_ESTABLISHED, setup) => pair.credits = word(&setup, 12),
+            (sys::RDMA_CM_EVENT_ESTABLISHED, setup) => {
+                pair.credits = word(&setup, 12).min(FIRST_CREDITS)
+            }
             (_, text) => return Err(String::from_utf8_lossy(&text).into_owned()),
         }
         Ok(pair)
@@ -120,7 +125,17 @@ impl QueuePair {
             (cap.max_recv_wr, cap.max_recv_sge) = (RECEIVES as u32, 1);
             assert!(!mr.is_null() && API.rdma_create_qp(id, pd, &mut attributes) == 0);
             let arrived = VecDeque::new();
-            QueuePair { id, cq, mr, buffers, credits: 0, sending: false, ended: false, arrived }
+            QueuePair {
+                id,
+                cq,
+                mr,
+                buffers,
+                credits: 0,
+                ungranted: CREDITS - FIRST_CREDITS,
+                sending: false,
+                ended: false,
+                arrived,
+            }
         }
     }
 
@@ -201,7 +216,8 @@ impl QueuePair {
 
 impl Wire for QueuePair {
     fn send(&mut self, frames: &[u8]) {
-        self.send_packet(&[&[0; 4], frames].concat());
+        let granted = std::mem::take(&mut self.ungranted).to_le_bytes();
+        self.send_packet(&[&granted, frames].concat());
     }
 
     fn receive(&mut self) -> Option<Vec<u8>> {
@@ -211,15 +227,15 @@ impl Wire for QueuePair {
 }
 
 impl Drop for QueuePair {
-    /// The protection domain stays, since the bindings cannot free one.
     fn drop(&mut self) {
         // SAFETY: each object goes once, after those that use it, and no event is unacknowledged.
         unsafe {
-            let channel = (*self.id).channel;
+            let (channel, pd) = ((*self.id).channel, (*self.mr).pd);
             API.rdma_disconnect(self.id);
             API.ibv_destroy_qp(std::mem::replace(&mut (*self.id).qp, null_mut()));
             API.ibv_destroy_cq(self.cq);
             API.ibv_dereg_mr(self.mr);
+            API.ibv_dealloc_pd(pd);
             API.rdma_destroy_id(self.id);
             API.rdma_destroy_event_channel(channel);
         }

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod model;
 mod net;
 pub mod process;
 mod relay;

@@ -1,18 +1,24 @@
-//! A connection's own registered memory, which no remote key covers: the results of atomics, the
-//! receive buffers, and a ring of packets to send.
+//! A connection's own registered memory, which no remote key covers: the results of atomics, a ring
+//! of packets to send, and the receive buffers. Those beyond the first window are not registered,
+//! and so not resident, until it is widened.
 //!
 //! A packet that starts near the ring's end runs on into a margin instead of wrapping.
 #![allow(unsafe_code)]
 
-use super::device::Domain;
+use super::credits::{FIRST_WINDOW, RESERVED_RECEIVES};
+use super::domain::Domain;
+use super::registrations::Registered;
 use super::sys;
 use crate::error::Result;
-use crate::memory::{Block, Raw};
+use crate::memory::{Block, Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{HEADER_BYTES, Head, PACKET_HEADER_BYTES, packet_header};
+use std::ops::Range;
+use std::sync::Arc;
 
 /// The ring holds this many full packets, and has a margin for one more.
 const PACKETS_IN_FLIGHT: usize = 3;
+const FIRST_RECEIVES: usize = FIRST_WINDOW as usize + RESERVED_RECEIVES;
 const LINE_BYTES: usize = 64;
 
 /// The length of a packet with one frame.
@@ -31,11 +37,18 @@ pub(super) struct Packet {
 }
 
 pub(super) struct Buffers {
-    block: Block,
+    memory: Span,
+    start: *mut u8,
+    registrations: Vec<Registered>,
     lkey: u32,
+    /// For the receives beyond the first.
+    wide_lkey: u32,
     stride: usize,
+    receives: usize,
     receives_at: usize,
+    /// Where the ring starts in the block, and its length without the margin.
     packets_at: usize,
+    ring_bytes: usize,
     /// Positions in the ring, in bytes since the first packet.
     open_at: u64,
     freed_at: u64,
@@ -46,23 +59,33 @@ pub(super) struct Buffers {
     open_bytes: usize,
 }
 
+// SAFETY: `start` is that of `memory`, which belongs to no thread.
+unsafe impl Send for Buffers {}
+
 impl Buffers {
     pub fn new(
-        domain: &'static Domain,
+        domain: &Arc<Domain>,
         settings: &Settings,
         sends: usize,
         receives: usize,
     ) -> Result<Buffers> {
         let stride = packet_bytes(settings.message_buffer_bytes).next_multiple_of(LINE_BYTES);
-        let receives_at = (8 * sends).next_multiple_of(LINE_BYTES);
-        let packets_at = receives_at + receives * stride;
-        let block = Block::private(packets_at + (PACKETS_IN_FLIGHT + 1) * stride)?;
+        let packets_at = (8 * sends).next_multiple_of(LINE_BYTES);
+        let receives_at = packets_at + (PACKETS_IN_FLIGHT + 1) * stride;
+        let memory = Span::whole(Block::private(receives_at + receives * stride)?);
+        let first = memory.slice(..receives_at + receives.min(FIRST_RECEIVES) * stride)?;
+        let first = Registered::exactly(domain, first, 0, &settings.pool)?;
         Ok(Buffers {
-            lkey: domain.local_key(&block, &settings.pool)?.lkey,
-            block,
+            start: memory.start(),
+            memory,
+            lkey: first.mr.lkey,
+            wide_lkey: 0,
+            registrations: vec![first],
             stride,
+            receives,
             receives_at,
             packets_at,
+            ring_bytes: PACKETS_IN_FLIGHT * stride,
             open_at: 0,
             freed_at: 0,
             signalled_at: 0,
@@ -71,9 +94,27 @@ impl Buffers {
         })
     }
 
+    /// The receive buffers that can be posted from the start.
+    pub fn first_receives(&self) -> Range<usize> {
+        0..self.receives.min(FIRST_RECEIVES)
+    }
+
+    /// Registers the other receive buffers, and says which they are.
+    pub fn widen(&mut self, domain: &Arc<Domain>, pool: &Pool) -> Result<Range<usize>> {
+        let rest = self.memory.slice(self.receives_at + FIRST_RECEIVES * self.stride..)?;
+        let rest = self.registrations.push_mut(Registered::exactly(domain, rest, 0, pool)?);
+        self.wide_lkey = rest.mr.lkey;
+        Ok(FIRST_RECEIVES..self.receives)
+    }
+
+    /// Never frees the memory.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.registrations));
+    }
+
     #[inline]
     fn at(&self, offset: usize) -> *mut u8 {
-        self.block.start().wrapping_add(offset)
+        self.start.wrapping_add(offset)
     }
 
     #[inline]
@@ -85,26 +126,32 @@ impl Buffers {
         }
     }
 
+    /// The target of an empty READ.
+    pub fn empty_element(&self) -> sys::ibv_sge {
+        self.element(0, 0)
+    }
+
     /// Where the result of the atomic in send slot `slot` goes.
     pub fn result_element(&self, slot: usize) -> sys::ibv_sge {
         self.element(8 * slot, 8)
     }
 
     pub fn result(&self, slot: usize) -> u64 {
-        assert!(8 * slot < self.receives_at);
+        assert!(8 * slot < self.packets_at);
         // SAFETY: the word is aligned and in the block.
         unsafe { self.at(8 * slot).cast::<u64>().read_volatile() }
     }
 
     #[inline]
     pub fn receive_element(&self, index: usize) -> sys::ibv_sge {
-        self.element(self.receives_at + index * self.stride, self.stride)
+        let lkey = if index < FIRST_RECEIVES { self.lkey } else { self.wide_lkey };
+        sys::ibv_sge { lkey, ..self.element(self.receives_at + index * self.stride, self.stride) }
     }
 
     #[inline]
     pub fn received(&self, index: usize, bytes: usize) -> Raw<'_> {
         let offset = self.receives_at + index * self.stride;
-        assert!(offset < self.packets_at);
+        assert!(index < self.receives);
         // SAFETY: the bytes lie in one receive buffer of the block.
         unsafe { Raw::new(self.at(offset), bytes.min(self.stride)) }
     }
@@ -117,7 +164,7 @@ impl Buffers {
     /// Whether the device is done with enough of the ring for the open packet to be this long.
     #[inline]
     pub fn fits(&self, packet_bytes: usize) -> bool {
-        (self.open_at - self.freed_at) as usize + packet_bytes <= PACKETS_IN_FLIGHT * self.stride
+        (self.open_at - self.freed_at) as usize + packet_bytes <= self.ring_bytes
     }
 
     #[inline]
@@ -149,8 +196,8 @@ impl Buffers {
         };
         self.open_at += bytes.next_multiple_of(LINE_BYTES) as u64;
         self.open_offset += bytes.next_multiple_of(LINE_BYTES);
-        if self.open_offset >= self.packets_at + PACKETS_IN_FLIGHT * self.stride {
-            self.open_offset -= PACKETS_IN_FLIGHT * self.stride;
+        if self.open_offset >= self.packets_at + self.ring_bytes {
+            self.open_offset -= self.ring_bytes;
         }
         let heavy = self.open_at - self.signalled_at >= self.stride as u64;
         if heavy {

@@ -1,12 +1,17 @@
 //! Flow control: nothing is sent unless the peer has posted a receive for it.
 //!
-//! Credits return in the header of every packet. With no packet to ride on, half a window of them
-//! travels alone, in a packet that takes no credit and so prompts no answer. The peer cannot spend
-//! those credits before it has read that packet, so at most [`RESERVED_RECEIVES`] are ever unread.
+//! Credits return in the header of every packet. With no packet to ride on, more than half a window
+//! of them travels alone, in a packet that takes no credit and so prompts no answer. The peer cannot
+//! spend those credits before it has read that packet, so only one such packet is ever unread.
+//!
+//! A window starts narrow, so that a connection which is hardly used holds little memory. It is
+//! widened once, by returning credits that were never spent.
 
 use crate::wire::Malformed;
 
-pub(super) const RESERVED_RECEIVES: usize = 2;
+pub(super) const RESERVED_RECEIVES: usize = 1;
+/// The credits that each end has from the start, unless the other's whole window is smaller.
+pub(super) const FIRST_WINDOW: u32 = 2;
 
 pub(super) struct Credits {
     /// What we may spend, out of the peer's window.
@@ -19,7 +24,18 @@ pub(super) struct Credits {
 
 impl Credits {
     pub fn new(own_window: u32, peer_window: u32) -> Credits {
-        Credits { available: peer_window, peer_window, owed: 0, own_window }
+        let [own_window, available] = [own_window, peer_window].map(|it| it.min(FIRST_WINDOW));
+        Credits { available, peer_window, owed: 0, own_window }
+    }
+
+    /// Whether the peer has spent all that we have granted.
+    pub fn peer_has_none(&self) -> bool {
+        self.owed == self.own_window
+    }
+
+    /// The receives for a window this wide are posted.
+    pub fn widen(&mut self, window: u32) {
+        self.owed += window - std::mem::replace(&mut self.own_window, window);
     }
 
     #[inline]
@@ -54,7 +70,7 @@ impl Credits {
 
     #[inline]
     pub fn must_travel_alone(&self) -> bool {
-        self.owed >= self.own_window.div_ceil(2)
+        self.owed > self.own_window / 2
     }
 
     #[inline]
@@ -84,12 +100,16 @@ mod tests {
                 } else if let Some((has_data, returned)) = towards[at].pop_front() {
                     end.regain(returned).unwrap();
                     has_data.then(|| end.owe().unwrap());
+                    // A link that cannot widen then stays narrow.
+                    if seed % 4 > 0 && (end.peer_has_none() || random.u8(..50) == 0) {
+                        end.widen(windows[at]);
+                    }
                     if end.must_travel_alone() {
                         towards[1 - at].push_back((false, end.take_owed()));
                     }
                 }
                 assert!(
-                    towards[1 - at].len() <= windows[1 - at] as usize + RESERVED_RECEIVES,
+                    towards[1 - at].len() <= ends[1 - at].own_window as usize + RESERVED_RECEIVES,
                     "seed {seed}"
                 );
                 let quiet = towards.iter().all(VecDeque::is_empty);
@@ -100,7 +120,7 @@ mod tests {
 
     #[test]
     fn lies_about_credits_are_errors() {
-        let mut credits = Credits::new(1, 4);
+        let mut credits = Credits::new(1, 2);
         assert!(credits.regain(1).is_err());
         credits.owe().unwrap();
         assert!(credits.owe().is_err());

@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::cm::Id;
-use super::device::{Domain, Limits, query_port};
+use super::device::{Limits, query_port};
 use super::library::{DeviceList, api, created, require_device};
+use super::registry::OpenDevice;
 use super::sys;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
@@ -31,7 +32,7 @@ pub struct Device {
     pub max_registration_bytes: u64,
     /// Whether it does fetch-add and compare-swap.
     pub atomics: bool,
-    /// Whether it has type 2 memory windows, which tie a key to one connection.
+    /// Whether it has type 2 memory windows, so that its connections can share registrations.
     pub windows: bool,
 }
 
@@ -157,12 +158,12 @@ fn bindings() -> Vec<Binding> {
     let bind = |address: IpAddr| {
         let mut id = Id::new().ok()?;
         id.bind(SocketAddr::new(address, 0)).ok()?;
-        let limits = &Domain::of(&id).ok()?.limits;
+        let device = OpenDevice::of(&id).ok()?;
         Some(Binding {
             address,
-            device: limits.name.clone(),
+            device: device.context.limits.name.clone(),
             port: id.port(),
-            windows: limits.windows,
+            windows: device.has_windows,
         })
     };
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();

@@ -1,30 +1,36 @@
-//! The remote keys of one connection.
+//! The remote keys of one connection, which work on no other.
 //!
-//! A type 2 window gives a key that works on one queue pair alone, and costs no registration.
-//! Without windows, for read-only mappings and above 2 GiB, the region gets a registration of its
-//! own, whose key any peer on the device could use.
+//! In a device's shared domain a key is a type 2 window, which is tied to one queue pair and costs
+//! no registration. In a connection's own domain it is a registration.
 #![allow(unsafe_code)]
 
-use super::device::{Domain, Mr, expect_released};
-use super::library::created;
+use super::domain::{Domain, Mr, Scope};
+use super::library::{created, released};
+use super::registrations::{Registered, making_room};
 use super::sys;
 use crate::error::Result;
+use crate::link;
 use crate::memory::{Pool, Span};
-use crate::wire::{Access, Serial};
+use crate::wire::{Access, Key, Serial};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 /// Allocating a window is a slow command on hardware, so some are kept for reuse.
 const SPARE_WINDOWS: usize = 16;
 /// A key has 8 bits that change with each bind. The window retires before a revoked key recurs.
 const BINDS_PER_WINDOW: u8 = u8::MAX;
-
 /// mlx5 refuses to bind more.
-const WINDOW_BYTES: usize = 1 << 31;
+const WINDOW_BYTES: u64 = 1 << 31;
+
+/// Work requests that must be posted, in order.
+pub(super) type Requests = SmallVec<[sys::ibv_send_wr; 1]>;
 
 struct Window {
     raw: NonNull<sys::ibv_mw>,
-    domain: &'static Domain,
+    /// Until the window is freed.
+    domain: Option<Arc<Domain>>,
     rkey: u32,
     binds: u8,
 }
@@ -33,34 +39,60 @@ struct Window {
 unsafe impl Send for Window {}
 
 impl Window {
-    fn allocate(domain: &'static Domain) -> Result<Window> {
-        let allocate = domain.operations().alloc_mw.expect("the device has windows");
+    fn allocate(domain: &Arc<Domain>) -> Result<Window> {
+        let allocate = domain.context.operations().alloc_mw.expect("the device has windows");
         // SAFETY: the domain is live, and so is the window that comes back.
         unsafe {
             let raw = created("ibv_alloc_mw", allocate(domain.pd.as_ptr(), sys::IBV_MW_TYPE_2))?;
-            Ok(Window { raw, domain, rkey: raw.as_ref().rkey, binds: 0 })
+            Ok(Window { raw, domain: Some(domain.clone()), rkey: raw.as_ref().rkey, binds: 0 })
         }
+    }
+
+    fn bind(&mut self, mr: &Mr, addr: u64, length: u64, rights: u32) -> sys::ibv_send_wr {
+        self.rkey = self.rkey & !0xff | self.rkey.wrapping_add(1) & 0xff;
+        self.binds += 1;
+        let bind_info =
+            sys::ibv_mw_bind_info { mr: mr.raw.as_ptr(), addr, length, mw_access_flags: rights };
+        let (mw, rkey) = (self.raw.as_ptr(), self.rkey);
+        let mut bind = sys::ibv_send_wr { opcode: sys::IBV_WR_BIND_MW, ..Default::default() };
+        bind.__bindgen_anon_2.bind_mw =
+            sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
+        bind
+    }
+
+    fn invalidate(&self) -> sys::ibv_send_wr {
+        let mut request = sys::ibv_send_wr { opcode: sys::IBV_WR_LOCAL_INV, ..Default::default() };
+        request.__bindgen_anon_1.invalidate_rkey = self.rkey;
+        request
+    }
+
+    /// Says whether the device has let go of it.
+    fn free(&mut self) -> bool {
+        let Some(domain) = self.domain.take() else { return true };
+        let free = domain.context.operations().dealloc_mw.expect("the device has windows");
+        // SAFETY: a window is freed after its invalidation has completed or its queue pair has stopped.
+        let freed = released("ibv_dealloc_mw", unsafe { free(self.raw.as_ptr()) });
+        if !freed {
+            std::mem::forget(domain);
+        }
+        freed
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let free = self.domain.operations().dealloc_mw.expect("the device has windows");
-        // SAFETY: a window is dropped after its invalidation has completed or its queue pair has stopped.
-        expect_released("ibv_dealloc_mw", unsafe { free(self.raw.as_ptr()) });
+        self.free();
     }
 }
 
-enum Key {
-    Window(Window),
-    Own { _registration: Mr },
-    Freed,
+/// Some drivers advertise windows that their provider cannot allocate.
+pub(super) fn can_allocate(domain: &Arc<Domain>) -> bool {
+    Window::allocate(domain).is_ok()
 }
 
-struct Opening {
-    // The key drops before the memory.
-    key: Key,
-    _span: Span,
+enum Opening {
+    Windows { windows: SmallVec<[Window; 1]>, _memory: Registered },
+    Registration(Mr),
 }
 
 #[derive(Default)]
@@ -69,8 +101,16 @@ pub(super) struct Keys {
     spare: Vec<Window>,
 }
 
+pub(super) enum Closing {
+    Done,
+    /// Call [`Keys::closed`] once these have completed.
+    After(Requests),
+    /// The key still works.
+    Failed,
+}
+
 /// The rights that the device must enforce. The owner's CPU serves host atomics.
-pub(super) fn device_rights(access: Access) -> u32 {
+fn device_rights(access: Access) -> u32 {
     let atomic = access.contains(Access::ATOMIC) && !access.contains(Access::HOST_ATOMIC);
     (u32::from(access.contains(Access::READ)) * sys::IBV_ACCESS_REMOTE_READ)
         | (u32::from(access.contains(Access::WRITE)) * sys::IBV_ACCESS_REMOTE_WRITE)
@@ -78,79 +118,73 @@ pub(super) fn device_rights(access: Access) -> u32 {
 }
 
 impl Keys {
-    /// The key for `span`, and the work request, if any, that must be posted to make it valid.
+    /// The keys for `span`, if it can have any, and the requests that make them valid.
     pub fn open(
         &mut self,
-        domain: &'static Domain,
+        domain: &Arc<Domain>,
         pool: &Pool,
         region: Serial,
         span: &Span,
-        rights: u32,
-    ) -> Result<(u32, Option<sys::ibv_send_wr>)> {
-        let shared = (domain.limits.windows && span.len() <= WINDOW_BYTES)
-            .then(|| domain.local_key(span.block(), pool))
-            .transpose()?;
-        let (key, rkey, bind) = match shared.and_then(|it| it.bindable) {
-            Some(mr) => {
+        access: Access,
+    ) -> Result<(link::Keys, Requests)> {
+        let (mut keys, mut binds) = <(link::Keys, Requests)>::default();
+        let (rights, mut from) = (device_rights(access), span.start().expose_provenance() as u64);
+        if rights == 0 || span.len() == 0 {
+            return Ok((keys, binds));
+        }
+        if domain.scope == Scope::Connection {
+            let writes = rights != sys::IBV_ACCESS_REMOTE_READ;
+            let access = rights | (u32::from(writes) * sys::IBV_ACCESS_LOCAL_WRITE);
+            let mr = making_room(pool, || domain.register(span.clone(), access))?;
+            keys.push(Key { from, key: mr.rkey });
+            self.open.insert(region, Opening::Registration(mr));
+        } else if let Some(memory) =
+            Registered::whole(domain, span, pool)?.filter(|it| it.mr.takes_windows)
+        {
+            let (end, mut windows) = (from + span.len() as u64, SmallVec::new());
+            while from < end {
+                // No aligned word may lie in two windows.
+                let to = if end - from <= WINDOW_BYTES { end } else { (from + WINDOW_BYTES) & !7 };
                 let mut window = self.spare.pop().map_or_else(|| Window::allocate(domain), Ok)?;
-                window.rkey = window.rkey & !0xff | window.rkey.wrapping_add(1) & 0xff;
-                window.binds += 1;
-                let mut bind =
-                    sys::ibv_send_wr { opcode: sys::IBV_WR_BIND_MW, ..Default::default() };
-                bind.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
-                    mw: window.raw.as_ptr(),
-                    rkey: window.rkey,
-                    bind_info: sys::ibv_mw_bind_info {
-                        mr: mr.as_ptr(),
-                        addr: span.start().addr() as u64,
-                        length: span.len() as u64,
-                        mw_access_flags: rights,
-                    },
-                };
-                let rkey = window.rkey;
-                (Key::Window(window), rkey, Some(bind))
+                binds.push(window.bind(&memory.mr, from, to - from, rights));
+                keys.push(Key { from, key: window.rkey });
+                windows.push(window);
+                from = to;
             }
-            None => {
-                let writes = rights != sys::IBV_ACCESS_REMOTE_READ;
-                let access = rights | (u32::from(writes) * sys::IBV_ACCESS_LOCAL_WRITE);
-                // SAFETY: the opening holds the span for longer than the registration.
-                let mr = unsafe { domain.register(span.start(), span.len(), access) }?;
-                let rkey = mr.rkey();
-                (Key::Own { _registration: mr }, rkey, None)
-            }
-        };
-        self.open.insert(region, Opening { key, _span: span.clone() });
-        Ok((rkey, bind))
+            self.open.insert(region, Opening::Windows { windows, _memory: memory });
+        }
+        Ok((keys, binds))
     }
 
-    /// Ends the key at once, or returns the work request that will; then call [`Keys::closed`].
-    pub fn close(&mut self, region: Serial) -> Option<sys::ibv_send_wr> {
-        let Some(Opening { key: Key::Window(window), .. }) = self.open.get(&region) else {
-            self.open.remove(&region);
-            return None;
+    pub fn close(&mut self, region: Serial) -> Closing {
+        if let Some(Opening::Windows { windows, .. }) = self.open.get(&region) {
+            return Closing::After(windows.iter().map(Window::invalidate).collect());
+        }
+        let Some(Opening::Registration(mr)) = self.open.remove(&region) else {
+            return Closing::Done;
         };
-        let mut invalidate =
-            sys::ibv_send_wr { opcode: sys::IBV_WR_LOCAL_INV, ..Default::default() };
-        invalidate.__bindgen_anon_1.invalidate_rkey = window.rkey;
-        Some(invalidate)
-    }
-
-    /// Frees the windows of a queue pair that has stopped, which cannot be destroyed while one is
-    /// bound to it. Their memory is kept until it has been.
-    pub fn free_windows(&mut self) {
-        self.open.values_mut().for_each(|opening| opening.key = Key::Freed);
+        if mr.release() { Closing::Done } else { Closing::Failed }
     }
 
     pub fn closed(&mut self, region: Serial) {
-        if let Some(Opening { key: Key::Window(window), _span }) = self.open.remove(&region) {
+        let Some(Opening::Windows { windows, .. }) = self.open.remove(&region) else { return };
+        for window in windows {
             if window.binds < BINDS_PER_WINDOW && self.spare.len() < SPARE_WINDOWS {
                 // SAFETY: the window is live and idle. A bind names it by this field, and keeping
                 // that up to date is left to the user of a type 2 window.
                 unsafe { (*window.raw.as_ptr()).rkey = window.rkey };
                 self.spare.push(window);
-            } else {
-                drop(window);
             }
         }
+    }
+
+    /// Frees the windows of a queue pair that has stopped, which cannot be destroyed while one is
+    /// bound to it, and says whether all are gone. Their memory is kept.
+    pub fn free_windows(&mut self) -> bool {
+        let bound = self.open.values_mut().flat_map(|opening| match opening {
+            Opening::Windows { windows, .. } => &mut windows[..],
+            Opening::Registration(_) => &mut [],
+        });
+        bound.map(Window::free).filter(|freed| !freed).count() == 0
     }
 }

@@ -127,6 +127,18 @@ pub(super) fn verbs_result(verb: &str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(verb, io::Error::from_raw_os_error(code.abs()))) }
 }
 
+/// Whether a call that destroys an object has done so. After a device's removal such calls give
+/// EIO, though the object is gone.
+pub(super) fn released(verb: &str, code: c_int) -> bool {
+    match verbs_result(verb, code) {
+        Err(error) if ![libc::EIO, libc::ENODEV, libc::ENXIO].contains(&code.abs()) => {
+            tracing::error!("{error}; what the RDMA device may still use is leaked");
+            false
+        }
+        _ => true,
+    }
+}
+
 #[cold]
 fn failure(verb: &str, cause: io::Error) -> Error {
     let error = Error::os(verb, cause);

@@ -1,33 +1,40 @@
 //! A link over one reliable queue pair. Frames that are queued together share a SEND.
 #![allow(unsafe_code)]
 
-use super::buffers::{Buffers, Packet, packet_bytes};
+use super::buffers::{Buffers, packet_bytes};
 use super::cm::Id;
-use super::credits::{Credits, RESERVED_RECEIVES};
-use super::device::{Domain, query_port};
-use super::keys::{Keys, device_rights};
+use super::credits::{Credits, FIRST_WINDOW, RESERVED_RECEIVES};
+use super::device::query_port;
+use super::domain::Scope;
+use super::keys::{Closing, Keys};
 use super::library::{api, text};
 use super::queue::Queue;
+use super::registrations::{self, Registered};
+use super::registry::OpenDevice;
 use super::sender::{Purpose, Sender};
 use super::sys;
-use crate::error::{CloseReason, Error, Result};
+use super::ticker::Ticker;
+use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{
     self, Abilities, Atomics, Interests, Link, Local, Posted, Sink, Withdrawal, Work,
 };
 use crate::memory::{CardId, Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{
-    Access, Atomic, HEADER_BYTES, Head, Key, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
-    Target, returned_credits,
+    Access, Atomic, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial, Target,
+    returned_credits,
 };
+use std::time::Duration;
 
 /// Marks the `wr_id` of a receive. After a failure, nothing else tells it from a send.
 const RECEIVE: u64 = 1 << 63;
 const WORK_BYTES: usize = 1 << 20;
 const PATIENT_POLLS: usize = 16;
+/// The window is widened when the peer has used it up, or has sent this many packets with a payload.
+const NARROW_PACKETS: u32 = 64;
+const NUDGE_PERIOD: Duration = Duration::from_millis(50);
 
 pub(super) struct VerbsLink {
-    // The queue drops first, which ends the device's access to all the rest.
     pub queue: Queue,
     keys: Keys,
     sender: Sender,
@@ -40,28 +47,36 @@ pub(super) struct VerbsLink {
     promised: bool,
     /// Reported once the completion queue is empty.
     failure: Option<CloseReason>,
+    /// The packets until the window is widened, or 0 if it will not be.
+    narrow_packets: u32,
+    /// See [`VerbsLink::nudge_until_heard`].
+    nudge: Option<Ticker>,
+    /// There is a failure to report, or a peer to nudge.
+    needs_attention: bool,
 }
 
 impl VerbsLink {
     /// Builds the queues and posts the receives. On failure the id comes back if it still exists.
     pub fn new(id: Id, settings: &Settings) -> Result<VerbsLink, (Option<Id>, Error)> {
         let prepare = || {
-            let domain = Domain::of(&id)?;
-            let device = &domain.limits.attributes;
-            let most = device.max_qp_wr.min(device.max_cqe / 2) as usize;
-            let sends = settings.send_queue_depth.min(most);
+            let device = OpenDevice::of(&id)?;
+            let (domain, limits) = (device.domain_for_connection()?, &device.context.limits);
+            let most = limits.attributes.max_qp_wr.min(limits.attributes.max_cqe / 2) as usize;
+            let sends = settings.send_queue_depth.min(most - Sender::spare_slots(limits.iwarp));
             let receives = (settings.receive_queue_depth + RESERVED_RECEIVES).min(most);
-            // SAFETY: a domain's context stays open.
-            let port = unsafe { query_port(domain.context, id.port()) }?;
-            Ok((domain, sends, receives, port, Buffers::new(domain, settings, sends, receives)?))
+            // SAFETY: the context is open.
+            let port = unsafe { query_port(device.context.raw, id.port()) }?;
+            let buffers = Buffers::new(&domain, settings, sends, receives)?;
+            Ok((device, domain, sends, receives, port, buffers))
         };
-        let (domain, sends, receives, port, buffers) = match prepare() {
+        let (device, domain, sends, receives, port, buffers) = match prepare() {
             Ok(parts) => parts,
             Err(error) => return Err((Some(id), error)),
         };
-        let queue =
-            Queue::create(id, domain, sends, receives).map_err(|(id, error)| (Some(id), error))?;
-        let limits = &domain.limits;
+        let (limits, has_windows) = (&device.context.limits, domain.scope == Scope::Device);
+        let slots = sends + Sender::spare_slots(limits.iwarp);
+        let queue = Queue::create(id, domain, device.clone(), slots, receives)
+            .map_err(|(id, error)| (Some(id), error))?;
         let own = QueueSetup {
             message_buffer_bytes: settings.message_buffer_bytes,
             credits: (receives - RESERVED_RECEIVES) as u32,
@@ -71,7 +86,7 @@ impl VerbsLink {
         let mut link = VerbsLink {
             queue,
             keys: Keys::default(),
-            sender: Sender::new(sends),
+            sender: Sender::new(sends, limits.iwarp),
             pool: settings.pool.clone(),
             credits: Credits::new(own.credits, 0),
             own,
@@ -82,17 +97,21 @@ impl VerbsLink {
                 atomics: match limits.attributes.atomic_cap {
                     sys::IBV_ATOMIC_NONE => Atomics::None,
                     sys::IBV_ATOMIC_GLOB => Atomics::Coherent,
-                    _ => Atomics::Card(CardId(domain.context.addr().get())),
+                    _ => Atomics::Card(CardId(device.context.raw.addr().get())),
                 },
-                has_windows: limits.windows,
-                software_device: limits.is_software(),
+                has_windows,
+                software_device: limits.is_soft_roce() || limits.is_soft_iwarp(),
                 ..Abilities::frames_only(0)
             },
             promised: false,
             failure: None,
+            narrow_packets: if own.credits > FIRST_WINDOW { NARROW_PACKETS } else { 0 },
+            nudge: None,
+            needs_attention: false,
             buffers,
         };
-        (0..receives)
+        link.buffers
+            .first_receives()
             .try_for_each(|index| link.post_receive(index))
             .map_err(|error| (None, error))?;
         Ok(link)
@@ -104,6 +123,18 @@ impl VerbsLink {
         let payload_bytes = peer.message_buffer_bytes.min(self.own.message_buffer_bytes);
         (self.abilities.payload_bytes, self.abilities.chunk_bytes) = (payload_bytes, payload_bytes);
         self.abilities.immediates = self.own.immediates && peer.immediates;
+    }
+
+    /// A Soft-iWARP server overlooks what arrives just behind its accept, until more comes. So a
+    /// client on that device keeps writing nothing until it has heard from the server.
+    pub fn nudge_until_heard(&mut self) -> Result<()> {
+        if self.queue.device.context.limits.is_soft_iwarp() {
+            let ticker = self.nudge.insert(Ticker::stopped()?);
+            ticker.include(self.queue.id.interest())?;
+            ticker.tick_every(NUDGE_PERIOD);
+            self.needs_attention = true;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -120,45 +151,31 @@ impl VerbsLink {
             && self.buffers.fits(packet_bytes(payload_bytes))
     }
 
-    /// Finishes the open packet, and returns it with the flags of its SEND.
     #[inline(always)]
-    fn finish_packet(&mut self) -> (Packet, u32) {
+    fn stage_packet(&mut self) {
         let packet = self.buffers.close(self.credits.take_owed());
         let inline = packet.element.length as usize <= self.queue.inline_bytes;
-        (packet, u32::from(inline) * sys::IBV_SEND_INLINE)
+        // SAFETY: the buffers keep the packet until they are freed to its end.
+        unsafe { self.sender.stage_packet(packet, u32::from(inline) * sys::IBV_SEND_INLINE) };
     }
 
     #[inline(always)]
     fn close_packet(&mut self) {
+        #[inline(never)]
+        fn close(link: &mut VerbsLink) {
+            link.stage_packet();
+        }
+        if self.buffers.open_bytes() > 0 {
+            close(self);
+        }
+    }
+
+    /// Posts what is staged, and the open packet.
+    #[inline(always)]
+    fn ring(&mut self) {
         if self.buffers.open_bytes() > 0 {
             self.stage_packet();
         }
-    }
-
-    #[inline(never)]
-    fn stage_packet(&mut self) {
-        let (Packet { element, end, heavy }, send_flags) = self.finish_packet();
-        let request =
-            sys::ibv_send_wr { opcode: sys::IBV_WR_SEND, send_flags, ..Default::default() };
-        // SAFETY: the buffers keep the packet until they are freed to its end.
-        unsafe { self.sender.stage(request, element, Purpose::Packet { end }, heavy) };
-    }
-
-    /// Posts the open packet, and whatever is staged before it.
-    #[inline(always)]
-    fn post_packet(&mut self) {
-        if !self.sender.is_clear() {
-            self.stage_packet();
-            return self.post_staged();
-        }
-        let (packet, send_flags) = self.finish_packet();
-        // SAFETY: the buffers keep the packet until they are freed to its end.
-        let outcome = unsafe { self.sender.post_packet(&mut self.queue, packet, send_flags) };
-        self.note(outcome);
-    }
-
-    #[inline(never)]
-    fn post_staged(&mut self) {
         let outcome = self.sender.ring(&mut self.queue);
         self.note(outcome);
     }
@@ -172,20 +189,29 @@ impl VerbsLink {
                 sys::IBV_WC_SUCCESS if completion.wr_id & RECEIVE != 0 => {
                     self.on_receive(index, sink)?
                 }
-                sys::IBV_WC_SUCCESS => self.on_send(completion.wr_id, sink),
+                sys::IBV_WC_SUCCESS => self.on_send(index, sink),
                 status => return Err(self.on_failure(status)),
             }
         }
-        match &self.failure {
-            Some(reason) if count == 0 => Err(reason.clone()),
-            _ => Ok(count > 0),
+        if self.needs_attention {
+            self.attend(count)?;
         }
+        Ok(count > 0)
     }
 
-    fn stage_key_request(&mut self, request: sys::ibv_send_wr, purpose: Purpose) {
-        self.close_packet();
-        // SAFETY: `keys` holds the window and its memory until the invalidation has completed.
-        unsafe { self.sender.stage(request, sys::ibv_sge::default(), purpose, false) };
+    #[cold]
+    fn attend(&mut self, polled: usize) -> Result<(), CloseReason> {
+        if let Some(ticker) = &self.nudge {
+            if (0..polled).any(|index| self.queue.completion(index).wr_id & RECEIVE != 0) {
+                ticker.tick_every(Duration::ZERO);
+                self.needs_attention = self.failure.is_some();
+            } else if ticker.take_tick() && self.sender.has_slot() {
+                self.close_packet();
+                self.sender.stage_empty_write();
+                self.ring();
+            }
+        }
+        self.failure.clone().filter(|_| polled == 0).map_or(Ok(()), Err)
     }
 
     fn describe_transfer(
@@ -193,60 +219,76 @@ impl VerbsLink {
         local: Local<'_>,
         reads: bool,
     ) -> Result<(sys::ibv_sge, Purpose, u32)> {
-        let (domain, start) = (self.queue.domain, local.raw().as_ptr().cast_mut());
-        let inline = !reads && local.len <= self.queue.inline_bytes;
-        let writable = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
-        // An iWARP read arrives as a remote write, so its target gets that right for the time.
-        // SAFETY: the purpose holds the span for longer than the registration.
-        let target = (reads && domain.limits.iwarp)
-            .then(|| unsafe { domain.register(start, local.len, writable) });
-        let target = target.transpose()?;
-        let lkey = match &target {
-            Some(mr) => mr.local().lkey,
-            None if inline => 0,
-            None => domain.local_key(local.span.block(), &self.pool)?.lkey,
+        let (domain, Local { span, offset, len }) = (&self.queue.domain, local);
+        let exactly = |rights| {
+            Registered::exactly(domain, span.slice(offset..offset + len)?, rights, &self.pool)
         };
-        let buffer =
-            sys::ibv_sge { addr: start.expose_provenance() as u64, length: local.len as u32, lkey };
-        let purpose =
-            Purpose::Transfer { _target: target, _span: local.span.clone(), bytes: local.len };
-        Ok((buffer, purpose, u32::from(inline) * sys::IBV_SEND_INLINE))
+        // An iWARP read arrives as a remote write, so its target gets that right for the time.
+        let memory = match reads && domain.context.limits.iwarp {
+            true => exactly(sys::IBV_ACCESS_REMOTE_WRITE)?,
+            false if !reads && len <= self.queue.inline_bytes => {
+                let purpose = Purpose::Inline { _span: span.clone() };
+                return Ok((element(local, 0), purpose, sys::IBV_SEND_INLINE));
+            }
+            false => Registered::whole(domain, span, &self.pool)?.map_or_else(|| exactly(0), Ok)?,
+        };
+        Ok((element(local, memory.mr.lkey), Purpose::Transfer { _memory: memory, bytes: len }, 0))
     }
 
     #[inline(always)]
     fn on_receive(&mut self, polled: usize, sink: &mut dyn Sink) -> Result<(), CloseReason> {
         let completion = self.queue.completion(polled);
         let index = (completion.wr_id & !RECEIVE) as usize;
-        let took_credit = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+        let (took_credit, has_payload) = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
             // SAFETY: this opcode makes `imm_data` the valid member.
             sink.immediate(u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data }))?;
-            true
+            (true, true)
         } else {
             let packet = self.buffers.received(index, completion.byte_len as usize);
             let header: [u8; PACKET_HEADER_BYTES] =
                 packet.first().ok_or_else(|| Malformed::new("a packet has no header"))?;
             self.credits.regain(returned_credits(header))?;
             sink.packet(packet.skip(PACKET_HEADER_BYTES))?;
-            packet.len() > PACKET_HEADER_BYTES
+            (packet.len() > PACKET_HEADER_BYTES, packet.len() > packet_bytes(0))
         };
         self.post_receive(index).map_err(lost)?;
         if took_credit {
             self.credits.owe()?;
         }
+        if self.narrow_packets > 0 {
+            self.widen_if_busy(has_payload)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn widen_if_busy(&mut self, has_payload: bool) -> Result<(), CloseReason> {
+        self.narrow_packets -= u32::from(has_payload);
+        if self.narrow_packets > 0 && !self.credits.peer_has_none() {
+            return Ok(());
+        }
+        self.narrow_packets = 0;
+        match self.buffers.widen(&self.queue.domain, &self.pool) {
+            Ok(mut receives) => {
+                receives.try_for_each(|index| self.post_receive(index)).map_err(lost)?;
+                self.credits.widen(self.own.credits);
+            }
+            Err(error) => tracing::warn!("a connection keeps a narrow receive window: {error}"),
+        }
         Ok(())
     }
 
     #[inline(never)]
-    fn on_send(&mut self, wr_id: u64, sink: &mut dyn Sink) {
-        while let Some(purpose) = self.sender.retire(wr_id) {
+    fn on_send(&mut self, polled: usize, sink: &mut dyn Sink) {
+        self.sender.complete(self.queue.completion(polled));
+        while let Some(purpose) = self.sender.retire() {
             match purpose {
-                Purpose::Packet { end } => self.buffers.free_to(end),
-                Purpose::Transfer { .. } => {
+                Purpose::Packets { end } => self.buffers.free_to(end),
+                Purpose::Transfer { .. } | Purpose::Inline { .. } => {
                     drop(purpose);
                     sink.completed(0);
                 }
                 Purpose::Atomic { slot } => sink.completed(self.buffers.result(slot)),
-                Purpose::Bind | Purpose::Barrier => {}
                 Purpose::Invalidate(region) => {
                     self.keys.closed(region);
                     sink.withdrawn(region);
@@ -265,13 +307,16 @@ impl VerbsLink {
             sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_INV_REQ_ERR => {
                 CloseReason::AccessRefused(name)
             }
-            sys::IBV_WC_WR_FLUSH_ERR => self.failure.take().unwrap_or_else(|| {
-                CloseReason::Lost(
-                    "the queue pair failed, as it does when it refuses an access".into(),
-                )
-            }),
+            sys::IBV_WC_WR_FLUSH_ERR => {
+                self.failure.take().or_else(|| self.queue.device_reason()).unwrap_or_else(|| {
+                    CloseReason::Lost(
+                        "the queue pair failed, as it does when it refuses an access".into(),
+                    )
+                })
+            }
             _ => CloseReason::Lost(name),
         };
+        self.needs_attention = true;
         self.failure.insert(reason).clone()
     }
 
@@ -279,6 +324,7 @@ impl VerbsLink {
         while let Some(event) = self.queue.id.next_event() {
             let reason = match event.kind {
                 sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                    self.needs_attention = true;
                     return self.failure = Some(CloseReason::DeviceRemoved);
                 }
                 sys::RDMA_CM_EVENT_DISCONNECTED => "it disconnected, or its process ended".into(),
@@ -287,8 +333,14 @@ impl VerbsLink {
                 | sys::RDMA_CM_EVENT_UNREACHABLE => event.describe(),
                 _ => continue,
             };
-            self.failure.get_or_insert(CloseReason::Lost(reason));
+            self.end(CloseReason::Lost(reason));
         }
+    }
+
+    /// Notes the first failure. What the device has reported is the cause of anything else.
+    fn end(&mut self, reason: CloseReason) {
+        self.failure.get_or_insert_with(|| self.queue.device_reason().unwrap_or(reason));
+        self.needs_attention = true;
     }
 
     #[inline(always)]
@@ -301,18 +353,26 @@ impl VerbsLink {
     #[cold]
     fn fail(&mut self, error: Error) {
         self.read_events();
-        self.failure.get_or_insert(lost(error));
+        self.end(lost(error));
     }
 }
 
 impl Drop for VerbsLink {
     fn drop(&mut self) {
-        let id = self.queue.id.raw();
-        let mut stopped = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
-        // SAFETY: the id and its queue pair are live. This fails only if the device is gone.
-        unsafe { api().ibv_modify_qp((*id).qp, &mut stopped, sys::IBV_QP_STATE as _) };
-        self.keys.free_windows();
+        if !self.queue.destroy(|| self.keys.free_windows()) {
+            std::mem::forget(std::mem::take(&mut self.keys));
+            self.sender.leak();
+            self.buffers.leak();
+        }
+        if self.queue.domain.scope == Scope::Connection {
+            registrations::close(&self.queue.domain);
+        }
     }
+}
+
+fn element(local: Local<'_>, lkey: u32) -> sys::ibv_sge {
+    let addr = local.raw().as_ptr().expose_provenance() as u64;
+    sys::ibv_sge { addr, length: local.len as u32, lkey }
 }
 
 #[cold]
@@ -354,7 +414,7 @@ impl Link for VerbsLink {
     fn send_last(&mut self, head: &Head, payload: Raw<'_>) -> bool {
         let sent = self.send(head, payload);
         match sent {
-            true => self.post_packet(),
+            true => self.ring(),
             false => self.flush(),
         }
         sent
@@ -367,17 +427,15 @@ impl Link for VerbsLink {
         {
             self.buffers.open();
         }
-        if self.buffers.open_bytes() > 0 {
-            self.post_packet();
-        } else if self.sender.has_staged() {
-            self.post_staged();
+        if self.buffers.open_bytes() > 0 || self.sender.has_staged() {
+            self.ring();
         }
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
         match self.queue.poll().map_err(lost)? {
-            0 if self.failure.is_none() => Ok(false),
+            0 if !self.needs_attention => Ok(false),
             count => self.deliver(count, sink),
         }
     }
@@ -404,7 +462,8 @@ impl Link for VerbsLink {
     }
 
     fn interests(&self) -> Interests {
-        [self.queue.interest(), self.queue.id.interest()].into()
+        let news = self.nudge.as_ref().map_or(self.queue.id.interest(), Ticker::interest);
+        [self.queue.interest(), news].into()
     }
 
     fn reaches(&mut self, _: Serial, right: Access) -> bool {
@@ -450,9 +509,7 @@ impl Link for VerbsLink {
             }
         };
         // SAFETY: the purpose holds the local span, and an atomic's result lands in our own block.
-        unsafe {
-            self.sender.stage(request, buffer, purpose, buffer.length as usize >= WORK_BYTES / 4)
-        };
+        unsafe { self.sender.stage_work(request, buffer, purpose, self.buffers.empty_element()) };
         Ok(Posted::Pending)
     }
 
@@ -461,32 +518,39 @@ impl Link for VerbsLink {
     }
 
     fn register(&mut self, span: &Span) -> Result<()> {
-        self.queue.domain.local_key(span.block(), &self.pool).map(drop)
+        match Registered::whole(&self.queue.domain, span, &self.pool)? {
+            Some(_) => Ok(()),
+            None => Err(Error::new(ErrorKind::OutOfMemory, "no more registrations can be kept")),
+        }
     }
 
     fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<link::Keys> {
-        let rights = device_rights(access);
-        if rights == 0 || span.len() == 0 {
-            return Ok(link::Keys::new());
-        }
-        let (key, bind) = self.keys.open(self.queue.domain, &self.pool, region, span, rights)?;
-        if let Some(bind) = bind {
+        let (keys, binds) = self.keys.open(&self.queue.domain, &self.pool, region, span, access)?;
+        // When Soft-RoCE resends a lost packet it repeats the binds behind it, and a second bind
+        // fails the queue pair.
+        let alone = self.queue.device.context.limits.is_soft_roce();
+        for bind in binds {
             self.close_packet();
-            // When Soft-RoCE resends a lost packet it repeats the binds behind it, and a second bind
-            // fails the queue pair. It checks no key on an empty write, which serves as the barrier.
-            if self.queue.domain.limits.is_soft_roce() && !self.sender.ends_in_bind() {
-                let empty =
-                    sys::ibv_send_wr { opcode: sys::IBV_WR_RDMA_WRITE, ..Default::default() };
-                self.stage_key_request(empty, Purpose::Barrier);
-            }
-            self.stage_key_request(bind, Purpose::Bind);
+            // SAFETY: `keys` holds the window and its memory until the invalidation has completed.
+            unsafe { self.sender.stage_bind(bind, alone) };
         }
-        Ok([Key { from: self.address(span), key }].into())
+        Ok(keys)
     }
 
     fn withdraw(&mut self, region: Serial) -> Withdrawal {
-        let Some(invalidate) = self.keys.close(region) else { return Withdrawal::Done };
-        self.stage_key_request(invalidate, Purpose::Invalidate(region));
+        match self.keys.close(region) {
+            Closing::Done => return Withdrawal::Done,
+            Closing::After(invalidations) => {
+                self.close_packet();
+                // SAFETY: as in `expose`.
+                unsafe { self.sender.stage_invalidations(&invalidations, region) };
+            }
+            // The key works on this connection alone, so ending that ends the access.
+            Closing::Failed => {
+                self.end(CloseReason::Lost("the RDMA device would not revoke a key".into()));
+                self.queue.stop();
+            }
+        }
         Withdrawal::Pending
     }
 

@@ -1,23 +1,28 @@
 //! RDMA: reliable queue pairs through librdmacm and libibverbs, which are opened at run time.
 //!
 //! Each connection has its own event channel, completion queue and message buffers, so whichever
-//! thread holds it can drive it. One protection domain per device serves the whole process, so
-//! that memory is registered once.
+//! thread holds it can drive it. On a device with type 2 windows one protection domain serves the
+//! whole process, so that memory is registered once. Elsewhere each connection has its own.
 
 mod buffers;
 mod cm;
 mod credits;
 mod device;
+mod domain;
+mod events;
 mod inventory;
 mod keys;
 mod library;
 mod link;
 mod queue;
+mod registrations;
+mod registry;
 mod sender;
 mod setup;
 #[allow(unsafe_code, missing_docs, dead_code, non_camel_case_types, non_snake_case)]
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
+mod ticker;
 pub mod timing;
 
 pub(super) use inventory::has_own_ports;

@@ -1,12 +1,16 @@
 //! The send queue: what is staged, what is posted, and what each request holds until it completes.
 //!
-//! A slot is free only once a completion at or after it has been polled, so enough requests are
-//! signalled that a full queue or a full packet buffer always has a completion coming.
+//! Requests are numbered as they are staged. A slot is free only once a completion at or after it
+//! has been polled, so enough are signalled that a full queue or a full packet ring always has a
+//! completion coming.
+//!
+//! On iWARP a SEND or WRITE completes once it has left, even ahead of an earlier READ. Only a READ's
+//! completion shows that the transfers up to it are done, so an empty READ follows a run of writes.
 #![allow(unsafe_code)]
 
 use super::buffers::Packet;
-use super::device::Mr;
 use super::queue::Queue;
+use super::registrations::Registered;
 use super::sys;
 use crate::error::Result;
 use crate::memory::Span;
@@ -15,111 +19,203 @@ use std::collections::VecDeque;
 
 /// Bounds how long a small call or a heartbeat queues behind bulk work.
 const BYTES_IN_FLIGHT: usize = 4 << 20;
+/// A transfer of this size frees enough to be worth a completion of its own.
+const HEAVY_BYTES: usize = 256 << 10;
 
 /// What a request holds, and what its completion means.
 pub(super) enum Purpose {
-    /// The packet buffer is free up to `end`.
-    Packet {
+    /// The packet ring is free up to `end`.
+    Packets {
         end: u64,
     },
-    // The registration drops before the memory.
     Transfer {
-        _target: Option<Mr>,
-        _span: Span,
+        _memory: Registered,
         bytes: usize,
+    },
+    /// A write whose bytes are copied when it is posted.
+    Inline {
+        _span: Span,
     },
     Atomic {
         slot: usize,
     },
-    Bind,
-    /// What follows is posted only once this has completed, and so everything before it.
-    Barrier,
-
     Invalidate(Serial),
 }
 
 struct Staged {
     request: sys::ibv_send_wr,
     buffer: sys::ibv_sge,
-    /// Somebody waits for its completion.
-    awaited: bool,
-    /// It frees enough to be worth a completion of its own.
-    heavy: bool,
-    barrier: bool,
 }
 
 pub(super) struct Sender {
-    depth: usize,
-    /// Posted requests, then staged ones.
-    entries: VecDeque<Purpose>,
+    depth: u64,
+    iwarp: bool,
+    /// A request is signalled if its number has all these bits.
+    signal_mask: u64,
     staged: Vec<Staged>,
-    /// The number of the first entry.
+    /// With their requests' numbers, in order.
+    purposes: VecDeque<(u64, Purpose)>,
+    /// Unfinished requests, behind which nothing may be posted.
+    barriers: VecDeque<u64>,
+    /// The first request that is not yet staged.
+    next: u64,
+    /// The first that is not yet posted.
+    posted: u64,
+    /// The first that may not be posted now. After a failed post it stays 0, since the completion
+    /// of any later request would pass the lost ones off as done.
+    limit: u64,
+    /// The first that no completion covers.
+    completed: u64,
+    /// The first that is not known to have taken effect.
+    confirmed: u64,
+    /// The first that still has its slot.
     retired: u64,
-    unsignalled: usize,
+    /// The one after the last bind.
+    after_bind: u64,
+    /// The last work, if it needs no signal once other work is staged behind it.
+    last_work: Option<u64>,
+    /// The last empty READ, if it is not needed once another transfer is staged behind it.
+    last_probe: Option<u64>,
     transfer_bytes: usize,
-    /// A post has failed. The completion of any later request would pass the lost ones off as done.
-    broken: bool,
 }
 
 // SAFETY: the pointers in staged requests lead to memory and verbs objects that no thread owns.
 unsafe impl Send for Sender {}
 
 impl Sender {
-    pub fn new(depth: usize) -> Sender {
-        let (entries, staged) = Default::default();
+    /// The slots that the queue pair needs beyond the depth, so that an empty READ always has one.
+    pub fn spare_slots(iwarp: bool) -> usize {
+        iwarp.into()
+    }
+
+    pub fn new(depth: usize, iwarp: bool) -> Sender {
         Sender {
-            depth,
-            entries,
-            staged,
+            depth: depth as u64,
+            iwarp,
+            signal_mask: (1 << depth.div_ceil(2).ilog2()) - 1,
+            staged: Vec::new(),
+            purposes: VecDeque::new(),
+            barriers: VecDeque::new(),
+            next: 0,
+            posted: 0,
+            limit: (depth + Sender::spare_slots(iwarp)) as u64,
+            completed: 0,
+            confirmed: 0,
             retired: 0,
-            unsignalled: 0,
+            after_bind: 0,
+            last_work: None,
+            last_probe: None,
             transfer_bytes: 0,
-            broken: false,
         }
     }
 
     #[inline]
     pub fn has_slot(&self) -> bool {
-        self.entries.len() < self.depth
+        self.next - self.retired < self.depth
     }
 
     pub fn takes_work(&self) -> bool {
         self.has_slot() && self.transfer_bytes < BYTES_IN_FLIGHT
     }
 
-    /// Whether the last request, if any is unfinished, needs no answer from the peer.
-    pub fn ends_in_bind(&self) -> bool {
-        self.entries.back().is_none_or(|last| matches!(last, Purpose::Bind))
-    }
-
     /// A number below the depth that no other unfinished request shares with the next, if that
     /// has a slot.
     pub fn next_slot(&self) -> usize {
-        (self.retired as usize + self.entries.len()) % self.depth
+        (self.next % self.depth) as usize
     }
 
-    /// Queues a request for the next [`Sender::ring`]. It may be staged without a slot.
+    /// Queues a request for the next [`Sender::ring`], even without a slot. It says whether the
+    /// request is signalled.
+    #[inline(always)]
+    fn stage(&mut self, request: sys::ibv_send_wr, buffer: sys::ibv_sge, signal: bool) -> bool {
+        let signalled = signal || self.next & self.signal_mask == self.signal_mask;
+        let staged = self.staged.push_mut(Staged { request, buffer });
+        staged.request.wr_id = self.next;
+        staged.request.send_flags |= u32::from(signalled) * sys::IBV_SEND_SIGNALED;
+        self.next += 1;
+        signalled
+    }
+
+    /// # Safety
+    /// The link keeps the packet's bytes until the ring is free up to its end.
+    #[inline(always)]
+    pub unsafe fn stage_packet(&mut self, packet: Packet, send_flags: u32) {
+        let opcode = sys::IBV_WR_SEND;
+        let request = sys::ibv_send_wr { opcode, send_flags, num_sge: 1, ..Default::default() };
+        if self.stage(request, packet.element, packet.heavy) {
+            self.purposes.push_back((self.next - 1, Purpose::Packets { end: packet.end }));
+        }
+    }
+
+    /// Stages a transfer or an atomic, if it [`takes_work`](Self::takes_work).
     ///
     /// # Safety
-    /// `purpose`, or the link, keeps whatever the request names valid until it is retired.
-    #[inline]
-    pub unsafe fn stage(
+    /// `purpose`, or the link, keeps `buffer` valid until it is retired, and the link keeps `empty`.
+    pub unsafe fn stage_work(
         &mut self,
         mut request: sys::ibv_send_wr,
         buffer: sys::ibv_sge,
         purpose: Purpose,
-        heavy: bool,
+        empty: sys::ibv_sge,
     ) {
-        request.wr_id = self.retired + self.entries.len() as u64;
-        // Hardware reads a length of zero as 2 GiB.
-        request.num_sge = (buffer.length > 0).into();
         if let Purpose::Transfer { bytes, .. } = purpose {
             self.transfer_bytes += bytes;
         }
-        let awaited = !matches!(purpose, Purpose::Packet { .. } | Purpose::Bind);
-        let barrier = matches!(purpose, Purpose::Barrier);
-        self.staged.push(Staged { request, buffer, awaited, heavy, barrier });
-        self.entries.push_back(purpose);
+        if self.last_probe.take().is_some_and(|it| it + 1 == self.next && it >= self.posted) {
+            self.staged.pop();
+            (self.next, self.last_work) = (self.next - 1, None);
+        }
+        self.purposes.push_back((self.next, purpose));
+        let heavy = buffer.length as usize >= HEAVY_BYTES;
+        // RoCE hardware reads a length of zero as 2 GiB, but Soft-iWARP needs an element in a READ.
+        request.num_sge = (buffer.length > 0 || self.iwarp).into();
+        self.stage_awaited(request, buffer, heavy);
+        if self.iwarp && request.opcode == sys::IBV_WR_RDMA_WRITE {
+            // The peer checks no rights for it.
+            let probe =
+                sys::ibv_send_wr { opcode: sys::IBV_WR_RDMA_READ, send_flags: 0, ..request };
+            self.last_probe = (!heavy).then_some(self.next);
+            self.stage_awaited(probe, empty, heavy);
+        }
+    }
+
+    /// Stages a request with a signal, which stands in for that of the work before it.
+    fn stage_awaited(&mut self, request: sys::ibv_send_wr, buffer: sys::ibv_sge, heavy: bool) {
+        if let Some(index) = self.last_work.and_then(|it| it.checked_sub(self.posted)) {
+            self.staged[index as usize].request.send_flags &= !sys::IBV_SEND_SIGNALED;
+        }
+        let (index, number) = (self.staged.len(), self.next);
+        self.last_work = (!self.stage(request, buffer, heavy)).then_some(number);
+        self.staged[index].request.send_flags |= sys::IBV_SEND_SIGNALED;
+    }
+
+    /// Stages a write of nothing to nowhere, which only the software devices accept for certain.
+    pub fn stage_empty_write(&mut self) {
+        let request = sys::ibv_send_wr { opcode: sys::IBV_WR_RDMA_WRITE, ..Default::default() };
+        self.stage(request, sys::ibv_sge::default(), true);
+    }
+
+    /// With `alone`, the bind is posted only once all that the peer must answer has completed.
+    ///
+    /// # Safety
+    /// The window and its memory are kept until its invalidation is retired.
+    pub unsafe fn stage_bind(&mut self, bind: sys::ibv_send_wr, alone: bool) {
+        if alone && self.next != self.retired && self.next != self.after_bind {
+            self.barriers.push_back(self.next);
+            self.stage_empty_write();
+            self.limit = self.limit.min(self.next);
+        }
+        self.stage(bind, sys::ibv_sge::default(), false);
+        self.after_bind = self.next;
+    }
+
+    /// # Safety
+    /// As for [`Sender::stage_bind`].
+    pub unsafe fn stage_invalidations(&mut self, requests: &[sys::ibv_send_wr], region: Serial) {
+        for &request in requests {
+            self.stage(request, sys::ibv_sge::default(), true);
+        }
+        self.purposes.push_back((self.next - 1, Purpose::Invalidate(region)));
     }
 
     #[inline(always)]
@@ -127,93 +223,68 @@ impl Sender {
         !self.staged.is_empty()
     }
 
-    /// Whether a request can be posted now, as it is, without passing any other.
+    /// Posts the staged requests that may go, with one doorbell.
     #[inline(always)]
-    pub fn is_clear(&self) -> bool {
-        !(self.has_staged() || self.is_held(self.entries.len())) && self.has_slot()
-    }
-
-    /// Whether nothing may follow the `posted` requests yet.
-    #[inline(always)]
-    fn is_held(&self, posted: usize) -> bool {
-        self.broken || (posted > 0 && matches!(self.entries[posted - 1], Purpose::Barrier))
-    }
-
-    /// Counts a request that is being posted, and returns the flag that signals it, if it must be.
-    #[inline(always)]
-    fn signal(&mut self, wanted: bool) -> u32 {
-        let signalled = wanted || self.unsignalled >= self.depth / 2;
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        u32::from(signalled) * sys::IBV_SEND_SIGNALED
-    }
-
-    /// Does for one SEND what [`Sender::stage`] and [`Sender::ring`] would, if the way
-    /// [`is_clear`](Sender::is_clear).
-    ///
-    /// # Safety
-    /// The link keeps the packet's bytes until it is retired.
-    #[inline(always)]
-    pub unsafe fn post_packet(
-        &mut self,
-        queue: &mut Queue,
-        mut packet: Packet,
-        flags: u32,
-    ) -> Result<()> {
-        let mut request = sys::ibv_send_wr {
-            wr_id: self.retired + self.entries.len() as u64,
-            sg_list: &mut packet.element,
-            num_sge: 1,
-            opcode: sys::IBV_WR_SEND,
-            send_flags: flags | self.signal(packet.heavy),
-            ..Default::default()
-        };
-        // SAFETY: the request and its element outlive the call, and the caller vouches for the bytes.
-        let outcome = unsafe { queue.post_sends(&mut request) };
-        self.entries.push_back(Purpose::Packet { end: packet.end });
-        self.broken = outcome.is_err();
-        outcome
-    }
-
-    /// Posts the staged requests that have slots, with one doorbell.
-    #[inline]
     pub fn ring(&mut self, queue: &mut Queue) -> Result<()> {
-        let posted = self.entries.len() - self.staged.len();
-        let count = self.staged.len().min(self.depth - posted);
-        if count == 0 || self.is_held(posted) {
+        let count = self.next.min(self.limit).saturating_sub(self.posted) as usize;
+        if count == 0 {
             return Ok(());
         }
-        let count =
-            self.staged[..count].iter().position(|it| it.barrier).map_or(count, |at| at + 1);
-        let last_awaited = self.staged[..count].iter().rposition(|it| it.awaited);
-        let chain = self.staged.as_mut_ptr();
-        // SAFETY: the first `count` elements exist and do not move during the call, and `stage`'s
-        // callers vouch for what they name.
+        let (first, mut chain) = (self.staged.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the first `count` elements exist and do not move during the call, and those who
+        // staged them vouch for what they name.
         let outcome = unsafe {
-            for index in 0..count {
-                let staged = chain.add(index);
-                (*staged).request.send_flags |=
-                    self.signal(Some(index) == last_awaited || (*staged).heavy);
+            let mut staged = first.add(count);
+            while staged != first {
+                staged = staged.sub(1);
                 (*staged).request.sg_list = &raw mut (*staged).buffer;
-                if index + 1 < count {
-                    (*staged).request.next = &raw mut (*staged.add(1)).request;
-                }
+                (*staged).request.next = chain;
+                chain = &raw mut (*staged).request;
             }
-            queue.post_sends(&raw mut (*chain).request)
+            queue.post_sends(chain)
         };
-        // After a failure part of the chain may be live, so all of it is held until the queue is gone.
-        self.staged.drain(..count);
-        self.broken = outcome.is_err();
-        outcome
+        self.posted += count as u64;
+        match self.posted == self.next {
+            true => self.staged.clear(),
+            false => drop(self.staged.drain(..count)),
+        }
+        // Part of the chain may be live, so all of it is held until the queue is gone.
+        outcome.inspect_err(|_| self.limit = 0)
     }
 
-    /// The next of the requests that the completion of `wr_id` shows to be finished.
-    #[inline]
-    pub fn retire(&mut self, wr_id: u64) -> Option<Purpose> {
-        let purpose = self.entries.pop_front_if(|_| self.retired <= wr_id)?;
-        self.retired += 1;
-        if let Purpose::Transfer { bytes, .. } = purpose {
-            self.transfer_bytes -= bytes;
+    /// Takes in a successful completion. [`Sender::retire`] then gives what it has finished.
+    pub fn complete(&mut self, completion: &sys::ibv_wc) {
+        self.completed = self.completed.max(completion.wr_id + 1);
+        if !self.iwarp || completion.opcode == sys::IBV_WC_RDMA_READ {
+            self.confirmed = completion.wr_id + 1;
         }
-        Some(purpose)
+    }
+
+    /// The oldest purpose, if its request has finished.
+    pub fn retire(&mut self) -> Option<Purpose> {
+        let finished = self.purposes.pop_front_if(|(number, purpose)| match purpose {
+            Purpose::Transfer { .. } | Purpose::Inline { .. } => *number < self.confirmed,
+            _ => *number < self.completed,
+        });
+        match finished {
+            Some((_, Purpose::Transfer { bytes, .. })) => self.transfer_bytes -= bytes,
+            Some(_) => {}
+            None => self.free_slots(),
+        }
+        finished.map(|(_, purpose)| purpose)
+    }
+
+    fn free_slots(&mut self) {
+        self.retired = self.purposes.front().map_or(u64::MAX, |it| it.0).min(self.completed);
+        while self.barriers.pop_front_if(|barrier| *barrier < self.retired).is_some() {}
+        if self.limit > 0 {
+            let slots = self.retired + self.depth + Sender::spare_slots(self.iwarp) as u64;
+            self.limit = self.barriers.front().map_or(slots, |barrier| slots.min(barrier + 1));
+        }
+    }
+
+    /// Never frees what unfinished requests hold.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.purposes));
     }
 }

@@ -1,9 +1,9 @@
 //! Connecting and accepting.
 
 use super::cm::{Event, Id, ReadDepths};
-use super::device::Domain;
 use super::inventory::{addresses_note, source_on_device};
 use super::link::VerbsLink;
+use super::registry::OpenDevice;
 use super::sys;
 use crate::address::{Address, Transport};
 use crate::error::{Error, ErrorKind, Result, escape};
@@ -19,8 +19,8 @@ use std::sync::Arc;
 /// The reject reason of InfiniBand and RoCE when nothing listens on the port.
 const NO_SUCH_SERVICE: i32 = 8;
 
-pub(super) fn read_depths(domain: &Domain, wanted: ReadDepths) -> ReadDepths {
-    let device = &domain.limits.attributes;
+pub(super) fn read_depths(device: &OpenDevice, wanted: ReadDepths) -> ReadDepths {
+    let device = &device.context.limits.attributes;
     ReadDepths {
         initiator: i32::from(wanted.initiator).min(device.max_qp_init_rd_atom) as u8,
         responder: i32::from(wanted.responder).min(device.max_qp_rd_atom) as u8,
@@ -29,13 +29,14 @@ pub(super) fn read_depths(domain: &Domain, wanted: ReadDepths) -> ReadDepths {
 
 fn establish(link: VerbsLink, mut stopwatch: Stopwatch) -> Established {
     stopwatch.lap(SetupStep::Connect);
-    let (id, device) = (&link.queue.id, Some(link.queue.domain.limits.name.clone()));
+    let (id, device) = (&link.queue.id, Some(link.queue.device.context.limits.name.clone()));
     let route = Route { device, ..Route::inet(Transport::Rdma, id.local_addr(), id.peer_addr()) };
     Established { link: Box::new(link), route, stopwatch }
 }
 
 fn check_device(id: &Id, settings: &Settings) -> Result<()> {
-    let (name, port) = (&Domain::of(id)?.limits.name, id.port());
+    let device = OpenDevice::of(id)?;
+    let (name, port) = (&device.context.limits.name, id.port());
     if settings.device.as_ref().is_some_and(|it| it != name)
         || settings.device_port.is_some_and(|it| it != port)
     {
@@ -93,7 +94,7 @@ impl VerbsDial {
         self.stopwatch.lap(SetupStep::CreateQp);
         let depth = self.settings.read_depth;
         let reads =
-            read_depths(link.queue.domain, ReadDepths { initiator: depth, responder: depth });
+            read_depths(&link.queue.device, ReadDepths { initiator: depth, responder: depth });
         link.queue.id.join(false, &link.own.encode(), reads, &self.settings)?;
         Ok(Stage::Connecting(Box::new(link)))
     }
@@ -144,6 +145,7 @@ impl Dial for VerbsDial {
                         QueueSetup::decode(&event.private_data)
                             .map_err(|fault| unreachable(fault.0))?,
                     );
+                    link.nudge_until_heard()?;
                     return Ok(Some(establish(*link, self.stopwatch.clone())));
                 }
                 (_, stage) => connect_failure(&event).map_or(Ok(stage), Err)?,
@@ -204,7 +206,7 @@ impl Acceptor {
             initiator: event.read_depths.initiator.min(settings.read_depth),
             responder: event.read_depths.responder.min(settings.read_depth),
         };
-        let reads = read_depths(link.queue.domain, wanted);
+        let reads = read_depths(&link.queue.device, wanted);
         // Data can come before ESTABLISHED does, so the link is in use from here.
         link.queue
             .id

@@ -4,9 +4,9 @@
 //! one thread, and go through each step together. Unlike the transport, this blocks.
 
 use super::cm::{Event, Id, ReadDepths};
-use super::device::Domain;
 use super::inventory::addresses_note;
 use super::queue::Queue;
+use super::registry::OpenDevice;
 use super::setup::{connect_failure, read_depths};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
@@ -76,8 +76,8 @@ impl End {
 }
 
 fn pair(id: Id) -> Result<Queue, (Id, Error)> {
-    match Domain::of(&id) {
-        Ok(domain) => Queue::create(id, domain, 1, 1),
+    match OpenDevice::of(&id) {
+        Ok(device) => Queue::create(id, device.shared_domain.clone(), device, 1, 1),
         Err(error) => Err((id, error)),
     }
 }
@@ -119,7 +119,8 @@ pub fn time_connections(plan: Plan) -> Result<Vec<StepTimes>> {
     });
     fleet.step("create qp", Fleet::create_queue_pairs);
     fleet.each("connect", Some(sys::RDMA_CM_EVENT_ESTABLISHED), |end| {
-        let reads = read_depths(Domain::of(end.id())?, ReadDepths { initiator: 1, responder: 1 });
+        let reads =
+            read_depths(&*OpenDevice::of(end.id())?, ReadDepths { initiator: 1, responder: 1 });
         end.id().join(false, &[], reads, &settings)
     });
     fleet.each("disconnect", Some(sys::RDMA_CM_EVENT_DISCONNECTED), |end| {
@@ -342,7 +343,8 @@ impl Host {
             id.reject(&error.to_string());
             error
         })?;
-        queue.id.join(true, &[], read_depths(queue.domain, wanted), &self.settings)?;
+        let reads = read_depths(&queue.device, wanted);
+        queue.id.join(true, &[], reads, &self.settings)?;
         self.connections.insert(queue.id.key(), queue);
         Ok(())
     }

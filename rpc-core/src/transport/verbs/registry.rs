@@ -1,0 +1,63 @@
+//! The devices in use. Each stays open from its first use until its removal, and has a thread that
+//! sleeps until the device reports something.
+
+use super::cm::Id;
+use super::device::Context;
+use super::domain::{Domain, Scope};
+use super::events::Events;
+use super::registrations;
+use crate::error::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+static OPEN: Mutex<Vec<Arc<OpenDevice>>> = Mutex::new(Vec::new());
+
+pub(super) struct OpenDevice {
+    pub context: Arc<Context>,
+    pub events: Events,
+    pub shared_domain: Arc<Domain>,
+    /// It has type 2 memory windows, and they can be allocated.
+    pub has_windows: bool,
+}
+
+impl OpenDevice {
+    /// The device that `id` is bound to.
+    pub fn of(id: &Id) -> Result<Arc<OpenDevice>> {
+        let raw = id
+            .context()
+            .ok_or_else(|| Error::new(ErrorKind::Unreachable, "no RDMA device leads there"))?;
+        let mut open = OPEN.lock();
+        if let Some(device) = open.iter().find(|device| device.context.raw == raw) {
+            return Ok(device.clone());
+        }
+        let context = Arc::new(Context::hold(id, raw)?);
+        let shared_domain = Domain::allocate(&context, Scope::Device)?;
+        let has_windows = context.limits.windows && super::keys::can_allocate(&shared_domain);
+        let events = Events::default();
+        let device = Arc::new(OpenDevice { context, events, shared_domain, has_windows });
+        let watched = device.clone();
+        std::thread::Builder::new()
+            .name("coverb-device".into())
+            .spawn(move || watched.watch())
+            .map_err(|cause| Error::os("cannot start the RDMA device's thread", cause))?;
+        Ok(open.push_mut(device).clone())
+    }
+
+    /// The domain for a new connection. Only windows can keep peers apart in a shared one, and an
+    /// iWARP read opens its target to the whole domain.
+    pub fn domain_for_connection(&self) -> Result<Arc<Domain>> {
+        match self.has_windows && !self.context.limits.iwarp {
+            true => Ok(self.shared_domain.clone()),
+            false => Domain::allocate(&self.context, Scope::Connection),
+        }
+    }
+
+    fn watch(self: Arc<Self>) {
+        while self.context.wait_for_event() {
+            self.events.read(&self.context);
+        }
+        tracing::warn!("the RDMA device {} was removed", self.context.limits.name);
+        OPEN.lock().retain(|device| !Arc::ptr_eq(device, &self));
+        registrations::close(&self.shared_domain);
+    }
+}

@@ -1,0 +1,55 @@
+//! The device model's functions for tests. They act on the whole process, so use them in a child.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_void};
+
+fn function(name: &CStr) -> *mut c_void {
+    // SAFETY: both names are C strings, and the model runs nothing when it is loaded.
+    let found = unsafe {
+        libc::dlsym(libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr())
+    };
+    assert!(!found.is_null(), "the model is not loaded");
+    found
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Registrations {
+    pub domains: u64,
+    pub locked_bytes: u64,
+    pub so_far: u64,
+}
+
+/// The model aborts here if registered memory has been unmapped.
+pub fn registrations() -> Registrations {
+    // SAFETY: the function has this signature.
+    let read: extern "C" fn(&mut [u64; 3]) =
+        unsafe { std::mem::transmute(function(c"coverb_model_memory")) };
+    let mut counts = [0; 3];
+    read(&mut counts);
+    Registrations { domains: counts[0], locked_bytes: counts[1], so_far: counts[2] }
+}
+
+/// Makes a releasing verb fail from now on, in place of any other.
+pub fn fail(verb: &CStr) {
+    // SAFETY: the function has this signature.
+    let fail: extern "C" fn(*const c_char) =
+        unsafe { std::mem::transmute(function(c"coverb_model_fail")) };
+    fail(verb.as_ptr());
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum Event {
+    /// Of the newest queue pair.
+    QueuePairFatal = 1,
+    DeviceFatal = 8,
+    PortActive = 9,
+    PortError = 10,
+}
+
+pub fn raise(event: Event) {
+    // SAFETY: the function has this signature.
+    let raise: extern "C" fn(Event) =
+        unsafe { std::mem::transmute(function(c"coverb_model_raise")) };
+    raise(event);
+}
