@@ -26,6 +26,7 @@ pub use dispatch::{Call, Executor, Responder};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
 pub use memory::{
     Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
+    locked_memory_limit,
 };
 pub use session::ConnectionStats;
 pub use settings::PollMode;

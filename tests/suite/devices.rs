@@ -2,12 +2,17 @@
 
 use crate::support::model::{self, Event};
 use crate::support::process::Process;
-use crate::support::{Events, Net};
-use coverb::{CloseReason, Connection, Server};
+use crate::support::{Events, Net, eventually};
+use coverb::{CloseReason, Connection, Server, Transport};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 tests![
     device_events_end_the_connections_that_they_concern[Rdma, Model],
+    port_that_goes_down_ends_its_connections_with_that_reason[Rdma, Guest, Alone],
+    listeners_serve_a_device_that_comes_late_or_comes_back[Rdma, Guest, Alone],
+    bare_address_serves_rdma_and_tcp_on_one_port[Rdma],
+    a_thousand_connections_work_at_once[Rdma, Alone],
 ];
 
 /// No heartbeat can be what ends a connection.
@@ -47,4 +52,93 @@ fn device_events_end_the_connections_that_they_concern(net: Net) {
         }
     }
     Process::start(net, raise, "").succeeds();
+}
+
+fn shell(script: &str) {
+    let status = std::process::Command::new("timeout").args(["60", "sh", "-ec", script]).status();
+    assert!(status.unwrap().success(), "{script}");
+}
+
+/// A second interface in the guest, which goes with its device when this is dropped.
+struct Spare;
+
+impl Spare {
+    const IP: &str = "203.0.113.1";
+
+    fn new() -> Spare {
+        shell(
+            "ip link add spare type dummy; ip addr add 203.0.113.1/24 dev spare; ip link set spare up",
+        );
+        Spare
+    }
+
+    fn add_device(&self) {
+        shell("rdma link add spare0 type $RDMA_DRIVER netdev spare");
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        shell("rdma link delete spare0; ip link del spare");
+    }
+}
+
+fn port_that_goes_down_ends_its_connections_with_that_reason(net: Net) {
+    let ((_healthy_server, healthy), spare) = (net.pair(net.server()), Spare::new());
+    spare.add_device();
+    let (server, reasons) = watched_server(net, &format!("rdma://{}:0", Spare::IP));
+    let conn = connect(net, &server);
+    shell("ip link set spare down");
+    is_lost(conn.closed().wait().unwrap(), "spare0 reports: port error");
+    is_lost(reasons.next(), "spare0 reports: port error");
+    Net::echoes(&healthy);
+}
+
+fn listeners_serve_a_device_that_comes_late_or_comes_back(net: Net) {
+    let spare = Spare::new();
+    let mut servers =
+        Vec::from(["0.0.0.0", Spare::IP].map(|ip| net.server().listen(format!("{ip}:0")).unwrap()));
+    assert_eq!(servers[1].local_addrs().len(), 1, "only TCP listens as yet");
+    spare.add_device();
+    servers.push(net.server().listen(format!("rdma://{}:0", Spare::IP)).unwrap());
+    for _ in 0..2 {
+        let visit = |server: &Server| {
+            let port = server.local_addr().socket_addr().unwrap().port();
+            let mut conn = None;
+            eventually("RDMA is served", || {
+                conn = net.client().connect(format!("rdma://{}:{port}", Spare::IP)).ok();
+                conn.is_some()
+            });
+            let conn = conn.unwrap();
+            assert_eq!(conn.call(Net::ECHO, &[7; 200_000][..]).wait().unwrap().len(), 200_000);
+            conn
+        };
+        let conns: Vec<_> = servers.iter().map(visit).collect();
+        // This returns only once the process has let go of the device.
+        shell("rdma link delete spare0");
+        conns.iter().for_each(|conn| drop(conn.closed().wait().unwrap()));
+        spare.add_device();
+    }
+}
+
+fn bare_address_serves_rdma_and_tcp_on_one_port(net: Net) {
+    let ip = Net::rdma_ip().unwrap();
+    let server = net.server().listen(SocketAddr::new(ip, 0)).unwrap();
+    let place = server.local_addr().socket_addr().unwrap();
+    for (scheme, transport) in
+        [("", Transport::Rdma), ("rdma://", Transport::Rdma), ("tcp://", Transport::Tcp)]
+    {
+        let conn = net.client().connect(format!("{scheme}{place}")).unwrap();
+        assert_eq!(conn.transport(), transport, "{:?}", conn.fallback_reason());
+        assert_eq!(conn.peer_addr().socket_addr(), Some(place));
+        Net::echoes(&conn);
+    }
+}
+
+fn a_thousand_connections_work_at_once(net: Net) {
+    let server = net.serve(net.server().silence_limit(FOR_EVER));
+    let client = net.client().silence_limit(FOR_EVER).build().unwrap();
+    let connects = (0..1000).map(|_| client.connect(server.local_addr()));
+    let conns: Vec<_> = Vec::from_iter(connects).into_iter().map(|it| it.wait().unwrap()).collect();
+    conns.iter().for_each(Net::echoes);
 }

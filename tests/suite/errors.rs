@@ -13,7 +13,7 @@ tests![
     one_server_serves_all_transports_with_one_memory,
     bare_address_takes_rdma_where_it_can_and_says_why_not[Tcp, Rdma],
     loopback_lists_the_addresses_that_can_do_rdma[Rdma, Guest],
-    wildcard_listener_serves_two_devices_and_one_can_be_chosen[Rdma, Guest],
+    wildcard_listener_serves_two_devices_and_one_can_be_chosen[Rdma, Wire],
     devices_are_listed_with_their_limits[Rdma],
     missing_rdma_core_is_named[Shm],
     missing_permission_is_named[Rdma, Guest],
@@ -149,7 +149,8 @@ fn bare_address_takes_rdma_where_it_can_and_says_why_not(net: Net) {
 }
 
 fn loopback_lists_the_addresses_that_can_do_rdma(net: Net) {
-    let listed = format!("{} (rxe0)", guest_address("RDMA_ADDR"));
+    let listed =
+        format!("{} ({}0)", guest_address("RDMA_ADDR"), std::env::var("RDMA_DRIVER").unwrap());
     fails(coverb::connect("rdma://127.0.0.1:7000"), ErrorKind::Unreachable, &listed);
     fails(net.server().listen("rdma://127.0.0.1:0"), ErrorKind::Unsupported, &listed);
 }

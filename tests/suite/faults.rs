@@ -15,7 +15,7 @@ tests![
     own_stall_is_not_held_against_the_peer[Processes],
     abruptly_lost_connections_leave_nothing_behind[Processes],
     no_wake_up_is_lost_when_both_ends_always_sleep,
-    traffic_survives_loss_and_a_cut_wire_ends_the_connection[Rdma, Guest, Alone],
+    traffic_survives_loss_and_a_cut_wire_ends_the_connection[Rdma, Wire, Alone],
     removed_device_ends_its_connections_with_that_reason[Rdma, Guest, Alone],
 ];
 
@@ -322,7 +322,6 @@ fn traffic_survives_loss_and_a_cut_wire_ends_the_connection(net: Net) {
 }
 
 fn removed_device_ends_its_connections_with_that_reason(net: Net) {
-    /// The device's removal finishes only when this process has ended.
     fn on_the_doomed_device(net: Net, _: &str) {
         let (_healthy_server, healthy) = net.pair(net.server());
         let (reasons, gate) = (Events::new(), Gate::new());
@@ -347,7 +346,7 @@ fn removed_device_ends_its_connections_with_that_reason(net: Net) {
         Net::echoes(&healthy);
     }
     shell("ip link add doomed type dummy; ip addr add 203.0.113.1/24 dev doomed; ip link set doomed up
-           rdma link add rxdoomed type rxe netdev doomed");
+           rdma link add rxdoomed type $RDMA_DRIVER netdev doomed");
     let mut child = Process::start(net, on_the_doomed_device, "");
     assert_eq!(child.line(), "ready");
     let removal = std::thread::spawn(|| shell("rdma link delete rxdoomed; ip link del doomed"));

@@ -7,7 +7,7 @@ use std::time::Duration;
 tests![
     payloads_survive_at_every_threshold,
     message_larger_than_the_pool_survives,
-    registered_source_is_pulled_without_a_copy[Rdma, Guest],
+    registered_source_is_pulled_without_a_copy[Rdma, Guest, NotIwarp],
     message_of_the_default_limit_survives,
     one_byte_over_the_limit_fails_that_call_alone,
     small_calls_pass_a_large_one_that_waits_for_budget,

@@ -4,7 +4,7 @@ use super::{Finding, Verdict, list};
 use crate::ping::probe;
 use crate::units::Nanos;
 use coverb::{Address, Client, Connection, Error, ErrorKind, SetupStep, Transport};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 pub fn findings(client: &Client, address: &Address) -> Vec<Finding> {
@@ -45,12 +45,39 @@ fn passed(conn: &Connection) -> Vec<Finding> {
         (None, None) => Finding::ok("transport", conn.transport().to_string()),
     });
     let started = Instant::now();
-    findings.push(match probe(conn) {
-        Ok(()) => Finding::ok("round trip", Nanos::from(started.elapsed()).to_string()),
-        Err(error) => Finding::ok("round trip", error.to_string()).judged(Verdict::Fail, &[]),
-    });
+    match probe(conn) {
+        Ok(()) => {
+            findings.push(Finding::ok("round trip", Nanos::from(started.elapsed()).to_string()));
+            findings.extend(conn.peer_addr().socket_addr().map(|peer| path_mtu(conn, peer.ip())));
+        }
+        Err(error) => {
+            findings.push(Finding::ok("round trip", error.to_string()).judged(Verdict::Fail, &[]))
+        }
+    }
     let _ = conn.close().wait();
     findings
+}
+
+/// Sends a request that fills the largest packets, to a handler that does not exist. A path that
+/// drops those still carries the handshake and every small call.
+fn path_mtu(conn: &Connection, peer: IpAddr) -> Finding {
+    /// Drawn at random, like the ids of typed methods.
+    const UNUSED_RPC: u32 = 0x9c41_e7b6;
+    const BYTES: usize = 8000;
+    match conn.call(UNUSED_RPC, &[0; BYTES][..]).wait() {
+        Err(error) if [ErrorKind::DeadlineExceeded, ErrorKind::Closed].contains(&error.kind()) => {
+            let detail = format!(
+                "small messages arrive, but one of {BYTES} bytes does not, so the path seems to \
+                 carry less than this interface's MTU: {error}"
+            );
+            let find =
+                format!("ping -M do -s 1472 {peer}   # raise -s to find what passes, and add 28");
+            let lower =
+                "sudo ip link set INTERFACE mtu BYTES   # on both hosts, or raise the switches'";
+            Finding::ok("path MTU", detail).judged(Verdict::Fail, &[&find, lower])
+        }
+        _ => Finding::ok("path MTU", format!("a message of {BYTES} bytes arrives")),
+    }
 }
 
 fn failed(address: &Address, hosts: &[SocketAddr], error: &Error) -> Finding {

@@ -4,7 +4,6 @@ use super::{Finding, list, names, read};
 use crate::units::Size;
 use coverb::{Device, Pool};
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
 pub fn findings(devices: &[Device]) -> Vec<Finding> {
     let cores = field(&read("/proc/self/status"), "Cpus_allowed_list");
@@ -33,12 +32,13 @@ fn locked_memory() -> Finding {
     let finding = |detail: &str| Finding::ok("locked memory", detail);
     let Some(limit) = getrlimit(Resource::Memlock).current else { return finding("unlimited") };
     let shown = Size(limit as f64);
-    if capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK)) {
+    if coverb_core::locked_memory_limit().is_none() {
         return finding(&format!("{shown}, from which this user is exempt"));
     }
     let fix = [
         "echo \"$USER - memlock unlimited\" | sudo tee /etc/security/limits.d/rdma.conf   # then log in again",
         "sudo systemctl edit SERVICE   # for a service: add LimitMEMLOCK=infinity",
+        "docker run --ulimit memlock=-1 ...   # for a container",
     ];
     let is_low = limit < Pool::default().stats().limit_bytes as u64;
     finding(&format!("{shown}; RDMA's queues, buffers and regions all count against it"))

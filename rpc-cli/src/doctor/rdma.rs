@@ -102,7 +102,7 @@ fn abilities(device: &Device) -> Finding {
     let atomics = if device.atomics { "atomics" } else { "no atomics" };
     let windows = match device.windows {
         true => "memory windows",
-        false => "no memory windows, so any peer on the device could use a region's key",
+        false => "no memory windows, so each connection registers the memory that it uses",
     };
     let Device { max_queue_pairs, max_read_depth, .. } = device;
     let detail = format!(

@@ -1,6 +1,8 @@
 use crate::support::*;
 use coverb::{Server, Status};
 use serde_json::Value;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 
 #[track_caller]
 pub fn check(ended: &Ended, name: &str) -> Value {
@@ -62,10 +64,37 @@ fn it_names_the_step_that_fails() {
     let (_server, address) =
         mock(Server::builder().on_connect(|_| Err(Status::new(1, "not\ntoday").into())));
     fails_at(&address, "handshake", r"not\ntoday");
-    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     fails_at(
         &format!("tcp://{} --timeout 200ms", mute.local_addr().unwrap()),
         "handshake",
         "no answer",
     );
+}
+
+#[test]
+fn it_finds_a_path_that_drops_large_packets() {
+    let (_server, address) = serve("tcp://127.0.0.1:0");
+    assert_eq!(check(&run(&format!("doctor {address} --json")), "path MTU")["verdict"], "ok");
+    let path = TcpListener::bind("127.0.0.1:0").unwrap();
+    let flags = format!("tcp://{} --timeout 2s", path.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut client = path.accept().unwrap().0;
+        let mut server = TcpStream::connect(&address["tcp://".len()..]).unwrap();
+        let mut back = (server.try_clone().unwrap(), client.try_clone().unwrap());
+        std::thread::spawn(move || std::io::copy(&mut back.0, &mut back.1));
+        let mut packet = [0; 1501];
+        while let Ok(len @ 1..=1500) = client.read(&mut packet) {
+            server.write_all(&packet[..len]).unwrap();
+        }
+    });
+    fails_at(&flags, "path MTU", "small messages arrive");
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_do_not_exempt_their_root_from_the_locked_memory_limit() {
+    let ended = shell("ulimit -l 64; exec unshare --map-root-user $COVERB doctor --json").end();
+    let finding = check(&ended, "locked memory");
+    assert_eq!(finding["verdict"], "warn", "{finding}");
 }

@@ -68,10 +68,13 @@ impl Drop for Hold {
 }
 
 /// The bytes that this process may register with devices, or `None` if there is no limit.
-pub(crate) fn locked_memory_limit() -> Option<usize> {
+pub fn locked_memory_limit() -> Option<usize> {
     static LIMIT: LazyLock<Option<usize>> = LazyLock::new(|| {
-        let exempt =
-            capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+        // The kernel heeds the capability only in the first user namespace, whose inode is fixed.
+        let nested =
+            rustix::fs::stat("/proc/self/ns/user").is_ok_and(|it| it.st_ino != 0xefff_fffd);
+        let exempt = !nested
+            && capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
         getrlimit(Resource::Memlock).current.filter(|_| !exempt).map(|bytes| bytes as usize)
     });
     *LIMIT

@@ -22,8 +22,8 @@ mod words;
 
 pub(crate) use atomics::{CardClaim, CardId, taken_by_a_card};
 pub(crate) use block::{Block, Registration};
-pub use budget::Budget;
-pub(crate) use budget::{Allowance, Hold, hold_locked_memory, locked_memory_limit};
+pub(crate) use budget::{Allowance, Hold, hold_locked_memory};
+pub use budget::{Budget, locked_memory_limit};
 pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};
 pub(crate) use busy::{Busy, overlap};

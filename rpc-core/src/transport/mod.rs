@@ -164,18 +164,7 @@ fn listen_on_any(address: &Address, settings: &Arc<Settings>) -> Result<Vec<Box<
             break;
         }
     }
-    let mut listeners = vec![outcome?];
-    if let Some(local) = listeners[0].address().socket_addr().filter(|_| bare) {
-        match verbs::listen(local, settings) {
-            Ok(rdma) => listeners.insert(0, rdma),
-            // Clients would try RDMA first and reach whoever holds the port.
-            Err(error) if error.kind() == ErrorKind::AddrInUse && verbs::has_own_ports() => {
-                return Err(error);
-            }
-            Err(error) => tracing::info!(%address, "listening on TCP only: {error}"),
-        }
-    }
-    Ok(listeners)
+    if bare { verbs::listen_beside(outcome?, settings) } else { Ok(vec![outcome?]) }
 }
 
 fn unreachable(cause: impl fmt::Display) -> Error {

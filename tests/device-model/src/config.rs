@@ -25,7 +25,7 @@ pub struct Profile {
     pub(crate) rounds_queues_up: bool,
     /// Destroying a queue pair removes its unpolled completions.
     pub(crate) erases_completions: bool,
-    /// A WRITE of no bytes still needs a valid remote key, and so does a READ except on iWARP.
+    /// A READ or WRITE of no bytes still needs a valid remote key.
     pub(crate) checks_empty_access: bool,
 }
 

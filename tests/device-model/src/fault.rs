@@ -33,7 +33,7 @@ rules! {
     CqRoom: "a completion queue must have room for every completion",
     ReceivePosted: "every send and immediate needs a receive that the peer has already posted",
     ReceiveSize: "a message must fit the receive that it lands in",
-    EmptySge: "a scatter entry may not be empty, except the one that an iWARP READ must have",
+    EmptySge: "a scatter entry may not be empty, nor may a READ on iWARP",
     SgeCount: "a scatter list must fit the queue pair's limit",
     Inline: "only sends and writes within the granted size may be inline",
     Opcode: "an operation needs a device that has it",

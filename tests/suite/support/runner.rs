@@ -18,14 +18,18 @@ pub enum Need {
     Tcp,
     /// It starts processes, which cannot reach the in-process device model.
     Processes,
-    /// It runs in the guest of `scripts/rdma-guest -w`, and may use the wire there.
+    /// It runs in the guest of `scripts/rdma-guest`, and may add devices there.
     Guest,
+    /// It runs in the guest of `scripts/rdma-guest -w`, and may use the wire there.
+    Wire,
     /// It disturbs other tests, so it runs only when `COVERB_TEST_ALONE` says that none is running.
     Alone,
     /// It acts as another user, so it needs root.
     Root,
     /// The RDMA device has type 2 memory windows.
     Windows,
+    /// The RDMA device is not iWARP, where large messages travel in frames.
+    NotIwarp,
     /// The RDMA device is the model.
     Model,
     /// It runs only when `COVERB_TEST_SOAK` gives it a time.
@@ -61,11 +65,16 @@ impl Need {
         match self {
             Need::Rdma | Need::Shm | Need::Tcp => true,
             Need::Processes => !(rdma && model),
-            Need::Guest => Net::is_guest() && std::env::var_os("RDMA_ADDR_A").is_some(),
+            Need::Guest => Net::is_guest(),
+            Need::Wire => Net::is_guest() && std::env::var_os("RDMA_ADDR_A").is_some(),
             Need::Alone => std::env::var_os("COVERB_TEST_ALONE").is_some(),
             Need::Root => rustix::process::geteuid().is_root(),
             Need::Windows => {
                 !rdma || coverb::devices().is_ok_and(|all| all.iter().all(|it| it.windows))
+            }
+            Need::NotIwarp => {
+                let mut ports = coverb::devices().into_iter().flatten().flat_map(|it| it.ports);
+                ports.all(|port| port.link_layer != coverb::LinkLayer::Iwarp)
             }
             Need::Model => model,
             Need::Soak => soak_time().is_some(),

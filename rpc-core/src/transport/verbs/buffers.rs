@@ -126,11 +126,6 @@ impl Buffers {
         }
     }
 
-    /// The target of an empty READ.
-    pub fn empty_element(&self) -> sys::ibv_sge {
-        self.element(0, 0)
-    }
-
     /// Where the result of the atomic in send slot `slot` goes.
     pub fn result_element(&self, slot: usize) -> sys::ibv_sge {
         self.element(8 * slot, 8)

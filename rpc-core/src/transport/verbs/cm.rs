@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::link::Interest;
 use crate::settings::Settings;
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{SocketAddrAny, addr::SocketAddrStorage};
 use std::net::SocketAddr;
@@ -247,17 +248,42 @@ impl Id {
         })
     }
 
-    /// Sends the connect request, or with `accept` the reply to one. The id has its queue pair.
-    pub fn join(
+    /// Sends the connect request. The id has its queue pair.
+    pub fn connect(
         &mut self,
-        accept: bool,
+        private_data: &[u8],
+        reads: ReadDepths,
+        settings: &Settings,
+    ) -> Result<(), Errno> {
+        let mut parameters = self.prepare(private_data, reads, settings);
+        // SAFETY: the parameters and the private data are valid for the call.
+        match unsafe { api().rdma_connect(self.raw(), &mut parameters) } {
+            0 => Ok(()),
+            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        }
+    }
+
+    /// Sends the reply to a connect request. The id has its queue pair.
+    pub fn accept(
+        &mut self,
         private_data: &[u8],
         reads: ReadDepths,
         settings: &Settings,
     ) -> Result<()> {
+        let mut parameters = self.prepare(private_data, reads, settings);
+        // SAFETY: the parameters and the private data are valid for the call.
+        cm_result("rdma_accept", unsafe { api().rdma_accept(self.raw(), &mut parameters) })
+    }
+
+    fn prepare(
+        &mut self,
+        private_data: &[u8],
+        reads: ReadDepths,
+        settings: &Settings,
+    ) -> sys::rdma_conn_param {
         // Older kernels and iWARP lack this option, and then keep their own timeout.
         let _ = self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, settings.ack_timeout);
-        let mut parameters = sys::rdma_conn_param {
+        sys::rdma_conn_param {
             private_data: private_data.as_ptr().cast(),
             private_data_len: private_data.len() as u8,
             responder_resources: reads.responder,
@@ -265,13 +291,6 @@ impl Id {
             retry_count: settings.retry_count,
             rnr_retry_count: settings.rnr_retry_count,
             ..Default::default()
-        };
-        // SAFETY: the parameters and the private data are valid for the call.
-        unsafe {
-            match accept {
-                true => cm_result("rdma_accept", api().rdma_accept(self.raw(), &mut parameters)),
-                false => cm_result("rdma_connect", api().rdma_connect(self.raw(), &mut parameters)),
-            }
         }
     }
 

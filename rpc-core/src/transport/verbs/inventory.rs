@@ -114,7 +114,10 @@ unsafe fn describe(context: NonNull<sys::ibv_context>, bindings: &[Binding]) -> 
         };
         let mut gids: Vec<_> =
             (0..port.gid_tbl_len.min(256)).filter_map(gid).map(Ipv6Addr::from).collect();
-        gids.retain(|gid| gid.to_bits() as u64 != 0);
+        // An unused entry has at most a prefix. iWARP has a hardware address in its place.
+        gids.retain(
+            |gid| if limits.iwarp { !gid.is_unspecified() } else { gid.to_bits() as u64 != 0 },
+        );
         gids.dedup();
         let here = bindings.iter().filter(|it| it.device == limits.name && it.port == number);
         Ok(Port {
@@ -198,13 +201,4 @@ pub(super) fn source_on_device(peer: IpAddr, settings: &Settings) -> Result<Opti
         let port = settings.device_port.map(|port| format!(" port {port}")).unwrap_or_default();
         Error::invalid(format!("there is no address on {device:?}{port}; {}", addresses_note()))
     })
-}
-
-/// Whether RDMA has port numbers apart from TCP's. iWARP shares them.
-pub(in crate::transport) fn has_own_ports() -> bool {
-    // SAFETY: the devices are valid while the list is.
-    DeviceList::get()
-        .devices()
-        .iter()
-        .all(|&it| unsafe { (*it).transport_type } != sys::IBV_TRANSPORT_IWARP)
 }

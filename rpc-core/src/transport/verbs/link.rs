@@ -8,6 +8,7 @@ use super::device::query_port;
 use super::domain::Scope;
 use super::keys::{Closing, Keys};
 use super::library::{api, text};
+use super::probe::{Probe, Word};
 use super::queue::Queue;
 use super::registrations::{self, Registered};
 use super::registry::OpenDevice;
@@ -39,9 +40,11 @@ pub(super) struct VerbsLink {
     keys: Keys,
     sender: Sender,
     buffers: Buffers,
+    /// On iWARP.
+    probe: Option<Probe>,
     pool: Pool,
     credits: Credits,
-    pub own: QueueSetup,
+    own: QueueSetup,
     abilities: Abilities,
     /// [`Link::has_room`] has promised to take the next frame.
     promised: bool,
@@ -67,9 +70,10 @@ impl VerbsLink {
             // SAFETY: the context is open.
             let port = unsafe { query_port(device.context.raw, id.port()) }?;
             let buffers = Buffers::new(&domain, settings, sends, receives)?;
-            Ok((device, domain, sends, receives, port, buffers))
+            let probe = limits.iwarp.then(|| Probe::new(&domain, &settings.pool)).transpose()?;
+            Ok((device, domain, sends, receives, port, buffers, probe))
         };
-        let (device, domain, sends, receives, port, buffers) = match prepare() {
+        let (device, domain, sends, receives, port, buffers, probe) = match prepare() {
             Ok(parts) => parts,
             Err(error) => return Err((Some(id), error)),
         };
@@ -109,6 +113,7 @@ impl VerbsLink {
             nudge: None,
             needs_attention: false,
             buffers,
+            probe,
         };
         link.buffers
             .first_receives()
@@ -117,8 +122,17 @@ impl VerbsLink {
         Ok(link)
     }
 
-    /// Takes in what the peer said about its queues.
-    pub fn meet(&mut self, peer: QueueSetup) {
+    /// What this end says in its connect or accept.
+    pub fn private_data(&self) -> Vec<u8> {
+        let word = self.probe.as_ref().map(|probe| probe.own.encode());
+        [&self.own.encode()[..], &word.unwrap_or_default()].concat()
+    }
+
+    /// Takes in the peer's private data, which starts with `peer`.
+    pub fn meet(&mut self, peer: QueueSetup, private_data: &[u8]) {
+        if let Some(probe) = &mut self.probe {
+            probe.peer = private_data.get(peer.encode().len()..).and_then(Word::decode);
+        }
         self.credits = Credits::new(self.own.credits, peer.credits);
         let payload_bytes = peer.message_buffer_bytes.min(self.own.message_buffer_bytes);
         (self.abilities.payload_bytes, self.abilities.chunk_bytes) = (payload_bytes, payload_bytes);
@@ -363,6 +377,7 @@ impl Drop for VerbsLink {
             std::mem::forget(std::mem::take(&mut self.keys));
             self.sender.leak();
             self.buffers.leak();
+            std::mem::forget(self.probe.take());
         }
         if self.queue.domain.scope == Scope::Connection {
             registrations::close(&self.queue.domain);
@@ -467,7 +482,11 @@ impl Link for VerbsLink {
     }
 
     fn reaches(&mut self, _: Serial, right: Access) -> bool {
-        right != Access::ATOMIC || self.abilities.atomics != Atomics::None
+        match right {
+            Access::ATOMIC => self.abilities.atomics != Atomics::None,
+            Access::WRITE => self.probe.as_ref().is_none_or(|probe| probe.peer.is_some()),
+            _ => true,
+        }
     }
 
     fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
@@ -508,8 +527,10 @@ impl Link for VerbsLink {
                 (opcode, (self.buffers.result_element(slot), Purpose::Atomic { slot }, 0))
             }
         };
-        // SAFETY: the purpose holds the local span, and an atomic's result lands in our own block.
-        unsafe { self.sender.stage_work(request, buffer, purpose, self.buffers.empty_element()) };
+        let writes = matches!(work, Work::Write { .. });
+        let probe = self.probe.as_ref().filter(|_| writes).and_then(Probe::read);
+        // SAFETY: the purpose holds the local span, and all else lands in memory of the link's.
+        unsafe { self.sender.stage_work(request, buffer, purpose, probe) };
         Ok(Posted::Pending)
     }
 

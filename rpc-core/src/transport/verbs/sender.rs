@@ -5,7 +5,7 @@
 //! completion coming.
 //!
 //! On iWARP a SEND or WRITE completes once it has left, even ahead of an earlier READ. Only a READ's
-//! completion shows that the transfers up to it are done, so an empty READ follows a run of writes.
+//! completion shows that the transfers up to it are done, so a probe follows a run of writes.
 #![allow(unsafe_code)]
 
 use super::buffers::Packet;
@@ -74,7 +74,7 @@ pub(super) struct Sender {
     after_bind: u64,
     /// The last work, if it needs no signal once other work is staged behind it.
     last_work: Option<u64>,
-    /// The last empty READ, if it is not needed once another transfer is staged behind it.
+    /// The last probe, if it is not needed once another transfer is staged behind it.
     last_probe: Option<u64>,
     transfer_bytes: usize,
 }
@@ -83,7 +83,7 @@ pub(super) struct Sender {
 unsafe impl Send for Sender {}
 
 impl Sender {
-    /// The slots that the queue pair needs beyond the depth, so that an empty READ always has one.
+    /// The slots that the queue pair needs beyond the depth, so that a probe always has one.
     pub fn spare_slots(iwarp: bool) -> usize {
         iwarp.into()
     }
@@ -147,16 +147,18 @@ impl Sender {
         }
     }
 
-    /// Stages a transfer or an atomic, if it [`takes_work`](Self::takes_work).
+    /// Stages a transfer or an atomic, if it [`takes_work`](Self::takes_work), and for a write on
+    /// iWARP the READ that confirms it.
     ///
     /// # Safety
-    /// `purpose`, or the link, keeps `buffer` valid until it is retired, and the link keeps `empty`.
+    /// `purpose`, or the link, keeps `buffer` valid until it is retired, and the link keeps what
+    /// `probe` names.
     pub unsafe fn stage_work(
         &mut self,
         mut request: sys::ibv_send_wr,
         buffer: sys::ibv_sge,
         purpose: Purpose,
-        empty: sys::ibv_sge,
+        probe: Option<(sys::ibv_send_wr, sys::ibv_sge)>,
     ) {
         if let Purpose::Transfer { bytes, .. } = purpose {
             self.transfer_bytes += bytes;
@@ -167,15 +169,12 @@ impl Sender {
         }
         self.purposes.push_back((self.next, purpose));
         let heavy = buffer.length as usize >= HEAVY_BYTES;
-        // RoCE hardware reads a length of zero as 2 GiB, but Soft-iWARP needs an element in a READ.
-        request.num_sge = (buffer.length > 0 || self.iwarp).into();
+        // Hardware reads a length of zero as 2 GiB.
+        request.num_sge = (buffer.length > 0).into();
         self.stage_awaited(request, buffer, heavy);
-        if self.iwarp && request.opcode == sys::IBV_WR_RDMA_WRITE {
-            // The peer checks no rights for it.
-            let probe =
-                sys::ibv_send_wr { opcode: sys::IBV_WR_RDMA_READ, send_flags: 0, ..request };
+        if let Some((probe, word)) = probe {
             self.last_probe = (!heavy).then_some(self.next);
-            self.stage_awaited(probe, empty, heavy);
+            self.stage_awaited(probe, word, heavy);
         }
     }
 

@@ -4,10 +4,11 @@
 //! one thread, and go through each step together. Unlike the transport, this blocks.
 
 use super::cm::{Event, Id, ReadDepths};
+use super::dial::{connect_error, connect_failure};
 use super::inventory::addresses_note;
 use super::queue::Queue;
 use super::registry::OpenDevice;
-use super::setup::{connect_failure, read_depths};
+use super::setup::read_depths;
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Pool;
@@ -121,7 +122,7 @@ pub fn time_connections(plan: Plan) -> Result<Vec<StepTimes>> {
     fleet.each("connect", Some(sys::RDMA_CM_EVENT_ESTABLISHED), |end| {
         let reads =
             read_depths(&*OpenDevice::of(end.id())?, ReadDepths { initiator: 1, responder: 1 });
-        end.id().join(false, &[], reads, &settings)
+        end.id().connect(&[], reads, &settings).map_err(connect_error)
     });
     fleet.each("disconnect", Some(sys::RDMA_CM_EVENT_DISCONNECTED), |end| {
         end.id().disconnect();
@@ -207,7 +208,10 @@ impl Fleet {
                     }
                     (Err(error), _) => {
                         node.alive = false;
-                        times.fail(|| unreachable(format_args!("{error}; {}", addresses_note())));
+                        times.fail(|| match error.kind() {
+                            ErrorKind::Unreachable => error,
+                            _ => unreachable(format_args!("{error}; {}", addresses_note())),
+                        });
                     }
                 }
             }
@@ -344,7 +348,7 @@ impl Host {
             error
         })?;
         let reads = read_depths(&queue.device, wanted);
-        queue.id.join(true, &[], reads, &self.settings)?;
+        queue.id.accept(&[], reads, &self.settings)?;
         self.connections.insert(queue.id.key(), queue);
         Ok(())
     }

@@ -168,11 +168,9 @@ impl Device {
     /// every piece, since the peer may revoke a key at any time.
     pub(super) fn far_end(&self, peer: *mut ibv_qp, op: Op, len: usize) -> Option<Spans> {
         let responder = &self.qps[peer];
-        let unchecked =
-            !self.profile.checks_empty_access || (self.profile.iwarp && op.has_response());
         match op.remote() {
             None => Some(responder.receives[responder.receives.completed].buffers.spans.clone()),
-            Some(_) if len == 0 && unchecked => Some(Spans::new()),
+            Some(_) if len == 0 && !self.profile.checks_empty_access => Some(Spans::new()),
             Some((remote, right)) => {
                 let span = self.memory.remote((peer, responder.pd), remote, len, right)?;
                 Some(smallvec![span])

@@ -86,13 +86,9 @@ impl Device {
             _ => (u32::MAX, 0),
         };
         require!(!(profile.iwarp && flag(IBV_SEND_FENCE)), Fence, "opcode {}", wr.opcode);
-        let mut count = if op.is_local() { 0 } else { wr.num_sge };
-        if profile.iwarp && op.has_response() {
-            // Soft-iWARP uses the first entry whatever the count, and a stale one if none is given.
-            require!(count > 0, EmptySge, "a READ has no entry");
-            // SAFETY: the caller vouches for the list.
-            count -= i32::from(unsafe { (*wr.sg_list).length } == 0);
-        }
+        let count = if op.is_local() { 0 } else { wr.num_sge };
+        // Soft-iWARP then uses a stale entry, at either end.
+        require!(count > 0 || !(profile.iwarp && op.has_response()), EmptySge, "a READ is empty");
         // SAFETY: the caller vouches for the list.
         let sges =
             unsafe { scatter_list(wr.sg_list, count, sge_limit.min(state.cap.max_send_sge)) }?;

@@ -148,12 +148,12 @@ fn requests_to_a_dead_peer_time_out() {
 }
 
 #[test]
-fn on_iwarp_a_refused_write_can_complete_but_an_empty_read_behind_it_cannot() {
+fn on_iwarp_a_refused_write_can_complete_but_a_read_behind_it_cannot() {
     let run = |seed| {
         let rig = Rig::new(Profile::IWARP, seed);
         let (a, b) = rig.pair();
         let nowhere = ibv_sge { lkey: b.memory.key + 1, ..b.sge(0, 8) };
-        a.post(&[write_to(&a, nowhere), Work::rdma(IBV_WR_RDMA_READ, a.sge(0, 0), nowhere)]);
+        a.post(&[write_to(&a, nowhere), Work::rdma(IBV_WR_RDMA_READ, a.sge(8, 8), b.sge(0, 8))]);
         let statuses = rig.statuses(&a);
         assert_eq!(statuses[1], IBV_WC_WR_FLUSH_ERR);
         statuses[0]
