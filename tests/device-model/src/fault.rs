@@ -38,6 +38,7 @@ rules! {
     Inline: "only sends and writes within the granted size may be inline",
     Opcode: "an operation needs a device that has it",
     Fence: "iWARP has no fence that can be relied on",
+    Signal: "on iWARP nothing shows when the buffer of a large unsignalled send is free",
     MessageSize: "a message must fit the port's maximum size",
     Atomic: "an atomic acts on 8 bytes at an address that is a multiple of 8",
     LocalKey: "local memory must lie in a region of the queue pair's protection domain",

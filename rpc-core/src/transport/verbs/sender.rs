@@ -21,6 +21,9 @@ use std::collections::VecDeque;
 const BYTES_IN_FLIGHT: usize = 4 << 20;
 /// A transfer of this size frees enough to be worth a completion of its own.
 const HEAVY_BYTES: usize = 256 << 10;
+/// Soft-iWARP lends TCP the pages of an unsignalled SEND of this size, for longer than any
+/// completion shows. It copies a signalled one.
+const IWARP_LENT_BYTES: u32 = 4096;
 
 /// What a request holds, and what its completion means.
 pub(super) enum Purpose {
@@ -52,6 +55,8 @@ pub(super) struct Sender {
     iwarp: bool,
     /// A request is signalled if its number has all these bits.
     signal_mask: u64,
+    /// So is a packet of this length.
+    signal_bytes: u32,
     staged: Vec<Staged>,
     /// With their requests' numbers, in order.
     purposes: VecDeque<(u64, Purpose)>,
@@ -93,6 +98,7 @@ impl Sender {
             depth: depth as u64,
             iwarp,
             signal_mask: (1 << depth.div_ceil(2).ilog2()) - 1,
+            signal_bytes: if iwarp { IWARP_LENT_BYTES } else { u32::MAX },
             staged: Vec::new(),
             purposes: VecDeque::new(),
             barriers: VecDeque::new(),
@@ -142,7 +148,8 @@ impl Sender {
     pub unsafe fn stage_packet(&mut self, packet: Packet, send_flags: u32) {
         let opcode = sys::IBV_WR_SEND;
         let request = sys::ibv_send_wr { opcode, send_flags, num_sge: 1, ..Default::default() };
-        if self.stage(request, packet.element, packet.heavy) {
+        let signal = packet.heavy || packet.element.length >= self.signal_bytes;
+        if self.stage(request, packet.element, signal) {
             self.purposes.push_back((self.next - 1, Purpose::Packets { end: packet.end }));
         }
     }

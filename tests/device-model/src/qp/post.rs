@@ -95,6 +95,9 @@ impl Device {
         let len: usize = sges.iter().map(|sge| sge.length as usize).sum();
         let limit = profile.max_message_bytes as usize;
         require!(len <= limit, MessageSize, "posted {len} bytes where {limit} are allowed");
+        let signaled = state.signal_all || flag(IBV_SEND_SIGNALED);
+        let is_lent = profile.iwarp && matches!(op, Op::Send { .. }) && len >= 4096 && !signaled;
+        require!(!is_lent, Signal, "posted {len} bytes");
         if let Op::Atomic(Remote { addr, .. }, _) = op {
             require!(len == 8 && addr.is_multiple_of(8), Atomic, "got {len} bytes at {addr:#x}");
         }
@@ -121,7 +124,7 @@ impl Device {
         Ok(Request {
             wr_id: wr.wr_id,
             op,
-            signaled: state.signal_all || flag(IBV_SEND_SIGNALED),
+            signaled,
             fenced: flag(IBV_SEND_FENCE),
             solicited: flag(IBV_SEND_SOLICITED),
             len,

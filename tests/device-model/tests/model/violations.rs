@@ -106,6 +106,7 @@ fn iwarp_limits_messages_and_read_targets() {
     rig.breaks(Rule::MessageSize, || a.post(&[read(9 << 20)]));
     rig.breaks(Rule::LocalRights, || a.post(&[read(8)]));
     rig.breaks(Rule::EmptySge, || a.post(&[Work::new(IBV_WR_RDMA_READ, &[])]));
+    rig.breaks(Rule::Signal, || a.post(&[Work::send(big.sge(0, 4096)).flags(0)]));
     rig.breaks(Rule::Fence, || a.post(&[write(&a, &b).flags(IBV_SEND_FENCE)]));
 }
 
