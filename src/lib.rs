@@ -25,7 +25,7 @@ pub mod __private;
 pub use __private::{CallTarget, Replies, ReplySender};
 pub use coverb_client::{
     Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
-    CompletionSet, EndpointStatus, Outcome, Submission, connect,
+    CompletionSet, EndpointStatus, Outcome, Runtime, Submission, connect,
 };
 pub use coverb_core::event_loop::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::meters::{LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};
@@ -35,7 +35,7 @@ pub use coverb_core::{
     Access, Address, Buffer, Call, CloseReason, Connection, ConnectionStats, Destination, Error,
     ErrorKind, Executor, Lent, Memory, Message, Op, Payload, PollMode, Pool, PoolStats, Region,
     RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status, Stream,
-    Transport, TypedService, pin_this_thread, sleep, yield_now,
+    Transport, TypedService, pin_this_thread, sleep, spawn, yield_now,
 };
 pub use coverb_macros::service;
 pub use coverb_server::{Server, ServerBuilder, ServerHandle};

@@ -8,10 +8,11 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-/// Connects to `address` with the default settings, and waits for the connection. In `async` code
-/// use [`Client::connect`].
+/// Connects to `address` with the default settings, and waits for the connection. All such
+/// connections belong to one client. In `async` code use [`Client::connect`].
 pub fn connect(address: impl fmt::Display) -> Result<Connection> {
-    Client::default().connect(address).wait()
+    static SHARED: LazyLock<Client> = LazyLock::new(Client::default);
+    SHARED.connect(address).wait()
 }
 
 /// Opens connections that share settings and handlers. Clones share them too.
@@ -21,13 +22,12 @@ pub struct Client(pub(crate) Dialer);
 impl Client {
     /// A builder with the default settings.
     pub fn builder() -> ClientBuilder {
-        static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
-        ClientBuilder { settings: Settings::new(POOL.clone()), service: Service::default() }
+        ClientBuilder { settings: Settings::new(Pool::default()), service: Service::default() }
     }
 
     /// Connects to `address`: see [`Address`](coverb_core::Address).
     ///
-    /// A connection that is opened on a receiver thread belongs to that thread. Any other is polled
+    /// A connection that is opened on a receiver thread or in a [`Runtime`](crate::Runtime) belongs to that thread. Any other is polled
     /// by whichever thread or task waits on it, and by a background thread otherwise, which also
     /// runs its handlers and hooks.
     pub fn connect(&self, address: impl fmt::Display) -> Op<Connection> {

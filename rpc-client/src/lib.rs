@@ -3,7 +3,9 @@
 mod channel;
 mod client;
 mod completion;
+mod runtime;
 
 pub use channel::{Channel, ChannelBuilder, ChannelState, EndpointStatus};
 pub use client::{Client, ClientBuilder, connect};
 pub use completion::{Completion, CompletionKind, CompletionSet, Outcome, Submission};
+pub use runtime::Runtime;

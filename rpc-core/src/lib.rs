@@ -21,8 +21,10 @@ pub mod typed;
 mod wire;
 
 pub use address::{Address, Transport};
-pub use connection::{Connection, Lent, Op, Region, sleep, within, yield_now};
-pub use dispatch::{Call, Executor, Responder};
+pub use connection::{
+    Connection, KeptCall, Lent, Op, Region, RetryPolicy, sleep, within, yield_now,
+};
+pub use dispatch::{Call, Executor, Responder, spawn};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
 pub use memory::{
     Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
@@ -31,7 +33,7 @@ pub use memory::{
 pub use session::ConnectionStats;
 pub use settings::PollMode;
 pub use stream::Stream;
-pub use thread::{check_cores, pin_this_thread, spawn_thread};
+pub use thread::{check_cores, forks, forks_so_far, pin_this_thread, spawn_thread};
 pub use time::Time;
 pub use typed::TypedService;
 pub use wire::{Access, RegionName, RemoteAddr, RemoteRegion, Rpc};

@@ -6,6 +6,8 @@ use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES}
 use std::net::IpAddr;
 use std::time::Duration;
 
+pub(crate) const DEFAULT_STACK_BYTES: usize = 256 << 10;
+
 /// What a thread does while it has nothing to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -64,7 +66,7 @@ impl Settings {
             message_budget_bytes: 1 << 30,
             call_slots: 1024,
             max_handlers: 16_384,
-            stack_bytes: 256 << 10,
+            stack_bytes: DEFAULT_STACK_BYTES,
             timeout: Some(Duration::from_secs(30)),
             handshake_timeout: Duration::from_secs(10),
             silence_limit: Duration::from_secs(10),
@@ -150,7 +152,7 @@ macro_rules! common_setters {
             /// times as often. Default 10 s; at least 100 ms.
             silence_limit(limit: ::std::time::Duration) => silence_limit = limit;
             /// The pool behind `Connection::buffer` and large messages. By default each server
-            /// has its own and clients share one, of 256 MiB.
+            /// and each client has its own, of 256 MiB.
             pool(pool: $crate::Pool) => pool = pool;
             /// A secret of 16 to 1,024 bytes that both ends must prove they hold. It does not
             /// cross the wire, and it does not encrypt anything.

@@ -6,7 +6,8 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 use std::thread::JoinHandle;
 
 static FIRST_CORES: OnceLock<Option<CpuSet>> = OnceLock::new();
@@ -19,6 +20,25 @@ extern "C" fn note_first_cores() {
 #[unsafe(link_section = ".init_array")]
 #[used]
 static AT_START: extern "C" fn() = note_first_cores;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// A number that is different in a forked child, once [`forks_so_far`] has been called.
+#[inline(always)]
+pub fn forks() -> u32 {
+    FORKS.load(Relaxed)
+}
+
+/// Like [`forks`], for something new that a child must leave alone.
+pub fn forks_so_far() -> u32 {
+    extern "C" fn count() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static COUNTING: Once = Once::new();
+    // SAFETY: the handler only changes an atomic, which a forked child may do.
+    COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+    forks()
+}
 
 /// Starts the thread `coverb-NAME`.
 pub fn spawn_thread<T: Send + 'static>(

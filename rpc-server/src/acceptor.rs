@@ -70,7 +70,7 @@ impl Acceptor {
     async fn accept(&self, mut listener: Box<dyn Listener>, mut watch: Watch) {
         let (admissions, options) = (&self.server.0.admissions, &self.plan.options);
         loop {
-            admissions.until(|state| state.handshakes < options.max_handshakes).await;
+            admissions.room_for_a_handshake(options.max_handshakes, options.max_connections).await;
             let outcome = match listener.accept() {
                 Ok(Some(link)) => {
                     let idlest = self

@@ -1,15 +1,21 @@
 //! Counts handshakes and connections against their limits.
 
 use coverb_core::dispatch::AdmissionPermit;
-use coverb_core::{CloseReason, Connection};
+use coverb_core::{CloseReason, Connection, Time, within};
 use event_listener::Event;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+/// After this long, a handshake no longer keeps the next peer waiting.
+const PROMPT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(crate) struct State {
-    pub handshakes: usize,
+    /// When each handshake in progress began, by a number that grows.
+    handshakes: BTreeMap<u64, Time>,
+    last_handshake: u64,
     /// By id. A connection stays until its last handler and hook have finished.
     pub connections: BTreeMap<u64, Connection>,
     closed: bool,
@@ -42,15 +48,30 @@ impl Admissions {
         }
     }
 
+    /// Waits until under `prompt` recent handshakes are in progress, and under `slow` more in all.
+    pub async fn room_for_a_handshake(&self, prompt: usize, slow: usize) {
+        self.until(|state| state.handshakes.len() < prompt + slow).await;
+        let blocker = |state: &State| state.handshakes.values().nth_back(prompt - 1).copied();
+        let recent = || blocker(&self.state.lock()).filter(|it| it.after(PROMPT) > Time::now());
+        while let Some(began) = recent() {
+            let _ = within(began.after(PROMPT), self.until(|state| blocker(state) != Some(began)))
+                .await;
+        }
+    }
+
     /// Counts a new handshake. `load` counts the connection for its receiver thread.
     pub fn permit(
         self: &Arc<Self>,
         max_connections: usize,
         load: Arc<()>,
     ) -> Box<dyn AdmissionPermit> {
-        self.state.lock().handshakes += 1;
+        let mut state = self.state.lock();
+        state.last_handshake += 1;
+        let handshake = state.last_handshake;
+        state.handshakes.insert(handshake, Time::now());
         Box::new(Permit {
             admissions: self.clone(),
+            handshake,
             max_connections,
             connection: OnceLock::new(),
             _load: load,
@@ -60,6 +81,7 @@ impl Admissions {
 
 struct Permit {
     admissions: Arc<Admissions>,
+    handshake: u64,
     max_connections: usize,
     connection: OnceLock<u64>,
     _load: Arc<()>,
@@ -75,7 +97,7 @@ impl AdmissionPermit for Permit {
             return Err(CloseReason::Overloaded);
         }
         state.connections.insert(*self.connection.get_or_init(|| conn.id()), conn.clone());
-        state.handshakes -= 1;
+        state.handshakes.remove(&self.handshake);
         self.admissions.changed.notify(usize::MAX);
         Ok(())
     }
@@ -86,7 +108,7 @@ impl Drop for Permit {
         let mut state = self.admissions.state.lock();
         match self.connection.get() {
             Some(id) => drop(state.connections.remove(id)),
-            None => state.handshakes -= 1,
+            None => _ = state.handshakes.remove(&self.handshake),
         }
         self.admissions.changed.notify(usize::MAX);
     }

@@ -98,7 +98,9 @@ impl ServerBuilder {
         pin_to(cores: impl IntoIterator<Item = usize>) => cores = Some(cores.into_iter().take(1025).collect());
         /// The most connections. Past it, clients are turned away as overloaded. Default 16,384.
         max_connections(count: usize) => max_connections = count;
-        /// The most handshakes in progress. Past it, clients wait. Default 256.
+        /// The most handshakes in progress. Past it, clients wait. One that has taken over a quarter of a
+        /// second stops counting, so that silent peers keep nobody out; there can be `max_connections`
+        /// of those. Default 256.
         max_handshakes(count: usize) => max_handshakes = count;
         /// How long a shutdown lets calls and streams finish before it cancels them. Default 5 s.
         drain_timeout(timeout: Duration) => drain_timeout = timeout;
@@ -151,7 +153,7 @@ impl ServerBuilder {
         *handle.0.gauges.lock() =
             Some(Gauges { threads: threads.collect(), pool: plan.settings.pool.clone() });
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;
-        Ok(Server { handle, addresses, thread: Some(thread) })
+        Ok(Server { handle, addresses, thread: Some(thread), forks: coverb_core::forks_so_far() })
     }
 
     fn plan(self) -> Result<Plan> {

@@ -94,6 +94,17 @@ impl ServerHandle {
         self.0.directory.withdraw(name.into())
     }
 
+    /// Publishes `memory` in place of the region `name`, with no moment at which there is none, and
+    /// withdraws the old one. A client's accesses to that fail as revoked, until it opens the name again.
+    pub fn replace(
+        &self,
+        name: impl Into<RegionName>,
+        memory: Memory,
+        access: Access,
+    ) -> Op<Memory> {
+        self.0.directory.replace(name.into(), memory, access)
+    }
+
     /// A snapshot of the server's counters. It is empty unless the server is running.
     pub fn stats(&self) -> ServerStats {
         let peers = self
@@ -132,6 +143,8 @@ pub struct Server {
     pub(crate) handle: ServerHandle,
     pub(crate) addresses: Vec<Address>,
     pub(crate) thread: Option<JoinHandle<()>>,
+    /// The count of forks at its start.
+    pub(crate) forks: u32,
 }
 
 impl Server {
@@ -165,6 +178,10 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        if self.forks != coverb_core::forks() {
+            // Its threads are the parent's.
+            return std::mem::forget(self.thread.take());
+        }
         self.handle.shutdown();
         if let Some(thread) = self.thread.take().filter(|_| !runs_handlers()) {
             let _ = thread.join();

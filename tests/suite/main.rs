@@ -37,9 +37,10 @@ mod named;
 mod one_sided;
 mod overload;
 mod raw;
+mod registrations;
+mod scheduling;
 mod secrets;
 mod shm_mappings;
-mod registrations;
 mod shutdown;
 #[cfg(target_arch = "x86_64")]
 mod single_steps;
@@ -78,6 +79,7 @@ fn main() -> std::process::ExitCode {
         secrets::tests(),
         shm_mappings::tests(),
         registrations::tests(),
+        scheduling::tests(),
         shutdown::tests(),
         #[cfg(target_arch = "x86_64")]
         single_steps::tests(),

@@ -1,9 +1,11 @@
 //! A channel's settings, with their defaults and ranges.
 
 use super::backoff::Backoff;
-use super::roster::Endpoints;
-use super::{Channel, Owner, Shared};
-use crate::Client;
+use super::call::Owner;
+use super::endpoints::Endpoints;
+use super::handle::Channel;
+use super::shared::{Options, Shared};
+use crate::client::Client;
 use coverb_core::event_loop::Handle;
 use coverb_core::{Connection, Result, check_range};
 use std::fmt;
@@ -11,16 +13,6 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 const MAX_ADDRESSES: usize = 1024;
-
-pub(super) type Hook = Arc<dyn Fn(&Connection) -> Result<()> + Send + Sync>;
-
-#[derive(Clone)]
-pub(super) struct Options {
-    pub backoff: Backoff,
-    pub max_attempts: u32,
-    max_waiting_calls: usize,
-    pub on_connect: Option<Hook>,
-}
 
 /// Builds a [`Channel`].
 #[derive(Clone)]
@@ -31,8 +23,10 @@ pub struct ChannelBuilder {
     options: Options,
 }
 
-impl ChannelBuilder {
-    pub(super) fn new(
+impl Channel {
+    /// A builder for a channel that connects to `addresses` with the settings and handlers of
+    /// `client`. An address that is given twice gets two connections.
+    pub fn builder(
         client: &Client,
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> ChannelBuilder {
@@ -52,7 +46,9 @@ impl ChannelBuilder {
             },
         }
     }
+}
 
+impl ChannelBuilder {
     /// The pause before connecting to an address again, and before calling an overloaded server
     /// again. It starts at `first` and doubles with each failure up to `longest`, and a random part
     /// of up to half is left out. Default 20 ms and 2 s; 1 ms to 1 hour.
@@ -93,9 +89,9 @@ impl ChannelBuilder {
         check_range("max_attempts", options.max_attempts, 1..=1000)?;
         check_range("max_waiting_calls", options.max_waiting_calls, 1..=1 << 24)?;
         let addresses = addresses.iter().map(|address| address.parse()).collect::<Result<_>>()?;
-        let roster = Arc::new(Endpoints::new(addresses, options.max_waiting_calls));
+        let endpoints = Arc::new(Endpoints::new(addresses, options.max_waiting_calls));
         let timeout = client.0.settings().timeout;
-        let shared = Arc::new(Shared { client, options, roster });
+        let shared = Arc::new(Shared { client, options, endpoints });
         let owner = Owner { shared, home: Handle::background()?, started: Once::new() };
         Ok(Channel { owner: Arc::new(owner), timeout })
     }

@@ -4,7 +4,7 @@ use super::engine::{ConnectionInner, Engine};
 use super::poll_owner::DriverState;
 use crate::error::CloseReason;
 use crate::event_loop::{EventLoop, Round, Timer, Turn, Watch, is_stopping};
-use crate::session::{Arrival, LINGER};
+use crate::session::{Arrival, LINGER, Side};
 use crate::time::Time;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::task::Waker;
@@ -20,6 +20,7 @@ const ROOM_RETRY: Duration = Duration::from_millis(1);
 const ACCESS_RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct LinkPoller {
+    side: Side,
     waker: Waker,
     /// It is dropped before the link.
     watch: Option<Watch>,
@@ -46,6 +47,7 @@ impl LinkPoller {
             engine.doorbell.alarm_slot = inner.caller_driven.then_some(alarm_slot);
         });
         LinkPoller {
+            side: inner.side,
             waker,
             watch: Some(watch),
             timer: Timer::new(event_loop.handle().clone(), false),
@@ -130,7 +132,11 @@ impl LinkPoller {
     fn wake_up(&mut self, engine: &mut Engine, now: Time) {
         engine.owner.driver = DriverState::Active;
         if is_stopping() {
-            engine.session.close(CloseReason::Shutdown, now.after(LINGER));
+            // A server has given its clients their time. What this side has sent to others is delivered.
+            match self.side {
+                Side::Server => engine.session.close(CloseReason::Shutdown, now.after(LINGER)),
+                Side::Client => engine.session.close(CloseReason::Local, Time::NEVER),
+            }
         }
         let fired = self.watch.as_mut().is_some_and(|watch| {
             watch.set_waiting(false);

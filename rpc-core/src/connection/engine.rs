@@ -4,20 +4,21 @@ use super::context::Contexts;
 use super::doorbell::DoorbellPolicy;
 use super::lock::{Guard, Lock};
 use super::poll_owner::{DriverState, Needs, PollOwner};
-use crate::error::Result;
+use crate::error::{CloseReason, Result};
 use crate::event_loop::{Handle, Idle, Polling};
 use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Message, Raw};
 use crate::meters::Meters;
 use crate::session::{OpId, Output, Released, Session, Side, SubmitOptions, Ticket};
 use crate::settings::{PollMode, Settings};
+use crate::thread::{forks, forks_so_far};
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
 use crate::wire::Rpc;
 use parking_lot::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 /// Packets read in one go, so that a busy peer leaves time for the others.
@@ -254,6 +255,17 @@ impl Engine {
         }
     }
 
+    /// In a forked child: ends the connection without a word, since it is still the parent's.
+    #[cold]
+    fn disown(&mut self) {
+        self.session
+            .lose(CloseReason::Lost("it belongs to the parent of this forked process".into()));
+        std::mem::forget(std::mem::replace(&mut self.link, Box::new(Gone)));
+        if self.session.is_closed() {
+            self.drop_link();
+        }
+    }
+
     pub fn drop_link(&mut self) {
         std::mem::replace(&mut self.link, Box::new(Gone)).discard();
         self.doorbell.close();
@@ -265,6 +277,7 @@ impl Engine {
 pub(crate) struct ConnectionInner {
     engine: Lock<Engine>,
     pub id: u64,
+    pub(super) side: Side,
     pub route: Route,
     pub stopwatch: Mutex<Stopwatch>,
     pub settings: Arc<Settings>,
@@ -277,6 +290,10 @@ pub(crate) struct ConnectionInner {
     pub caller_driven: bool,
     /// A caller has polled the link since the loop last asked.
     attended: AtomicBool,
+    /// Detached operations of several steps that are unfinished.
+    pub(super) detached: AtomicUsize,
+    /// The count of forks when it was made.
+    forks: u32,
 }
 
 impl ConnectionInner {
@@ -311,6 +328,7 @@ impl ConnectionInner {
         ConnectionInner {
             engine: Lock::new(engine),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            side,
             route,
             stopwatch: Mutex::new(stopwatch),
             settings,
@@ -319,6 +337,8 @@ impl ConnectionInner {
             polling,
             caller_driven,
             attended: false.into(),
+            detached: 0.into(),
+            forks: forks_so_far(),
             home,
         }
     }
@@ -339,6 +359,9 @@ impl ConnectionInner {
     #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.engine.lock();
+        if self.forks != forks() {
+            engine.disown();
+        }
         let result = body(&mut engine);
         engine.settle();
         if !engine.session.wakers().is_empty() {

@@ -15,12 +15,14 @@ mod one_sided;
 mod op;
 mod poll_owner;
 mod region;
+mod retry;
 
 pub(crate) use driver::LinkPoller;
 pub(crate) use engine::ConnectionInner;
 pub(crate) use op::Reporter;
 pub use op::{Op, sleep, yield_now};
 pub use region::{Lent, Region, returning};
+pub use retry::{KeptCall, RetryPolicy};
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
@@ -78,31 +80,47 @@ impl Connection {
     /// The options of a new operation, within the deadline of the call that this code serves.
     #[inline(always)]
     pub(crate) fn options(&self) -> SubmitOptions {
-        let inherited = Timeout::until(scope::deadline(), &Clock::System);
-        SubmitOptions { inherited, ..self.options }
+        SubmitOptions {
+            inherited: Timeout::until(scope::deadline(), &Clock::System),
+            ..self.options
+        }
     }
 
     #[inline(never)]
-    fn request(&self, kind: RequestKind, payload: Payload<'_>) -> Result<OpId> {
-        let (options, payload) = (self.options(), self.inner.prepare(payload)?);
+    fn request(&self, kind: RequestKind, payload: Payload<'_>, timeout: Timeout) -> Result<OpId> {
+        let (options, payload) =
+            (SubmitOptions { timeout, ..self.options() }, self.inner.prepare(payload)?);
         self.inner.submit(|session, link| session.call(link, kind, payload, options))
     }
 
     #[inline(never)]
-    fn call_at_once(&self, rpc: Rpc, bytes: Raw<'_>) -> Option<OpId> {
-        let options = self.options();
+    fn call_at_once(&self, rpc: Rpc, bytes: Raw<'_>, timeout: Timeout) -> Option<OpId> {
+        let options = SubmitOptions { timeout, ..self.options() };
         self.inner.with(|engine| engine.call_at_once(rpc, bytes, options))
     }
 
     #[inline(always)]
     pub(crate) fn call_as(&self, rpc: Rpc, lends: bool, payload: Payload<'_>) -> Op<Message> {
-        if let Some(id) =
-            payload.contiguous().filter(|_| !lends).and_then(|it| self.call_at_once(rpc, it))
+        self.call_within(rpc, lends, payload, self.options.timeout)
+    }
+
+    #[inline(always)]
+    fn call_within(
+        &self,
+        rpc: Rpc,
+        lends: bool,
+        payload: Payload<'_>,
+        timeout: Timeout,
+    ) -> Op<Message> {
+        if let Some(id) = payload
+            .contiguous()
+            .filter(|_| !lends)
+            .and_then(|it| self.call_at_once(rpc, it, timeout))
         {
             payload.discard();
             return Op::submitted(&self.inner, Ok(id), Convert::Reply(identity));
         }
-        let id = self.request(RequestKind { rpc, one_way: false, lends }, payload);
+        let id = self.request(RequestKind { rpc, one_way: false, lends }, payload, timeout);
         Op::submitted(&self.inner, id, Convert::Reply(identity))
     }
 
@@ -118,7 +136,11 @@ impl Connection {
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
         let kind = RequestKind { rpc: Rpc::App(id), one_way: true, lends: false };
-        Op::submitted(&self.inner, self.request(kind, request.into()), Convert::Output(drop))
+        Op::submitted(
+            &self.inner,
+            self.request(kind, request.into(), self.options.timeout),
+            Convert::Output(drop),
+        )
     }
 
     /// A handle to the same connection whose operations have this deadline, or none.

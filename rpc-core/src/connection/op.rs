@@ -1,11 +1,12 @@
 //! The one type of future that coverb returns.
 
 use super::engine::ConnectionInner;
+use super::retry::Retry;
 use crate::error::{Error, Result};
 use crate::event_loop::{
     Blocker, Handle, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
 };
-use crate::memory::Message;
+use crate::memory::{Message, Reused};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use parking_lot::Mutex;
@@ -13,8 +14,8 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 /// An operation that has been submitted. Get its result with [`Op::wait`] or `.await`, under any
@@ -34,6 +35,8 @@ enum State<T> {
     Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Anchor>),
     /// A future that reports its progress.
     Reporting(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Reporter),
+    /// A call whose first attempt has failed.
+    Retrying(Box<Op<Message>>, Convert<T>),
     Ready(Result<T>),
     Taken,
 }
@@ -66,6 +69,7 @@ struct Submitted {
     live: bool,
     /// It runs to its end even in a cancelled handler.
     shielded: bool,
+    retry: Option<Reused<Retry>>,
 }
 
 impl Drop for Submitted {
@@ -119,6 +123,14 @@ pub(crate) enum Convert<T> {
     Reply(fn(Result<Message>) -> Result<T>),
 }
 
+impl<T> Clone for Convert<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Convert<T> {}
+
 impl<T> Convert<T> {
     #[inline(always)]
     fn apply(&self, result: Result<Output>) -> Result<T> {
@@ -141,7 +153,7 @@ impl<T> Op<T> {
     ) -> Op<T> {
         Op(match id {
             Ok(id) => State::Submitted(
-                Submitted { inner: inner.clone(), id, live: true, shielded: false },
+                Submitted { inner: inner.clone(), id, live: true, shielded: false, retry: None },
                 convert,
             ),
             Err(error) => State::Ready(Err(error)),
@@ -198,8 +210,10 @@ impl<T> Op<T> {
 
     fn anchor(&self) -> Option<Anchor> {
         match &self.0 {
-            State::Submitted(Submitted { inner, id, .. }, _) => {
-                Some(Anchor { inner: inner.clone(), id: Some(*id), drives: inner.caller_driven })
+            State::Submitted(Submitted { inner, id, retry, .. }, _) => {
+                // Failing a first attempt would only bring about the next.
+                let id = retry.is_none().then_some(*id);
+                Some(Anchor { inner: inner.clone(), id, drives: inner.caller_driven })
             }
             State::Composed(_, anchor) => anchor.clone(),
             _ => None,
@@ -271,9 +285,13 @@ impl<T> Op<T> {
             (Some(Anchor { inner, id: Some(id), .. }), _) => {
                 inner.submit(|session, _| session.fail(id, cancelled()))
             }
-            (_, State::Composed(..) | State::Reporting(..)) => {
-                self.0 = State::Ready(Err(cancelled().having_run(true)))
-            }
+            (
+                _,
+                State::Submitted(..)
+                | State::Composed(..)
+                | State::Reporting(..)
+                | State::Retrying(..),
+            ) => self.0 = State::Ready(Err(cancelled().having_run(true))),
             _ => {}
         }
     }
@@ -289,8 +307,14 @@ impl<T: Send + 'static> Op<T> {
     /// This fails if the operation has failed already. It also fails, and cancels the operation,
     /// if 4,096 detached ones are unfinished on the connection.
     pub fn detach(mut self) -> Result<()> {
-        /// Operations of several steps belong to no connection, so the process has one count.
-        static DETACHED: AtomicUsize = AtomicUsize::new(0);
+        let has_steps = matches!(
+            &self.0,
+            State::Retrying(..) | State::Submitted(Submitted { retry: Some(_), .. }, _)
+        );
+        if has_steps {
+            return self.then(|op| op).detach();
+        }
+        let counter = self.anchor().map(|anchor| anchor.inner);
         match std::mem::replace(&mut self.0, State::Taken) {
             State::Submitted(mut submitted, _) => {
                 submitted.live = false;
@@ -305,18 +329,20 @@ impl<T: Send + 'static> Op<T> {
                 }
                 let background = Handle::background()?;
                 let one_more = |count| (count < MAX_DETACHED).then_some(count + 1);
-                DETACHED
-                    .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
-                    .map_err(|_| too_many_detached().having_run(true))?;
-                let task = async {
+                if let Some(inner) = &counter {
+                    let counted =
+                        inner.detached.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
+                    counted.map_err(|_| too_many_detached().having_run(true))?;
+                }
+                let task = async move {
                     drop(shield_async(future).await);
-                    DETACHED.fetch_sub(1, Ordering::Relaxed);
+                    counter.inspect(|inner| _ = inner.detached.fetch_sub(1, Ordering::Relaxed));
                 };
                 background.run(|event_loop| event_loop.spawn(task));
                 Ok(())
             }
             State::Ready(result) => result.map(drop),
-            State::Taken => Ok(()),
+            State::Retrying(..) | State::Taken => Ok(()),
         }
     }
 
@@ -326,6 +352,9 @@ impl<T: Send + 'static> Op<T> {
     pub fn on_progress(self, mut report: impl FnMut(u64) + Send + 'static) -> Op<T> {
         if let State::Reporting(_, reporter) = &self.0 {
             *reporter.0.lock() = Some(Box::new(report));
+            return self;
+        }
+        if !matches!(self.0, State::Submitted(_, Convert::Output(_))) {
             return self;
         }
         let Op(State::Submitted(mut submitted, convert)) = self else { return self };
@@ -355,6 +384,16 @@ impl Op<()> {
 }
 
 impl Op<Message> {
+    #[inline]
+    pub(super) fn retrying(mut self, mut retry: Reused<Retry>) -> Op<Message> {
+        match self.0 {
+            State::Submitted(ref mut submitted, _) => submitted.retry = Some(retry),
+            State::Ready(Err(error)) => return retry.after(error),
+            _ => {}
+        }
+        self
+    }
+
     /// The same call with its result passed through `decode`, at no further cost.
     #[doc(hidden)]
     #[inline]
@@ -377,7 +416,16 @@ impl<T> Future for Op<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let poll = match &mut self.0 {
             State::Submitted(submitted, convert) => {
-                submitted.poll(context).map(|result| convert.apply(result))
+                match (ready!(submitted.poll(context)), &mut submitted.retry) {
+                    (Err(error), Some(retry)) => {
+                        self.0 = State::Retrying(retry.after(error).into(), *convert);
+                        return self.poll(context);
+                    }
+                    (result, _) => Poll::Ready(convert.apply(result)),
+                }
+            }
+            State::Retrying(rest, convert) => {
+                Pin::new(rest).poll(context).map(|it| convert.apply(it.map(Output::Reply)))
             }
             State::Composed(future, _) | State::Reporting(future, _) => {
                 future.as_mut().poll(context)

@@ -6,6 +6,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::event_loop::interruptible;
 use crate::memory::Memory;
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion};
+use dashmap::DashMap;
 use event_listener::Event;
 use parking_lot::Mutex;
 use std::collections::hash_map::{Entry, HashMap};
@@ -22,7 +23,7 @@ struct Published {
 #[derive(Default)]
 pub struct Directory {
     // Names come from peers, so the hash is keyed.
-    regions: Mutex<HashMap<RegionName, Published>>,
+    regions: DashMap<RegionName, Published>,
     changed: Event,
 }
 
@@ -36,9 +37,13 @@ struct Opened {
 impl Drop for Opened {
     fn drop(&mut self) {
         let Some(directory) = self.directory.upgrade() else { return };
-        let mut regions = directory.regions.lock();
         for name in self.names.get_mut() {
-            regions.get_mut(name).map(|published| published.opened.remove(&self.connection));
+            // The region is dropped once the directory has been let go.
+            let region = directory
+                .regions
+                .get_mut(name)
+                .and_then(|mut it| it.opened.remove(&self.connection));
+            drop(region);
         }
     }
 }
@@ -55,7 +60,7 @@ impl Directory {
             OpenRegion::decode(call.request()).map_err(|fault| Error::invalid(fault.0))?;
         loop {
             let changed = self.changed.listen();
-            let memory = self.regions.lock().get(&request.name).map(|it| it.memory.clone());
+            let memory = self.regions.get(&request.name).map(|it| it.memory.clone());
             if let Some(memory) = memory {
                 memory.settled().await?;
             }
@@ -79,45 +84,60 @@ impl Directory {
         };
         let opened =
             conn.inner.contexts.get_or_insert(record).expect("a running handler keeps the context");
-        let mut regions = self.regions.lock();
-        let Some(Published { memory, access, opened: keys }) = regions.get_mut(name) else {
-            return Ok(None);
-        };
+        let Some(mut published) = self.regions.get_mut(name) else { return Ok(None) };
+        let Published { memory, access, opened: keys } = &mut *published;
         let region = match keys.entry(conn.id()) {
             Entry::Occupied(entry) => return Ok(Some(entry.get().remote())),
             Entry::Vacant(entry) => entry.insert(conn.expose(memory.clone(), *access)?).remote(),
         };
+        drop(published);
         let mut names = opened.names.lock();
         if names.len().is_power_of_two() {
             // Names that were withdrawn or opened anew would pile up on a long-lived connection.
             let mut seen = std::collections::HashSet::new();
-            names.retain(|name| regions.contains_key(name) && seen.insert(name.clone()));
+            names.retain(|name| self.regions.contains_key(name) && seen.insert(name.clone()));
         }
         names.push(name.clone());
         Ok(Some(region))
     }
 
-    /// Publishes `memory`, unless the name is taken.
-    pub fn publish(&self, name: RegionName, memory: Memory, access: Access) -> Result<()> {
+    fn checked(name: &RegionName, memory: Memory, access: Access) -> Result<Published> {
         name.check()?;
         if access.modifies() {
             memory.0.check_writable()?;
         }
-        match self.regions.lock().entry(name) {
-            Entry::Occupied(entry) => {
+        Ok(Published { memory, access, opened: HashMap::new() })
+    }
+
+    /// Publishes `memory`, unless the name is taken.
+    pub fn publish(&self, name: RegionName, memory: Memory, access: Access) -> Result<()> {
+        let published = Directory::checked(&name, memory, access)?;
+        match self.regions.entry(name) {
+            dashmap::Entry::Occupied(entry) => {
                 return Err(Error::invalid(format!("region {} is published already", entry.key())));
             }
-            Entry::Vacant(entry) => {
-                entry.insert(Published { memory, access, opened: HashMap::new() })
-            }
-        };
+            dashmap::Entry::Vacant(entry) => drop(entry.insert(published)),
+        }
         self.changed.notify(usize::MAX);
         Ok(())
     }
 
+    /// Publishes `memory` in place of what has the name, and withdraws that.
+    pub fn replace(&self, name: RegionName, memory: Memory, access: Access) -> Op<Memory> {
+        let swap = |new| self.regions.get_mut(&name).map(|mut it| std::mem::replace(&mut *it, new));
+        match Directory::checked(&name, memory, access).map(swap) {
+            Ok(old) => Directory::revoke(&name, old),
+            Err(error) => Op::ready(Err(error)),
+        }
+    }
+
     /// Revokes the region on every connection. The operation ends when all access has.
     pub fn withdraw(&self, name: RegionName) -> Op<Memory> {
-        let Some(Published { memory, opened, .. }) = self.regions.lock().remove(&name) else {
+        Directory::revoke(&name, self.regions.remove(&name).map(|it| it.1))
+    }
+
+    fn revoke(name: &RegionName, published: Option<Published>) -> Op<Memory> {
+        let Some(Published { memory, opened, .. }) = published else {
             return Op::ready(Err(Error::new(
                 ErrorKind::NotFound,
                 format!("no region {name} is published"),

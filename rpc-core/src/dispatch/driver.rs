@@ -1,6 +1,7 @@
 //! A connection on its loop: it polls, starts handlers, and runs the hooks at either end of
 //! the connection's life.
 
+use super::watchdog::Listing;
 use super::worker::{Label, Peer, Worker};
 use crate::connection::{Connection, ConnectionInner, LinkPoller};
 use crate::error::{CloseReason, Error, Result};
@@ -39,6 +40,7 @@ impl Drop for ContextGuard {
 pub(super) struct Lifecycle {
     peer: Rc<Peer>,
     admitted: Cell<bool>,
+    listing: Cell<Option<Listing>>,
     ended: RefCell<Option<CloseReason>>,
 }
 
@@ -50,6 +52,9 @@ impl Lifecycle {
     pub fn admit(&self) {
         self.conn().inner.stopwatch.lock().lap(SetupStep::Handshake);
         self.admitted.set(true);
+        if self.ended.borrow().is_none() {
+            self.listing.set(self.peer.worker.watchdog.list(&self.conn().inner));
+        }
         self.run_disconnect_hook();
     }
 
@@ -63,6 +68,7 @@ impl Lifecycle {
             }
             _ => tracing::warn!(%peer, "connection ended: {reason}"),
         }
+        self.listing.take();
         self.ended.replace(Some(reason));
         self.run_disconnect_hook();
     }
@@ -188,6 +194,7 @@ pub(super) fn attach(
     let lifecycle = Rc::new(Lifecycle {
         peer: Rc::new(Peer { worker, context }),
         admitted: Cell::new(false),
+        listing: Cell::new(None),
         ended: RefCell::default(),
     });
     let (own, here) = (lifecycle.clone(), event_loop.clone());

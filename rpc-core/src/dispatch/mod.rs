@@ -7,6 +7,8 @@ mod driver;
 mod executor;
 mod routes;
 mod service;
+mod spawn;
+mod watchdog;
 mod worker;
 
 #[cfg(fuzzing)]
@@ -17,4 +19,5 @@ pub use directory::Directory;
 pub use driver::{AdmissionPermit, accept};
 pub use executor::{Executor, runs_handlers};
 pub use service::Service;
+pub use spawn::spawn;
 pub use worker::Worker;

@@ -5,11 +5,12 @@ use super::driver::ContextGuard;
 use super::executor::Executor;
 use super::routes::{Routes, Start};
 use super::service::{Function, Service};
+use super::watchdog::Watchdog;
 use crate::error::{CloseReason, Error, Result, contain};
 use crate::event_loop::{EventLoop, FiberPool, Job};
 use crate::meters::Meters;
 use crate::session::{Claim, Incoming, Request};
-use crate::settings::Settings;
+use crate::settings::{DEFAULT_STACK_BYTES, Settings};
 use crate::wire::{Failure, Rpc, StreamKey, Verdict, split_lent};
 use std::any::Any;
 use std::cell::RefCell;
@@ -25,6 +26,7 @@ use std::thread::LocalKey;
 pub struct Worker {
     pub(super) event_loop: Rc<EventLoop>,
     pub(super) service: Arc<Service>,
+    pub(super) watchdog: Arc<Watchdog>,
     routes: Routes,
     fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
@@ -133,6 +135,12 @@ fn shared<T>(
     })
 }
 
+/// Runs `body` on a stack of the size that this thread's own worker uses.
+pub(super) fn start_coroutine(event_loop: &EventLoop, body: Box<dyn FnOnce()>) -> Result<()> {
+    let fibers = shared(&POOLS, |_| true, || FiberPool::new(DEFAULT_STACK_BYTES));
+    fibers.take().map(|fiber| fibers.start(&event_loop.tasks, fiber, HandlerJob::Other(body)))
+}
+
 impl Worker {
     /// The part of a client's `service` for this thread, which all its connections here share.
     pub(super) fn of_client(
@@ -158,6 +166,7 @@ impl Worker {
             event_loop: event_loop.clone(),
             routes: Routes::new(&service, &meters),
             service,
+            watchdog: Arc::default(),
             fibers: shared(
                 &POOLS,
                 |it| it.stack_bytes() == settings.stack_bytes,

@@ -5,7 +5,7 @@ use super::turn::EventLoop;
 use super::wait::interruptible;
 use crate::error::Result;
 use crate::settings::PollMode;
-use crate::thread::{pin_this_thread, spawn_thread};
+use crate::thread::{forks_so_far, pin_this_thread, spawn_thread};
 use crate::time::Time;
 use parking_lot::Mutex;
 use std::future::poll_fn;
@@ -16,7 +16,7 @@ use std::task::{Context, Poll, Wake, Waker};
 /// A loop that starts on first use, and stops when this is dropped.
 pub(crate) struct Background {
     core: Option<usize>,
-    /// With the process that it runs in, since a forked child has no such thread.
+    /// With the count of forks at its start, since a forked child has no such thread.
     running: Mutex<Option<(u32, Handle)>>,
 }
 
@@ -26,7 +26,7 @@ impl Background {
     }
 
     pub fn handle(&self) -> Result<Handle> {
-        let (mut running, process) = (self.running.lock(), std::process::id());
+        let (mut running, process) = (self.running.lock(), forks_so_far());
         if let Some((_, handle)) = running.as_ref().filter(|it| it.0 == process) {
             return Ok(handle.clone());
         }
@@ -48,7 +48,7 @@ impl Drop for Background {
         self.running
             .get_mut()
             .iter()
-            .filter(|it| it.0 == std::process::id())
+            .filter(|it| it.0 == forks_so_far())
             .for_each(|it| it.1.stop());
     }
 }

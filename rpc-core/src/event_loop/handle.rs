@@ -47,6 +47,8 @@ pub(super) struct Shared {
     started: Time,
     /// Only the loop's thread writes it.
     busy_ns: AtomicU64,
+    /// When its present round began, unless it sleeps.
+    round_began: AtomicU64,
 }
 
 /// The way to a loop from any thread.
@@ -112,7 +114,7 @@ impl Handle {
                 rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(OWN), EDGE)?;
             let alarm = Alarm::new(&epoll, OWN)?;
-            let (mailbox, timers, busy_ns) = Default::default();
+            let (mailbox, timers, busy_ns, round_began) = Default::default();
             Ok(Shared {
                 mailbox,
                 timers,
@@ -122,6 +124,7 @@ impl Handle {
                 background,
                 started: Time::now(),
                 busy_ns,
+                round_began,
             })
         };
         let failed = |cause: rustix::io::Errno| Error::os("cannot start an event loop", cause);
@@ -156,6 +159,16 @@ impl Handle {
     #[inline]
     pub(super) fn add_busy_time(&self, time: Duration) {
         self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + nanos(time), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_round(&self, began: Time) {
+        self.0.round_began.store(began.0, Relaxed);
+    }
+
+    /// Whether the loop has been in one round for longer than `limit`.
+    pub(crate) fn is_late(&self, now: Time, limit: Duration) -> bool {
+        now.since(Time(self.0.round_began.load(Relaxed))) > limit
     }
 
     pub(super) fn waker(&self, woken: Woken) -> Waker {

@@ -134,7 +134,10 @@ pub(crate) fn deadline() -> Time {
 /// Why a wait should end early, if so. Otherwise `waker` is woken when that changes.
 pub(crate) fn interruption(waker: Option<&Waker>) -> Option<Error> {
     if is_stopping() {
-        return Some(Error::new(ErrorKind::Cancelled, "the server has shut down"));
+        return Some(Error::new(
+            ErrorKind::Cancelled,
+            "the server has shut down, or the runtime has ended",
+        ));
     }
     ask(|scope| scope.ending(waker)).flatten()
 }

@@ -63,6 +63,7 @@ impl Phases {
                 continue;
             }
             let now = self.shared.tasks.clock.read(worked);
+            self.shared.handle.note_round(now);
             self.fire_timers(now);
             let spins = self.decide(now, worked, found);
             if !spins {
@@ -165,7 +166,9 @@ impl Phases {
     fn look_or_sleep(&mut self, now: Time, spins: bool) {
         let is_idle = !spins && self.connections.active_count() == 0 && !self.has_wakes();
         if is_idle && self.sleep(now) {
-            self.next_look = self.shared.tasks.clock.read(false).after(LOOK_INTERVAL);
+            let now = self.shared.tasks.clock.read(false);
+            self.shared.handle.note_round(now);
+            self.next_look = now.after(LOOK_INTERVAL);
             return;
         }
         let eager =
@@ -190,6 +193,7 @@ impl Phases {
         if at <= now {
             return false;
         }
+        handle.note_round(Time::NEVER);
         self.shared.watches.look(handle.prepare_sleep(at));
         handle.0.mailbox.finish_sleep();
         true
@@ -272,13 +276,13 @@ impl Handle {
     }
 }
 
-/// Runs `task` beside the handlers of this receiver thread. It need not be `Send`.
+/// Runs `task` on this thread, which is a receiver's or a runtime's. It need not be `Send`.
 ///
 /// It has no caller, so no deadline or cancellation reaches it. It is dropped if it is unfinished
-/// when the server has shut down. On any other thread this is an error.
+/// when the server or the runtime ends. On any other thread this is an error.
 pub fn spawn_local(task: impl Future<Output = ()> + 'static) -> Result<()> {
     let here = EventLoop::current()
-        .ok_or_else(|| Error::invalid("spawn_local needs a receiver thread"))?;
+        .ok_or_else(|| Error::invalid("spawn_local needs a receiver thread or a runtime"))?;
     here.spawn(async { drop(interruptible(task).await) });
     Ok(())
 }

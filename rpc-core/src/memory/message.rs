@@ -223,10 +223,22 @@ impl<'a> Payload<'a> {
     pub fn into_owned(self) -> Payload<'static> {
         let bytes = match self.0 {
             Form::Owned(body) => return Payload(Form::Owned(body)),
+            Form::Slice(bytes) if bytes.len() <= EAGER_BYTES => {
+                return Message::copy_of(bytes.into()).into();
+            }
             Form::Slice(bytes) => bytes.to_vec(),
             Form::List(slices) => slices.concat(),
         };
         bytes.into()
+    }
+
+    /// The same bytes, with no copy.
+    #[inline]
+    pub(crate) fn borrowed(&self) -> Payload<'_> {
+        match &self.0 {
+            Form::Owned(Body::Message(small)) if small.0.large.is_none() => small.into(),
+            _ => self.clone(),
+        }
     }
 
     /// The bytes, if they lie in one piece.

@@ -94,7 +94,8 @@ impl Session {
         }
     }
 
-    fn beat(&self) -> Duration {
+    /// The time between heartbeats.
+    pub fn beat(&self) -> Duration {
         self.own.silence_limit.min(self.peer.silence_limit) / BEATS_PER_LIMIT
     }
 

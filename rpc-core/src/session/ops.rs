@@ -579,7 +579,6 @@ impl Session {
         self.ops.occupied() > self.ops.pending
     }
 
-
     /// Fails what is overdue, and returns how many operations there are.
     pub(super) fn expire_ops(&mut self, now: Time) -> usize {
         self.ops.shrink();

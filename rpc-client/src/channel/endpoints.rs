@@ -47,12 +47,13 @@ impl EndpointStatus {
 
 struct Endpoint {
     status: EndpointStatus,
-    conn: Option<Connection>,
+    /// Shared, since cloning a connection counts twice.
+    conn: Option<Arc<Connection>>,
 }
 
 impl Endpoint {
-    fn holds(&self, conn: &Connection) -> bool {
-        self.conn.as_ref().is_some_and(|own| own.id() == conn.id())
+    fn holds(&self, conn: u64) -> bool {
+        self.conn.as_ref().is_some_and(|own| own.id() == conn)
     }
 }
 
@@ -102,7 +103,7 @@ impl Endpoints {
         self.table.lock().endpoints.iter().map(|it| it.status.clone()).collect()
     }
 
-    /// Leaves the idle state, and returns the number of endpoints that need a keeper.
+    /// Leaves the idle state, and returns the number of endpoints that need a task.
     pub fn start(&self) -> usize {
         let mut table = self.table.lock();
         if table.closed {
@@ -113,7 +114,7 @@ impl Endpoints {
     }
 
     /// Returns the connections that were ready.
-    pub fn close(&self) -> Vec<Connection> {
+    pub fn close(&self) -> Vec<Arc<Connection>> {
         let mut table = self.table.lock();
         table.closed = true;
         table.endpoints.iter_mut().for_each(|it| it.status.state = ChannelState::Closed);
@@ -139,7 +140,7 @@ impl Endpoints {
 
     pub fn mark_ready(&self, index: usize, conn: &Connection) {
         self.update(index, |endpoint| {
-            endpoint.conn = Some(conn.clone());
+            endpoint.conn = Some(conn.clone().into());
             endpoint.status.state = ChannelState::Ready;
             endpoint.status.connections += 1;
         });
@@ -154,15 +155,27 @@ impl Endpoints {
     }
 
     /// Sends no more calls to `conn`. Those in flight there go on.
-    pub fn retire(&self, conn: &Connection, why: Error) {
+    pub fn retire(&self, conn: u64, why: Error) {
         let mut table = self.table.lock();
         let Some(endpoint) = table.endpoints.iter_mut().find(|it| it.holds(conn)) else { return };
-        let retired = endpoint.conn.take();
+        let (retired, peer) = (endpoint.conn.take(), endpoint.status.address.clone());
         endpoint.status.state = ChannelState::BackingOff;
         let why = endpoint.status.last_error.insert(why.into()).clone();
         drop((table, retired));
-        tracing::debug!(peer = %conn.peer_addr(), "a channel lost a connection: {why}");
+        tracing::debug!(%peer, "a channel lost a connection: {why}");
         self.departed.notify(usize::MAX);
+    }
+
+    /// Retires `conn` if it is known to turn new calls away.
+    pub fn check(&self, conn: u64) {
+        let held = self
+            .table
+            .lock()
+            .endpoints
+            .iter()
+            .find(|it| it.holds(conn))
+            .and_then(|it| it.conn.clone());
+        held.and_then(|it| it.refusal()).into_iter().for_each(|why| self.retire(conn, why));
     }
 
     async fn departure(&self, has_happened: impl Fn(&Table) -> bool) {
@@ -184,18 +197,18 @@ impl Endpoints {
     }
 
     /// The open connection whose turn it is, other than `except`.
-    pub fn pick(&self, except: Option<&Connection>) -> Result<Option<Connection>> {
+    pub fn pick(&self, except: Option<u64>) -> Result<Option<Arc<Connection>>> {
         loop {
             let Some(conn) = self.take_turn(except)? else { return Ok(None) };
-            // Its keeper learns of the end only once the link is gone.
+            // Its task learns of the end only once the link is gone.
             match conn.refusal() {
-                Some(why) => self.retire(&conn, why),
+                Some(why) => self.retire(conn.id(), why),
                 None => return Ok(Some(conn)),
             }
         }
     }
 
-    fn take_turn(&self, except: Option<&Connection>) -> Result<Option<Connection>> {
+    fn take_turn(&self, except: Option<u64>) -> Result<Option<Arc<Connection>>> {
         let Table { endpoints, next_turn, closed } = &mut *self.table.lock();
         if *closed {
             return Err(Error::new(ErrorKind::Closed, "the channel is closed"));
@@ -203,7 +216,7 @@ impl Endpoints {
         let mut turns = (*next_turn..endpoints.len()).chain(0..*next_turn);
         Ok(turns.find_map(|index| {
             let conn = endpoints[index].conn.as_ref();
-            let conn = conn.filter(|conn| except.is_none_or(|it| it.id() != conn.id()))?;
+            let conn = conn.filter(|conn| except != Some(conn.id()))?;
             *next_turn = index + 1;
             Some(conn.clone())
         }))
@@ -216,7 +229,7 @@ impl Endpoints {
         }
         let one_more = |count| (count < self.max_waiting).then_some(count + 1);
         match self.waiting.fetch_update(Relaxed, Relaxed, one_more) {
-            Ok(_) => Ok(Pick::Queued(Place(self.clone()))),
+            Ok(_) => Ok(Pick::Queued(Waiting(self.clone()))),
             Err(count) => {
                 let fault = format!("{count} calls wait for a connection already");
                 Err(Error::new(ErrorKind::Overloaded, fault))
@@ -238,12 +251,12 @@ impl Endpoints {
 }
 
 pub(super) enum Pick {
-    Ready(Connection),
-    Queued(Place),
+    Ready(Arc<Connection>),
+    Queued(Waiting),
 }
 
 impl Pick {
-    pub async fn connection(self, deadline: Time) -> Result<Connection> {
+    pub async fn connection(self, deadline: Time) -> Result<Arc<Connection>> {
         match self {
             Pick::Ready(conn) => Ok(conn),
             Pick::Queued(place) => within(deadline, place.served()).await.map_err(|error| {
@@ -254,10 +267,10 @@ impl Pick {
 }
 
 /// Counts as one waiting call for as long as it lives.
-pub(super) struct Place(Arc<Endpoints>);
+pub(super) struct Waiting(Arc<Endpoints>);
 
-impl Place {
-    async fn served(&self) -> Result<Connection> {
+impl Waiting {
+    async fn served(&self) -> Result<Arc<Connection>> {
         loop {
             let arrived = self.0.arrived.listen();
             match self.0.pick(None)? {
@@ -268,7 +281,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for Waiting {
     fn drop(&mut self) {
         self.0.waiting.fetch_sub(1, Relaxed);
     }

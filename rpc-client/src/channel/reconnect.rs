@@ -1,7 +1,7 @@
 //! The task that keeps one address of a channel connected.
 
-use super::Shared;
-use super::builder::Hook;
+use super::shared::Hook;
+use super::shared::Shared;
 use coverb_core::event_loop::sleep_until;
 use coverb_core::{Address, Connection, Error, ErrorKind, Result, Time};
 use futures_lite::future::or;
@@ -9,25 +9,26 @@ use std::sync::Arc;
 
 /// Runs until the channel closes.
 pub(super) async fn keep(shared: Arc<Shared>, index: usize) {
-    or(shared.roster.closed(), reconnect(&shared, index)).await;
+    or(shared.endpoints.closed(), reconnect(&shared, index)).await;
 }
 
 async fn reconnect(shared: &Shared, index: usize) {
-    let (roster, mut backoff) = (&shared.roster, shared.options.backoff);
-    while let Some(address) = roster.mark_connecting(index) {
+    let (endpoints, mut backoff) = (&shared.endpoints, shared.options.backoff);
+    while let Some(address) = endpoints.mark_connecting(index) {
         match connect(shared, address).await {
             Ok(conn) => {
                 backoff = shared.options.backoff;
-                roster.mark_ready(index, &conn);
+                endpoints.mark_ready(index, &conn);
                 let lost = async {
                     let ending = conn.closed().await;
-                    roster.retire(&conn, ending.map_or_else(|it| it, |it| Error::closed(&it)));
+                    endpoints
+                        .retire(conn.id(), ending.map_or_else(|it| it, |it| Error::closed(&it)));
                 };
-                or(lost, roster.retired(index)).await;
+                or(lost, endpoints.retired(index)).await;
             }
             Err(error) => {
                 tracing::debug!("a channel will try again: {error}");
-                roster.mark_failed(index, error);
+                endpoints.mark_failed(index, error);
             }
         }
         // Also after a connection that worked: all the clients of a server lose it at once.

@@ -1,0 +1,88 @@
+//! A thread of the application's as an event loop.
+
+use coverb_core::dispatch::{Service, Worker};
+use coverb_core::event_loop::{EventLoop, Handle};
+use coverb_core::settings::Settings;
+use coverb_core::{Error, ErrorKind, PollMode, Pool, Result};
+use std::cell::Cell;
+use std::fmt;
+use std::rc::Rc;
+
+/// Runs a client's coroutines and tasks on the calling thread, as a server runs its handlers.
+///
+/// Connections that are opened inside belong to that thread: it polls them in one loop, and their
+/// operations cross no thread. [`spawn`](coverb_core::spawn) adds a coroutine, and
+/// [`spawn_local`](coverb_core::event_loop::spawn_local) a task. For several cores, run one on each
+/// of several threads.
+#[derive(Clone)]
+#[must_use]
+pub struct Runtime {
+    settings: Settings,
+    core: Option<usize>,
+}
+
+impl Runtime {
+    /// A runtime with the default settings.
+    pub fn new() -> Runtime {
+        Runtime { settings: Settings::new(Pool::default()), core: None }
+    }
+
+    /// Pins the thread to `core`, for good. Default: it keeps its cores.
+    pub fn pin_to(self, core: usize) -> Runtime {
+        Runtime { core: Some(core), ..self }
+    }
+
+    coverb_core::setters! { settings:
+        /// What the thread does while it has nothing to do. Default: adaptive.
+        poll_mode(mode: PollMode) => poll_mode = mode;
+        /// The stack of each coroutine. Default 256 KiB; at least 32 KiB.
+        stack_size(bytes: usize) => stack_bytes = bytes;
+    }
+
+    /// Runs `main` as a coroutine, and returns its result.
+    ///
+    /// When it has returned, every wait that is left fails and every task is dropped. The
+    /// connections close in good order, and then this returns.
+    pub fn run<T: 'static>(self, main: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
+        self.settings.check()?;
+        if EventLoop::current().is_some() {
+            return Err(Error::new(
+                ErrorKind::WouldDeadlock,
+                "this thread runs a loop already; use coverb::spawn",
+            ));
+        }
+        self.core.map_or(Ok(()), coverb_core::pin_this_thread)?;
+        let (handle, outcome, mut worker) = (Handle::new()?, Rc::new(Cell::new(None)), None);
+        EventLoop::run(handle.clone(), self.settings.poll_mode, |event_loop| {
+            let (own, outcome) = (
+                Worker::new(event_loop, Service::default().into(), &self.settings, 1),
+                outcome.clone(),
+            );
+            worker.insert(own).run_hook("the runtime's main coroutine", main, move |result| {
+                outcome.set(Some(result.flatten()));
+                handle.stop();
+            });
+        });
+        outcome.take().expect("the loop ends only after its main coroutine")
+    }
+
+    /// Like [`Runtime::run`], for a future, which need not be `Send`.
+    pub fn block_on<T: 'static>(
+        self,
+        main: impl Future<Output = Result<T>> + 'static,
+    ) -> Result<T> {
+        self.run(|| coverb_core::event_loop::wait(main)?)
+    }
+}
+
+impl Default for Runtime {
+    fn default() -> Runtime {
+        Runtime::new()
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime").field("core", &self.core).finish_non_exhaustive()
+    }
+}

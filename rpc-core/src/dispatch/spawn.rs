@@ -1,0 +1,56 @@
+//! The application's own coroutines on a loop's thread.
+
+use super::worker::start_coroutine;
+use crate::connection::Op;
+use crate::error::{Error, ErrorKind, Result, contain};
+use crate::event_loop::scope::{self, Scope};
+use crate::event_loop::{EventLoop, interruptible};
+use crate::time::Time;
+use std::cell::RefCell;
+use std::pin::{Pin, pin};
+use std::task::{Context, Waker};
+
+/// Ends when nobody waits for the coroutine any more.
+struct Spawned<'a>(RefCell<Pin<&'a mut dyn Future<Output = ()>>>, &'a dyn Fn() -> bool);
+
+impl Scope for Spawned<'_> {
+    fn deadline(&self) -> Time {
+        Time::NEVER
+    }
+
+    fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
+        let Spawned(dropped, is_dropped) = self;
+        let watch =
+            |waker| dropped.borrow_mut().as_mut().poll(&mut Context::from_waker(waker)).is_ready();
+        (is_dropped() || waker.is_some_and(watch)).then(crate::session::cancelled)
+    }
+}
+
+/// Runs `body` as a coroutine on this thread, which is a runtime's or a receiver's. Its waits let
+/// the thread's other coroutines, tasks and connections run.
+///
+/// Dropping the operation makes those waits fail, and detaching it lets the coroutine run on. A panic
+/// is an error of the kind [`ErrorKind::Handler`].
+pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> Result<T> + 'static) -> Op<T> {
+    let Some(here) = EventLoop::current() else {
+        return Op::ready(Err(Error::invalid(
+            "coverb::spawn needs the thread of a runtime or a receiver",
+        )));
+    };
+    let (sender, receiver) = async_channel::bounded(1);
+    let refusals = sender.clone();
+    let run = move || {
+        let (dropped, is_dropped) = (pin!(sender.closed()), || sender.is_closed());
+        let scope = Spawned(RefCell::new(dropped), &is_dropped);
+        let _ = sender.try_send(contain("a coroutine", || scope::enter(&scope, body)).flatten());
+    };
+    let own = here.clone();
+    // It starts from the loop, and not on its spawner's stack.
+    here.spawn(async move {
+        start_coroutine(&own, Box::new(run)).unwrap_or_else(|it| drop(refusals.try_send(Err(it))))
+    });
+    Op::from_future(async move {
+        let lost = |_| Error::new(ErrorKind::Cancelled, "the coroutine's thread has ended");
+        interruptible(receiver.recv()).await?.map_err(lost)?
+    })
+}
