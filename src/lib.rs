@@ -57,6 +57,8 @@ mod manual {
     mod metrics {}
     #[doc = include_str!("../docs/streams.md")]
     mod streams {}
+    #[doc = include_str!("../docs/threads.md")]
+    mod threads {}
     #[doc = include_str!("../docs/tutorial.md")]
     mod tutorial {}
     #[doc = include_str!("../docs/typed-services.md")]

@@ -10,6 +10,7 @@ tests![
     shared_key_and_credential_never_cross_the_wire[Tcp],
     connection_limit_turns_clients_away_until_one_leaves,
     stalled_handshake_times_out_and_frees_its_place,
+    silent_peers_keep_no_client_out,
     client_gives_up_on_a_server_that_never_admits_it,
 ];
 
@@ -79,10 +80,16 @@ fn stalled_handshake_times_out_and_frees_its_place(net: Net) {
     let limit = Duration::from_secs(if Net::is_guest() { 3 } else { 1 });
     let server = net.serve(net.server().max_handshakes(1).handshake_timeout(limit));
     let (start, mut silent) = (Instant::now(), Peer::open(&server));
-    let conn = net.connect(&server);
-    assert!(start.elapsed() >= limit, "the real client did not wait for the silent one's place");
     assert_eq!(silent.next_frame(), None);
-    Net::echoes(&conn);
+    assert!(start.elapsed() >= limit);
+    Net::echoes(&net.connect(&server));
+}
+
+fn silent_peers_keep_no_client_out(net: Net) {
+    let server = net.server().max_handshakes(2).handshake_timeout(Duration::from_secs(3600));
+    let server = net.serve(server);
+    let _silent = [(); 4].map(|()| Peer::open(&server));
+    Net::echoes(&net.connect(&server));
 }
 
 fn client_gives_up_on_a_server_that_never_admits_it(net: Net) {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 tests![
+    cleanup_that_starts_between_the_cancellation_and_the_deadline_runs,
     cleanup_runs_after_the_callers_deadline,
     work_that_is_detached_or_shielded_in_time_outlives_the_deadline,
     every_kind_of_handler_is_cancelled_when_its_caller_leaves,
@@ -101,6 +102,32 @@ fn work_that_is_detached_or_shielded_in_time_outlives_the_deadline(net: Net) {
     (0..4).for_each(|_| finished.next().unwrap());
 }
 
+fn cleanup_that_starts_between_the_cancellation_and_the_deadline_runs(net: Net) {
+    let (gate, reports) = (Gate::new(), Events::new());
+    let (held, finish, report) = (gate.clone(), reports.clone(), reports.clone());
+    let (_backend, conn) = net.pair(net.server().register_rpc_func(1, move |call| {
+        finish.send(held.pass());
+        call.reply(&[])
+    }));
+    let started = Counter::default();
+    let start = started.clone();
+    let (_front, caller) = net.pair(net.server().register_rpc_func(1, move |call| {
+        let deadline = call.deadline();
+        start.add();
+        coverb::wait(pending::<()>()).unwrap_err();
+        let cleanup = conn.call(1, &[]);
+        shield(|| until_past(deadline.map(|it| it + DEADLINE)).wait())?;
+        report.send(cleanup.detach());
+        Ok(())
+    }));
+    let call = caller.with_timeout(DEADLINE * Net::scale(6, 20) as u32).call(1, &[]);
+    started.reaches(1);
+    drop(call);
+    reports.next().unwrap();
+    gate.open();
+    reports.next().unwrap();
+}
+
 #[coverb::service]
 trait Feed {
     fn poll(&self) -> coverb::Result<()>;
@@ -115,8 +142,16 @@ struct Parked {
     cancelled: Counter,
 }
 
+struct CountedDrop(Counter);
+
+impl Drop for CountedDrop {
+    fn drop(&mut self) {
+        self.0.add();
+    }
+}
+
 impl Parked {
-    const KINDS: usize = 9;
+    const KINDS: usize = 10;
 
     async fn park(&self) -> Result<()> {
         self.started.add();
@@ -124,7 +159,7 @@ impl Parked {
     }
 
     fn server(&self, net: Net) -> ServerBuilder {
-        let [plain, parked, streamed, handed] = [(); 4].map(|()| self.clone());
+        let [plain, parked, streamed, handed, foreign] = [(); 5].map(|()| self.clone());
         let plain = move |_: &mut Call<'_>| plain.poll();
         net.server()
             .register_rpc_func(1, plain.clone())
@@ -139,6 +174,11 @@ impl Parked {
                     handed.cancelled.add();
                 });
                 Ok(())
+            })
+            .register_async_rpc_func(6, async move |_| {
+                let _counted = CountedDrop(foreign.cancelled.clone());
+                foreign.started.add();
+                pending().await
             })
             .register_stream_func(1, move |_stream| streamed.poll())
             .register_service(self.clone().into_service())
@@ -163,7 +203,7 @@ impl Feed for Parked {
 fn start_all(conn: &Connection) -> impl Any {
     let feed = FeedClient::new(conn.clone());
     let streams = (feed.watch().wait(), feed.watch_async().wait(), conn.open_stream(1).wait());
-    ([1, 2, 3, 4, 5].map(|id| conn.call(id, &[])), feed.poll(), streams)
+    ([1, 2, 3, 4, 5, 6].map(|id| conn.call(id, &[])), feed.poll(), streams)
 }
 
 fn every_kind_of_handler_is_cancelled_when_its_caller_leaves(net: Net) {

@@ -4,7 +4,7 @@
 
 use crate::support::Net;
 use crate::support::process::Process;
-use coverb::{Connection, PollMode, Server};
+use coverb::{Channel, Connection, Message, PollMode, Server};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -56,32 +56,58 @@ fn echo(conn: &Connection, len: usize, calls: usize) {
 
 fn steady_calls_allocate_nothing(net: Net) {
     fn count(net: Net, _: &str) {
-        let (_server, conn) = spinning_pair(net);
-        // The background thread's timers allocate now and then, by the clock and not by the call.
-        let quietest = |len| {
-            let round = |_| {
+        let (server, conn) = spinning_pair(net);
+        let channel = Channel::builder(&net.client().build().unwrap(), [server.local_addr()]);
+        let channel = channel.build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let allocations = |call: &dyn Fn(&[u8]) -> Message| {
+            let round = || {
                 let before = ALLOCATIONS.load(Relaxed);
-                echo(&conn, len, 20);
-                ALLOCATIONS.load(Relaxed) - before
+                for len in [32, 1000].repeat(Net::scale(1000, 100)) {
+                    assert_eq!(call(&[7; 1000][..len]).len(), len);
+                }
+                // The list of lengths is one.
+                ALLOCATIONS.load(Relaxed) - before - 1
             };
-            (0..50).map(round).min()
+            round();
+            round()
         };
-        assert_eq!([quietest(32), quietest(1000)], [Some(0); 2]);
+        let counts = [
+            allocations(&|request| conn.call(Net::ECHO, request).wait().unwrap()),
+            allocations(&|request| runtime.block_on(conn.call(Net::ECHO, request)).unwrap()),
+            allocations(&|request| channel.call(Net::ECHO, request).wait().unwrap()),
+            allocations(&|request| runtime.block_on(channel.call(Net::ECHO, request)).unwrap()),
+        ];
+        assert_eq!(counts, [0; 4]);
     }
     Process::start(net, count, "").succeeds();
 }
 
 fn steady_calls_make_no_system_call(net: Net) {
+    /// The calling and the receiving thread each mark the start and the end with `getppid`.
     fn calls(net: Net, _: &str) {
-        echo(&spinning_pair(net).1, 32, 300_000);
+        let server = net.server().poll_mode(PollMode::Spin).register_rpc_func(1, |call| {
+            let _ = std::os::unix::process::parent_id();
+            call.reply(&[])
+        });
+        let server = net.serve(server);
+        let conn = net.client().poll_mode(PollMode::Spin).connect(server.local_addr()).unwrap();
+        for _ in 0..2 {
+            echo(&conn, 32, 20_000);
+            conn.call(1, &[]).wait().unwrap();
+            let _ = std::os::unix::process::parent_id();
+        }
     }
-    let log = tempfile::NamedTempFile::new().unwrap();
+    let logs = tempfile::tempdir().unwrap();
     let mut strace = std::process::Command::new("strace");
-    strace.args(["--follow-forks", "-o"]).arg(log.path());
+    strace.args(["-ff", "-o"]).arg(logs.path().join("thread"));
     Process::spawn(Process::under(&mut strace, net, calls, "")).succeeds();
-    // Start-up takes a few hundred, and the background thread's timer a few per millisecond.
-    let system_calls = std::fs::read_to_string(log.path()).unwrap().lines().count();
-    assert!((100..30_000).contains(&system_calls), "{system_calls} system calls for 300,000 calls");
+    let between_marks = |log: std::io::Result<std::fs::DirEntry>| {
+        let log = std::fs::read_to_string(log.unwrap().path()).unwrap();
+        Some(log.split("getppid").nth(1)?.lines().skip(1).collect::<Vec<_>>().join("\n"))
+    };
+    let made: Vec<_> = logs.path().read_dir().unwrap().filter_map(between_marks).collect();
+    assert_eq!(made, ["", ""]);
 }
 
 /// Send work requests, doorbells and send completions so far.

@@ -9,6 +9,7 @@ tests![
     hello_write_prints_the_greeting[Processes],
     standard_service_serves_until_rpc_5[Processes],
     free_list_hands_out_every_frame_once[Processes],
+    hash_table_loses_no_update_and_outlives_a_lock_holder[Processes],
     page_cache_delivers_every_page[Processes],
     replicated_log_ends_with_equal_logs[Processes],
     may_clients_get_their_own_replies[Processes],
@@ -88,6 +89,12 @@ fn standard_service_serves_until_rpc_5(net: Net) {
 
 fn free_list_hands_out_every_frame_once(net: Net) {
     prints("free_list", &[&net.address()], "4 clients claimed 40960 frames");
+}
+
+fn hash_table_loses_no_update_and_outlives_a_lock_holder(net: Net) {
+    let coroutines = Net::scale(64, 8);
+    let arguments = [&net.address(), "--coroutines", &coroutines.to_string()];
+    prints("hash_table", &arguments, &format!("{coroutines}0 updates counted, 1 lock taken over"));
 }
 
 /// Each dimension at its full size in turn. Both at once move 3 GiB.

@@ -90,10 +90,11 @@ fn frames_are_cut_between_words(net: Net) {
     let local = Memory::from(vec![0; LEN - START]);
     conn.write(local.clone(), remote.at(START)).wait().unwrap();
     conn.read(local, remote.at(START)).wait().unwrap();
+    conn.call(Net::ECHO, tail.clone()).wait().unwrap();
     conn.open_stream(1).wait().unwrap().post_write(tail).wait().unwrap();
 
     let [up, down] = relay.passed();
-    for (bytes, kind) in [(&up, 13), (&down, 17), (&up, 28)] {
+    for (bytes, kind) in [(&up, 13), (&down, 17), (&up, 11), (&up, 28)] {
         let lengths = payload_lengths(bytes, kind);
         assert!(lengths.len() > 1 && lengths.iter().sum::<usize>() == LEN - START);
         let mut end = START;

@@ -89,6 +89,14 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
+        if self.runtime != Runtime::Coroutines {
+            return self.run_here();
+        }
+        let runtime = coverb::Runtime::new().poll_mode(self.placement.poll_mode());
+        runtime.stack_size(1024 * units::KIB).run(move || Ok(self.run_here()))?
+    }
+
+    fn run_here(self) -> Result<()> {
         let cases = self.cases()?;
         // A path that cannot be written must not cost a whole sweep. Old contents stay until then.
         for path in self.csv.iter().chain(&self.svg) {
@@ -123,10 +131,12 @@ impl Bench {
     fn check_tasks(&self, cases: &[Case]) -> Result<(), String> {
         if self.rate.is_some() || self.operations.contains(&Operation::Connect) {
             Err("--rate and --op connect go only with --runtime threads".into())
-        } else if self.runtime == Runtime::Tokio && self.threads > 1 {
-            Err("--runtime tokio has one thread; --threads goes with tokio-multi".into())
+        } else if self.runtime != Runtime::TokioMulti && self.threads > 1 {
+            Err("this --runtime has one thread; --threads goes with tokio-multi".into())
         } else if cases.iter().any(|case| case.depth * self.threads > MAX_TASKS) {
-            Err(format!("under tokio, --depth times --threads must be at most {MAX_TASKS}"))
+            Err(format!(
+                "with tasks or coroutines, --depth times --threads must be at most {MAX_TASKS}"
+            ))
         } else if cases.iter().any(|case| case.depth * self.threads < self.connections) {
             Err("a task uses one connection, so --depth times --threads must be at least --connections".into())
         } else {
@@ -137,12 +147,13 @@ impl Bench {
     /// Measures the cases in turn, up to and including the first in which something goes wrong.
     fn sweep(&self, cases: &[Case], reports: &mut Vec<Report>) -> Result<()> {
         process::raise_descriptor_limit();
-        // Ending on the first core leaves this thread there, and the library's own thread too.
-        team::check_cores(&self.placement.cores())?;
+        let cores = self.placement.cores();
+        team::check_cores(&cores)?;
         let client = (self.key.client()?)
             .poll_mode(self.placement.poll_mode())
-            .max_message_size(self.limit.bytes)
-            .build()?;
+            .max_message_size(self.limit.bytes);
+        // The library's own thread must not take the server's core.
+        let client = if cores.is_empty() { client } else { client.pin_to([cores[0]]) }.build()?;
         let clock = Clock::new();
         let _idle = connect::Open::new(&client, &self.address, self.idle_connections)?;
         let calls = cases.iter().any(|case| case.operation != Operation::Connect);

@@ -1,4 +1,5 @@
-//! One case under tokio: a task for each operation in flight, which awaits one after another.
+//! One case on a runtime: a task or coroutine for each operation in flight, which waits for one
+//! after another.
 
 use super::tally::{Clock, Tally};
 use super::work::Work;
@@ -21,6 +22,8 @@ pub enum Runtime {
     Tokio,
     /// --depth tasks for each of the --threads workers of tokio's multi-thread runtime
     TokioMulti,
+    /// --depth coroutines on coverb's own runtime
+    Coroutines,
 }
 
 struct Task<W> {
@@ -30,21 +33,22 @@ struct Task<W> {
 }
 
 pub struct Tasks<W> {
-    runtime: tokio::runtime::Runtime,
+    /// Without it, they are coroutines of this thread's runtime.
+    tokio: Option<tokio::runtime::Runtime>,
     tasks: Vec<Task<W>>,
     clock: Clock,
 }
 
 impl<W: Work> Tasks<W> {
-    /// With `workers`, the runtime is the multi-thread one, and they are pinned to `cores` in turn.
+    /// The `workers` of a multi-thread runtime are pinned to `cores` in turn.
     pub fn new(
         work: Vec<(&Connection, W)>,
-        workers: Option<usize>,
+        (runtime, workers): (Runtime, usize),
         cores: &[usize],
         clock: &Clock,
     ) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
-        if let Some(workers) = workers {
+        if runtime == Runtime::TokioMulti {
             let (cores, started) = (cores.to_vec(), AtomicUsize::new(0));
             builder = tokio::runtime::Builder::new_multi_thread();
             builder.worker_threads(workers).on_thread_start(move || {
@@ -54,23 +58,30 @@ impl<W: Work> Tasks<W> {
             });
         }
         // Applications have tokio's I/O and timers on, and waking a runtime costs more with them.
-        let runtime = builder.enable_all().build().context("cannot start tokio")?;
+        let tokio = (runtime != Runtime::Coroutines).then(|| builder.enable_all().build());
+        let tokio = tokio.transpose().context("cannot start tokio")?;
         let tasks =
             work.into_iter().map(|(conn, work)| Task { conn: conn.clone(), work, next_serial: 0 });
-        Ok(Tasks { runtime, tasks: tasks.collect(), clock: clock.clone() })
+        Ok(Tasks { tokio, tasks: tasks.collect(), clock: clock.clone() })
     }
 
     /// Runs every task for `duration_ns`, timing one operation in `stride`.
     pub fn run(&mut self, duration_ns: u64, stride: u64) -> Result<Tally> {
         let tally = Arc::new(Mutex::new(Tally::new()));
         let start_ns = self.clock.now_ns();
-        let running = self.tasks.drain(..).map(|task| {
-            let run = task.run(self.clock.clone(), start_ns + duration_ns, stride, tally.clone());
-            self.runtime.spawn(run)
+        let runs = (self.tasks.drain(..)).map(|task| {
+            task.run(self.clock.clone(), start_ns + duration_ns, stride, tally.clone())
         });
-        for task in running.collect::<Vec<_>>() {
-            self.tasks.push(self.runtime.block_on(task)?);
-        }
+        self.tasks = match &self.tokio {
+            Some(tokio) => {
+                let running: Vec<_> = runs.map(|run| tokio.spawn(run)).collect();
+                running.into_iter().map(|task| tokio.block_on(task)).collect::<Result<_, _>>()?
+            }
+            None => {
+                let running: Vec<_> = runs.map(|run| coverb::spawn(|| coverb::wait(run))).collect();
+                running.into_iter().map(|task| task.wait()).collect::<Result<_, _>>()?
+            }
+        };
         let elapsed_ns = self.clock.now_ns() - start_ns;
         let tally = Arc::into_inner(tally).expect("the tasks have ended").into_inner().unwrap();
         Ok(Tally { elapsed_ns, ..tally })

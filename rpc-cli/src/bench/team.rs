@@ -18,14 +18,9 @@ const SAMPLE_GAP_NS: u64 = 10_000;
 /// Primes, so that the sample does not fall in step with the depth or with a ring's size.
 const STRIDES: [u64; 6] = [1, 3, 7, 17, 37, 101];
 
-/// Tries every core, each from the affinity that the process was given. Then it pins this thread to
-/// the first, so that the threads which the library starts later stay there too.
+/// Tries every core, and leaves this thread on the first.
 pub fn check_cores(cores: &[usize]) -> Result<()> {
-    for &core in cores.iter().skip(1) {
-        let trial = thread::Builder::new().spawn(move || coverb::pin_this_thread(core))?;
-        trial.join().expect("pinning does not panic")?;
-    }
-    Ok(cores.first().map_or(Ok(()), |&core| coverb::pin_this_thread(core))?)
+    Ok(cores.iter().rev().try_for_each(|&core| coverb::pin_this_thread(core))?)
 }
 
 pub struct Team<'a> {
@@ -51,9 +46,9 @@ impl<'a> Team<'a> {
         }
         let work = (0..threads * self.case.depth)
             .map(|task| self.prepare::<W>(task % self.connections.len(), task, 1, &pattern, &pool));
-        let workers = (runtime == Runtime::TokioMulti).then_some(threads);
         let cores = self.bench.placement.cores();
-        let mut tasks = Tasks::new(work.collect::<Result<_>>()?, workers, &cores, self.clock)?;
+        let mut tasks =
+            Tasks::new(work.collect::<Result<_>>()?, (runtime, threads), &cores, self.clock)?;
         self.after_warm_up(|duration_ns, stride| tasks.run(duration_ns, stride))
     }
 

@@ -41,7 +41,7 @@ pub fn runs_every_operation(address: &str) {
         );
     }
     let awaited = operations.trim_end_matches(",connect");
-    for runtime in ["tokio", "tokio-multi --threads 2 --connections 2"] {
+    for runtime in ["tokio", "coroutines", "tokio-multi --threads 2 --connections 2"] {
         let all =
             reports(address, &format!("{awaited} --runtime {runtime} --depth 1,8 --duration 10ms"));
         assert_eq!(all.len(), 9 * 2);

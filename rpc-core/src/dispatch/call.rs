@@ -11,13 +11,13 @@ use crate::session::{Claim, Incoming, Request};
 use crate::time::Time;
 use crate::wire::{Failure, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::rc::Rc;
-
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -131,6 +131,8 @@ struct Run<'a> {
     worker: Option<&'a Worker>,
     accepted: &'a Request,
     answer: Cell<Answer>,
+    /// Each unfinished `shield_async` holds a clone.
+    shields: OnceCell<Arc<()>>,
 }
 
 impl Scope for Run<'_> {
@@ -145,6 +147,10 @@ impl Scope for Run<'_> {
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
         self.accepted.claim.ending(self.conn, waker)
     }
+
+    fn keep_running(&self) -> Option<Arc<()>> {
+        Some(self.shields.get_or_init(Arc::default).clone())
+    }
 }
 
 type Outcome = std::thread::Result<Result<()>>;
@@ -152,7 +158,7 @@ type Outcome = std::thread::Result<Result<()>>;
 impl<'a> Run<'a> {
     #[inline]
     fn new(conn: &'a Connection, worker: Option<&'a Worker>, accepted: &'a Request) -> Run<'a> {
-        Run { conn, worker, accepted, answer: Cell::new(Answer::Owed) }
+        Run { conn, worker, accepted, answer: Cell::new(Answer::Owed), shields: OnceCell::new() }
     }
 
     #[inline(always)]
@@ -202,6 +208,7 @@ pub(super) async fn run_async(
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.claim.span();
+    let mut warned = false;
     let outcome = poll_fn(|context| {
         let _entered = span.as_deref().map(tracing::Span::enter);
         let poll =
@@ -209,10 +216,22 @@ pub(super) async fn run_async(
         match poll {
             Ok(Poll::Ready(result)) => Poll::Ready(Ok(result)),
             Err(panic) => Poll::Ready(Err(panic)),
-            // A handler that waits for something foreign would never see the shutdown.
-            Ok(Poll::Pending) => match is_stopping() {
-                true => Poll::Ready(Ok(scope::interruption(None).map_or(Ok(()), Err))),
-                false => Poll::Pending,
+            // A handler that waits for something foreign would never see that its call has ended.
+            Ok(Poll::Pending) if is_stopping() => {
+                Poll::Ready(Ok(scope::interruption(None).map_or(Ok(()), Err)))
+            }
+            Ok(Poll::Pending) if run.shields.get().is_some_and(|it| Arc::strong_count(it) > 1) => {
+                Poll::Pending
+            }
+            Ok(Poll::Pending) => match run.ending(Some(context.waker())) {
+                None => Poll::Pending,
+                Some(error) if warned => Poll::Ready(Ok(Err(error))),
+                Some(_) => {
+                    // One more poll lets a wait of coverb's own fail, and cleanup start.
+                    warned = true;
+                    context.waker().wake_by_ref();
+                    Poll::Pending
+                }
             },
         }
     });

@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::time::Time;
 use std::cell::Cell;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::task::Waker;
 
 pub(crate) trait Scope {
@@ -19,6 +20,10 @@ pub(crate) trait Scope {
     /// Whether operations that are waited for here lose the deadline that they inherited.
     fn shields(&self) -> bool {
         false
+    }
+    /// A token that keeps an `async` handler from being dropped when its call ends.
+    fn keep_running(&self) -> Option<Arc<()>> {
+        None
     }
 }
 
@@ -47,6 +52,7 @@ pub fn shield<R>(work: impl FnOnce() -> R) -> R {
 /// Like [`shield`], for `async` code. Start the operations inside `work`.
 pub async fn shield_async<F: IntoFuture>(work: F) -> F::Output {
     let mut work = std::pin::pin!(work.into_future());
+    let _token = ask(|scope| scope.keep_running());
     std::future::poll_fn(|context| shield(|| work.as_mut().poll(context))).await
 }
 

@@ -272,9 +272,12 @@ impl Session {
         }
     }
 
-    /// The deadline of a call that is unanswered. Its caller may have moved it.
+    /// The deadline of a call that is unanswered. Its caller may have moved it. That of a cancelled
+    /// call has passed, so that what its handler starts is held back until it is detached.
     pub fn call_deadline(&mut self, ticket: Ticket) -> Option<Time> {
-        self.unanswered(ticket).map(|call| call.deadline)
+        let (deadline, ended) =
+            self.unanswered(ticket).map(|it| (it.deadline, it.ending.is_some()))?;
+        Some(if ended { deadline.min(self.clock.now()) } else { deadline })
     }
 
     pub(super) fn on_deadline(&mut self, slot: Slot, time_left: Timeout) {

@@ -19,6 +19,7 @@ pub fn groups() -> Vec<Vec<Row>> {
             many_tasks("shm-tokio-64", "shm, 64 tokio tasks on one connection", Shm),
             many_multi("shm-tokio-multi-64", "shm, the same on two workers that share a core", Shm),
         ],
+        vec![coroutines("shm-coroutines-64", "shm, 64 coroutines of a client runtime", Shm)],
         vec![fan("shm-connections", "shm, one call in flight on each of 512 connections", Shm)],
         vec![one_core("shm-one-core", "shm, 32 B echo, both ends on one core, median", Shm)],
         vec![channel("shm-channel", "shm, 32 B echo through a `Channel`, median", Shm)],
@@ -38,6 +39,7 @@ pub fn groups() -> Vec<Vec<Row>> {
             .at_least(4.0),
             many_multi("tcp-tokio-multi-64", "TCP, 64 tasks on two workers that share a core", Tcp),
         ],
+        vec![coroutines("tcp-coroutines-64", "TCP, 64 coroutines of a client runtime", Tcp)],
         vec![fan("tcp-connections", "TCP, one call in flight on each of 512 connections", Tcp)],
         vec![one_core("tcp-one-core", "TCP, 32 B echo, both ends on one core, median", Tcp)],
         vec![
@@ -67,6 +69,11 @@ fn many_tasks(id: &'static str, work: &'static str, transport: Transport) -> Row
     Row::new(id, work, tasks(transport, 64), Rate)
         .against("a plain thread at depth 64", Trial { depth: 64, ..Trial::echo(transport) })
         .at_least(1.0 / 3.0)
+}
+
+fn coroutines(id: &'static str, work: &'static str, transport: Transport) -> Row {
+    Row::new(id, work, Trial { runtime: Some(Runtime::Coroutines), ..tasks(transport, 64) }, Rate)
+        .against("a plain thread at depth 64", Trial { depth: 64, ..Trial::echo(transport) })
 }
 
 fn many_multi(id: &'static str, work: &'static str, transport: Transport) -> Row {

@@ -39,6 +39,7 @@ impl Program {
 pub enum Runtime {
     Tokio,
     TokioMulti,
+    Coroutines,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -134,7 +134,7 @@ impl Session {
         let Some(&part) = self.large.to_stream.front() else { return Step::Idle };
         let outgoing = self.large.outgoing.get_mut(&part).expect("only live messages stream");
         let rest = outgoing.body.raw().skip(outgoing.sent_bytes);
-        let (rest_bytes, bytes) = (rest.len(), rest.len().min(self.abilities.chunk_bytes));
+        let (rest_bytes, bytes) = (rest.len(), rest.front(self.abilities.chunk_bytes).len());
         if !self.output.emit(link, Frame::Data(part), rest.slice(0, bytes)) {
             return Step::Blocked;
         }
