@@ -1,11 +1,14 @@
 //! Addresses as people type them.
 
 use crate::error::{Error, ErrorKind, Result, escape};
+use std::collections::HashSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 const MAX_NAME_BYTES: usize = 96;
+/// What fits `sockaddr_un`.
+const MAX_PATH_BYTES: usize = 107;
 const MAX_HOST_BYTES: usize = 253;
 
 /// What carries a connection.
@@ -30,12 +33,12 @@ impl fmt::Display for Transport {
     }
 }
 
-/// `rdma://host:port`, `tcp://host:port`, `shm://name`, or a bare `host:port`, which means RDMA
-/// where that works and TCP otherwise.
+/// `rdma://host:port`, `tcp://host:port`, `shm://name`, `shm:///path/to/socket`, or a bare
+/// `host:port`, which means RDMA where that works and TCP otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     transport: Option<Transport>,
-    /// The host, without brackets, or the shm name.
+    /// The host, without brackets, or the shm name or path.
     name: String,
     port: u16,
 }
@@ -51,11 +54,19 @@ impl Address {
         if self.transport == Some(Transport::Shm) {
             return None;
         }
-        Some(SocketAddr::new(self.name.parse().ok()?, self.port))
+        match self.name.parse() {
+            Ok(ip) => Some(SocketAddr::new(ip, self.port)),
+            // This form also takes a zone, if that is a number.
+            Err(_) => format!("[{}]:{}", self.name, self.port).parse().ok(),
+        }
     }
 
     pub(crate) fn inet(transport: Transport, address: SocketAddr) -> Address {
-        let name = address.ip().to_canonical().to_string();
+        let name = match address {
+            // A link-local address leads nowhere without its zone.
+            SocketAddr::V6(it) if it.scope_id() != 0 => format!("{}%{}", it.ip(), it.scope_id()),
+            _ => address.ip().to_canonical().to_string(),
+        };
         Address { transport: Some(transport), name, port: address.port() }
     }
 
@@ -72,7 +83,9 @@ impl Address {
         let found = (self.name.as_str(), self.port).to_socket_addrs().map_err(|cause| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {cause}", self.name))
         })?;
-        Ok(found.collect())
+        // A hosts file may list an address twice.
+        let mut seen = HashSet::new();
+        Ok(found.filter(|&address| seen.insert(address)).collect())
     }
 
     fn parse(text: &str) -> Result<Address, String> {
@@ -85,10 +98,9 @@ impl Address {
                 _ => return Err("the scheme is not rdma://, shm:// or tcp://".into()),
             },
         };
-        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        let rest = rest.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
         if transport == Some(Transport::Shm) {
-            check_word(rest, "name", MAX_NAME_BYTES)?;
-            return Ok(Address::shm(rest));
+            return check_shm(rest).map(|()| Address::shm(rest));
         }
         if rest.contains('/') {
             return Err("expected scheme://host:port, with no path".into());
@@ -102,6 +114,21 @@ impl Address {
             .and_then(|digits| digits.parse().ok())
             .ok_or("the port is not a number from 0 to 65535")?;
         Ok(Address { transport, name: parse_host(host)?, port })
+    }
+}
+
+fn check_shm(place: &str) -> Result<(), String> {
+    if !place.contains('/') {
+        check_word(place, "name", MAX_NAME_BYTES)
+    } else if !place.starts_with('/') {
+        Err("a path must be absolute, as in shm:///run/app/socket".into())
+    } else if place.len() > MAX_PATH_BYTES {
+        Err(format!("the path is longer than {MAX_PATH_BYTES} bytes"))
+    } else {
+        place
+            .chars()
+            .find(|c| c.is_control())
+            .map_or(Ok(()), |c| Err(format!("the path holds {c:?}")))
     }
 }
 
@@ -170,6 +197,7 @@ mod tests {
             ("Tcp://[::1]:80", "tcp://[::1]:80"),
             ("[fe80::1%ib0]:1", "[fe80::1%ib0]:1"),
             ("shm://Cache_1/\r\n", "shm://Cache_1"),
+            ("SHM:///run/my app/é.sock/ ", "shm:///run/my app/é.sock"),
             ("127.0.0.1:0", "127.0.0.1:0"),
         ] {
             assert_eq!(typed.parse::<Address>().unwrap().to_string(), meant);
@@ -191,6 +219,10 @@ mod tests {
             ("1.2.3:80", "IPv4"),
             ("tcp://host:1/path", "no path"),
             ("shm://", "name is missing"),
+            ("shm:///", "name is missing"),
+            ("shm://run/socket", "must be absolute"),
+            ("shm:///a\0b", r"'\0'"),
+            (&format!("shm:///{}", "a".repeat(107)), "longer than 107"),
             ("shm://a\nb", r"'\n'"),
         ] {
             let message = typed.parse::<Address>().unwrap_err().to_string();
@@ -198,11 +230,24 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_printed_address_leads_back_to_its_socket() {
+        for socket in ["127.0.0.1:80", "[::1]:80", "[fe80::1%7]:80", "[::]:80"] {
+            let socket: SocketAddr = socket.parse().unwrap();
+            let pasted: Address =
+                Address::inet(Transport::Tcp, socket).to_string().parse().unwrap();
+            assert_eq!(
+                (pasted.socket_addr(), pasted.resolve().unwrap()),
+                (Some(socket), vec![socket])
+            );
+        }
+    }
+
     proptest::proptest! {
         #![proptest_config(crate::seeded_cases())]
 
         #[test]
-        fn whatever_parses_prints_as_itself(text in r"(?i)(tcp://|shm://)?[\[\]a-f0-9:.%/]{0,12}") {
+        fn whatever_parses_prints_as_itself(text in r"(?i)(tcp://|shm://)?[\[\]a-f0-9:.%/ ]{0,12}") {
             if let Ok(address) = text.parse::<Address>() {
                 assert_eq!(address.to_string().parse::<Address>().unwrap(), address);
             }

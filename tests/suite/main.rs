@@ -14,6 +14,7 @@
 #[macro_use]
 mod support;
 
+mod addresses;
 mod admission;
 mod bad_bytes;
 mod bulk;
@@ -54,6 +55,7 @@ mod words;
 
 fn main() -> std::process::ExitCode {
     support::run([
+        addresses::tests(),
         admission::tests(),
         bad_bytes::tests(),
         bulk::tests(),

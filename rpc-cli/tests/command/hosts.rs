@@ -2,7 +2,8 @@
 
 use crate::support::*;
 use rustix::process::{Pid, Signal, kill_process};
-use std::io::Read;
+use std::io::{IoSlice, Read};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 /// Waits for something that gives no sign of its own.
@@ -68,11 +69,18 @@ fn an_unread_log_holds_up_neither_calls_nor_the_end() {
 
 #[test]
 fn a_file_size_limit_fails_allocations_and_log_lines_but_not_the_server() {
+    let mut server = shell(&format!("ulimit -f 512; exec $COVERB serve {TCP}"));
+    let refused = run(&format!("call {} 1", server.address()));
+    let stopped = server.stop(Signal::TERM);
+    holds(
+        &(refused.fails(1, "coverb: ").stderr.clone() + &stopped.fails(0, "").stderr),
+        "ulimit -f",
+    );
+
     let log = tempfile::NamedTempFile::new().unwrap();
     let line = format!("ulimit -f 1; exec $COVERB serve {TCP} 2>{}", log.path().display());
     let mut server = shell(&line);
     let address = server.address();
-    run(&format!("call {address} 1")).fails(1, "coverb: ");
     for _ in 0..20 {
         assert_eq!(coverb::connect(&address).unwrap().call(2, "hi").wait().unwrap(), "hi");
     }
@@ -114,4 +122,45 @@ fn namespaces_first_process_obeys_the_signals_that_end_any_other() {
     healthy.closed().wait().unwrap();
     signal(server, Signal::INT);
     outer.end().fails(130, "");
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_share_shm_through_a_socket_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (server, address) = serve(&format!("shm://{}/socket", folder.path().display()));
+    assert_eq!(shell(&format!("unshare -Urn $COVERB call {address} 2 --data hi")).end().ok(), "hi");
+    server.stop(Signal::TERM).ok();
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_overflow_uid_is_nobodys_own() {
+    // With no id mapped, a process sees itself and every other user as the overflow uid.
+    let mut server = shell(&format!("exec unshare -U $COVERB serve {}", shm()));
+    run(&format!("call {} 2", server.address())).fails(1, "allow_other_users");
+    server.stderr.until("may be any user");
+    let (_server, address) = serve(&shm());
+    shell(&format!("unshare -U $COVERB call {address} 2")).end().fails(1, "may be any user");
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_shm_server_says_why_it_cannot_pass_its_rings() {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+    // The namespace takes away root's exemption from the limit.
+    let mut server = shell(&format!("ulimit -n 64; exec unshare -Ur $COVERB serve {}", shm()));
+    let call = format!("call {} 2", server.address());
+    let (sender, unread) = std::os::unix::net::UnixStream::pair().unwrap();
+    let file = tempfile::tempfile().unwrap();
+    let copies = [file.as_fd(); 100];
+    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&copies)));
+    sendmsg(&sender, &[IoSlice::new(b"x")], &mut control, SendFlags::empty()).unwrap();
+    run(&call).fails(1, "cannot connect");
+    server.stderr.until("raise `ulimit -n`");
+    drop(unread);
+    run(&call).ok();
 }

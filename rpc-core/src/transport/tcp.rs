@@ -180,12 +180,15 @@ fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(family, SocketType::STREAM, flags, None)
         .map_err(|cause| Error::os("socket", cause))?;
-    match settings.traffic_class {
-        Some(class) if address.is_ipv4() => sockopt::set_ip_tos(&socket, class),
-        Some(class) => sockopt::set_ipv6_tclass(&socket, class.into()),
-        None => Ok(()),
+    if let Some(class) = settings.traffic_class {
+        // An IPv6 socket can have IPv4 peers, whose packets take the IPv4 option.
+        sockopt::set_ip_tos(&socket, class)
+            .and_then(|()| match address {
+                SocketAddr::V4(_) => Ok(()),
+                SocketAddr::V6(_) => sockopt::set_ipv6_tclass(&socket, class.into()),
+            })
+            .map_err(|cause| Error::os("cannot set the traffic class", cause))?;
     }
-    .map_err(|cause| Error::os("cannot set the traffic class", cause))?;
     Ok(socket)
 }
 
@@ -274,5 +277,24 @@ impl Listener for Acceptor {
 
     fn address(&self) -> Address {
         Address::inet(Transport::Tcp, self.local)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipv6_listener_marks_what_it_sends_to_ipv4_clients() {
+        let local: SocketAddr = "[::ffff:127.0.0.1]:0".parse().unwrap();
+        let settings =
+            Settings { traffic_class: Some(32), ..Settings::new(crate::Pool::default()) };
+        let socket = open_socket(local, &settings).unwrap();
+        net::bind(&socket, &local).and_then(|()| net::listen(&socket, 1)).unwrap();
+        let listener = TcpListener::from(socket);
+        listener.set_nonblocking(false).unwrap();
+        let _client =
+            TcpStream::connect(("127.0.0.1", listener.local_addr().unwrap().port())).unwrap();
+        assert_eq!(sockopt::ip_tos(listener.accept().unwrap().0), Ok(32));
     }
 }

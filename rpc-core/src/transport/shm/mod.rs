@@ -8,6 +8,8 @@ mod interleavings;
 mod link;
 mod ring;
 mod socket;
+mod socket_file;
+mod user;
 
 use super::{
     Dial, Established, Listener, Route, SetupStep, Stopwatch, nobody_listens, unreachable,
@@ -23,12 +25,10 @@ use ring::{End, Layout, Rings};
 use rustix::io::Errno;
 use rustix::net;
 use socket::Socket;
+use socket_file::SocketFile;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, atomic};
-
-fn is_own_user(peer: &libc::ucred) -> bool {
-    peer.uid == rustix::process::geteuid().as_raw()
-}
+use user::{is_own_user, other_user};
 
 fn is_allowed(peer: &libc::ucred, settings: &Settings) -> bool {
     settings.allow_other_users || is_own_user(peer)
@@ -49,12 +49,6 @@ fn establish(
     Established { link: Box::new(link), route, stopwatch }
 }
 
-fn other_user(whose: &str) -> Error {
-    let fault =
-        format!("the {whose} belongs to another user; both ends must set allow_other_users");
-    Error::new(ErrorKind::Refused, fault)
-}
-
 struct ShmDial {
     socket: Socket,
     name: String,
@@ -64,12 +58,19 @@ struct ShmDial {
 pub(super) fn dial(name: &str, settings: &Settings) -> Result<Box<dyn Dial>> {
     let (stopwatch, socket) = (Stopwatch::start(), Socket::open()?);
     net::connect(&socket.0, &socket::address(name)?).map_err(|cause| match cause {
-        Errno::CONNREFUSED => nobody_listens(),
+        Errno::CONNREFUSED | Errno::NOENT => nobody_listens(),
+        Errno::PROTOTYPE => unreachable("that socket does not speak coverb"),
+        Errno::ACCESS => Error::new(
+            ErrorKind::Refused,
+            "this user may not open that path; for another user's server, both ends must set \
+             allow_other_users",
+        ),
         Errno::AGAIN => Error::new(ErrorKind::Overloaded, "the listener's queue is full"),
         _ => unreachable(cause),
     })?;
-    if !is_allowed(&socket.peer()?, settings) {
-        return Err(other_user("server"));
+    let server = socket.peer()?;
+    if !is_allowed(&server, settings) {
+        return Err(other_user("server", Some(&server)));
     }
     Ok(Box::new(ShmDial { socket, name: name.to_owned(), stopwatch }))
 }
@@ -82,7 +83,7 @@ impl Dial for ShmDial {
             Some((ShmNotice::Rings { .. }, None)) => {
                 return Err(Error::os("no rings came", Errno::MFILE));
             }
-            Some((ShmNotice::WrongUser, _)) => return Err(other_user("client")),
+            Some((ShmNotice::WrongUser, _)) => return Err(other_user("client", None)),
             Some(_) => return Err(unreachable("the peer does not speak coverb")),
         };
         let layout = Layout::checked(ring_bytes as usize).map_err(|fault| unreachable(fault.0))?;
@@ -99,6 +100,7 @@ impl Dial for ShmDial {
 }
 
 struct Acceptor {
+    _file: Option<SocketFile>,
     socket: Socket,
     address: Address,
     settings: Arc<Settings>,
@@ -106,10 +108,15 @@ struct Acceptor {
 
 pub(super) fn listen(name: &str, settings: &Arc<Settings>) -> Result<Box<dyn Listener>> {
     let socket = Socket::open()?;
-    net::bind(&socket.0, &socket::address(name)?)
-        .and_then(|()| net::listen(&socket.0, i32::MAX))
-        .map_err(std::io::Error::from)?;
-    Ok(Box::new(Acceptor { socket, address: Address::shm(name), settings: settings.clone() }))
+    let file = if socket::is_path(name) {
+        Some(SocketFile::bind(&socket, name, settings.allow_other_users)?)
+    } else {
+        net::bind(&socket.0, &socket::address(name)?).map_err(std::io::Error::from)?;
+        None
+    };
+    net::listen(&socket.0, i32::MAX).map_err(std::io::Error::from)?;
+    let (address, settings) = (Address::shm(name), settings.clone());
+    Ok(Box::new(Acceptor { _file: file, socket, address, settings }))
 }
 
 impl Listener for Acceptor {
@@ -123,22 +130,23 @@ impl Listener for Acceptor {
             let (stopwatch, peer) = (Stopwatch::start(), socket.peer()?);
             if !is_allowed(&peer, &self.settings) {
                 let _ = socket.send(ShmNotice::WrongUser, None);
-                return Err(other_user("client"));
+                return Err(other_user("client", Some(&peer)));
             }
             let layout = Layout::for_messages(self.settings.message_buffer_bytes);
             let mut block = Block::passable(layout.block_bytes())?;
             let notice = ShmNotice::Rings { ring_bytes: layout.ring_bytes as u32 };
-            // If this fails, the client has gone again.
-            if socket.send(notice, block.memfd()).is_ok() {
-                block.close_memfd();
-                let link = ShmLink::new(Rings::new(block, layout, End::Server), layout, socket);
-                return Ok(Some(establish(
-                    link,
-                    self.address(),
-                    process_address(peer.pid),
-                    stopwatch,
-                )));
+            match socket.send(notice, block.memfd()) {
+                Ok(()) => block.close_memfd(),
+                // That client has gone again already.
+                Err(Errno::PIPE | Errno::CONNRESET) => continue,
+                Err(cause @ Errno::TOOMANYREFS) => {
+                    let what = "this user has too many descriptors in transit; raise `ulimit -n`";
+                    return Err(Error::os(what, cause));
+                }
+                Err(cause) => return Err(Error::os("cannot pass the rings to a client", cause)),
             }
+            let link = ShmLink::new(Rings::new(block, layout, End::Server), layout, socket);
+            return Ok(Some(establish(link, self.address(), process_address(peer.pid), stopwatch)));
         }
     }
 

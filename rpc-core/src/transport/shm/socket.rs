@@ -1,6 +1,7 @@
 //! The Unix socket beside the rings. It carries memfds and wake-ups, and tells of the peer's death.
 //!
-//! Its name is abstract, so it vanishes with the listener's process.
+//! A name is abstract, so it vanishes with the listener's process. A path is a file, which reaches
+//! across network namespaces.
 
 use crate::error::{CloseReason, Error, Result};
 use crate::wire::ShmNotice;
@@ -17,9 +18,16 @@ pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NO
 
 pub(super) struct Socket(pub OwnedFd);
 
+pub(super) fn is_path(name: &str) -> bool {
+    name.starts_with('/')
+}
+
 pub(super) fn address(name: &str) -> Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(format!("coverb/{name}").as_bytes())
-        .map_err(|cause| Error::os("bad shm name", cause))
+    match is_path(name) {
+        true => SocketAddrUnix::new(name),
+        false => SocketAddrUnix::new_abstract_name(format!("coverb/{name}").as_bytes()),
+    }
+    .map_err(|cause| Error::os("bad shm name", cause))
 }
 
 impl Socket {
