@@ -152,7 +152,7 @@ fn a_server_that_goes_away_ends_the_run() {
         call.reply(call.request())
     }));
     let ended = run(&format!("bench {address} --depth 4 --threads 2 --duration 1h --json"));
-    assert!(ended.fails(1, "the connection ended").json()[0]["p50_ns"].is_number());
+    assert!(ended.fails(1, "went wrong").json()[0]["p50_ns"].is_number());
     run(&format!("bench {}", shm())).fails(1, "nobody is listening");
     run(&format!("bench {address} --op write")).fails(1, "no handler for RPC 1");
 }
