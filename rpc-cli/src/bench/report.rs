@@ -73,6 +73,7 @@ impl Report {
             Runtime::Threads => "",
             Runtime::Tokio => ", tokio's single-thread runtime",
             Runtime::TokioMulti => ", tokio's multi-thread runtime",
+            Runtime::Coroutines => ", coroutines on a client runtime",
         };
         if *rate > 0 {
             text += &format!(", {rate} offered per second");
