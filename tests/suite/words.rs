@@ -12,7 +12,7 @@ tests![
     read_does_not_see_the_write_or_atomic_after_it,
     write_sends_what_the_read_before_it_brings,
     every_mix_of_atomics_counts_or_is_refused,
-    card_keeps_the_owner_out_until_its_access_ends[Rdma, Guest],
+    card_keeps_the_owner_out_until_its_access_ends[Rdma, Guest, NotIwarp],
 ];
 
 fn open(net: Net, memory: &Memory) -> (Server, Connection, RemoteRegion) {
