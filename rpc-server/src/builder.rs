@@ -132,13 +132,9 @@ impl ServerBuilder {
             self.service.serve_stats(move || handle.stats());
         }
         let (handle, plan) = (self.handle.clone(), Arc::new(self.plan()?));
-        let mut listeners = Vec::new();
-        for address in addresses {
-            listeners.extend(transport::listen(
-                &address.to_string().parse::<Address>()?,
-                &plan.settings,
-            )?);
-        }
+        let addresses = addresses.into_iter().map(|address| address.to_string().parse());
+        let addresses: Vec<Address> = addresses.collect::<Result<_>>()?;
+        let listeners = transport::listen(&addresses, &plan.settings)?;
         if listeners.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidInput,

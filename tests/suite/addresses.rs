@@ -1,8 +1,8 @@
-//! Socket files.
+//! Socket files, and addresses that are pasted back.
 
 use crate::support::process::Process;
 use crate::support::{Net, fails};
-use coverb::ErrorKind;
+use coverb::{ErrorKind, Transport};
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
@@ -15,6 +15,10 @@ tests![
     only_a_dead_socket_is_replaced[Shm],
     a_server_removes_no_file_but_its_own[Shm],
     a_socket_file_admits_other_users_only_if_told[Shm, Root],
+    // The device model lists no addresses, and `Processes` leaves it out.
+    a_wildcard_can_be_pasted_back[Tcp, Rdma, Processes],
+    an_ipv6_wildcard_can_be_pasted_back[Tcp, Rdma, Guest],
+    both_wildcards_share_a_port[Tcp, Rdma, Processes],
 ];
 
 fn socket_in(folder: impl AsRef<Path>) -> String {
@@ -102,5 +106,34 @@ fn a_socket_file_admits_other_users_only_if_told(net: Net) {
         let mut client = Process::command(net, say_how_connecting_ends, &address);
         let line = Process::spawn(client.uid(crate::errors::NOBODY)).line();
         assert!(line.contains(said), "{line}");
+    }
+}
+
+fn pastes_back(net: Net, wildcard: &str) {
+    let server = net.server().listen(format!("{}://{wildcard}:0", net.0)).unwrap();
+    Net::echoes(&net.client().connect(server.local_addr().to_string()).unwrap());
+}
+
+fn a_wildcard_can_be_pasted_back(net: Net) {
+    let only_ipv6 = net.0 == Transport::Rdma && Net::rdma_ip().is_some_and(|ip| ip.is_ipv6());
+    pastes_back(net, if only_ipv6 { "[::]" } else { "0.0.0.0" });
+}
+
+fn an_ipv6_wildcard_can_be_pasted_back(net: Net) {
+    pastes_back(net, "[::]");
+}
+
+fn both_wildcards_share_a_port(net: Net) {
+    for hosts in [["0.0.0.0", "[::]"], ["[::]", "0.0.0.0"]] {
+        // Another test may take a free port before this one does.
+        let server = (0..5).find_map(|_| {
+            let port = net.serve(net.server()).local_addr().socket_addr().unwrap().port();
+            net.server().listen_all(hosts.map(|host| format!("{}://{host}:{port}", net.0))).ok()
+        });
+        let server = server.expect("the wildcards never shared a port");
+        assert_eq!(server.local_addrs().len(), 2);
+        for address in server.local_addrs() {
+            Net::echoes(&net.client().connect(address).unwrap());
+        }
     }
 }

@@ -3,7 +3,9 @@
 use crate::support::*;
 use rustix::process::{Pid, Signal, kill_process};
 use std::io::{IoSlice, Read};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Waits for something that gives no sign of its own.
@@ -122,6 +124,54 @@ fn namespaces_first_process_obeys_the_signals_that_end_any_other() {
     healthy.closed().wait().unwrap();
     signal(server, Signal::INT);
     outer.end().fails(130, "");
+}
+
+/// Runs the command where `pair.test` is 127.0.0.2 and 127.0.0.3, and `part.test` is the first of
+/// those and an address of no machine.
+fn with_names(folder: &Path, arguments: &str) -> Process {
+    let hosts = "127.0.0.2 pair.test\n127.0.0.3 pair.test\n127.0.0.3 pair.test\n\
+                 192.0.2.99 part.test\n127.0.0.2 part.test\n";
+    let file = folder.join("hosts");
+    if !file.exists() {
+        std::fs::write(&file, hosts).unwrap();
+    }
+    let line = format!("mount --bind {} /etc/hosts && exec $COVERB {arguments}", file.display());
+    shell(&format!("RESOLV_MULTI=on exec unshare -Urm sh -c '{line}'"))
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_server_listens_on_every_address_of_its_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut server = with_names(folder.path(), "serve tcp://pair.test:0");
+    let mut addresses = [server.address(), server.address()];
+    addresses.sort();
+    assert_eq!(addresses[0].replace("127.0.0.2", "127.0.0.3"), addresses[1]);
+    addresses.iter().for_each(|address| drop(run(&format!("call {address} 2")).ok()));
+    assert_eq!(server.stop(Signal::TERM).ok().lines().count(), 2);
+
+    holds(&with_names(folder.path(), "serve tcp://part.test:0").address(), "127.0.0.2");
+    let taken = TcpListener::bind("127.0.0.3:0").unwrap();
+    let line = format!("serve tcp://pair.test:{}", taken.local_addr().unwrap().port());
+    with_names(folder.path(), &line).end().fails(1, "in use");
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn namespaces_client_gets_past_any_frozen_address_of_a_name() {
+    let folder = tempfile::tempdir().unwrap();
+    for (frozen, healthy) in [("127.0.0.2", "127.0.0.3"), ("127.0.0.3", "127.0.0.2")] {
+        // Its kernel accepts, and nothing answers.
+        let frozen = TcpListener::bind((frozen, 0)).unwrap();
+        let port = frozen.local_addr().unwrap().port();
+        let call = |timeout| {
+            with_names(folder.path(), &format!("call tcp://pair.test:{port} 2 --timeout {timeout}"))
+        };
+        let nobody = format!("at tcp://{healthy}:{port}: nobody is listening");
+        call("1s").end().fails(1, "no answer within 1s").fails(1, &nobody);
+        let _server = serve(&format!("tcp://{healthy}:{port}"));
+        call("1h").end().ok();
+    }
 }
 
 #[test]

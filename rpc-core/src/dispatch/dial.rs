@@ -2,7 +2,7 @@
 
 use super::driver::{AdmissionPermit, attach};
 use super::{Service, Worker};
-use crate::address::Address;
+use crate::address::{Address, Transport};
 use crate::connection::{Connection, ConnectionInner, Op, within};
 use crate::error::{CloseReason, Error, ErrorKind, Result, check_range};
 use crate::event_loop::{Background, EventLoop, Handle, interruptible};
@@ -12,9 +12,20 @@ use crate::settings::Settings;
 use crate::time::Time;
 use crate::transport::{Endpoint, Established, SetupStep};
 use futures_lite::future::or;
+use std::collections::HashSet;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
+use std::time::Duration;
+
+/// How long one address of a host may stay silent before the next is tried too. It is well over the
+/// usual time to admission, because each server that is reached runs its connect hook.
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_secs(1);
+
+type Failure<'a> = (&'a Endpoint, Error);
 
 /// What the connections of one client have in common.
 #[derive(Clone)]
@@ -97,50 +108,69 @@ impl Dialer {
         })
     }
 
+    /// Tries the address's endpoints in order. One that is slow to answer keeps its chance while the
+    /// next is tried too, and the first to admit this client wins.
     async fn establish(self, event_loop: &Rc<EventLoop>, address: &Address) -> Result<Connection> {
-        let limit = self.settings.handshake_timeout;
-        let deadline = Time::now().after(limit);
-        let silent = |error: Error| match error.kind() {
-            ErrorKind::DeadlineExceeded => {
-                Error::new(ErrorKind::Unreachable, format!("no answer within {limit:?}"))
+        let deadline = Time::now().after(self.settings.handshake_timeout);
+        let endpoints = self.by(deadline, resolve(address)).await?;
+        let (mut untried, mut running, mut failures) = (&endpoints[..], Vec::new(), Vec::new());
+        loop {
+            let mut next_start = None;
+            if let [endpoint, rest @ ..] = untried {
+                let fallback = fallback_reason(address, endpoint, &failures);
+                let attempt = self.attempt(event_loop, endpoint, fallback, deadline);
+                running.push(Box::pin(async move { (endpoint, attempt.await) }));
+                let share = deadline.since(Time::now()) / untried.len() as u32;
+                // A connection that falls back to TCP stays slow for good, so that is not rushed.
+                next_start =
+                    rest.first().map(|next| match next.transport() == endpoint.transport() {
+                        true => Time::now().after(share.min(NEXT_ADDRESS_DELAY)),
+                        false => Time::now().after(share),
+                    });
+                untried = rest;
+            } else if running.is_empty() {
+                return Err(summary(failures));
             }
-            _ => error,
-        };
-        let endpoints = within(deadline, resolve(address)).await.flatten().map_err(silent)?;
-        let mut failures = Vec::new();
-        for (index, endpoint) in endpoints.iter().enumerate() {
-            // Each gets its share of the time, so that one that never answers leaves some for the rest.
-            let share = deadline.since(Time::now()) / (endpoints.len() - index) as u32;
-            match within(Time::now().after(share), self.dial(event_loop, endpoint))
-                .await
-                .flatten()
-                .map_err(|error| silent(error).in_step(SetupStep::Connect))
-            {
-                Ok(mut link) => {
-                    let rdma = failures.iter().find(|(it, _)| matches!(it, &&Endpoint::Rdma(_)));
-                    link.route.fallback = rdma
-                        .filter(|_| matches!(endpoint, Endpoint::Tcp(_)))
-                        .map(|(_, why): &(_, Error)| why.to_string());
-                    return within(deadline, self.shake_hands(event_loop, link))
-                        .await
-                        .flatten()
-                        .map_err(|error| silent(error).in_step(SetupStep::Handshake));
+            let ended = match next_start {
+                Some(time) => within(time, first_to_end(&mut running)).await,
+                None => Ok(first_to_end(&mut running).await),
+            };
+            match ended {
+                Ok((_, Ok(conn))) => return Ok(conn),
+                Ok((endpoint, Err(error))) => {
+                    if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Cancelled) {
+                        untried = &[];
+                    }
+                    failures.push((endpoint, error));
                 }
-                Err(error) if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Cancelled) => {
-                    return Err(error);
-                }
-                Err(error) => failures.push((endpoint, error)),
+                Err(error) if error.kind() == ErrorKind::DeadlineExceeded => {}
+                Err(error) => return Err(error),
             }
         }
-        let last = failures.pop().map_or_else(
-            || Error::new(ErrorKind::Unreachable, "the host has no address"),
-            |it| it.1,
-        );
-        Err(match failures.first() {
-            Some((Endpoint::Rdma(_), first)) if address.transport().is_none() => {
-                last.context(format_args!("over RDMA: {first}; over TCP"))
-            }
-            _ => last,
+    }
+
+    async fn attempt(
+        &self,
+        event_loop: &Rc<EventLoop>,
+        endpoint: &Endpoint,
+        fallback: Option<String>,
+        deadline: Time,
+    ) -> Result<Connection> {
+        let link = self.by(deadline, self.dial(event_loop, endpoint)).await;
+        let mut link = link.map_err(|error| error.in_step(SetupStep::Connect))?;
+        link.route.fallback = fallback;
+        let conn = self.by(deadline, self.shake_hands(event_loop, link)).await;
+        conn.map_err(|error| error.in_step(SetupStep::Handshake))
+    }
+
+    async fn by<T>(&self, deadline: Time, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let limit = self.settings.handshake_timeout;
+        let silent = || Error::new(ErrorKind::Unreachable, format!("no answer within {limit:?}"));
+        within(deadline, step).await.flatten().map_err(|error| match error.kind() {
+            ErrorKind::DeadlineExceeded => silent(),
+            // The session has a timer for the handshake too, and a late loop sees that one first.
+            ErrorKind::Unreachable if Time::now() >= deadline => silent(),
+            _ => error,
         })
     }
 
@@ -185,9 +215,58 @@ impl Dialer {
     }
 }
 
-/// Looking a name up blocks, so it gets a thread.
+async fn first_to_end<F: Future + Unpin>(running: &mut Vec<F>) -> F::Output {
+    poll_fn(|context| {
+        for index in 0..running.len() {
+            if let Poll::Ready(output) = Pin::new(&mut running[index]).poll(context) {
+                drop(running.remove(index));
+                return Poll::Ready(output);
+            }
+        }
+        Poll::Pending
+    })
+    .await
+}
+
+/// Why a bare address gets TCP, if `endpoint` is that.
+fn fallback_reason(
+    address: &Address,
+    endpoint: &Endpoint,
+    failures: &[Failure<'_>],
+) -> Option<String> {
+    (address.transport().is_none() && endpoint.transport() == Transport::Tcp).then(|| {
+        let rdma = failures.iter().find(|(it, _)| it.transport() == Transport::Rdma);
+        rdma.map_or("no answer in time".into(), |(_, why)| why.to_string())
+    })
+}
+
+/// The failure that came furthest, which tells the caller most, with the others before its text.
+fn summary(mut failures: Vec<Failure<'_>>) -> Error {
+    failures.sort_by_key(|(endpoint, error)| {
+        let refused = error.kind() == ErrorKind::Refused;
+        let answered = error.kind() != ErrorKind::Unreachable;
+        let connected = error.setup_step() == Some(SetupStep::Handshake);
+        (refused, connected && answered, connected, endpoint.transport() == Transport::Tcp)
+    });
+    let transports = failures.iter().map(|(endpoint, _)| endpoint.transport());
+    let one_each = transports.collect::<HashSet<_>>().len() == failures.len();
+    let place = |endpoint: &Endpoint| match endpoint.transport() {
+        Transport::Rdma if one_each => "over RDMA".into(),
+        Transport::Tcp if one_each => "over TCP".into(),
+        _ => format!("at {}", endpoint.address()),
+    };
+    let Some((endpoint, error)) = failures.pop() else {
+        return Error::new(ErrorKind::Unreachable, "the host has no address");
+    };
+    let others: String =
+        failures.iter().map(|(it, why)| format!("{}: {why}; ", place(it))).collect();
+    if others.is_empty() { error } else { error.context(others + &place(endpoint)) }
+}
+
+/// Looking up a name, or the addresses behind a wildcard, blocks. So it gets a thread.
 async fn resolve(address: &Address) -> Result<Vec<Endpoint>> {
-    if address.socket_addr().is_some() || address.transport() == Some(crate::Transport::Shm) {
+    let is_literal = address.socket_addr().is_some_and(|it| !it.ip().is_unspecified());
+    if is_literal || address.transport() == Some(Transport::Shm) {
         return Endpoint::all(address);
     }
     let (address, (sender, receiver)) = (address.clone(), async_channel::bounded(1));

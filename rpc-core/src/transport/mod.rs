@@ -1,17 +1,19 @@
 //! The transports, and how a link on each comes about. Nothing here blocks.
 
+mod endpoint;
 mod shm;
 mod tcp;
 pub mod verbs;
 
+pub(crate) use endpoint::Endpoint;
+pub use endpoint::listen;
+
 use crate::address::{Address, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Interest, Link};
-use crate::settings::Settings;
 use crate::time::Time;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// One step in setting up a connection.
@@ -106,65 +108,6 @@ pub trait Listener: Send {
     fn interest(&self) -> Interest;
     /// Where it listens, with the port that it got.
     fn address(&self) -> Address;
-}
-
-/// One place to connect to or listen on.
-#[derive(Clone, Debug)]
-pub(crate) enum Endpoint {
-    Rdma(SocketAddr),
-    Tcp(SocketAddr),
-    Shm(String),
-}
-
-impl Endpoint {
-    /// What `address` stands for, best first. This blocks if the host is a name.
-    pub fn all(address: &Address) -> Result<Vec<Endpoint>> {
-        if address.transport() == Some(Transport::Shm) {
-            return Ok(vec![Endpoint::Shm(address.name().to_owned())]);
-        }
-        let hosts = address.resolve()?;
-        let on = |transport| {
-            hosts.iter().filter(move |_| address.transport().is_none_or(|it| it == transport))
-        };
-        let rdma = on(Transport::Rdma).copied().map(Endpoint::Rdma);
-        Ok(rdma.chain(on(Transport::Tcp).copied().map(Endpoint::Tcp)).collect())
-    }
-
-    pub fn dial(&self, settings: &Arc<Settings>) -> Result<Box<dyn Dial>> {
-        match self {
-            Endpoint::Rdma(peer) => verbs::dial(*peer, settings),
-            Endpoint::Tcp(peer) => tcp::dial(*peer, settings),
-            Endpoint::Shm(name) => shm::dial(name, settings),
-        }
-    }
-
-    fn listen(&self, settings: &Arc<Settings>) -> Result<Box<dyn Listener>> {
-        match self {
-            Endpoint::Rdma(local) => verbs::listen(*local, settings),
-            Endpoint::Tcp(local) => tcp::listen(*local, settings),
-            Endpoint::Shm(name) => shm::listen(name, settings),
-        }
-    }
-}
-
-/// Listens on `address`: for a bare one, on TCP and, if that can be, on the same RDMA port.
-pub fn listen(address: &Address, settings: &Arc<Settings>) -> Result<Vec<Box<dyn Listener>>> {
-    listen_on_any(address, settings)
-        .map_err(|error| error.context(format_args!("cannot listen on {address}")))
-}
-
-fn listen_on_any(address: &Address, settings: &Arc<Settings>) -> Result<Vec<Box<dyn Listener>>> {
-    let bare = address.transport().is_none();
-    let mut outcome = Err(Error::new(ErrorKind::Unreachable, "the host has no address"));
-    for endpoint in
-        Endpoint::all(address)?.iter().filter(|it| !bare || matches!(it, Endpoint::Tcp(_)))
-    {
-        outcome = endpoint.listen(settings);
-        if !outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::AddrInUse) {
-            break;
-        }
-    }
-    if bare { verbs::listen_beside(outcome?, settings) } else { Ok(vec![outcome?]) }
 }
 
 fn unreachable(cause: impl fmt::Display) -> Error {

@@ -243,9 +243,14 @@ struct Acceptor {
     local: SocketAddr,
 }
 
-pub(super) fn listen(local: SocketAddr, settings: &Settings) -> Result<Box<dyn Listener>> {
+pub(super) fn listen(
+    local: SocketAddr,
+    ipv6_only: bool,
+    settings: &Settings,
+) -> Result<Box<dyn Listener>> {
     let socket = open_socket(local, settings)?;
     sockopt::set_socket_reuseaddr(&socket, true)
+        .and_then(|()| if ipv6_only { sockopt::set_ipv6_v6only(&socket, true) } else { Ok(()) })
         .and_then(|()| net::bind(&socket, &local))
         .and_then(|()| net::listen(&socket, i32::MAX))
         .map_err(io::Error::from)?;

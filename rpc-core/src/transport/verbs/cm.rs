@@ -201,12 +201,16 @@ impl Id {
         Ok(())
     }
 
-    fn set_option(&mut self, option: u32, mut value: u8) -> Result<()> {
+    fn set_option<T>(&mut self, option: u32, mut value: T) -> Result<()> {
         let (level, value) = (sys::RDMA_OPTION_ID as _, (&raw mut value).cast());
-        // SAFETY: the options that we set take one byte.
+        // SAFETY: `value` points to as many bytes as the call is told.
         cm_result("rdma_set_option", unsafe {
-            api().rdma_set_option(self.raw(), level, option as _, value, 1)
+            api().rdma_set_option(self.raw(), level, option as _, value, size_of::<T>())
         })
+    }
+
+    pub fn set_ipv6_only(&mut self) -> Result<()> {
+        self.set_option::<libc::c_int>(sys::RDMA_OPTION_ID_AFONLY, 1)
     }
 
     pub fn set_traffic_class(&mut self, settings: &Settings) -> Result<()> {

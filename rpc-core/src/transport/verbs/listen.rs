@@ -25,15 +25,19 @@ struct Acceptor {
     /// While there is a device.
     id: Option<Id>,
     local: SocketAddr,
+    ipv6_only: bool,
     /// Beside a TCP listener: the port to which that sends iWARP clients, or 0.
     other_port: Option<Arc<AtomicU16>>,
     ticker: Ticker,
     settings: Arc<Settings>,
 }
 
-fn bind(local: SocketAddr, settings: &Settings) -> Result<Id> {
+fn bind(local: SocketAddr, ipv6_only: bool, settings: &Settings) -> Result<Id> {
     let mut id = Id::new()?;
     id.set_traffic_class(settings)?;
+    if ipv6_only {
+        id.set_ipv6_only()?;
+    }
     let no_device = || {
         let fault = format!("no RDMA device has the address {}; {}", local.ip(), addresses_note());
         Error::new(ErrorKind::Unsupported, fault)
@@ -52,13 +56,13 @@ fn bind(local: SocketAddr, settings: &Settings) -> Result<Id> {
 }
 
 impl Acceptor {
-    fn new(local: SocketAddr, settings: &Arc<Settings>) -> Result<Acceptor> {
+    fn new(local: SocketAddr, ipv6_only: bool, settings: &Arc<Settings>) -> Result<Acceptor> {
         let (ticker, settings) = (Ticker::stopped()?, settings.clone());
-        Ok(Acceptor { id: None, local, other_port: None, ticker, settings })
+        Ok(Acceptor { id: None, local, ipv6_only, other_port: None, ticker, settings })
     }
 
     fn listen(&mut self) -> Result<()> {
-        let mut id = bind(self.local, &self.settings)?;
+        let mut id = bind(self.local, self.ipv6_only, &self.settings)?;
         let (mut outcome, may_move) =
             (id.listen(), self.local.port() == 0 || self.other_port.is_some());
         // A port that binds but cannot listen is iWARP's, and some TCP socket has it.
@@ -66,7 +70,7 @@ impl Acceptor {
             if may_move && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::AddrInUse) {
                 let mut any_port = self.local;
                 any_port.set_port(0);
-                id = bind(any_port, &self.settings)?;
+                id = bind(any_port, self.ipv6_only, &self.settings)?;
                 outcome = id.listen();
             }
         }
@@ -154,9 +158,10 @@ impl Listener for Acceptor {
 
 pub(in crate::transport) fn listen(
     local: SocketAddr,
+    ipv6_only: bool,
     settings: &Arc<Settings>,
 ) -> Result<Box<dyn Listener>> {
-    let mut acceptor = Acceptor::new(local, settings)?;
+    let mut acceptor = Acceptor::new(local, ipv6_only, settings)?;
     acceptor.listen()?;
     Ok(Box::new(acceptor))
 }
@@ -218,12 +223,15 @@ impl Listener for BesideRdma {
 /// The listeners of a bare address: RDMA on the port of `tcp`, now or once it can be, and `tcp`.
 pub(in crate::transport) fn listen_beside(
     tcp: Box<dyn Listener>,
+    ipv6_only: bool,
     settings: &Arc<Settings>,
 ) -> Result<Vec<Box<dyn Listener>>> {
     let local = tcp.address().socket_addr().expect("TCP has a socket address");
     let other_port = Arc::<AtomicU16>::default();
-    let mut rdma =
-        Acceptor { other_port: Some(other_port.clone()), ..Acceptor::new(local, settings)? };
+    let mut rdma = Acceptor {
+        other_port: Some(other_port.clone()),
+        ..Acceptor::new(local, ipv6_only, settings)?
+    };
     let mut tcp = BesideRdma { tcp, other_port, late: None, late_first: false, redirects: false };
     match rdma.listen() {
         Ok(()) => {
