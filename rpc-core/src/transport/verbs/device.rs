@@ -7,8 +7,10 @@ use super::sys;
 use crate::error::Result;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// What a device can do.
 pub(super) struct Limits {
@@ -77,6 +79,9 @@ pub(super) struct Context {
     keeper: Option<Mutex<Id>>,
     /// See [`PLUG_ENTRIES`]. It may be null.
     plug: *mut sys::ibv_cq,
+    is_removed: AtomicBool,
+    /// The largest message that any of its ports carries.
+    pub message_bytes: usize,
 }
 
 // SAFETY: libibverbs is thread-safe, and the pointers do not change.
@@ -102,13 +107,16 @@ impl Context {
                 api().rdma_get_devices(ptr::null_mut());
             }
             let limits = Limits::query(raw)?;
+            let message_bytes = (1..=limits.attributes.phys_port_cnt)
+                .try_fold(0, |most, port| query_port(raw, port).map(|it| it.max_msg_sz.max(most)))?
+                as usize;
             unblock(raw.as_ref().async_fd)?;
             let (user, channel) = (ptr::null_mut(), ptr::null_mut());
             let plug = match limits.is_soft_iwarp() {
                 true => api().ibv_create_cq(raw.as_ptr(), PLUG_ENTRIES, user, channel, 0),
                 false => ptr::null_mut(),
             };
-            Ok(Context { raw, limits, keeper, plug })
+            Ok(Context { raw, limits, keeper, plug, is_removed: false.into(), message_bytes })
         }
     }
 
@@ -128,22 +136,30 @@ impl Context {
         };
         let _ = rustix::event::poll(&mut both, None);
         let mut news = std::iter::from_fn(|| keeper.as_mut()?.next_event());
-        !(news.any(|event| event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL)
-            || both[0].revents().intersects(PollFlags::HUP | PollFlags::ERR))
+        let is_removed = news.any(|event| event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL)
+            || both[0].revents().intersects(PollFlags::HUP | PollFlags::ERR);
+        self.is_removed.store(is_removed, Relaxed);
+        !is_removed
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: the plug has no queue pair, and the list is freed once.
+        // SAFETY: the plug has no queue pair. The keeper still holds the context, whose descriptors
+        // stay open under their numbers.
         unsafe {
             if !self.plug.is_null() {
                 api().ibv_destroy_cq(self.plug);
             }
-            self.keeper = None;
-            // librdmacm closes a removed device only when it lists the devices anew.
-            if let Some(list) = NonNull::new(api().rdma_get_devices(ptr::null_mut())) {
-                api().rdma_free_devices(list.as_ptr());
+            // A software device's removal waits for its files to be closed, and librdmacm does that
+            // only once another device has come.
+            if *self.is_removed.get_mut()
+                && self.keeper.is_some()
+                && let Ok(nothing) = std::fs::File::open("/dev/null")
+            {
+                for fd in [self.raw.as_ref().cmd_fd, self.raw.as_ref().async_fd] {
+                    libc::dup3(nothing.as_raw_fd(), fd, libc::O_CLOEXEC);
+                }
             }
         }
     }

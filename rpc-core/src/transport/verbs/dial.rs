@@ -166,6 +166,14 @@ impl Dial for VerbsDial {
                     established.route.peer = Address::inet(Transport::Rdma, self.peer);
                     return Ok(Some(established));
                 }
+                // A Soft-iWARP server has taken the TCP connection by now, so it is only busy.
+                (sys::RDMA_CM_EVENT_UNREACHABLE, Stage::Connecting(link))
+                    if link.queue.device.context.limits.is_soft_iwarp()
+                        && self.attempts_left > 0 =>
+                {
+                    self.attempts_left -= 1;
+                    self.start_over(&link.queue.id)?
+                }
                 (sys::RDMA_CM_EVENT_REJECTED, Stage::Connecting(link))
                     if self.other_port.is_none()
                         && let Some(port) = redirect::named_port(&event.private_data) =>

@@ -44,6 +44,7 @@ pub(super) fn require_device() -> Result<()> {
     if !SEEN.load(Ordering::Relaxed) {
         load()?;
         check_permission()?;
+        DeviceList::discover();
         if DeviceList::get().devices().is_empty() {
             return Err(unsupported(match entries("/sys/class/infiniband").next() {
                 None => "there is no RDMA device; `coverb doctor` shows how to add a software one",
@@ -91,6 +92,16 @@ impl DeviceList {
         let mut len = 0;
         // SAFETY: `len` is writable.
         DeviceList { list: unsafe { api().ibv_get_device_list(&mut len) }, len }
+    }
+
+    /// Has libibverbs allocate its devices on a thread other than the main one. librdmacm 44 sorts
+    /// them by 32 bits of their addresses, and loses a device from the main thread's distant heap
+    /// when another comes or goes.
+    fn discover() {
+        if rustix::thread::gettid() == rustix::process::getpid() {
+            let _ =
+                std::thread::Builder::new().spawn(|| drop(DeviceList::get())).map(|it| it.join());
+        }
     }
 
     pub fn devices(&self) -> &[*mut sys::ibv_device] {

@@ -4,7 +4,6 @@
 use super::buffers::{Buffers, packet_bytes};
 use super::cm::Id;
 use super::credits::{Credits, FIRST_WINDOW, RESERVED_RECEIVES};
-use super::device::query_port;
 use super::domain::Scope;
 use super::keys::{Closing, Keys};
 use super::library::{api, text};
@@ -67,13 +66,11 @@ impl VerbsLink {
             let most = limits.attributes.max_qp_wr.min(limits.attributes.max_cqe / 2) as usize;
             let sends = settings.send_queue_depth.min(most - Sender::spare_slots(limits.iwarp));
             let receives = (settings.receive_queue_depth + RESERVED_RECEIVES).min(most);
-            // SAFETY: the context is open.
-            let port = unsafe { query_port(device.context.raw, id.port()) }?;
             let buffers = Buffers::new(&domain, settings, sends, receives)?;
             let probe = limits.iwarp.then(|| Probe::new(&domain, &settings.pool)).transpose()?;
-            Ok((device, domain, sends, receives, port, buffers, probe))
+            Ok((device, domain, sends, receives, buffers, probe))
         };
-        let (device, domain, sends, receives, port, buffers, probe) = match prepare() {
+        let (device, domain, sends, receives, buffers, probe) = match prepare() {
             Ok(parts) => parts,
             Err(error) => return Err((Some(id), error)),
         };
@@ -95,7 +92,7 @@ impl VerbsLink {
             credits: Credits::new(own.credits, 0),
             own,
             abilities: Abilities {
-                work_bytes: WORK_BYTES.min(port.max_msg_sz as usize),
+                work_bytes: WORK_BYTES.min(device.context.message_bytes),
                 // On iWARP each read needs a registration of its own, which costs more than a copy.
                 device_reads: !limits.iwarp,
                 atomics: match limits.attributes.atomic_cap {
@@ -324,7 +321,8 @@ impl VerbsLink {
             sys::IBV_WC_WR_FLUSH_ERR => {
                 self.failure.take().or_else(|| self.queue.device_reason()).unwrap_or_else(|| {
                     CloseReason::Lost(
-                        "the queue pair failed, as it does when it refuses an access".into(),
+                        "the queue pair failed, as when it refuses an access or its port goes down"
+                            .into(),
                     )
                 })
             }

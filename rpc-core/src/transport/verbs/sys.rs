@@ -1498,7 +1498,6 @@ pub struct Api {
     pub rdma_ack_cm_event: unsafe extern "C" fn(event: *mut rdma_cm_event) -> ::std::os::raw::c_int,
     pub rdma_get_devices:
         unsafe extern "C" fn(num_devices: *mut ::std::os::raw::c_int) -> *mut *mut ibv_context,
-    pub rdma_free_devices: unsafe extern "C" fn(list: *mut *mut ibv_context),
     pub rdma_event_str:
         unsafe extern "C" fn(event: rdma_cm_event_type) -> *const ::std::os::raw::c_char,
     pub rdma_set_option: unsafe extern "C" fn(
@@ -1578,7 +1577,6 @@ impl Api {
         let rdma_get_cm_event = unsafe { __library.get(b"rdma_get_cm_event\0") }.map(|sym| *sym)?;
         let rdma_ack_cm_event = unsafe { __library.get(b"rdma_ack_cm_event\0") }.map(|sym| *sym)?;
         let rdma_get_devices = unsafe { __library.get(b"rdma_get_devices\0") }.map(|sym| *sym)?;
-        let rdma_free_devices = unsafe { __library.get(b"rdma_free_devices\0") }.map(|sym| *sym)?;
         let rdma_event_str = unsafe { __library.get(b"rdma_event_str\0") }.map(|sym| *sym)?;
         let rdma_set_option = unsafe { __library.get(b"rdma_set_option\0") }.map(|sym| *sym)?;
         let rdma_migrate_id = unsafe { __library.get(b"rdma_migrate_id\0") }.map(|sym| *sym)?;
@@ -1624,7 +1622,6 @@ impl Api {
             rdma_get_cm_event,
             rdma_ack_cm_event,
             rdma_get_devices,
-            rdma_free_devices,
             rdma_event_str,
             rdma_set_option,
             rdma_migrate_id,
@@ -1855,9 +1852,6 @@ impl Api {
         num_devices: *mut ::std::os::raw::c_int,
     ) -> *mut *mut ibv_context {
         unsafe { (self.rdma_get_devices)(num_devices) }
-    }
-    pub unsafe fn rdma_free_devices(&self, list: *mut *mut ibv_context) {
-        unsafe { (self.rdma_free_devices)(list) }
     }
     pub unsafe fn rdma_event_str(
         &self,

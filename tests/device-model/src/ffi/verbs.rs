@@ -55,16 +55,6 @@ pub unsafe extern "C" fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_co
     }))
 }
 
-/// Frees a list of contexts.
-///
-/// # Safety
-/// `list` must come from [`rdma_get_devices`], and not have been freed.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
-    // SAFETY: the caller vouches that this is the box made above.
-    drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_context; 2]>()) });
-}
-
 /// Gives the device's name: `model_` and the profile.
 ///
 /// # Safety

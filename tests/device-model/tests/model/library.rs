@@ -26,7 +26,7 @@ fn load() -> Api {
         rdma_create_event_channel rdma_destroy_event_channel rdma_create_id rdma_destroy_id
         rdma_bind_addr rdma_resolve_addr rdma_resolve_route rdma_create_qp rdma_connect rdma_listen
         rdma_accept rdma_reject rdma_disconnect rdma_get_cm_event rdma_ack_cm_event rdma_event_str
-        rdma_set_option rdma_migrate_id rdma_get_devices rdma_free_devices ibv_dealloc_pd
+        rdma_set_option rdma_migrate_id rdma_get_devices ibv_dealloc_pd
         ibv_get_async_event ibv_ack_async_event ibv_event_type_str
     );
     api
