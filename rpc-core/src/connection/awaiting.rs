@@ -78,6 +78,7 @@ impl ConnectionInner {
                 engine.collect_or_watch(op, waker)
             });
         }
+        self.note_attended();
         if let Break(outcome) = self.with(|engine| engine.join(op, waker)) {
             return outcome;
         }
@@ -104,7 +105,6 @@ impl ConnectionInner {
     /// Breaks with the result, or without one if other tasks have been woken.
     #[inline]
     fn spin_as_task(&self, op: OpId) -> ControlFlow<Outcome> {
-        self.note_attended();
         self.with(|engine| {
             engine.task.streak += if engine.polling.by_syscall { SYSCALL_WEIGHT } else { 1 };
             if !engine.session.has_result(op) {

@@ -19,11 +19,11 @@ impl ConnectionInner {
         if !CallerThread::get().policy.allows(self.settings.poll_mode) {
             return None;
         }
+        self.note_attended();
         for _ in 0..QUICK_POLLS {
             let mut ended = true;
             let result = self.with(|engine| {
                 if !engine.session.has_result(op) {
-                    self.note_attended();
                     ended = engine.spin_for(op);
                 }
                 collect(engine, op)

@@ -50,7 +50,7 @@ impl DoorbellPolicy {
     }
 
     /// For the next submission. `replies_follow` says that the driver is in the middle of a turn,
-    /// and `is_watched` that it will come by in any case.
+    /// and `is_watched` that no thread sleeps on the link.
     #[inline(always)]
     pub fn next(&mut self, replies_follow: bool, is_watched: impl FnOnce() -> bool) -> Doorbell {
         let harvesting = std::mem::take(&mut self.harvesting) && !self.cheap;

@@ -111,7 +111,7 @@ impl Engine {
     fn doorbell(&mut self, is_call: bool) -> Doorbell {
         let replies_follow =
             !is_call && self.session.has_arrivals() && self.owner.driver == DriverState::Active;
-        self.doorbell.next(replies_follow, || self.owner.is_watched())
+        self.doorbell.next(replies_follow, || !self.owner.has_sleeper())
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
@@ -242,7 +242,10 @@ impl Engine {
         let stirred = self.session.take_activity();
         self.activity += u64::from(stirred);
         // A loop that owns the connection spins after any use of it, for the answer.
-        let output = !self.caller_driven || self.session.has_backlog() || !self.link.is_flushed();
+        let output = !self.caller_driven
+            || self.doorbell.held > 0
+            || self.session.has_backlog()
+            || !self.link.is_flushed();
         let needs = Needs {
             stirred,
             driver: (stirred && self.needs_driver())

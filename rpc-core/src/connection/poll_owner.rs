@@ -82,12 +82,6 @@ impl PollOwner {
         self.sleeper = waker.cloned().map_or(Sleeper::Nobody, Sleeper::Asleep);
     }
 
-    /// Whether somebody will poll soon without being woken.
-    #[inline]
-    pub fn is_watched(&self) -> bool {
-        matches!(self.driver, DriverState::Active | DriverState::Standby) && !self.has_sleeper()
-    }
-
     /// What the driver should do next, or `None` if it must poll. `attended` says whether anybody
     /// else has polled lately.
     #[inline]
