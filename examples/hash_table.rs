@@ -108,7 +108,7 @@ impl Table {
         let words = bucket.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
         let mut entries = words.enumerate().skip(1);
         let (index, word) = entries
-            .find(|&(_, word)| word == 0 || word >> 32 == key.into())
+            .find(|&(_, word)| word == 0 || word >> 32 == u64::from(key))
             .ok_or(Status::new(2, "the key's bucket is full"))?;
         Ok(Entry { offset: start + index * 8, count: word as u32 })
     }

@@ -65,7 +65,7 @@ fn each_lie_ends_the_connection_with_its_reason(net: Net) {
             [frame(7, 8, 0, [1, 10], 0, &[]), frame(11, 0, 0, [0, 0], 0, &[0; 11])].concat(),
             "more data came",
         ),
-        (frame(7, 4, 0, [1, 0], 0, &[9, 0]), "lent buffers are cut short"),
+        (frame(7, 4, 0, [1, 0], 0, &[9, 0]), "an extension section is cut short"),
         (frame(8, 0, 0, [0, 0], 0, &[]), "which is idle"),
         (frame(16, 0, 0, [5, 0], 0, &[]), "was not asked"),
         (frame(19, 0, 0, [5, 0], 0, &[]).repeat(3), "more immediates"),

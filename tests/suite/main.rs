@@ -37,6 +37,7 @@ mod mapped_files;
 mod named;
 mod one_sided;
 mod overload;
+mod pressure;
 mod raw;
 mod registrations;
 mod scheduling;
@@ -78,6 +79,7 @@ fn main() -> std::process::ExitCode {
         named::tests(),
         one_sided::tests(),
         overload::tests(),
+        pressure::tests(),
         secrets::tests(),
         shm_mappings::tests(),
         registrations::tests(),

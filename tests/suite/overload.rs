@@ -67,7 +67,7 @@ fn client_that_takes_no_replies_is_made_to_wait(net: Net) {
     let server = net
         .server()
         .pool(pool.clone())
-        .message_budget(16 << 20)
+        .message_budget(4 << 20)
         .silence_limit(Duration::from_secs(600));
     let server = net.serve(server.register_rpc_func(1, move |call| {
         own_deaf.hog();

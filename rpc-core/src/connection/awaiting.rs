@@ -111,7 +111,7 @@ impl ConnectionInner {
                 // Nobody else needs waking to poll, and this task needs no waking for its result.
                 engine.session.unwatch(op);
                 engine.task.op = Some(op);
-                engine.spin_for(op);
+                engine.spin_for_result();
             }
             match engine.collect(op) {
                 None if !engine.session.wakers().any_to_wake() => Continue(()),

@@ -6,7 +6,7 @@ use super::engine::{ConnectionInner, Engine};
 use crate::error::Result;
 use crate::event_loop::{Idle, Parker};
 use crate::link::Interests;
-use crate::memory::Message;
+
 use crate::session::{OpId, Output};
 use crate::time::Time;
 use std::pin::Pin;
@@ -14,36 +14,24 @@ use std::task::{Context, Poll};
 
 impl ConnectionInner {
     /// Polls for a moment, with no waker and no clock. Most operations end here.
-    #[inline(always)]
-    fn briefly<R>(&self, op: OpId, collect: impl Fn(&mut Engine, OpId) -> Option<R>) -> Option<R> {
+    #[inline(never)]
+    pub(super) fn wait_briefly(&self, op: OpId) -> Option<Result<Output>> {
         if !CallerThread::get().policy.allows(self.settings.poll_mode) {
             return None;
         }
         self.note_attended();
         for _ in 0..QUICK_POLLS {
-            let mut ended = true;
             let result = self.with(|engine| {
                 if !engine.session.has_result(op) {
-                    ended = engine.spin_for(op);
+                    engine.spin_for_result();
                 }
-                collect(engine, op)
+                engine.collect(op)
             });
-            if ended {
+            if result.is_some() {
                 return result;
             }
         }
         None
-    }
-
-    #[inline(never)]
-    pub(super) fn result_briefly(&self, op: OpId) -> Option<Result<Output>> {
-        self.briefly(op, Engine::collect)
-    }
-
-    /// A failure is left for the longer way.
-    #[inline(never)]
-    pub(super) fn reply_briefly(&self, op: OpId) -> Option<Message> {
-        self.briefly(op, Engine::collect_reply)
     }
 
     pub(super) fn drive<T>(&self, mut future: Pin<&mut dyn Future<Output = T>>) -> T {
@@ -64,12 +52,11 @@ impl ConnectionInner {
 }
 
 impl Engine {
-    /// Says whether `op` has ended after a spin.
-    #[inline(never)]
-    pub(super) fn spin_for(&mut self, op: OpId) -> bool {
+    /// Sends what waits for a doorbell, and polls for a moment.
+    #[inline(always)]
+    pub(super) fn spin_for_result(&mut self) {
         self.release_held();
         self.spin();
-        self.session.has_result(op)
     }
 }
 

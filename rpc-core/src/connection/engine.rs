@@ -7,14 +7,14 @@ use super::poll_owner::{DriverState, Needs, PollOwner};
 use crate::error::{CloseReason, Result};
 use crate::event_loop::{Handle, Idle, Polling};
 use crate::link::{Doorbell, Gone, Link};
-use crate::memory::{Budget, Message, Raw};
+use crate::memory::{Budget, Payload};
 use crate::meters::Meters;
 use crate::session::{OpId, Output, Released, Session, Side, SubmitOptions, Ticket};
 use crate::settings::{PollMode, Settings};
 use crate::thread::{forks, forks_so_far};
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
-use crate::wire::Rpc;
+use crate::wire::{Extension, RequestKind};
 use parking_lot::Mutex;
 use std::cell::Cell;
 use std::sync::Arc;
@@ -124,28 +124,30 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn call_at_once(
+    pub fn call(
         &mut self,
-        rpc: Rpc,
-        bytes: Raw<'_>,
+        request: (RequestKind, Payload<'_>, Option<&Extension>),
         options: SubmitOptions,
-    ) -> Option<OpId> {
-        let doorbell = self.doorbell(true);
-        let op = self.session.call_at_once(&mut *self.link, (rpc, bytes), options, doorbell);
-        if op.is_none() {
-            self.transmit();
-        }
+    ) -> Result<OpId> {
+        let doorbell = self.doorbell(!request.0.one_way);
+        let op = self.session.call(&mut *self.link, request, options, doorbell);
+        self.transmit_backlog();
         op
     }
 
     #[inline(always)]
-    pub fn reply_at_once(&mut self, ticket: Ticket, bytes: Raw<'_>) -> bool {
+    pub fn reply(&mut self, ticket: Ticket, payload: Payload<'_>) -> Result<()> {
         let doorbell = self.doorbell(false);
-        let sent = self.session.reply_at_once(&mut *self.link, ticket, bytes, doorbell);
-        if !sent || self.session.has_backlog() {
+        let sent = self.session.reply(&mut *self.link, ticket, payload, doorbell);
+        self.transmit_backlog();
+        sent
+    }
+
+    #[inline(always)]
+    fn transmit_backlog(&mut self) {
+        if self.session.has_backlog() {
             self.transmit();
         }
-        sent
     }
 
     /// The result, if there is one.
@@ -154,13 +156,6 @@ impl Engine {
         let result = self.session.collect(op);
         self.doorbell.harvesting = result.is_some() && self.session.has_results();
         result
-    }
-
-    #[inline(always)]
-    pub fn collect_reply(&mut self, op: OpId) -> Option<Message> {
-        let reply = self.session.collect_reply(op);
-        self.doorbell.harvesting = reply.is_some() && self.session.has_results();
-        reply
     }
 
     #[inline(always)]

@@ -27,12 +27,12 @@ pub use retry::{KeptCall, RetryPolicy};
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
 use crate::event_loop::{interruptible, relayed, scope, sleep_until};
-use crate::memory::{Buffer, Message, Payload, Pool, Raw};
+use crate::memory::{Buffer, Message, Payload, Pool};
 use crate::meters::ServerStats;
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions, timed_out};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
-use crate::wire::{RequestKind, Rpc, SERVER_STATS};
+use crate::wire::{EAGER_BYTES, Extension, RequestKind, Rpc, SERVER_STATS};
 use op::Convert;
 use std::convert::identity;
 use std::fmt;
@@ -87,47 +87,44 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn request(&self, kind: RequestKind, payload: Payload<'_>, timeout: Timeout) -> Result<OpId> {
-        let (options, payload) =
-            (SubmitOptions { timeout, ..self.options() }, self.inner.prepare(payload)?);
-        self.inner.submit(|session, link| session.call(link, kind, payload, options))
-    }
-
-    #[inline(never)]
-    fn call_at_once(&self, rpc: Rpc, bytes: Raw<'_>, timeout: Timeout) -> Option<OpId> {
+    fn request(
+        &self,
+        (kind, mut payload, extension): (RequestKind, Payload<'_>, Option<&Extension>),
+        timeout: Timeout,
+    ) -> Result<OpId> {
+        if payload.len() > EAGER_BYTES {
+            payload = self.inner.prepare(payload)?;
+        }
         let options = SubmitOptions { timeout, ..self.options() };
-        self.inner.with(|engine| engine.call_at_once(rpc, bytes, options))
+        self.inner.with(|engine| engine.call((kind, payload, extension), options))
     }
 
     #[inline(always)]
-    pub(crate) fn call_as(&self, rpc: Rpc, lends: bool, payload: Payload<'_>) -> Op<Message> {
-        self.call_within(rpc, lends, payload, self.options.timeout)
+    pub(crate) fn call_as(
+        &self,
+        rpc: Rpc,
+        extension: Option<&Extension>,
+        payload: Payload<'_>,
+    ) -> Op<Message> {
+        self.call_within(rpc, extension, payload, self.options.timeout)
     }
 
     #[inline(always)]
     fn call_within(
         &self,
         rpc: Rpc,
-        lends: bool,
+        extension: Option<&Extension>,
         payload: Payload<'_>,
         timeout: Timeout,
     ) -> Op<Message> {
-        if let Some(id) = payload
-            .contiguous()
-            .filter(|_| !lends)
-            .and_then(|it| self.call_at_once(rpc, it, timeout))
-        {
-            payload.discard();
-            return Op::submitted(&self.inner, Ok(id), Convert::Reply(identity));
-        }
-        let id = self.request(RequestKind { rpc, one_way: false, lends }, payload, timeout);
+        let id = self.request((RequestKind { rpc, one_way: false }, payload, extension), timeout);
         Op::submitted(&self.inner, id, Convert::Reply(identity))
     }
 
     /// Calls the peer's function `id`. The result is its reply, of whatever size.
     #[inline]
     pub fn call<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<Message> {
-        self.call_as(Rpc::App(id), false, request.into())
+        self.call_as(Rpc::App(id), None, request.into())
     }
 
     /// Calls the peer's function `id` one way. The operation ends when the request is sure to run,
@@ -135,10 +132,10 @@ impl Connection {
     ///
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
-        let kind = RequestKind { rpc: Rpc::App(id), one_way: true, lends: false };
+        let kind = RequestKind { rpc: Rpc::App(id), one_way: true };
         Op::submitted(
             &self.inner,
-            self.request(kind, request.into(), self.options.timeout),
+            self.request((kind, request.into(), None), self.options.timeout),
             Convert::Output(drop),
         )
     }
@@ -309,7 +306,7 @@ impl Connection {
 
     /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
     pub fn server_stats(&self) -> Op<ServerStats> {
-        self.call_as(SERVER_STATS, false, Payload::from(&[])).then(|reply| async {
+        self.call_as(SERVER_STATS, None, Payload::from(&[])).then(|reply| async {
             let reply = reply.await.map_err(|error| match error.kind() {
                 ErrorKind::UnknownRpc => {
                     error.context("the server has not opted in with serve_stats or --stats")

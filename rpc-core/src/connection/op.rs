@@ -231,19 +231,16 @@ impl<T> Op<T> {
             && submitted.live
             && submitted.inner.caller_driven
             && is_plain_thread()
+            && let Some(result) = submitted.inner.wait_briefly(submitted.id)
         {
-            let (inner, id) = (&submitted.inner, submitted.id);
-            match *convert {
-                Convert::Reply(convert) if let Some(reply) = inner.reply_briefly(id) => {
-                    self.end_briefly();
-                    return convert(Ok(reply));
+            let (convert, retry) = (*convert, submitted.retry.take());
+            self.end_briefly();
+            return match (result, retry) {
+                (Err(error), Some(mut retry)) => {
+                    Op(State::Retrying(retry.after(error).into(), convert)).wait_long()
                 }
-                Convert::Output(convert) if let Some(result) = inner.result_briefly(id) => {
-                    self.end_briefly();
-                    return result.map(convert);
-                }
-                _ => {}
-            }
+                (result, _) => convert.apply(result),
+            };
         }
         self.wait_long()
     }

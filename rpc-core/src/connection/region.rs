@@ -4,7 +4,7 @@ use super::copy::copy_methods;
 use super::{Connection, ConnectionInner, Op};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
-use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc, append_lent};
+use crate::wire::{Access, Extension, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -143,12 +143,10 @@ impl Connection {
                 Err((error, span)) => (failure, unlent) = (Some(error), vec![from_span::<S>(span)]),
             }
         }
-        let call = match failure.map_or_else(|| request.into().to_vec(), Err) {
-            Ok(mut message) => {
-                append_lent(&mut message, &regions.iter().map(Region::remote).collect::<Vec<_>>());
-                self.call_as(Rpc::App(id), true, message.into())
-            }
-            Err(error) => Op::ready(Err(error)),
+        let extension = Extension { lent: regions.iter().map(Region::remote).collect() };
+        let call = match failure {
+            None => self.call_as(Rpc::App(id), Some(&extension), request.into()),
+            Some(error) => Op::ready(Err(error)),
         };
         call.then(|call| async move {
             let (reply, mut buffers) = (call.await, Vec::new());
@@ -178,7 +176,7 @@ impl Connection {
         if let Err(error) = request.name.check() {
             return Op::ready(Err(error));
         }
-        self.call_as(OPEN_REGION, false, request.encode().into()).then(|reply| async move {
+        self.call_as(OPEN_REGION, None, request.encode().into()).then(|reply| async move {
             match reply
                 .await
                 .map_err(|error| error.context(format_args!("opening region {}", request.name)))?

@@ -64,7 +64,7 @@ impl Connection {
         policy: Arc<dyn RetryPolicy>,
     ) -> Op<Message> {
         let (request, timeout) = (request.into_owned(), Timeout::from(timeout));
-        let first = self.call_within(crate::wire::Rpc::App(id), false, request.borrowed(), timeout);
+        let first = self.call_within(crate::wire::Rpc::App(id), None, request.borrowed(), timeout);
         let deadline = Clock::System.deadline(timeout);
         let mut retry = Reused::<Retry>::default();
         retry.0 =

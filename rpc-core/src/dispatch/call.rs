@@ -1,15 +1,15 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
 use super::worker::{HandlerGuard, Worker};
-use crate::connection::{Connection, sleep, yield_now};
+use crate::connection::{Connection, Op, sleep, yield_now};
 use crate::error::{Error, Result, escape, panicked};
-use crate::memory::{Message, Payload, Raw};
+use crate::memory::{Message, Payload};
 
-use crate::event_loop::is_stopping;
 use crate::event_loop::scope::{self, Scope};
+use crate::event_loop::{is_stopping, wait};
 use crate::session::{Claim, Incoming, Request};
 use crate::time::Time;
-use crate::wire::{Failure, RemoteRegion, Rpc, Verdict};
+use crate::wire::{EAGER_BYTES, Failure, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
 use std::fmt;
@@ -23,14 +23,17 @@ use std::time::{Duration, Instant};
 
 impl Claim {
     #[inline(never)]
-    fn reply_at_once(&self, conn: &Connection, bytes: Raw<'_>) -> bool {
-        conn.inner.with(|engine| engine.reply_at_once(self.ticket, bytes))
-    }
-
-    #[inline(never)]
-    fn reply(&self, conn: &Connection, payload: Payload<'_>) -> Result<()> {
-        let payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
-        let sent = conn.inner.submit(|session, link| session.reply(link, self.ticket, payload));
+    fn reply(
+        &self,
+        conn: &Connection,
+        mut payload: Payload<'_>,
+        request: Option<&Message>,
+    ) -> Result<()> {
+        if payload.len() > EAGER_BYTES {
+            payload = request.into_iter().fold(payload, |payload, request| request.share(payload));
+            payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
+        }
+        let sent = conn.inner.with(|engine| engine.reply(self.ticket, payload));
         sent.inspect_err(|_| self.count_error(conn))
     }
 
@@ -75,7 +78,7 @@ impl Claim {
     /// Nobody is left to answer. That is in order only for a one-way call.
     fn lapse(&self, conn: &Connection, what: &str) {
         match self.one_way {
-            true => drop(self.reply(conn, Payload::from(&[]))),
+            true => drop(self.reply(conn, Payload::from(&[]), None)),
             false => self.reject(
                 conn,
                 Verdict::Failed,
@@ -161,6 +164,27 @@ impl<'a> Run<'a> {
         Run { conn, worker, accepted, answer: Cell::new(Answer::Owed), shields: OnceCell::new() }
     }
 
+    /// Whether the handler may go on after a wait. It may not while replies pile up that the peer has
+    /// yet to take, since its own would be the next.
+    fn may_resume(&self, waker: &Waker) -> bool {
+        let ticket = self.accepted.claim.ticket;
+        self.answer.get() != Answer::Owed
+            || self.conn.inner.with(|engine| engine.session.may_resume(ticket, waker))
+    }
+
+    /// Waits for `op`, and then for the turn to go on.
+    fn wait(&self, op: Op<()>) -> Result<()> {
+        op.wait()?;
+        if self.may_resume(Waker::noop()) {
+            return Ok(());
+        }
+        wait(poll_fn(
+            |it| {
+                if self.may_resume(it.waker()) { Poll::Ready(()) } else { Poll::Pending }
+            },
+        ))
+    }
+
     #[inline(always)]
     fn finish(&self, outcome: Outcome) {
         match outcome {
@@ -208,8 +232,14 @@ pub(super) async fn run_async(
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.claim.span();
-    let mut warned = false;
+    let (mut started, mut warned) = (false, false);
     let outcome = poll_fn(|context| {
+        if std::mem::replace(&mut started, true)
+            && !is_stopping()
+            && !run.may_resume(context.waker())
+        {
+            return Poll::Pending;
+        }
         let _entered = span.as_deref().map(tracing::Span::enter);
         let poll =
             catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
@@ -287,16 +317,16 @@ impl<'a> Call<'a> {
 
     /// Sends the reply. The handler may go on afterwards.
     ///
-    /// A reply over the size limit fails, and the caller gets the same error. A reply to a caller
-    /// that has gone, or to a notification, is dropped.
+    /// A reply fails if it is over the size limit, or is large while unsent replies fill the
+    /// `message_budget`, and the caller gets the same error. A reply to a caller that has gone,
+    /// or to a notification, is dropped.
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
-        if reply.contiguous().is_some_and(|bytes| claim.reply_at_once(self.run.conn, bytes)) {
-            reply.discard();
-            return Ok(());
-        }
-        claim.reply(self.run.conn, self.run.accepted.message.share(reply))
+        self.take_answer(Answer::Given)?.reply(
+            self.run.conn,
+            reply.into(),
+            Some(&self.run.accepted.message),
+        )
     }
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
@@ -335,12 +365,12 @@ impl<'a> Call<'a> {
 
     /// Short for [`sleep(duration).wait()`](crate::sleep).
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        sleep(duration).wait()
+        self.run.wait(sleep(duration))
     }
 
     /// Short for [`yield_now().wait()`](crate::yield_now).
     pub fn yield_now(&self) -> Result<()> {
-        yield_now().wait()
+        self.run.wait(yield_now())
     }
 
     /// This receiver thread's value of type `T`, from the server builder's `thread_state`. It is an
@@ -371,7 +401,7 @@ pub struct Responder {
 impl Responder {
     /// Like [`Call::reply`].
     pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.conn.take().map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into()))
+        self.conn.take().map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into(), None))
     }
 
     /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.

@@ -6,12 +6,12 @@ use super::executor::Executor;
 use super::routes::{Routes, Start};
 use super::service::{Function, Service};
 use super::watchdog::Watchdog;
-use crate::error::{CloseReason, Error, Result, contain};
+use crate::error::{Error, Result, contain};
 use crate::event_loop::{EventLoop, FiberPool, Job};
 use crate::meters::Meters;
-use crate::session::{Claim, Incoming, Request};
+use crate::session::{Claim, Incoming};
 use crate::settings::{DEFAULT_STACK_BYTES, Settings};
-use crate::wire::{Failure, Rpc, StreamKey, Verdict, split_lent};
+use crate::wire::{Failure, Rpc, StreamKey, Verdict};
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
@@ -279,9 +279,7 @@ impl Peer {
     #[inline(always)]
     pub fn dispatch(self: &Rc<Self>, mut accepted: Incoming) {
         let (worker, rpc) = (&*self.worker, accepted.claim.rpc);
-        if accepted.lends && !self.unpack_lent(&mut accepted) {
-            return;
-        }
+
         let Some((index, route)) = worker.routes.find(rpc, &worker.service) else {
             return self.refuse_unknown(accepted);
         };
@@ -302,22 +300,6 @@ impl Peer {
                 worker.start_async(starter(HandlerGuard::new(self), accepted), rpc)
             }
             Start::Elsewhere(executor, function) => self.send_away(executor, function, accepted),
-        }
-    }
-
-    /// Moves the descriptors out of the message, or ends the connection if they are malformed.
-    #[inline(never)]
-    fn unpack_lent(&self, request: &mut Request) -> bool {
-        match split_lent(&request.message) {
-            Ok((len, lent)) => {
-                request.message.truncate(len);
-                request.lent = lent;
-                true
-            }
-            Err(fault) => {
-                self.context.conn.inner.submit(|session, _| session.end(CloseReason::from(fault)));
-                false
-            }
         }
     }
 

@@ -1,69 +1,123 @@
 //! Counted allowances of bytes.
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-/// The memory that large messages may take at one server or client.
+/// The memory that messages may take at one server or client.
 ///
-/// Replies have an allowance apart. Requests hold theirs until their handlers finish, and a
-/// handler may be waiting for a reply.
+/// Each kind has an allowance apart, because one can wait for another: a request holds its share
+/// until its handler finishes, and that may be waiting for a reply, or for room to send its own.
 #[derive(Clone)]
 pub struct Budget {
+    /// Large requests that are arriving or with their handlers.
     pub(crate) requests: Allowance,
+    /// Large replies that are arriving.
     pub(crate) replies: Allowance,
+    /// Replies that wait to leave.
+    pub(crate) unsent: Allowance,
 }
 
 impl Budget {
-    /// An unused budget of `limit_bytes` for requests, and as much for replies.
+    /// An unused budget of `limit_bytes` for each kind.
     pub fn new(limit_bytes: usize) -> Budget {
-        Budget { requests: Allowance::new(limit_bytes), replies: Allowance::new(limit_bytes) }
-    }
-
-    /// What is drawn at present.
-    #[cfg(test)]
-    pub(crate) fn held_bytes(&self) -> usize {
-        self.requests.held_bytes.load(Relaxed) + self.replies.held_bytes.load(Relaxed)
+        let [requests, replies, unsent] = [limit_bytes; 3].map(Allowance::new);
+        Budget { requests, replies, unsent }
     }
 }
 
-/// An allowance that many connections draw on.
+/// An allowance that many connections draw on, in the order in which they ask.
 #[derive(Clone)]
 pub(crate) struct Allowance {
     limit_bytes: usize,
-    held_bytes: Arc<AtomicUsize>,
+    ledger: Arc<Mutex<Ledger>>,
 }
 
-/// Part of an allowance, given back when dropped.
+#[derive(Default)]
+struct Ledger {
+    held_bytes: usize,
+    /// The bytes that each waiting [`Hold`] wants, by its turn.
+    waiting: BTreeMap<u64, usize>,
+    last_turn: u64,
+}
+
+impl Ledger {
+    /// A message that is larger than the whole allowance fits when it is alone.
+    fn fits(&self, bytes: usize, limit_bytes: usize) -> bool {
+        self.held_bytes == 0 || self.held_bytes.saturating_add(bytes) <= limit_bytes
+    }
+}
+
+/// Part of an allowance, or a place in the queue for it. Dropping it gives either back.
 pub(crate) struct Hold {
     allowance: Allowance,
     bytes: usize,
+    /// `None` if it never waited.
+    turn: Option<u64>,
 }
 
 impl Allowance {
     pub fn new(limit_bytes: usize) -> Allowance {
-        Allowance { limit_bytes, held_bytes: Arc::default() }
+        Allowance { limit_bytes, ledger: Arc::default() }
     }
 
-    pub(crate) fn limit_bytes(&self) -> usize {
+    pub fn limit_bytes(&self) -> usize {
         self.limit_bytes
     }
 
-    /// Draws `bytes` if they fit, or if nothing else is drawn.
-    pub(crate) fn try_hold(&self, bytes: usize) -> Option<Hold> {
-        let draw = |held: usize| {
-            held.checked_add(bytes).filter(|&total| held == 0 || total <= self.limit_bytes)
-        };
-        self.held_bytes.fetch_update(Relaxed, Relaxed, draw).ok()?;
-        Some(Hold { allowance: self.clone(), bytes })
+    pub fn held_bytes(&self) -> usize {
+        self.ledger.lock().held_bytes
+    }
+
+    /// Draws `bytes` once they fit and all who asked earlier have had theirs.
+    pub fn request(&self, bytes: usize) -> Hold {
+        let (mut ledger, mut turn) = (self.ledger.lock(), None);
+        if ledger.waiting.is_empty() && ledger.fits(bytes, self.limit_bytes) {
+            ledger.held_bytes += bytes;
+        } else {
+            ledger.last_turn += 1;
+            let turn = *turn.insert(ledger.last_turn);
+            ledger.waiting.insert(turn, bytes);
+        }
+        Hold { allowance: self.clone(), bytes, turn }
+    }
+
+    /// Draws `bytes` if that needs no waiting.
+    pub fn try_hold(&self, bytes: usize) -> Option<Hold> {
+        Some(self.request(bytes)).filter(Hold::is_granted)
+    }
+
+    /// Counts `bytes` that are held already, even past the limit.
+    pub fn charge(&self, bytes: usize) -> Hold {
+        self.ledger.lock().held_bytes += bytes;
+        Hold { allowance: self.clone(), bytes, turn: None }
+    }
+}
+
+impl Hold {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_granted(&self) -> bool {
+        self.turn.is_none_or(|turn| !self.allowance.ledger.lock().waiting.contains_key(&turn))
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.allowance.held_bytes.fetch_sub(self.bytes, Relaxed);
+        let mut ledger = self.allowance.ledger.lock();
+        if self.turn.and_then(|turn| ledger.waiting.remove(&turn)).is_none() {
+            ledger.held_bytes -= self.bytes;
+        }
+        while let Some((_, &bytes)) = ledger.waiting.first_key_value()
+            && ledger.fits(bytes, self.allowance.limit_bytes)
+        {
+            ledger.waiting.pop_first();
+            ledger.held_bytes += bytes;
+        }
     }
 }
 
@@ -86,4 +140,20 @@ pub(crate) fn hold_locked_memory(bytes: usize) -> Option<Hold> {
     static PASSING: LazyLock<Allowance> =
         LazyLock::new(|| Allowance::new(locked_memory_limit().map_or(usize::MAX, |all| all / 4)));
     (bytes <= PASSING.limit_bytes).then(|| PASSING.try_hold(bytes)).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holds_are_granted_in_turn() {
+        let allowance = Allowance::new(10);
+        let [first, large, small, last] = [4, 9, 1, 1].map(|bytes| allowance.request(bytes));
+        assert!(first.is_granted() && !large.is_granted() && !small.is_granted());
+        drop(first);
+        assert!(large.is_granted() && small.is_granted() && !last.is_granted());
+        drop((last, large, small));
+        assert_eq!(allowance.held_bytes(), 0);
+    }
 }

@@ -260,17 +260,6 @@ impl<'a> Payload<'a> {
         }
     }
 
-    pub(crate) fn to_vec(&self) -> Result<Vec<u8>> {
-        Ok(match &self.0 {
-            Form::Slice(bytes) => bytes.to_vec(),
-            Form::List(slices) => slices.concat(),
-            Form::Owned(Body::Span(span)) => {
-                span.read_checked(0, span.len(), &mut Vec::new())?.to_vec()
-            }
-            Form::Owned(body) => body.raw().to_vec(),
-        })
-    }
-
     pub(crate) fn into_body(self, pool: &Pool) -> Result<Body> {
         let len = self.len();
         let slices = match self.0 {

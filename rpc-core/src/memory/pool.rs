@@ -1,14 +1,17 @@
 //! Buffers in size classes, cut from blocks that are allocated on demand and registered once.
 //!
 //! `reserved_bytes` never passes the limit. Empty blocks are kept until another class needs room.
+//! Tasks that wait for room are served in turn, and nobody passes them.
 
 use super::{Block, Buffer, Span, locked_memory_limit};
 use crate::error::{Error, ErrorKind, Result};
-use event_listener::Event;
+
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 const SMALLEST_CLASS_BYTES: usize = 64;
 /// Classes double up to this size and then grow by it.
@@ -18,7 +21,7 @@ const LARGEST_BLOCK_BYTES: usize = 32 << 20;
 
 /// A source of [`Buffer`]s. It grows on demand up to its limit, and clones share it.
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool(Arc<Mutex<State>>);
 
 /// How much of a [`Pool`] is in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -32,15 +35,19 @@ pub struct PoolStats {
     pub used_bytes: usize,
 }
 
-struct Shared {
-    state: Mutex<State>,
-    freed: Event,
-}
-
+#[derive(Default)]
 struct State {
     classes: BTreeMap<usize, Vec<Slab>>,
     stats: PoolStats,
+    /// The size class and the task of each [`Waiter`], by its turn.
+    waiting: BTreeMap<u64, (usize, Waker)>,
+    /// What has been set aside for waiters whose turn has come.
+    granted: BTreeMap<u64, Result<Item>>,
+    last_turn: u64,
 }
+
+/// A block, and the offset of an item in it.
+type Item = (Arc<Block>, usize);
 
 struct Slab {
     block: Arc<Block>,
@@ -64,14 +71,55 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let mut state = self.pool.0.state.lock();
+        let mut state = self.pool.0.lock();
         state.stats.used_bytes -= self.class_bytes;
         let slabs = state.classes.get_mut(&self.class_bytes).into_iter().flatten();
         for slab in slabs.filter(|slab| Arc::ptr_eq(&slab.block, &self.block)) {
             slab.free_offsets.push(self.offset);
         }
+        let served = state.serve_waiters();
         drop(state);
-        self.pool.0.freed.notify(usize::MAX);
+        served.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// A place in the queue for a buffer.
+struct Waiter {
+    pool: Pool,
+    len: usize,
+    turn: Option<u64>,
+}
+
+impl Future for Waiter {
+    type Output = Result<Span>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Span>> {
+        let (Waiter { pool, len, turn }, mut waker) = (&mut *self, context.waker().clone());
+        let mut state = pool.0.lock();
+        let turn = *turn.get_or_insert_with(|| {
+            state.last_turn += 1;
+            let turn = state.last_turn;
+            state.waiting.insert(turn, (class_of(*len), waker.clone()));
+            turn
+        });
+        if let Some((_, known)) = state.waiting.get_mut(&turn) {
+            std::mem::swap(known, &mut waker);
+        }
+        let (served, item) = (state.serve_waiters(), state.granted.remove(&turn));
+        drop(state);
+        served.into_iter().for_each(Waker::wake);
+        item.map_or(Poll::Pending, |item| Poll::Ready(item.map(|item| pool.lend(item, *len))))
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        let (Some(turn), mut state) = (self.turn, self.pool.0.lock()) else { return };
+        let (_place, item) = (state.waiting.remove(&turn), state.granted.remove(&turn));
+        let served = state.serve_waiters();
+        drop(state);
+        drop(item.map(|item| item.map(|item| self.pool.lend(item, self.len))));
+        served.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -117,12 +165,33 @@ impl State {
         Ok(true)
     }
 
-    fn take(&mut self, class_bytes: usize) -> Option<(Arc<Block>, usize)> {
-        let mut slabs = self.classes.get_mut(&class_bytes)?.iter_mut();
-        let item =
-            slabs.find_map(|slab| slab.free_offsets.pop().map(|at| (slab.block.clone(), at)))?;
-        self.stats.used_bytes += class_bytes;
-        Some(item)
+    /// A free item, if the pool has or can make one within `share_bytes`.
+    fn take(&mut self, class_bytes: usize, share_bytes: usize) -> Result<Option<Item>> {
+        let limit_bytes = self.stats.limit_bytes.min(share_bytes);
+        while self.stats.used_bytes.saturating_add(class_bytes) <= limit_bytes {
+            let mut slabs = self.classes.get_mut(&class_bytes).into_iter().flatten();
+            let item = slabs.find_map(|it| it.free_offsets.pop().map(|at| (it.block.clone(), at)));
+            if item.is_some() {
+                self.stats.used_bytes += class_bytes;
+                return Ok(item);
+            }
+            if !self.grow(class_bytes, limit_bytes)? {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sets items aside for the first waiters, and returns their tasks to wake.
+    fn serve_waiters(&mut self) -> Vec<Waker> {
+        let mut served = Vec::new();
+        while let Some((&turn, &(class_bytes, _))) = self.waiting.first_key_value()
+            && let Some(item) = self.take(class_bytes, usize::MAX).transpose()
+        {
+            self.granted.insert(turn, item);
+            served.extend(self.waiting.remove(&turn).map(|it| it.1));
+        }
+        served
     }
 }
 
@@ -130,11 +199,11 @@ impl Pool {
     /// A pool that allocates at most `limit_bytes`. It starts empty.
     pub fn new(limit_bytes: usize) -> Pool {
         let stats = PoolStats { limit_bytes, ..PoolStats::default() };
-        let state = Mutex::new(State { classes: BTreeMap::new(), stats });
-        Pool(Arc::new(Shared { state, freed: Event::new() }))
+        Pool(Arc::new(Mutex::new(State { stats, ..State::default() })))
     }
 
-    /// A zeroed buffer of `len` bytes, or an error at once if the pool is exhausted.
+    /// A zeroed buffer of `len` bytes, or an error at once if the pool is exhausted or others
+    /// wait for it.
     pub fn try_alloc(&self, len: usize) -> Result<Buffer> {
         let mut buffer = Buffer(self.unzeroed(len)?);
         buffer.fill(0);
@@ -143,12 +212,12 @@ impl Pool {
 
     /// How much of the pool is in use.
     pub fn stats(&self) -> PoolStats {
-        self.0.state.lock().stats
+        self.0.lock().stats
     }
 
     /// Gives the blocks that hold no live buffer back to the system.
     pub fn trim(&self) {
-        let empty = self.0.state.lock().trim();
+        let empty = self.0.lock().trim();
         drop(empty);
     }
 
@@ -175,36 +244,24 @@ impl Pool {
     }
 
     fn take(&self, len: usize, share_bytes: usize) -> Result<Option<Span>> {
-        let class_bytes = class_of(len);
-        let mut state = self.0.state.lock();
-        if state.stats.used_bytes.saturating_add(class_bytes) > share_bytes {
-            return Ok(None);
-        }
-        loop {
-            if let Some((block, offset)) = state.take(class_bytes) {
-                let loan = Loan { pool: self.clone(), block, class_bytes, offset };
-                return Ok(Some(Span::pooled(loan, len)));
-            }
-            let limit_bytes = state.stats.limit_bytes.min(share_bytes);
-            if !state.grow(class_bytes, limit_bytes)? {
-                return Ok(None);
-            }
-        }
+        let mut state = self.0.lock();
+        let item = state.waiting.is_empty().then(|| state.take(class_of(len), share_bytes));
+        drop(state);
+        Ok(item.transpose()?.flatten().map(|item| self.lend(item, len)))
+    }
+
+    fn lend(&self, (block, offset): Item, len: usize) -> Span {
+        Span::pooled(Loan { pool: self.clone(), block, class_bytes: class_of(len), offset }, len)
     }
 
     /// Waits for a buffer, unless it could never fit.
     pub(crate) async fn alloc_when_free(self, len: usize) -> Result<Buffer> {
-        loop {
-            let freed = self.0.freed.listen();
-            match self.take(len, usize::MAX)?.map(Buffer) {
-                Some(mut buffer) => {
-                    buffer.fill(0);
-                    return Ok(buffer);
-                }
-                None if class_of(len) > self.stats().limit_bytes => return self.try_alloc(len),
-                None => freed.await,
-            }
+        if class_of(len) > self.stats().limit_bytes {
+            return self.try_alloc(len);
         }
+        let mut buffer = Buffer(Waiter { pool: self, len, turn: None }.await?);
+        buffer.fill(0);
+        Ok(buffer)
     }
 }
 

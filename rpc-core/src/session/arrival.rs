@@ -27,8 +27,7 @@ pub(crate) type Incoming = Reused<Request>;
 pub(crate) struct Request {
     pub claim: Claim,
     pub message: Message,
-    /// The message still ends in the descriptors that belong in `lent`.
-    pub lends: bool,
+
     pub lent: Vec<RemoteRegion>,
     /// The part of the message budget that `message` takes.
     pub hold: Option<Hold>,
@@ -40,14 +39,7 @@ impl Default for Request {
     fn default() -> Request {
         let ticket = Ticket { slot: Slot(0), turn: 0 };
         let claim = Claim { ticket, rpc: Rpc::App(0), one_way: false, deadline: Time::NEVER };
-        Request {
-            claim,
-            message: Message::default(),
-            lends: false,
-            lent: Vec::new(),
-            hold: None,
-            escort: None,
-        }
+        Request { claim, message: Message::default(), lent: Vec::new(), hold: None, escort: None }
     }
 }
 
@@ -61,7 +53,7 @@ impl Reuse for Request {
     #[inline]
     fn reset(&mut self) -> usize {
         let bytes = self.message.reset();
-        if self.lends || self.hold.is_some() || self.escort.is_some() {
+        if !self.lent.is_empty() || self.hold.is_some() || self.escort.is_some() {
             self.drop_extras();
         }
         bytes

@@ -1,17 +1,19 @@
 //! The peer's calls and immediates.
 //!
-//! Every request gets exactly one last word: a whole reply, or the end of a large one.
+//! Every request gets exactly one answer: a whole reply, or the end of a large one.
 
-use super::Session;
 use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
-use super::caller::too_large;
+use super::content::{Received, too_large};
+use super::context::Context;
+use super::large::{Outcome, Receiver};
 use super::ops::{cancelled, timed_out};
-use super::output::Step;
-use crate::error::{CloseReason, Error, Result};
+use super::outbox::Step;
+use super::replies::{Replies, Reply};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Body, Message, Payload, Raw};
+use crate::memory::{Budget, Busy, Message, Payload, Raw};
 use crate::time::{Time, Timeout};
-use crate::wire::{Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict, clip};
+use crate::wire::{Frame, Layout, Malformed, Part, ReplyHead, RequestHead, Rpc, Slot, Verdict};
 use std::collections::VecDeque;
 use std::task::Waker;
 
@@ -19,7 +21,7 @@ use std::task::Waker;
 enum Stage {
     #[default]
     Idle,
-    Arriving(RequestKind),
+    Arriving(Rpc),
     /// Queued for its handler, or in it.
     Unanswered,
     Replying,
@@ -36,459 +38,539 @@ struct Call {
     stage: Stage,
     turn: u32,
     one_way: bool,
+    /// Its handler is in `paused`.
+    paused: bool,
     ending: Option<Ending>,
     deadline: Time,
     /// One for the handler, or one for each of the futures that it waits for at once.
     waiters: Vec<Waker>,
 }
 
-impl Call {
-    #[inline(always)]
-    fn claim(&self, slot: Slot, rpc: Rpc) -> Claim {
-        let ticket = Ticket { slot, turn: self.turn };
-        Claim { ticket, rpc, one_way: self.one_way, deadline: self.deadline }
-    }
-}
-
-struct Reply {
-    slot: Slot,
-    verdict: Verdict,
-    code: u32,
-    body: Body,
-    /// The position in the ordered lane that must have left first.
-    after: u64,
-}
-
-#[derive(Default)]
 pub(super) struct Callee {
     calls: Vec<Call>,
-    pub busy_slots: usize,
-    pub arrivals: VecDeque<Arrival>,
-    replies: VecDeque<Reply>,
-    /// Replies in `replies` and among the large messages.
-    pub unsent_bytes: usize,
+    busy_slots: usize,
+    arrivals: VecDeque<Arrival>,
+    requests: Receiver,
+    replies: Replies,
+    /// The calls whose handlers wait for replies to leave before they go on.
+    paused: VecDeque<Slot>,
     /// It wraps.
-    pub replies_sent: u32,
+    replies_sent: u32,
     /// New requests and streams are turned away.
-    pub refuses: bool,
+    refuses: bool,
+    /// Nothing can be sent any more.
+    ended: bool,
     /// Immediates that the peer has not been told are finished.
-    pub open_immediates: usize,
+    open_immediates: usize,
     finished_immediates: usize,
 }
 
 impl Callee {
-    #[inline(always)]
-    fn queue(&mut self, claim: Claim, lends: bool, fill: impl FnOnce(&mut Request)) {
-        self.calls[claim.ticket.slot.index()].stage = Stage::Unanswered;
-        let mut incoming = Incoming::default();
-        let request = &mut *incoming;
-        (request.claim, request.lends) = (claim, lends);
-        fill(request);
-        self.arrivals.push_back(Arrival::Call(incoming));
+    pub fn new(budget: &Budget) -> Callee {
+        Callee {
+            calls: Vec::new(),
+            busy_slots: 0,
+            arrivals: VecDeque::new(),
+            requests: Receiver::new(Part::Request, budget.requests.clone()),
+            replies: Replies::new(budget.unsent.clone()),
+            paused: VecDeque::new(),
+            replies_sent: 0,
+            refuses: false,
+            ended: false,
+            open_immediates: 0,
+            finished_immediates: 0,
+        }
     }
 
-    pub fn has_replies(&self) -> bool {
-        !self.replies.is_empty()
+    pub fn busy_slots(&self) -> usize {
+        self.busy_slots
     }
-}
 
-impl Session {
+    pub fn replies_sent(&self) -> u32 {
+        self.replies_sent
+    }
+
+    #[inline]
+    pub fn replies(&self) -> &Replies {
+        &self.replies
+    }
+
+    pub fn large_count(&self) -> usize {
+        self.requests.count() + self.replies.large_count()
+    }
+
+    pub fn refuse(&mut self) {
+        self.refuses = true;
+    }
+
+    pub fn refuses(&self) -> bool {
+        self.refuses
+    }
+
     #[inline(always)]
-    pub(super) fn on_request(
+    pub fn on_request(
         &mut self,
-        slot: Slot,
-        kind: RequestKind,
-        size: Size,
+        cx: &mut Context,
+        RequestHead { slot, kind, layout, .. }: RequestHead,
         deadline: Time,
         payload: Raw<'_>,
     ) -> Result<(), Malformed> {
-        let call = match self.callee.calls.get_mut(slot.index()) {
+        let call = match self.calls.get_mut(slot.index()) {
             Some(call) if matches!(call.stage, Stage::Idle) => call,
-            _ => self.new_slot(slot)?,
+            _ => self.new_slot(cx, slot)?,
         };
-        call.stage = Stage::Arriving(kind);
         (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.one_way);
         (call.ending, call.deadline) = (None, deadline);
-        let claim = call.claim(slot, kind.rpc);
-        self.callee.busy_slots += 1;
-        self.ops.expire_by(deadline);
-        match size {
-            _ if self.callee.refuses => self.refuse_for_shutdown(slot),
-            Size::Whole => self.callee.queue(claim, kind.lends, |it| it.message.append(payload)),
-            Size::Announced(bytes) => {
-                self.on_announcement(Part::Request(slot), bytes, payload, true)?
-            }
+        self.busy_slots += 1;
+        cx.ops.expire_by(deadline);
+        if layout != Layout::default() || self.refuses {
+            return self.on_rare_request(cx, slot, kind.rpc, layout, payload);
         }
+        self.queue(slot, kind.rpc, |request| request.message.append(payload));
         Ok(())
     }
 
     /// Makes room for a slot that is used for the first time.
     #[cold]
-    fn new_slot(&mut self, slot: Slot) -> Result<&mut Call, Malformed> {
-        if slot.index() < self.callee.calls.len() {
+    fn new_slot(&mut self, cx: &Context, slot: Slot) -> Result<&mut Call, Malformed> {
+        if slot.index() < self.calls.len() {
             return Err(Malformed(format!("a request came for slot {}, which is busy", slot.0)));
         }
-        if slot.index() >= self.own.call_slots {
-            let most = self.own.call_slots;
+        if slot.index() >= cx.own.call_slots {
+            let most = cx.own.call_slots;
             return Err(Malformed(format!("slot {} is not among the {most} granted", slot.0)));
         }
-        self.callee.calls.resize_with(slot.index() + 1, Call::default);
-        Ok(&mut self.callee.calls[slot.index()])
+        self.calls.resize_with(slot.index() + 1, Call::default);
+        Ok(&mut self.calls[slot.index()])
     }
 
-    /// The last byte of a large request has come.
-    pub(super) fn request_arrived(&mut self, slot: Slot, fill: impl FnOnce(&mut Request)) {
-        let call = &self.callee.calls[slot.index()];
-        if let Stage::Arriving(kind) = call.stage {
-            self.callee.queue(call.claim(slot, kind.rpc), kind.lends, fill);
-        }
-    }
-
-    /// Without a value, its data was denied, and no hook runs.
-    pub(super) fn on_immediate(&mut self, value: Option<u32>) -> Result<(), Malformed> {
-        if self.callee.open_immediates == self.own.call_slots {
-            return Err(Malformed::new("more immediates came than slots were granted"));
-        }
-        self.callee.open_immediates += 1;
-        match value {
-            Some(value) => {
-                self.callee.arrivals.push_back(Arrival::Immediate(Immediate(value as usize)))
+    /// A request that is refused, announced or extended.
+    #[inline(never)]
+    fn on_rare_request(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        rpc: Rpc,
+        Layout { announced, extended }: Layout,
+        payload: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        self.calls[slot.index()].stage = Stage::Arriving(rpc);
+        match announced {
+            _ if self.refuses => self.drop_request(cx, slot),
+            Some(bytes) => {
+                self.requests.on_announcement(cx, slot, (bytes, extended), payload, true)?
             }
-            None => self.finish_immediate(),
+            None => {
+                let received = Received::new(Message::copy_of(payload), extended, None)?;
+                self.conclude(cx, slot, Some(Outcome::Arrived(received)))
+            }
         }
         Ok(())
     }
 
-    /// The hook for one immediate has finished.
-    pub fn finish_immediate(&mut self) {
-        self.callee.finished_immediates += 1;
-        if self.callee.finished_immediates >= self.own.call_slots.div_ceil(2) {
-            let finished = std::mem::take(&mut self.callee.finished_immediates);
-            self.send_control(Frame::ImmediatesDone(finished as u32));
-            self.active = true;
+    #[inline(always)]
+    fn queue(&mut self, slot: Slot, rpc: Rpc, fill: impl FnOnce(&mut Request)) {
+        let Call { stage, turn, one_way, deadline, .. } = &mut self.calls[slot.index()];
+        *stage = Stage::Unanswered;
+        let (ticket, one_way, deadline) = (Ticket { slot, turn: *turn }, *one_way, *deadline);
+        let mut incoming = Incoming::default();
+        let request = &mut *incoming;
+        request.claim = Claim { ticket, rpc, one_way, deadline };
+        fill(request);
+        self.arrivals.push_back(Arrival::Call(incoming));
+    }
+
+    fn conclude(&mut self, cx: &mut Context, slot: Slot, outcome: Option<Outcome>) {
+        let Some(outcome) = outcome else { return };
+        match (outcome, self.calls[slot.index()].stage) {
+            (Outcome::Arrived(Received { message, extension, hold }), Stage::Arriving(rpc)) => self
+                .queue(slot, rpc, |it| {
+                    (it.message, it.lent, it.hold) = (message, extension.lent, hold)
+                }),
+            _ => self.drop_request(cx, slot),
         }
+    }
+
+    pub fn on_data(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        offset: u32,
+        data: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        self.requests.on_data(cx, slot, offset, data).map(|it| self.conclude(cx, slot, it))
+    }
+
+    pub fn on_read(&mut self, cx: &mut Context, slot: Slot, bytes: usize) -> Result<(), Malformed> {
+        self.requests.on_read(cx, slot, bytes).map(|it| self.conclude(cx, slot, it))
+    }
+
+    pub fn on_pull(&mut self, cx: &mut Context, slot: Slot) {
+        self.replies.on_pull(cx, slot);
+    }
+
+    pub fn on_taken(&mut self, cx: &mut Context, slot: Slot) {
+        if self.replies.on_taken(cx, slot) {
+            self.reply_left(cx, slot);
+            self.resume_next(cx);
+        }
+    }
+
+    /// Without a value, its data was denied, and no hook runs.
+    pub fn on_immediate(&mut self, cx: &mut Context, value: Option<u32>) -> Result<(), Malformed> {
+        if self.open_immediates == cx.own.call_slots {
+            return Err(Malformed::new("more immediates came than slots were granted"));
+        }
+        self.open_immediates += 1;
+        match value {
+            Some(value) => self.push_arrival(Arrival::Immediate(Immediate(value as usize))),
+            None => self.finish_immediate(cx),
+        }
+        Ok(())
+    }
+
+    pub fn finish_immediate(&mut self, cx: &mut Context) {
+        self.finished_immediates += 1;
+        if self.finished_immediates >= cx.own.call_slots.div_ceil(2) {
+            let finished = std::mem::take(&mut self.finished_immediates);
+            cx.outbox.send_control(Frame::ImmediatesDone(finished as u32));
+            cx.active = true;
+        }
+    }
+
+    /// The peer has been told that `count` immediates are finished.
+    pub fn immediates_reported(&mut self, count: u32) {
+        self.open_immediates -= count as usize;
+    }
+
+    pub fn push_arrival(&mut self, arrival: Arrival) {
+        self.arrivals.push_back(arrival);
     }
 
     #[inline]
     pub fn has_arrivals(&self) -> bool {
-        !self.callee.arrivals.is_empty()
-    }
-
-    /// Whether a peer that does not read its replies has made us hold too many. It gets no more
-    /// handlers until that has eased. Replies behind a write that waits for the peer's hooks do not
-    /// count: those hooks may be waiting for ours in the same way.
-    #[inline]
-    fn is_clogged(&self) -> bool {
-        self.callee.unsent_bytes > self.settings.message_budget_bytes / 16
-            && (self.transfers.open_immediates < self.peer.call_slots
-                || self.output.has_passed(self.output.last_write))
-    }
-
-    /// Whether [`Session::next_arrival`] has something, given room.
-    pub fn has_startable(&self) -> bool {
-        self.has_arrivals() && !self.is_clogged()
+        !self.arrivals.is_empty()
     }
 
     /// The next thing to run. Without `room` for another handler, calls are turned away, while
     /// what cannot be told so waits.
     #[inline(always)]
-    pub fn next_arrival(&mut self, room: bool) -> Option<Arrival> {
-        match self.callee.arrivals.front()? {
-            Arrival::Call(incoming)
-                if room
-                    && self.callee.unsent_bytes == 0
-                    && self.callee.calls[incoming.claim.ticket.slot.index()].ending.is_none() =>
-            {
-                self.callee.arrivals.pop_front()
-            }
-            _ => self.sift_arrivals(room),
-        }
-    }
-
-    #[inline(never)]
-    fn sift_arrivals(&mut self, room: bool) -> Option<Arrival> {
-        while !self.is_clogged() {
-            let Arrival::Call(incoming) = self.callee.arrivals.front()? else {
-                return self
-                    .callee
-                    .arrivals
-                    .pop_front_if(|it| room || !matches!(it, Arrival::Immediate(_)));
-            };
+    pub fn next_arrival(&mut self, cx: &mut Context, room: bool) -> Option<Arrival> {
+        while let Arrival::Call(incoming) = self.arrivals.front()? {
             let (slot, one_way) = (incoming.claim.ticket.slot, incoming.claim.one_way);
-            if self.callee.calls[slot.index()].ending.is_some() {
-                self.drop_request(slot);
-            } else if room || one_way {
-                return self.callee.arrivals.pop_front_if(|_| room);
-            } else {
-                self.queue_text(
-                    slot,
-                    Verdict::Overloaded,
-                    0,
-                    "the peer is at its limit of handlers",
-                );
+            match self.calls[slot.index()].ending {
+                None if room => return self.arrivals.pop_front(),
+                None if one_way => return None,
+                _ => self.refuse_first(cx, slot),
             }
-            self.callee.arrivals.pop_front();
         }
-        None
-    }
-
-    pub(super) fn drop_request(&mut self, slot: Slot) {
-        if self.callee.refuses {
-            return self.refuse_for_shutdown(slot);
-        }
-        self.queue_text(
-            slot,
-            Verdict::Dropped,
-            0,
-            "the deadline passed before the handler started",
-        );
+        self.arrivals.pop_front_if(|it| room || !matches!(it, Arrival::Immediate(_)))
     }
 
     #[cold]
-    fn refuse_for_shutdown(&mut self, slot: Slot) {
-        self.queue_text(slot, Verdict::ShuttingDown, 0, "the peer is shutting down");
+    fn refuse_first(&mut self, cx: &mut Context, slot: Slot) {
+        self.arrivals.pop_front();
+        match self.calls[slot.index()].ending {
+            Some(_) => self.drop_request(cx, slot),
+            None => {
+                self.fail(cx, slot, Verdict::Overloaded, "the peer is at its limit of handlers")
+            }
+        }
     }
 
-    /// Turns new requests and streams away from now on.
-    pub fn refuse(&mut self) {
-        self.callee.refuses = true;
+    fn drop_request(&mut self, cx: &mut Context, slot: Slot) {
+        let (verdict, text) = match self.refuses {
+            true => (Verdict::ShuttingDown, "the peer is shutting down"),
+            false => (Verdict::Dropped, "the deadline passed before the handler started"),
+        };
+        self.fail(cx, slot, verdict, text);
     }
 
-    /// Whether every call of the peer has had its last word.
-    pub fn has_answered_all(&self) -> bool {
-        self.callee.busy_slots == 0
-    }
-
-    #[inline]
+    #[inline(always)]
     fn unanswered(&mut self, ticket: Ticket) -> Option<&mut Call> {
-        let call = self.callee.calls.get_mut(ticket.slot.index())?;
+        let call = self.calls.get_mut(ticket.slot.index())?;
         (call.turn == ticket.turn && matches!(call.stage, Stage::Unanswered)).then_some(call)
     }
 
-    /// Tells the sender of a one-way call that it is sure to run.
-    pub fn accept(&mut self, ticket: Ticket) {
-        if self.unanswered(ticket).is_some() && !self.has_ended() {
-            self.send_control(Frame::Accepted(ticket.slot));
+    pub fn accept(&mut self, cx: &mut Context, ticket: Ticket) {
+        if self.unanswered(ticket).is_some() && !self.ended {
+            cx.outbox.send_control(Frame::Accepted(ticket.slot));
         }
     }
 
-    /// The deadline of a call that is unanswered. Its caller may have moved it. That of a cancelled
-    /// call has passed, so that what its handler starts is held back until it is detached.
-    pub fn call_deadline(&mut self, ticket: Ticket) -> Option<Time> {
-        let (deadline, ended) =
-            self.unanswered(ticket).map(|it| (it.deadline, it.ending.is_some()))?;
-        Some(if ended { deadline.min(self.clock.now()) } else { deadline })
+    pub fn deadline(&mut self, cx: &Context, ticket: Ticket) -> Option<Time> {
+        let call = self.unanswered(ticket)?;
+        Some(if call.ending.is_some() { call.deadline.min(cx.clock.now()) } else { call.deadline })
     }
 
-    pub(super) fn on_deadline(&mut self, slot: Slot, time_left: Timeout) {
-        let deadline = self.clock.deadline(time_left);
-        if let Some(call) = self.callee.calls.get_mut(slot.index()).filter(|it| !it.one_way) {
-            call.deadline = deadline;
+    pub fn on_deadline(&mut self, cx: &mut Context, slot: Slot, time_left: Timeout) {
+        if let Some(call) = self.calls.get_mut(slot.index()).filter(|it| !it.one_way) {
+            call.deadline = cx.clock.deadline(time_left);
             call.ending.take_if(|ending| *ending == Ending::Expired);
-            self.ops.expire_by(deadline);
+            cx.ops.expire_by(call.deadline);
         }
     }
 
-    /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
-    pub fn watch_call(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<Error> {
-        self.unanswered(ticket).filter(|call| !call.one_way)?;
-        let call = &mut self.callee.calls[ticket.slot.index()];
+    pub fn watch(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        waker: Option<&Waker>,
+    ) -> Option<Error> {
+        let call = self.unanswered(ticket).filter(|call| !call.one_way)?;
         match (call.ending, waker) {
             (Some(Ending::Expired), _) => return Some(timed_out().context("the caller's call")),
             (Some(Ending::Cancelled), _) => return Some(cancelled().context("the caller's call")),
-            (None, Some(waker)) => self.ops.wakers.enlist(&mut call.waiters, waker),
+            (None, Some(waker)) => cx.ops.wakers().enlist(&mut call.waiters, waker),
             (None, _) => {}
         }
         None
     }
 
-    /// Puts a small reply straight on the link, if nothing is in its way.
-    #[inline(always)]
-    pub fn reply_at_once(
-        &mut self,
-        link: &mut dyn Link,
-        ticket: Ticket,
-        bytes: Raw<'_>,
-        doorbell: Doorbell,
-    ) -> bool {
-        let frame =
-            Frame::Reply { slot: ticket.slot, verdict: Verdict::Ok, size: Size::Whole, code: 0 };
-        let sent = self.unanswered(ticket).is_some_and(|call| !call.one_way || bytes.len() == 0)
-            && self.is_small(bytes)
-            && self.way_is_clear()
-            && self.output.has_passed(self.output.last_write)
-            && self.output.emit_ringing(link, frame, bytes, doorbell);
-        if sent {
-            self.active = true;
-            self.reply_left(ticket.slot);
+    /// Makes a handler that has yet to reply wait its turn, and says whether there is such a one.
+    pub fn pause(&mut self, cx: &mut Context, ticket: Ticket, waker: &Waker) -> bool {
+        let call = self.unanswered(ticket).filter(|it| !it.one_way && it.ending.is_none());
+        let Some(call) = call else { return false };
+        cx.ops.wakers().enlist(&mut call.waiters, waker);
+        if !std::mem::replace(&mut call.paused, true) {
+            self.paused.push_back(ticket.slot);
         }
-        sent
+        true
+    }
+
+    /// Wakes the first paused handler, if there is room. It wakes the next when it goes on.
+    pub fn resume_next(&mut self, cx: &mut Context) {
+        if !self.replies.is_crowded() {
+            self.resume(cx, 1);
+        }
+    }
+
+    /// Wakes the first `count` paused handlers.
+    pub fn resume(&mut self, cx: &mut Context, mut count: usize) {
+        while let Some(slot) = self.paused.pop_front_if(|_| count > 0) {
+            let call = &mut self.calls[slot.index()];
+            if std::mem::take(&mut call.paused) && !call.waiters.is_empty() {
+                call.waiters.drain(..).for_each(|it| cx.ops.wakers().wake(it));
+                count -= 1;
+            }
+        }
     }
 
     /// Answers a call. A reply that is refused still ends the call, with the same error.
+    #[inline(always)]
     pub fn reply(
         &mut self,
+        cx: &mut Context,
         link: &mut dyn Link,
         ticket: Ticket,
         payload: Payload<'_>,
+        doorbell: Doorbell,
     ) -> Result<()> {
-        let Some(call) = self.unanswered(ticket) else { return Ok(()) };
-        let payload = if call.one_way { Payload::from(&[]) } else { payload };
-        let (slot, limit) = (ticket.slot, self.peer.max_message_bytes);
-        self.active = true;
-        if payload.len() > limit {
-            let error = too_large("reply", payload.len(), limit);
-            self.queue_text(slot, Verdict::ReplyTooLarge, 0, &error.to_string());
-            return Err(error);
-        }
-        if payload
-            .contiguous()
-            .is_some_and(|bytes| self.reply_at_once(link, ticket, bytes, Doorbell::Later))
+        let (slot, verdict, layout) = (ticket.slot, Verdict::Ok, Layout::default());
+        let frame = Frame::Reply(ReplyHead { slot, verdict, layout, code: 0 });
+        cx.active = true;
+        if let Some(call) = self.unanswered(ticket)
+            && let Some(bytes) = if call.one_way { Some(Raw::EMPTY) } else { payload.contiguous() }
+            && cx.outbox.takes_directly(bytes)
+            && cx.outbox.has_passed(cx.outbox.last_write())
+            && cx.outbox.emit_ringing(link, frame, bytes, doorbell)
         {
+            self.reply_left(cx, slot);
+            payload.discard();
             return Ok(());
         }
-        match payload.into_body(&self.settings.pool) {
-            Ok(body) => self.queue_reply(slot, Verdict::Ok, 0, body),
-            Err(error) => {
-                self.queue_text(slot, Verdict::Failed, 0, &error.to_string());
-                return Err(error);
-            }
-        }
-        Ok(())
+        self.queue_payload(cx, ticket, payload)
     }
 
-    /// Ends a call without a reply.
-    pub fn reject(&mut self, ticket: Ticket, verdict: Verdict, code: u32, text: &str) {
-        let closing = self.close_reason() == Some(&CloseReason::Local);
+    #[inline(never)]
+    fn queue_payload(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        payload: Payload<'_>,
+    ) -> Result<()> {
+        cx.outbox.note_backlog();
+        let Some(call) = self.unanswered(ticket) else { return Ok(()) };
+        let payload = if call.one_way { Payload::from(&[]) } else { payload };
+        let (bytes, limit) = (payload.len(), cx.peer.max_message_bytes);
+        let large = bytes > cx.peer.message_buffer_bytes;
+        let (verdict, error) = if bytes > limit {
+            (Verdict::ReplyTooLarge, too_large("reply", bytes, limit))
+        } else if large && call.ending == Some(Ending::Cancelled) {
+            // Its `Cancel` has come and gone, so nothing would end the transfer.
+            self.fail(cx, ticket.slot, Verdict::Cancelled, "");
+            return Ok(());
+        } else if large && self.replies.is_full() {
+            let budget = cx.settings.message_budget_bytes;
+            let fault = format!("unsent replies fill the message_budget of {budget} bytes");
+            (Verdict::NoRoomForReply, Error::new(ErrorKind::Overloaded, fault))
+        } else {
+            match payload.into_body(&cx.settings.pool) {
+                Ok(body) => {
+                    self.queue_reply(
+                        cx,
+                        ticket.slot,
+                        Reply { verdict: Verdict::Ok, code: 0, body },
+                    );
+                    return Ok(());
+                }
+                Err(error) => (Verdict::Failed, error),
+            }
+        };
+        self.fail(cx, ticket.slot, verdict, &error.to_string());
+        Err(error)
+    }
+
+    /// Ends a call without a reply. `closing` says that this side is closing the connection.
+    pub fn reject(&mut self, cx: &mut Context, ticket: Ticket, mut failure: Reply, closing: bool) {
         let Some(call) = self.unanswered(ticket) else { return };
-        let verdict = match (verdict, call.ending) {
+        failure.verdict = match (failure.verdict, call.ending) {
             // The caller learns more from the goodbye.
             (Verdict::Failed, Some(Ending::Cancelled)) if closing => {
-                self.callee.replies_sent = self.callee.replies_sent.wrapping_sub(1);
-                return self.reply_left(ticket.slot);
+                self.replies_sent = self.replies_sent.wrapping_sub(1);
+                return self.reply_left(cx, ticket.slot);
             }
             (Verdict::Failed, Some(Ending::Expired)) => Verdict::Expired,
             (Verdict::Failed, Some(Ending::Cancelled)) => Verdict::Cancelled,
-            _ => verdict,
+            (verdict, _) => verdict,
         };
-        self.queue_text(ticket.slot, verdict, code, text);
+        self.queue_reply(cx, ticket.slot, failure);
     }
 
-    pub(super) fn queue_text(&mut self, slot: Slot, verdict: Verdict, code: u32, text: &str) {
-        self.queue_reply(slot, verdict, code, Body::Message(Message::copy_of(clip(text).into())));
+    fn fail(&mut self, cx: &mut Context, slot: Slot, verdict: Verdict, text: &str) {
+        self.queue_reply(cx, slot, Reply::failure(verdict, 0, text));
     }
 
-    fn queue_reply(&mut self, slot: Slot, verdict: Verdict, code: u32, body: Body) {
-        if self.has_ended() {
-            return self.reply_left(slot);
+    fn queue_reply(&mut self, cx: &mut Context, slot: Slot, reply: Reply) {
+        if self.ended {
+            return self.reply_left(cx, slot);
         }
-        let call = &mut self.callee.calls[slot.index()];
+        let call = &mut self.calls[slot.index()];
         call.stage = Stage::Replying;
-        self.callee.unsent_bytes += body.raw().len();
-        let after = self.output.last_write;
-        self.callee.replies.push_back(Reply { slot, verdict, code, body, after });
-        self.output.note_backlog();
-        self.active = true;
+        call.release_waiters(cx);
+        self.replies.push(cx, slot, reply);
+        cx.active = true;
     }
 
     #[inline(always)]
-    pub(super) fn reply_left(&mut self, slot: Slot) {
-        let call = &mut self.callee.calls[slot.index()];
+    fn reply_left(&mut self, cx: &mut Context, slot: Slot) {
+        let call = &mut self.calls[slot.index()];
         call.stage = Stage::Idle;
         if !call.waiters.is_empty() {
-            std::hint::cold_path();
-            call.waiters.drain(..).for_each(|it| self.ops.wakers.discard(it));
+            call.release_waiters(cx);
         }
-        self.callee.busy_slots -= 1;
-        self.callee.replies_sent = self.callee.replies_sent.wrapping_add(1);
+        self.busy_slots -= 1;
+        self.replies_sent = self.replies_sent.wrapping_add(1);
     }
 
-    pub(super) fn step_replies(&mut self, link: &mut dyn Link) -> Step {
+    /// The lane of replies and their announcements.
+    pub fn step_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         let mut outcome = Step::Idle;
-        while let Some(reply) =
-            self.callee.replies.pop_front_if(|it| self.output.has_passed(it.after))
-        {
-            let Reply { slot, verdict, code, body, .. } = reply;
-            let bytes = body.raw().len();
-            let unwanted = self.callee.calls[slot.index()].ending == Some(Ending::Cancelled);
-            if unwanted && bytes > self.peer.message_buffer_bytes {
-                // Its `Cancel` has come and gone, so nothing would end this transfer.
-                self.callee.unsent_bytes -= bytes;
-                self.queue_text(slot, Verdict::Cancelled, 0, "");
-                continue;
-            }
-            let frame = |size| Frame::Reply { slot, verdict, size, code };
-            match self.send_message(link, Part::Reply(slot), body, frame) {
-                Ok(Size::Whole) => {
-                    self.callee.unsent_bytes -= bytes;
-                    self.reply_left(slot);
-                }
-                Ok(Size::Announced(_)) => {}
-                Err(body) => {
-                    self.callee.replies.push_front(Reply { body, ..reply });
-                    break;
-                }
+        loop {
+            match self.replies.step(cx, link) {
+                (Step::Moved, left) => left.into_iter().for_each(|it| self.reply_left(cx, it)),
+                (step, _) => return if outcome == Step::Moved { outcome } else { step },
             }
             outcome = Step::Moved;
         }
-        if outcome == Step::Idle && self.callee.has_replies() { Step::Blocked } else { outcome }
     }
 
-    pub(super) fn on_cancel(&mut self, slot: Slot) {
-        self.end_incoming(slot, Ending::Cancelled);
+    /// The lane of large replies' frames.
+    pub fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        let (step, left) = self.replies.step_large(cx, link);
+        left.into_iter().for_each(|slot| self.reply_left(cx, slot));
+        step
     }
 
-    fn end_incoming(&mut self, slot: Slot, ending: Ending) {
-        let Some(call) = self.callee.calls.get_mut(slot.index()) else { return };
+    /// The lane that fetches large requests.
+    pub fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        self.requests.step(cx, link).unwrap_or_else(|(slot, error)| {
+            self.requests.give_up(cx, slot);
+            self.fail(cx, slot, Verdict::Overloaded, &error.to_string());
+            Step::Moved
+        })
+    }
+
+    pub fn awaits_frames(&self) -> bool {
+        self.requests.awaiting_frames().next().is_some()
+    }
+
+    /// Fails the requests that hold budget while their frames do not come.
+    pub fn fail_stalled(&mut self, cx: &mut Context) {
+        for slot in self.requests.awaiting_frames().collect::<Vec<_>>() {
+            self.requests.give_up(cx, slot);
+            self.fail(cx, slot, Verdict::Dropped, "the request was announced and not sent");
+        }
+    }
+
+    pub fn on_cancel(&mut self, cx: &mut Context, slot: Slot) {
+        self.end_early(cx, slot, Ending::Cancelled);
+    }
+
+    fn end_early(&mut self, cx: &mut Context, slot: Slot, ending: Ending) {
+        let Some(call) = self.calls.get_mut(slot.index()) else { return };
         // A one-way request that has arrived whole runs, whatever becomes of its sender.
         if call.stage == Stage::Idle || (call.one_way && call.stage == Stage::Unanswered) {
             return;
         }
         call.ending = Some(ending);
-        call.waiters.drain(..).for_each(|it| self.ops.wakers.wake(it));
-        let stage = call.stage;
-        match stage {
-            Stage::Arriving(_) => drop(self.give_up_arrival(Part::Request(slot))),
-            Stage::Replying if self.drop_outgoing(Part::Reply(slot)) => {
-                self.queue_text(slot, Verdict::Cancelled, 0, "");
-            }
+        call.waiters.drain(..).for_each(|it| cx.ops.wakers().wake(it));
+        match call.stage {
+            Stage::Arriving(_) if self.requests.give_up(cx, slot) => self.drop_request(cx, slot),
+            Stage::Replying => self.replies.cancel(cx, slot),
             _ => {}
         }
     }
 
+    fn slots(&self) -> impl Iterator<Item = Slot> + use<> {
+        (0..self.calls.len()).map(|index| Slot(index as u16))
+    }
+
     /// Ends the calls that are overdue, and returns how many slots were looked at.
-    pub(super) fn expire_incoming(&mut self, now: Time) -> usize {
-        for index in 0..self.callee.calls.len() {
-            let call = &self.callee.calls[index];
-            if matches!(call.stage, Stage::Idle | Stage::Replying) || call.ending.is_some() {
-                continue;
-            }
-            match call.deadline {
-                deadline if deadline > now => self.ops.expire_by(deadline),
-                _ => self.end_incoming(Slot(index as u16), Ending::Expired),
+    pub fn expire(&mut self, cx: &mut Context, now: Time) -> usize {
+        for slot in self.slots() {
+            match &self.calls[slot.index()] {
+                Call { stage: Stage::Idle | Stage::Replying, .. }
+                | Call { ending: Some(_), .. } => {}
+                call if call.deadline > now => cx.ops.expire_by(call.deadline),
+                _ => self.end_early(cx, slot, Ending::Expired),
             }
         }
-        self.callee.calls.len()
+        self.calls.len()
     }
 
     /// Tells the running handlers that nobody waits for them any more.
-    pub(super) fn cancel_incoming(&mut self) {
-        for index in 0..self.callee.calls.len() {
-            let call = &self.callee.calls[index];
-            if call.stage == Stage::Unanswered && call.ending.is_none() {
-                self.end_incoming(Slot(index as u16), Ending::Cancelled);
+    pub fn cancel_all(&mut self, cx: &mut Context) {
+        for slot in self.slots() {
+            if let Call { stage: Stage::Unanswered, ending: None, .. } = self.calls[slot.index()] {
+                self.end_early(cx, slot, Ending::Cancelled);
             }
         }
     }
 
-    /// Forgets what can no longer leave. Queued one-way calls and immediates still run.
-    pub(super) fn drop_replies(&mut self) {
-        self.callee.replies.clear();
-        self.callee.unsent_bytes = 0;
-        for index in 0..self.callee.calls.len() {
-            if matches!(self.callee.calls[index].stage, Stage::Arriving(_) | Stage::Replying) {
-                self.reply_left(Slot(index as u16));
+    /// Forgets what can no longer arrive or leave; queued one-way calls and immediates still run.
+    /// Returns the ranges that the peer's card can read until the link is gone.
+    pub fn end(&mut self, cx: &mut Context) -> Vec<Busy> {
+        self.ended = true;
+        self.cancel_all(cx);
+        self.requests.clear();
+        for slot in self.slots() {
+            if matches!(self.calls[slot.index()].stage, Stage::Arriving(_) | Stage::Replying) {
+                self.reply_left(cx, slot);
             }
+        }
+        self.replies.clear()
+    }
+}
+
+impl Call {
+    /// The call has been answered. A handler that is paused need wait no longer.
+    #[cold]
+    fn release_waiters(&mut self, cx: &mut Context) {
+        let wakers = cx.ops.wakers();
+        match std::mem::take(&mut self.paused) {
+            true => self.waiters.drain(..).for_each(|it| wakers.wake(it)),
+            false => self.waiters.drain(..).for_each(|it| wakers.discard(it)),
         }
     }
 }

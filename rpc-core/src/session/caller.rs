@@ -1,16 +1,20 @@
 //! This side's calls.
 //!
-//! A call holds a slot from before its request leaves until the callee's last word on it, even if
-//! the operation has long ended. So a late reply always finds the call that it belongs to.
+//! A call holds a slot from before its request leaves until the callee's answer, even if the
+//! operation has long ended. So a late reply always finds the call that it belongs to.
 
-use super::Session;
+use super::content::Received;
+use super::context::Context;
+use super::large::{Outcome, Receiver, Sender};
 use super::ops::{OpId, Output, State, SubmitOptions};
-use super::output::Step;
+use super::outbox::Step;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Message, Payload, Raw};
+use crate::memory::{Budget, Busy, Message, Raw};
 use crate::time::{Time, Timeout};
-use crate::wire::{Failure, Frame, Malformed, Part, RequestKind, Rpc, Size, Slot, Verdict};
+use crate::wire::{
+    Failure, Frame, Layout, Malformed, Part, ReplyHead, RequestHead, RequestKind, Slot, Verdict,
+};
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,213 +22,232 @@ enum Use {
     Free,
     /// Its request is in the ordered lane.
     Reserved,
-    Awaited {
-        op: OpId,
-        one_way: bool,
-    },
+    AwaitsReply(OpId),
+    /// A one-way request has left.
+    AwaitsAcceptance(OpId),
     /// A one-way request is sure to run.
     Accepted,
     Cancelled,
 }
 
-#[derive(Default)]
 pub(super) struct Caller {
     slots: Vec<Use>,
     free: Vec<Slot>,
     /// Requests without a slot, each with its fence.
-    pub waiting: VecDeque<(OpId, bool)>,
+    waiting: VecDeque<(OpId, bool)>,
+    /// The slots that await acceptance.
+    unaccepted: usize,
+    requests: Sender,
+    replies: Receiver,
     /// The peer has turned a call away because it is shutting down.
     peer_drains: bool,
     /// It wraps.
-    pub replies_received: u32,
+    replies_received: u32,
 }
 
 impl Caller {
+    pub fn new(budget: &Budget) -> Caller {
+        Caller {
+            slots: Vec::new(),
+            free: Vec::new(),
+            waiting: VecDeque::new(),
+            unaccepted: 0,
+            requests: Sender::new(Part::Request),
+            replies: Receiver::new(Part::Reply, budget.replies.clone()),
+            peer_drains: false,
+            replies_received: 0,
+        }
+    }
+
     #[inline]
     pub fn busy_slots(&self) -> usize {
         self.slots.len() - self.free.len()
     }
 
+    #[inline]
+    pub fn large_count(&self) -> usize {
+        self.requests.count() + self.replies.count()
+    }
+
+    pub fn peer_drains(&self) -> bool {
+        self.peer_drains
+    }
+
+    pub fn replies_received(&self) -> u32 {
+        self.replies_received
+    }
+
     /// Whether the callee has yet to take a one-way request, even one that nobody waits for.
     pub fn awaits_acceptance(&self) -> bool {
-        self.slots.iter().any(|it| matches!(it, Use::Awaited { one_way: true, .. }))
+        self.unaccepted > 0
+    }
+
+    /// Whether a request waits for a slot, or a large one has yet to leave.
+    pub fn is_sending(&self) -> bool {
+        !self.waiting.is_empty() || self.requests.is_sending()
+    }
+
+    /// Whether the operation is a call that waits for its reply, or will.
+    pub fn awaits_reply(&self, state: &State) -> bool {
+        match state {
+            State::Request { kind, .. } => !kind.one_way,
+            State::Sent(slot) => matches!(self.slots[slot.index()], Use::AwaitsReply(_)),
+            _ => false,
+        }
+    }
+
+    /// Whether the operation is a call that has left, and no part of whose reply has come.
+    pub fn is_unanswered(&self, state: &State) -> bool {
+        matches!(*state, State::Sent(slot) if !self.replies.contains(slot))
     }
 
     /// A slot, whose use the taker must set.
     #[inline(always)]
-    fn take_slot(&mut self, limit: usize) -> Option<Slot> {
-        self.free.pop().or_else(|| self.new_slot(limit))
+    fn take_slot(&mut self, cx: &Context) -> Option<Slot> {
+        self.free.pop().or_else(|| self.new_slot(cx))
     }
 
     #[cold]
-    fn new_slot(&mut self, limit: usize) -> Option<Slot> {
-        (self.slots.len() < limit).then(|| {
+    fn new_slot(&mut self, cx: &Context) -> Option<Slot> {
+        (self.slots.len() < cx.peer.call_slots).then(|| {
             self.slots.push(Use::Free);
             Slot(self.slots.len() as u16 - 1)
         })
     }
-}
 
-pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Error {
-    let fault = format!("a {what} of {bytes} bytes is over the limit of {limit} bytes");
-    Error::new(ErrorKind::TooLarge, fault)
-}
-
-impl Session {
-    /// Puts a small request straight on the link, if nothing is in its way.
+    /// Puts a small request straight on the link, if nothing is in its way. The bookkeeping comes
+    /// last, so that it overlaps the request's flight.
     #[inline(always)]
-    fn request_at_once(
+    pub fn send_directly(
         &mut self,
+        cx: &mut Context,
         link: &mut dyn Link,
-        kind: RequestKind,
-        bytes: Raw<'_>,
-        options: SubmitOptions,
-        doorbell: Doorbell,
-    ) -> Option<Slot> {
-        let clear = self.is_small(bytes) && self.way_is_clear() && self.output.is_empty();
-        if !clear || options.batch.is_some() || options.left() == Timeout::ZERO {
-            return None;
-        }
-        let slot = self.caller.take_slot(self.peer.call_slots)?;
-        let time_left = if kind.one_way { Timeout::NONE } else { options.left() };
-        let frame = Frame::Request { slot, kind, size: Size::Whole, time_left };
-        if !self.output.emit_ringing(link, frame, bytes, doorbell) {
-            self.release(slot);
-            return None;
-        }
-        self.active = true;
-        Some(slot)
-    }
-
-    #[inline(always)]
-    fn await_reply(&mut self, slot: Slot, one_way: bool, options: SubmitOptions) -> OpId {
-        let op = self.ops.insert_with(self.clock.deadline(options.timeout), || State::Sent(slot));
-        self.caller.slots[slot.index()] = Use::Awaited { op, one_way };
-        if one_way || options.inherited != Timeout::NONE {
-            self.apply_options(op, options, one_way);
-        }
-        op
-    }
-
-    /// The common case of [`Session::call`], for a caller that falls back to that. The bookkeeping
-    /// comes last, so that it overlaps the request's flight.
-    #[inline(always)]
-    pub fn call_at_once(
-        &mut self,
-        link: &mut dyn Link,
-        (rpc, bytes): (Rpc, Raw<'_>),
+        (kind, bytes): (RequestKind, Raw<'_>),
         options: SubmitOptions,
         doorbell: Doorbell,
     ) -> Option<OpId> {
-        let kind = RequestKind { rpc, one_way: false, lends: false };
-        let slot = self.request_at_once(link, kind, bytes, options, doorbell)?;
-        Some(self.await_reply(slot, false, options))
-    }
-
-    /// Submits a request.
-    pub fn call(
-        &mut self,
-        link: &mut dyn Link,
-        kind: RequestKind,
-        payload: Payload<'_>,
-        options: SubmitOptions,
-    ) -> Result<OpId> {
-        let deadline = self.admit_op(options)?;
-        if payload.len() > self.peer.max_message_bytes {
-            return Err(too_large("request", payload.len(), self.peer.max_message_bytes));
+        let clear = cx.outbox.takes_directly(bytes) && !cx.outbox.has_ordered();
+        if !clear || options.batch.is_some() || options.left() == Timeout::ZERO {
+            return None;
         }
-        if let Some(bytes) = payload.contiguous()
-            && let Some(slot) = self.request_at_once(link, kind, bytes, options, Doorbell::Later)
-        {
-            return Ok(self.await_reply(slot, kind.one_way, options));
+        let slot = self.take_slot(cx)?;
+        let frame = request_frame(slot, kind, Layout::default(), options.left());
+        if !cx.outbox.emit_ringing(link, frame, bytes, doorbell) {
+            self.release(cx, slot);
+            return None;
         }
-        let body = Box::new(payload.into_body(&self.settings.pool)?);
-        Ok(self.submit(State::Request { kind, body }, deadline, options, kind.one_way))
+        cx.active = true;
+        let op = cx.ops.submit(&cx.clock, options, kind.one_way, || State::Sent(slot));
+        self.await_answer(slot, op, kind);
+        Some(op)
     }
 
-    /// The error that a new call is sure to get, if the connection has ended or the peer drains.
-    pub fn refusal(&self) -> Option<Error> {
-        let draining = || Error::new(ErrorKind::ShuttingDown, "the peer is shutting down");
-        self.close_reason().map(Error::closed).or(self.caller.peer_drains.then(draining))
+    #[inline(always)]
+    fn await_answer(&mut self, slot: Slot, op: OpId, kind: RequestKind) {
+        self.unaccepted += usize::from(kind.one_way);
+        self.slots[slot.index()] =
+            if kind.one_way { Use::AwaitsAcceptance(op) } else { Use::AwaitsReply(op) };
     }
 
-    /// Whether replies are outstanding, so that reading on is likely to find more.
-    #[inline]
-    pub fn expects_replies(&self) -> bool {
-        self.caller.busy_slots() > 0
-    }
-
-    pub(super) fn enqueue_request(&mut self, op: OpId, fenced: bool) {
-        match self.caller.take_slot(self.peer.call_slots) {
-            Some(slot) => self.reserve(slot, op, fenced),
+    pub fn enqueue(&mut self, cx: &mut Context, op: OpId, fenced: bool) {
+        match self.take_slot(cx) {
+            Some(slot) => self.reserve(cx, slot, op, fenced),
             None => {
-                self.output.stalls += 1;
-                self.caller.waiting.push_back((op, fenced));
+                cx.outbox.count_stall();
+                self.waiting.push_back((op, fenced));
             }
         }
     }
 
-    fn reserve(&mut self, slot: Slot, op: OpId, fenced: bool) {
-        self.caller.slots[slot.index()] = Use::Reserved;
-        self.output.push_request(op, slot, fenced);
+    fn reserve(&mut self, cx: &mut Context, slot: Slot, op: OpId, fenced: bool) {
+        self.slots[slot.index()] = Use::Reserved;
+        cx.outbox.push(op, Some(slot), fenced, false);
     }
 
     /// Hands the slot to the next waiting request, so none waits while a slot is free.
     #[inline(always)]
-    fn release(&mut self, slot: Slot) {
-        if self.caller.waiting.is_empty() || !self.pass_on(slot) {
-            self.caller.slots[slot.index()] = Use::Free;
-            self.caller.free.push(slot);
+    fn release(&mut self, cx: &mut Context, slot: Slot) {
+        if self.waiting.is_empty() || !self.pass_on(cx, slot) {
+            self.slots[slot.index()] = Use::Free;
+            self.free.push(slot);
         }
     }
 
     #[inline(never)]
-    fn pass_on(&mut self, slot: Slot) -> bool {
-        while let Some((op, fenced)) = self.caller.waiting.pop_front() {
-            if self.ops.live(op).is_some() {
-                self.reserve(slot, op, fenced);
-                return true;
-            }
-        }
-        false
+    fn pass_on(&mut self, cx: &mut Context, slot: Slot) -> bool {
+        let next = std::iter::from_fn(|| self.waiting.pop_front()).find(|it| cx.ops.is_live(it.0));
+        next.map(|(op, fenced)| self.reserve(cx, slot, op, fenced)).is_some()
     }
 
-    pub(super) fn release_if_unsent(&mut self, slot: Slot) {
-        if self.caller.slots[slot.index()] == Use::Reserved {
-            self.release(slot);
+    /// Drops ended requests once they outnumber the live ones, so that a stuck queue does not grow
+    /// with every timeout.
+    pub fn sweep(&mut self, cx: &Context) {
+        if self.waiting.len() > 64 + 2 * cx.ops.pending() {
+            self.waiting.retain(|&(op, _)| cx.ops.is_live(op));
         }
     }
 
-    /// Sends a queued request. It is `Idle` once nothing of it is left in the ordered lane.
-    pub(super) fn send_request(&mut self, link: &mut dyn Link, op: OpId, slot: Slot) -> Step {
-        let Some(entry) = self.ops.live(op) else { return Step::Idle };
-        let deadline = entry.deadline;
-        let State::Request { kind, body } = std::mem::replace(&mut entry.state, State::Sent(slot))
-        else {
-            unreachable!("only requests are given slots")
+    /// Sends a request of the ordered lane. It is `Idle` once that is done with it.
+    pub fn send(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId, slot: Slot) -> Step {
+        let Some(State::Request { kind, content }) = cx.ops.take_state(op) else {
+            self.release(cx, slot);
+            return Step::Idle;
         };
-        let time_left =
-            if kind.one_way { Timeout::NONE } else { Timeout::until(deadline, &self.clock) };
-        let frame = |size| Frame::Request { slot, kind, size, time_left };
-        match self.send_message(link, Part::Request(slot), *body, frame) {
-            Ok(_) => {
-                self.caller.slots[slot.index()] = Use::Awaited { op, one_way: kind.one_way };
-                Step::Idle
-            }
-            Err(body) => {
-                if let Some(entry) = self.ops.live(op) {
-                    entry.state = State::Request { kind, body: Box::new(body) };
-                }
-                Step::Blocked
-            }
+        let time_left = Timeout::until(cx.ops.deadline(op), &cx.clock);
+        let frame = |layout| request_frame(slot, kind, layout, time_left);
+        if let Err(content) = self.requests.send(cx, link, slot, *content, frame) {
+            cx.ops.put_state(op, State::Request { kind, content: Box::new(content) });
+            return Step::Blocked;
+        }
+        cx.ops.put_state(op, State::Sent(slot));
+        self.await_answer(slot, op, kind);
+        Step::Idle
+    }
+
+    /// The lane of large requests' frames.
+    pub fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        self.requests.step(cx, link).0
+    }
+
+    /// The lane that fetches large replies.
+    pub fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        self.replies.step(cx, link).unwrap_or_else(|(slot, error)| {
+            self.fail(cx, slot, error);
+            Step::Moved
+        })
+    }
+
+    pub fn awaits_frames(&self) -> bool {
+        self.replies.awaiting_frames().next().is_some()
+    }
+
+    /// Fails the calls whose replies hold budget while their frames do not come.
+    pub fn fail_stalled(&mut self, cx: &mut Context) {
+        for slot in self.replies.awaiting_frames().collect::<Vec<_>>() {
+            let fault = "the reply was announced and not sent";
+            self.fail(cx, slot, Error::new(ErrorKind::DeadlineExceeded, fault));
         }
     }
 
-    pub(super) fn on_accepted(&mut self, slot: Slot) -> Result<(), Malformed> {
-        match self.caller.slots.get(slot.index()) {
-            Some(&Use::Awaited { op, one_way: true }) => {
-                self.caller.slots[slot.index()] = Use::Accepted;
-                self.ops.finish(op, Ok(Output::Nothing));
+    pub fn on_wait(&mut self, slot: Slot) {
+        self.requests.on_wait(slot);
+    }
+
+    pub fn on_pull(&mut self, cx: &mut Context, slot: Slot) {
+        self.requests.on_pull(cx, slot);
+    }
+
+    pub fn on_taken(&mut self, cx: &mut Context, slot: Slot) {
+        self.requests.remove(cx, slot);
+    }
+
+    pub fn on_accepted(&mut self, cx: &mut Context, slot: Slot) -> Result<(), Malformed> {
+        match self.slots.get(slot.index()) {
+            Some(&Use::AwaitsAcceptance(op)) => {
+                self.slots[slot.index()] = Use::Accepted;
+                self.unaccepted -= 1;
+                self.requests.remove(cx, slot);
+                cx.ops.finish(op, Ok(Output::Nothing));
             }
             Some(Use::Cancelled) => {}
             _ => return Err(Malformed(format!("slot {} holds no one-way call to accept", slot.0))),
@@ -233,92 +256,130 @@ impl Session {
     }
 
     /// Tells the callee that a call which has left has a new deadline.
-    pub(super) fn move_deadline(&mut self, slot: Slot, deadline: Time) {
-        if let Use::Awaited { one_way: false, .. } = self.caller.slots[slot.index()] {
-            self.send_control(Frame::Deadline(slot, Timeout::until(deadline, &self.clock)));
+    pub fn move_deadline(&self, cx: &mut Context, slot: Slot, deadline: Time) {
+        if let Use::AwaitsReply(_) = self.slots[slot.index()] {
+            cx.outbox.send_control(Frame::Deadline(slot, Timeout::until(deadline, &cx.clock)));
         }
     }
 
-    pub(super) fn cancel_call(&mut self, slot: Slot) {
-        // A one-way request that has left whole runs, and a close waits for that.
-        let one_way = matches!(self.caller.slots[slot.index()], Use::Awaited { one_way: true, .. });
-        if one_way && !self.large.is_outgoing(Part::Request(slot)) {
-            return;
+    /// Ends a call that has left, and cancels it at the callee.
+    pub fn fail(&mut self, cx: &mut Context, slot: Slot, error: Error) {
+        let using = self.slots[slot.index()];
+        let (Use::AwaitsReply(op) | Use::AwaitsAcceptance(op)) = using else { return };
+        cx.ops.finish(op, Err(error.having_run(true)));
+        if let Use::AwaitsAcceptance(_) = using {
+            // A one-way request that has left whole runs, and a close waits for that.
+            if self.requests.let_go(slot) {
+                return;
+            }
+            self.unaccepted -= 1;
         }
-        self.caller.slots[slot.index()] = Use::Cancelled;
-        self.stop_streaming(Part::Request(slot));
+        self.slots[slot.index()] = Use::Cancelled;
+        self.requests.cancel(cx, slot);
         // A reply that we are reading must be left alone by the peer until our reads have ended.
-        if !self.give_up_arrival(Part::Reply(slot)) {
-            self.send_control(Frame::Cancel(slot));
+        if self.replies.give_up(cx, slot) {
+            cx.outbox.send_control(Frame::Cancel(slot));
         }
     }
 
     #[inline(always)]
-    pub(super) fn on_reply(
+    pub fn on_reply(
         &mut self,
-        slot: Slot,
-        verdict: Verdict,
-        size: Size,
-        code: u32,
+        cx: &mut Context,
+        ReplyHead { slot, verdict, layout, code }: ReplyHead,
         payload: Raw<'_>,
     ) -> Result<(), Malformed> {
-        let using = self.caller.slots.get(slot.index()).copied().unwrap_or(Use::Free);
+        let using = self.slots.get(slot.index()).copied().unwrap_or(Use::Free);
         if matches!(using, Use::Free | Use::Reserved) {
             return Err(stray_reply(slot));
         }
-        if self.large.count() > 0 {
-            self.drop_outgoing(Part::Request(slot));
-            self.drop_discarded(Part::Reply(slot))?;
+        if self.large_count() > 0 {
+            self.requests.remove(cx, slot);
+            self.replies.end_discarding(slot)?;
         }
-        match (size, verdict) {
-            (Size::Whole, Verdict::Ok) => self.end_call(slot, Ok(Message::copy_of(payload))),
-            (Size::Whole, _) => {
-                self.caller.peer_drains |= verdict == Verdict::ShuttingDown;
-                self.end_call(slot, Err(Failure::received(verdict, code, &payload.to_vec()).into()))
-            }
-            (Size::Announced(bytes), Verdict::Ok) => {
-                let wanted = matches!(using, Use::Awaited { one_way: false, .. });
-                if !wanted && using != Use::Cancelled {
-                    return Err(Malformed::new("a one-way call got a large reply"));
-                }
-                self.on_announcement(Part::Reply(slot), bytes, payload, wanted)?;
-            }
-            (Size::Announced(_), _) => {
-                return Err(Malformed::new("a failure was announced as large"));
-            }
+        if verdict != Verdict::Ok || layout != Layout::default() {
+            return self.on_rare_reply(cx, slot, (verdict, code), layout, payload);
         }
+        self.end_call(cx, slot, Ok(Message::copy_of(payload)));
         Ok(())
+    }
+
+    /// A reply that is a failure, announced or extended.
+    #[inline(never)]
+    fn on_rare_reply(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        (verdict, code): (Verdict, u32),
+        Layout { announced, extended }: Layout,
+        payload: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        let Some(bytes) = announced else {
+            let Received { message, .. } =
+                Received::new(Message::copy_of(payload), extended, None)?;
+            self.peer_drains |= verdict == Verdict::ShuttingDown;
+            let reply = match verdict {
+                Verdict::Ok => Ok(message),
+                _ => Err(Failure::received(verdict, code, &message).into()),
+            };
+            self.end_call(cx, slot, reply);
+            return Ok(());
+        };
+        let wanted = match (verdict, self.slots[slot.index()]) {
+            (Verdict::Ok, Use::AwaitsReply(_)) => true,
+            (Verdict::Ok, Use::Cancelled) => false,
+            (Verdict::Ok, _) => return Err(Malformed::new("a one-way call got a large reply")),
+            _ => return Err(Malformed::new("a failure was announced as large")),
+        };
+        self.replies.on_announcement(cx, slot, (bytes, extended), payload, wanted)
+    }
+
+    pub fn on_data(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        offset: u32,
+        data: Raw<'_>,
+    ) -> Result<(), Malformed> {
+        self.replies.on_data(cx, slot, offset, data).map(|it| self.conclude(cx, slot, it))
+    }
+
+    pub fn on_read(&mut self, cx: &mut Context, slot: Slot, bytes: usize) -> Result<(), Malformed> {
+        self.replies.on_read(cx, slot, bytes).map(|it| self.conclude(cx, slot, it))
+    }
+
+    fn conclude(&mut self, cx: &mut Context, slot: Slot, outcome: Option<Outcome>) {
+        match outcome {
+            Some(Outcome::Arrived(reply)) => self.end_call(cx, slot, Ok(reply.message)),
+            Some(Outcome::Stopped) => cx.outbox.send_control(Frame::Cancel(slot)),
+            None => {}
+        }
     }
 
     /// The callee has finished with the slot.
     #[inline(always)]
-    pub(super) fn end_call(&mut self, slot: Slot, reply: Result<Message>) {
-        if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
-            match reply {
-                Ok(reply) => self.ops.finish_call(op, reply),
-                Err(error) => self.ops.finish(op, Err(error)),
-            }
+    fn end_call(&mut self, cx: &mut Context, slot: Slot, reply: Result<Message>) {
+        let using = self.slots[slot.index()];
+        if let Use::AwaitsReply(op) | Use::AwaitsAcceptance(op) = using {
+            self.unaccepted -= usize::from(matches!(using, Use::AwaitsAcceptance(_)));
+            cx.ops.finish(op, reply.map(Output::Reply));
         }
-        self.caller.replies_received = self.caller.replies_received.wrapping_add(1);
-        self.release(slot);
+        self.replies_received = self.replies_received.wrapping_add(1);
+        self.release(cx, slot);
     }
 
-    pub(super) fn fail_call(&mut self, slot: Slot, error: Error) {
-        if let Use::Awaited { op, .. } = self.caller.slots[slot.index()] {
-            self.fail(op, error);
-        }
+    /// Forgets every call, and returns the ranges that the peer's card can read until the link is gone.
+    pub fn end(&mut self) -> Vec<Busy> {
+        (self.slots, self.free, self.waiting, self.unaccepted) = Default::default();
+        self.replies.clear();
+        self.requests.clear()
     }
+}
 
-    /// Whether the operation is a call that waits for its reply, or will.
-    pub(super) fn awaits_reply(&self, state: &State) -> bool {
-        match state {
-            State::Request { kind, .. } => !kind.one_way,
-            State::Sent(slot) => {
-                matches!(self.caller.slots[slot.index()], Use::Awaited { one_way: false, .. })
-            }
-            _ => false,
-        }
-    }
+#[inline(always)]
+fn request_frame(slot: Slot, kind: RequestKind, layout: Layout, time_left: Timeout) -> Frame {
+    let time_left = if kind.one_way { Timeout::NONE } else { time_left };
+    Frame::Request(RequestHead { slot, kind, layout, time_left })
 }
 
 #[cold]

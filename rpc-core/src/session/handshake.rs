@@ -1,17 +1,16 @@
 //! From the first frame to admission.
 //!
 //! The client speaks first, as iWARP demands. With a shared key, each side proves it by a MAC over
-//! both nonces and the client's hello, and the credential travels sealed under the key. Until the server's welcome, nothing else may be sent.
+//! both nonces and the client's hello, and the credential travels sealed under the key. Until the
+//! server's welcome, nothing else may be sent.
 
-use super::Session;
-use super::arrival::Arrival;
+use super::context::Context;
 use crate::error::CloseReason;
-use crate::link::Link;
-use crate::wire::{Frame, Greeting, Hello, Malformed, Nonce, Proof, Reader, Welcome};
+use crate::wire::{Frame, Hello, Malformed, Nonce, Proof, Reader, Welcome};
 use hkdf::Hkdf;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
-use std::collections::VecDeque;
+use std::thread::{self, ThreadId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Side {
@@ -35,15 +34,8 @@ pub(super) struct Handshake {
     /// The hello's payload, the server's nonce, and the sealed credential.
     transcript: Vec<u8>,
     credential: Vec<u8>,
-    /// Frames of the handshake and the goodbye, which leave in any phase.
-    pub outbox: VecDeque<(Frame, Vec<u8>)>,
-}
-
-impl Handshake {
-    pub fn new(side: Side) -> Handshake {
-        let (transcript, credential, outbox) = Default::default();
-        Handshake { side, awaiting: Awaiting::Hello, transcript, credential, outbox }
-    }
+    /// The thread that runs the connect hook, until that has let the client in.
+    decider: Option<ThreadId>,
 }
 
 fn nonce() -> Result<Nonce, CloseReason> {
@@ -57,117 +49,108 @@ fn refusal(text: &str) -> CloseReason {
     CloseReason::Refused(text.to_owned())
 }
 
-impl Session {
-    pub(super) fn start_handshake(&mut self) -> Result<(), CloseReason> {
-        if self.handshake.side == Side::Client {
-            let (nonce, credential, next) = match self.own.keyed {
+impl Handshake {
+    pub fn new(side: Side) -> Handshake {
+        Handshake {
+            side,
+            awaiting: Awaiting::Hello,
+            transcript: Vec::new(),
+            credential: Vec::new(),
+            decider: None,
+        }
+    }
+
+    pub fn start(&mut self, cx: &mut Context) -> Result<(), CloseReason> {
+        if self.side == Side::Client {
+            let (nonce, credential, next) = match cx.own.keyed {
                 true => (nonce()?, Vec::new(), Awaiting::Challenge),
-                false => (Nonce::default(), self.settings.credential.clone(), Awaiting::Welcome),
+                false => (Nonce::default(), cx.settings.credential.clone(), Awaiting::Welcome),
             };
-            let hello = Hello { greeting: self.own, nonce, credential }.encode();
-            self.handshake.transcript.clone_from(&hello);
-            self.say(Frame::Hello, hello, next);
+            let hello = Hello { greeting: cx.own, nonce, credential }.encode();
+            self.transcript.clone_from(&hello);
+            self.say(cx, Frame::Hello, hello, next);
         }
         Ok(())
     }
 
     /// Seals a credential or opens a sealed one, with a pad that both nonces make unique. Only a
     /// holder of the key can read it, and the proofs cover it.
-    fn apply_pad(&self, credential: &[u8]) -> Vec<u8> {
-        let key = self.settings.shared_key.as_deref().expect("only keyed ends get this far");
+    fn apply_pad(&self, cx: &Context, credential: &[u8]) -> Vec<u8> {
+        let key = cx.settings.shared_key.as_deref().expect("only keyed ends get this far");
         let mut pad = vec![0; credential.len()];
-        Hkdf::<Sha256>::new(Some(&self.handshake.transcript), key)
+        Hkdf::<Sha256>::new(Some(&self.transcript), key)
             .expand(b"coverb credential", &mut pad)
             .expect("a credential is shorter than HKDF's limit");
         pad.iter().zip(credential).map(|(pad, byte)| pad ^ byte).collect()
     }
 
-    fn say(&mut self, frame: Frame, payload: Vec<u8>, next: Awaiting) {
-        self.handshake.outbox.push_back((frame, payload));
-        self.handshake.awaiting = next;
-        self.output.note_backlog();
+    fn say(&mut self, cx: &mut Context, frame: Frame, payload: Vec<u8>, next: Awaiting) {
+        cx.outbox.send_setup(frame, payload);
+        self.awaiting = next;
     }
 
-    /// Returns whether all of the outbox has left.
-    pub(super) fn send_handshake(&mut self, link: &mut dyn Link) -> bool {
-        while let Some((frame, payload)) = self.handshake.outbox.front() {
-            if !self.output.emit(link, *frame, payload[..].into()) {
-                return false;
-            }
-            self.handshake.outbox.pop_front();
-        }
-        true
-    }
-
-    fn mac(&self, prover: Side) -> Option<Hmac<Sha256>> {
-        let key = self.settings.shared_key.as_ref()?;
+    fn mac(&self, cx: &Context, prover: Side) -> Option<Hmac<Sha256>> {
+        let key = cx.settings.shared_key.as_ref()?;
         let mac = Hmac::new_from_slice(key).expect("HMAC takes keys of any length");
         let label = if prover == Side::Client { b"coverb client" } else { b"coverb server" };
-        Some(Mac::chain_update(Mac::chain_update(mac, label), &self.handshake.transcript))
+        Some(Mac::chain_update(Mac::chain_update(mac, label), &self.transcript))
     }
 
-    fn own_proof(&self) -> Proof {
-        self.mac(self.handshake.side).map_or([0; 32], |mac| mac.finalize().into_bytes().into())
+    fn own_proof(&self, cx: &Context) -> Proof {
+        self.mac(cx, self.side).map_or([0; 32], |mac| mac.finalize().into_bytes().into())
     }
 
-    fn check_proof(&self, prover: Side, proof: &Proof) -> Result<(), CloseReason> {
-        match self.mac(prover).map(|mac| mac.verify_slice(proof)) {
+    fn check_proof(&self, cx: &Context, prover: Side, proof: &Proof) -> Result<(), CloseReason> {
+        match self.mac(cx, prover).map(|mac| mac.verify_slice(proof)) {
             Some(Err(_)) => Err(refusal("the shared keys differ")),
             _ => Ok(()),
         }
     }
 
-    fn meet(&mut self, peer: Greeting) {
-        self.peer = Greeting {
-            message_buffer_bytes: peer.message_buffer_bytes.min(self.own.message_buffer_bytes),
-            max_message_bytes: peer.max_message_bytes.min(self.own.max_message_bytes),
-            ..peer
-        };
-    }
-
-    pub(super) fn on_handshake(&mut self, frame: Frame, payload: &[u8]) -> Result<(), CloseReason> {
-        match (self.handshake.awaiting, frame) {
+    pub fn on_frame(
+        &mut self,
+        cx: &mut Context,
+        frame: Frame,
+        payload: &[u8],
+    ) -> Result<(), CloseReason> {
+        match (self.awaiting, frame) {
             (Awaiting::Hello, Frame::Hello) => {
                 let hello = Hello::decode(payload)?;
-                self.meet(hello.greeting);
-                self.handshake.credential = hello.credential;
-                match (self.own.keyed, self.peer.keyed) {
-                    (false, false) => self.await_admission(),
+                cx.meet(hello.greeting);
+                self.credential = hello.credential;
+                match (cx.own.keyed, cx.peer.keyed) {
+                    (false, false) => self.awaiting = Awaiting::Admission,
                     (true, false) => return Err(refusal("the server demands a shared key")),
                     (false, true) => return Err(refusal("the server has no shared key")),
                     (true, true) => {
                         let nonce = nonce()?;
-                        self.handshake.transcript = [payload, &nonce].concat();
-                        self.say(Frame::Challenge, nonce.into(), Awaiting::Proof);
+                        self.transcript = [payload, &nonce].concat();
+                        self.say(cx, Frame::Challenge, nonce.into(), Awaiting::Proof);
                     }
                 }
             }
             (Awaiting::Challenge, Frame::Challenge) => {
                 let nonce: Nonce = Reader(payload).array()?;
-                self.handshake.transcript.extend(nonce);
-                let sealed = self.apply_pad(&self.settings.credential);
-                self.handshake.transcript.extend(&sealed);
-                self.say(
-                    Frame::Proof,
-                    [&self.own_proof()[..], &sealed].concat(),
-                    Awaiting::Welcome,
-                );
+                self.transcript.extend(nonce);
+                let sealed = self.apply_pad(cx, &cx.settings.credential);
+                self.transcript.extend(&sealed);
+                let proof = [&self.own_proof(cx)[..], &sealed].concat();
+                self.say(cx, Frame::Proof, proof, Awaiting::Welcome);
             }
             (Awaiting::Proof, Frame::Proof) => {
                 let mut fields = Reader(payload);
                 let (proof, sealed) = (fields.array()?, fields.credential()?);
-                let credential = self.apply_pad(&sealed);
-                self.handshake.transcript.extend(&sealed);
-                self.check_proof(Side::Client, &proof)?;
-                self.handshake.credential = credential;
-                self.await_admission();
+                let credential = self.apply_pad(cx, &sealed);
+                self.transcript.extend(&sealed);
+                self.check_proof(cx, Side::Client, &proof)?;
+                self.credential = credential;
+                self.awaiting = Awaiting::Admission;
             }
             (Awaiting::Welcome, Frame::Welcome) => {
                 let welcome = Welcome::decode(payload)?;
-                self.check_proof(Side::Server, &welcome.proof)?;
-                self.meet(welcome.greeting);
-                self.handshake.awaiting = Awaiting::Nothing;
-                self.open();
+                self.check_proof(cx, Side::Server, &welcome.proof)?;
+                cx.meet(welcome.greeting);
+                self.awaiting = Awaiting::Nothing;
             }
             _ => {
                 return Err(Malformed(format!("{frame:?} is out of place in the handshake")).into());
@@ -176,22 +159,35 @@ impl Session {
         Ok(())
     }
 
-    fn await_admission(&mut self) {
-        self.handshake.awaiting = Awaiting::Admission;
-        self.callee.arrivals.push_back(Arrival::Admission);
+    /// Whether the client has passed, and waits for the connect hook's word.
+    pub fn awaits_admission(&self) -> bool {
+        self.awaiting == Awaiting::Admission
+    }
+
+    /// The connect hook starts on this thread.
+    #[cold]
+    pub fn decide_here(&mut self) {
+        self.decider = Some(thread::current().id());
+    }
+
+    #[inline]
+    pub fn is_deciding_here(&self) -> bool {
+        self.decider.is_some_and(|it| it == thread::current().id())
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.awaiting == Awaiting::Nothing
     }
 
     /// What the client sent for the connect hook.
     pub fn credential(&self) -> &[u8] {
-        &self.handshake.credential
+        &self.credential
     }
 
-    /// Lets the client in, unless the connection has ended meanwhile.
-    pub fn welcome(&mut self) {
-        if self.handshake.awaiting == Awaiting::Admission && self.close_reason().is_none() {
-            let welcome = Welcome { greeting: self.own, proof: self.own_proof() };
-            self.say(Frame::Welcome, welcome.encode(), Awaiting::Nothing);
-            self.open();
-        }
+    /// Lets the client in.
+    pub fn welcome(&mut self, cx: &mut Context) {
+        let welcome = Welcome { greeting: cx.own, proof: self.own_proof(cx) };
+        self.say(cx, Frame::Welcome, welcome.encode(), Awaiting::Nothing);
+        self.decider = None;
     }
 }

@@ -43,6 +43,7 @@ impl Flight {
 pub(super) enum Posting {
     /// If its operation has ended early, the local bytes are busy until it completes.
     Transfer(Flight, Option<Busy>),
+    /// A read of so many bytes of a large message.
     Message(Part, usize),
 }
 
@@ -55,8 +56,6 @@ pub(super) struct InFlight {
     /// The reads and atomics among both.
     fetches: usize,
     asked_immediates: usize,
-    /// Immediates whose hooks the peer has not reported finished.
-    pub open_immediates: usize,
 }
 
 impl InFlight {
@@ -105,6 +104,14 @@ impl InFlight {
         let posting = self.posted.pop_front()?;
         self.fetches -= usize::from(matches!(&posting, Posting::Transfer(it, _) if it.fetches()));
         Some(posting)
+    }
+
+    /// The link is gone. Returns the ranges that were busy until then.
+    pub fn clear(&mut self) -> impl Iterator<Item = Busy> + use<> {
+        std::mem::take(self).posted.into_iter().filter_map(|posting| match posting {
+            Posting::Transfer(_, busy) => busy,
+            Posting::Message(..) => None,
+        })
     }
 
     pub fn ask(&mut self, flight: Flight) {

@@ -1,12 +1,11 @@
-//! The table of this side's operations. Each ends once, through [`Ops::finish`] or its shortcut
-//! for replies, [`Ops::finish_call`].
+//! The table of this side's operations. Each ends once, through [`Ops::finish`].
 
-use super::Session;
+use super::content::Content;
 use super::transfer::Transfer;
 use super::wakers::Wakers;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Body, Message};
-use crate::time::{Time, Timeout};
+use crate::memory::Message;
+use crate::time::{Clock, Time, Timeout};
 use crate::wire::{RequestKind, Slot};
 use std::num::NonZeroU64;
 use std::task::Waker;
@@ -77,13 +76,15 @@ pub(super) enum State {
     /// A request that has not left.
     Request {
         kind: RequestKind,
-        body: Box<Body>,
+        content: Box<Content>,
     },
     Sent(Slot),
     /// Boxed, so that a call's entry is small enough to move in registers.
     Transfer(Box<Transfer>),
     /// Ends at the milestone at the latest. A revocation ends sooner.
     Until(Milestone),
+    /// Its state has been taken out, to be put back or finished.
+    Taken,
     Done(Result<Output>),
     Vacant,
 }
@@ -106,14 +107,29 @@ pub(super) struct Entry {
     /// It changes when the entry falls vacant.
     generation: u32,
     flags: Flags,
-    pub deadline: Time,
+    deadline: Time,
     /// The deadline that it would have on nobody's behalf, if it `inherits`.
     own_deadline: Time,
     waker: Option<Waker>,
-    pub state: State,
+    state: State,
+}
+
+/// An operation is free of the deadline that it inherited.
+pub(super) struct Lifted {
+    pub deadline: Time,
+    /// It has not been queued, because that had passed.
+    pub was_overdue: bool,
 }
 
 impl Entry {
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.flags.detached
+    }
+
     #[inline]
     fn is_live(&self) -> bool {
         !matches!(self.state, State::Done(_) | State::Vacant)
@@ -136,16 +152,18 @@ pub(super) struct Ops {
     next_batch: u64,
     detached: usize,
     /// Operations that have not ended.
-    pub pending: usize,
+    pending: usize,
+    /// Those of them that end with the connection at the latest.
+    until_gone: usize,
     /// Those of them with a task to wake.
     awaited: usize,
     /// The earliest deadline of anything in the session. It may be too early, never too late.
-    pub next_expiry: Time,
-    pub wakers: Wakers,
+    next_expiry: Time,
+    wakers: Wakers,
     /// The entry that was last given a waker.
     last_watched: usize,
     /// The first thing that was not delivered and of which nobody else is told.
-    pub loss: Option<String>,
+    loss: Option<String>,
 }
 
 impl Default for Ops {
@@ -158,6 +176,7 @@ impl Default for Ops {
             next_batch: 0,
             detached: 0,
             pending: 0,
+            until_gone: 0,
             awaited: 0,
             next_expiry: Time::NEVER,
             wakers: Wakers::default(),
@@ -169,11 +188,51 @@ impl Default for Ops {
 
 impl Ops {
     pub fn insert(&mut self, deadline: Time, state: State) -> OpId {
+        self.until_gone += usize::from(matches!(state, State::Until(Milestone::Gone)));
         self.insert_with(deadline, || state)
     }
 
+    /// Adds a call or a transfer.
     #[inline(always)]
-    pub fn insert_with(&mut self, deadline: Time, state: impl FnOnce() -> State) -> OpId {
+    pub fn submit(
+        &mut self,
+        clock: &Clock,
+        options: SubmitOptions,
+        one_way: bool,
+        state: impl FnOnce() -> State,
+    ) -> OpId {
+        let id = self.insert_with(clock.deadline(options.timeout), state);
+        self.table[id.key()].flags.one_way = one_way;
+        if options.inherited < options.timeout {
+            self.inherit(id, clock, options.inherited);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn inherit(&mut self, id: OpId, clock: &Clock, left: Timeout) {
+        let entry = &mut self.table[id.key()];
+        (entry.flags.inherits, entry.own_deadline) = (true, entry.deadline);
+        entry.flags.overdue = left == Timeout::ZERO;
+        if !entry.flags.overdue {
+            entry.deadline = clock.deadline(left);
+            self.next_expiry = self.next_expiry.min(entry.deadline);
+        }
+    }
+
+    pub fn lift_deadline(&mut self, id: OpId) -> Option<Lifted> {
+        let entry = self.live(id).filter(|it| it.flags.inherits)?;
+        (entry.deadline, entry.flags.inherits) = (entry.own_deadline, false);
+        let lifted = Lifted {
+            deadline: entry.deadline,
+            was_overdue: std::mem::take(&mut entry.flags.overdue),
+        };
+        self.expire_by(lifted.deadline);
+        Some(lifted)
+    }
+
+    #[inline(always)]
+    fn insert_with(&mut self, deadline: Time, state: impl FnOnce() -> State) -> OpId {
         self.pending += 1;
         self.expire_by(deadline);
         let key = self.vacant.pop().unwrap_or_else(|| self.grow());
@@ -185,7 +244,7 @@ impl Ops {
 
     /// Operations that have not ended, and results that nobody has taken yet.
     #[inline]
-    fn occupied(&self) -> usize {
+    pub fn occupied(&self) -> usize {
         self.table.len() - self.vacant.len()
     }
 
@@ -233,53 +292,111 @@ impl Ops {
         self.next_expiry = self.next_expiry.min(deadline);
     }
 
-    /// The operation, unless it has ended. Queues keep the ids of ended ones and skip them.
+    #[inline]
+    pub fn next_expiry(&self) -> Time {
+        self.next_expiry
+    }
+
+    /// Puts the next search for deadlines off until `earliest`.
+    pub fn expire_after(&mut self, earliest: Time) {
+        self.next_expiry = self.next_expiry.max(earliest);
+    }
+
+    /// The operations whose deadline has passed. Every other part must note its deadlines anew.
+    pub fn overdue(&mut self, now: Time) -> Vec<OpId> {
+        self.shrink();
+        let deadlines = self.table.iter().filter(|it| it.is_live()).map(|it| it.deadline);
+        self.next_expiry = deadlines.filter(|&it| it > now).min().unwrap_or(Time::NEVER);
+        self.select(|entry| entry.deadline <= now)
+    }
+
+    pub fn pending(&self) -> usize {
+        self.pending
+    }
+
     #[inline(always)]
-    pub fn live(&mut self, id: OpId) -> Option<&mut Entry> {
+    pub fn wakers(&mut self) -> &mut Wakers {
+        &mut self.wakers
+    }
+
+    /// What this side sent that may not have arrived, if nobody else has been told.
+    pub fn loss(&self) -> Option<&str> {
+        self.loss.as_deref()
+    }
+
+    pub fn note_loss(&mut self, what: impl ToString) {
+        self.loss.get_or_insert_with(|| what.to_string());
+    }
+
+    #[inline(always)]
+    fn live(&mut self, id: OpId) -> Option<&mut Entry> {
         let entry = self.table.get_mut(id.key())?;
         (entry.generation == id.generation() && entry.is_live()).then_some(entry)
     }
 
-    #[inline(never)]
-    pub fn finish(&mut self, id: OpId, result: Result<Output>) {
-        let Some(entry) = self.live(id) else { return };
-        if entry.flags.detached {
-            if let (true, Err(error)) = (entry.flags.one_way, &result) {
-                tracing::warn!("a detached notification or write failed: {error}");
-                self.loss.get_or_insert_with(|| {
-                    format!("a detached notification or write failed: {error}")
-                });
-            }
-            *self.vacate(id) = State::Vacant;
-            self.detached -= 1;
-        } else {
-            let awaited = entry.awaited();
-            entry.state = State::Done(result);
-            if let Some(waker) = entry.waker.take() {
-                self.wakers.wake(waker);
-                self.awaited -= awaited;
-            }
-        }
-        self.pending -= 1;
+    /// The operation's state, unless it has ended. Queues keep the ids of ended ones and skip them.
+    #[inline]
+    pub fn state(&self, id: OpId) -> Option<&State> {
+        let entry = self.table.get(id.key())?;
+        (entry.generation == id.generation() && entry.is_live()).then_some(&entry.state)
     }
 
-    /// [`Ops::finish`] for a call, with the reply in a register all the way.
+    #[inline]
+    pub fn is_live(&self, id: OpId) -> bool {
+        self.state(id).is_some()
+    }
+
+    #[inline]
+    pub fn transfer(&mut self, id: OpId) -> Option<&mut Transfer> {
+        if let State::Transfer(transfer) = &mut self.live(id)?.state {
+            Some(transfer)
+        } else {
+            None
+        }
+    }
+
+    pub fn take_state(&mut self, id: OpId) -> Option<State> {
+        Some(std::mem::replace(&mut self.live(id)?.state, State::Taken))
+    }
+
+    pub fn put_state(&mut self, id: OpId, state: State) {
+        self.table[id.key()].state = state;
+    }
+
+    pub fn deadline(&self, id: OpId) -> Time {
+        self.table[id.key()].deadline
+    }
+
     #[inline(always)]
-    pub fn finish_call(&mut self, id: OpId, reply: Message) {
-        match self.live(id) {
-            Some(
-                entry @ Entry {
-                    state: State::Sent(_),
-                    flags: Flags { detached: false, .. },
-                    waker: None,
-                    ..
-                },
-            ) => {
-                let done = State::Done(Ok(Output::Reply(reply)));
-                std::mem::forget(std::mem::replace(&mut entry.state, done));
-                self.pending -= 1;
-            }
-            _ => self.finish(id, Ok(Output::Reply(reply))),
+    pub fn finish(&mut self, id: OpId, result: Result<Output>) {
+        let Some(entry) = self.live(id) else { return };
+        if !matches!(entry.state, State::Sent(_)) || entry.waker.is_some() {
+            self.tidy(id);
+        }
+        self.pending -= 1;
+        let entry = &mut self.table[id.key()];
+        // What is left of the old state owns nothing.
+        std::mem::forget(std::mem::replace(&mut entry.state, State::Done(result)));
+        if entry.flags.detached {
+            self.discard(id);
+        }
+    }
+
+    /// Wakes the task of an operation that ends, and drops what its state holds.
+    #[inline(never)]
+    fn tidy(&mut self, id: OpId) {
+        self.report_progress(id);
+        let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);
+        self.until_gone -= usize::from(matches!(state, State::Until(Milestone::Gone)));
+    }
+
+    /// Drops the result of a detached operation.
+    #[inline(never)]
+    fn discard(&mut self, id: OpId) {
+        self.detached -= 1;
+        if let (true, Some(Err(error))) = (self.table[id.key()].flags.one_way, self.collect(id)) {
+            tracing::warn!("a detached notification or write failed: {error}");
+            self.note_loss(format_args!("a detached notification or write failed: {error}"));
         }
     }
 
@@ -295,130 +412,39 @@ impl Ops {
     }
 
     pub fn only_await_the_end(&self) -> bool {
-        self.table
-            .iter()
-            .all(|it| !it.is_live() || matches!(it.state, State::Until(Milestone::Gone)))
+        self.pending == self.until_gone
     }
 
     pub fn has_detached(&self) -> bool {
         self.detached > 0
     }
 
-    pub fn is_detached(entry: &Entry) -> bool {
-        entry.flags.detached
-    }
-}
-
-impl Session {
-    /// The deadline for a new operation, unless it cannot start.
-    #[inline]
-    pub(super) fn admit_op(&mut self, options: SubmitOptions) -> Result<Time> {
-        if let Some(reason) = self.close_reason() {
-            return Err(Error::closed(reason));
-        }
-        if options.timeout == Timeout::ZERO {
-            return Err(timed_out());
-        }
-        self.active = true;
-        Ok(self.clock.deadline(options.timeout))
-    }
-
-    /// Adds an operation with its own `deadline`, and queues it unless its options hold it back.
-    pub(super) fn submit(
-        &mut self,
-        state: State,
-        deadline: Time,
-        options: SubmitOptions,
-        one_way: bool,
-    ) -> OpId {
-        let id = self.ops.insert(deadline, state);
-        self.apply_options(id, options, one_way);
-        match self.ops.batches.iter_mut().find(|(batch, _)| Some(*batch) == options.batch) {
-            Some((_, members)) => {
-                members.push(id);
-                self.ops.table[id.key()].flags.batched = true;
-            }
-            None => self.enqueue(id, false),
-        }
-        id
-    }
-
-    pub(super) fn apply_options(&mut self, id: OpId, options: SubmitOptions, one_way: bool) {
-        let entry = &mut self.ops.table[id.key()];
-        entry.flags.one_way = one_way;
-        if options.inherited < options.timeout {
-            (entry.flags.inherits, entry.own_deadline) = (true, entry.deadline);
-            entry.flags.overdue = options.inherited == Timeout::ZERO;
-            if !entry.flags.overdue {
-                let deadline = self.clock.deadline(options.inherited);
-                entry.deadline = deadline;
-                self.ops.expire_by(deadline);
-            }
-        }
-    }
-
-    /// Frees an operation from the deadline that it inherited.
-    pub fn lift_deadline(&mut self, id: OpId) {
-        let Some(entry) = self.ops.live(id).filter(|it| it.flags.inherits) else { return };
-        (entry.deadline, entry.flags.inherits) = (entry.own_deadline, false);
-        let (deadline, overdue) = (entry.deadline, std::mem::take(&mut entry.flags.overdue));
-        match entry.state {
-            State::Sent(slot) => self.move_deadline(slot, deadline),
-            _ if overdue && !entry.flags.batched => self.enqueue(id, true),
-            _ => {}
-        }
-        self.active = true;
-    }
-
-    fn enqueue(&mut self, id: OpId, fenced: bool) {
-        match self.ops.live(id).filter(|it| !it.flags.overdue).map(|entry| &entry.state) {
-            Some(State::Request { .. }) => self.enqueue_request(id, fenced),
-            Some(State::Transfer(transfer)) => {
-                let writes = transfer.writes();
-                self.output.push_transfer(id, fenced, writes);
-            }
-            _ => {}
-        }
-    }
-
     pub fn open_batch(&mut self) -> BatchId {
-        let batch = BatchId(NonZeroU64::MIN.saturating_add(self.ops.next_batch));
-        self.ops.next_batch += 1;
-        self.ops.batches.push((batch, Vec::new()));
+        let batch = BatchId(NonZeroU64::MIN.saturating_add(self.next_batch));
+        self.next_batch += 1;
+        self.batches.push((batch, Vec::new()));
         batch
     }
 
-    pub fn submit_batch(&mut self, batch: BatchId) {
-        let Some(at) = self.ops.batches.iter().position(|(it, _)| *it == batch) else { return };
-        let mut fetched = false;
-        for id in self.ops.batches.swap_remove(at).1 {
-            let Some(entry) = self.ops.live(id) else { continue };
-            entry.flags.batched = false;
-            // A handler or a hook could touch any bytes, so it waits for every read before it.
-            let fenced = match &entry.state {
-                State::Transfer(transfer) => {
-                    let fenced = fetched && transfer.signals();
-                    fetched |= transfer.fetches();
-                    fenced
-                }
-                _ => fetched,
-            };
-            self.enqueue(id, fenced);
+    /// Holds an operation back until `batch` is closed, if that is open.
+    pub fn join_batch(&mut self, id: OpId, batch: Option<BatchId>) {
+        if let Some((_, members)) = self.batches.iter_mut().find(|it| Some(it.0) == batch) {
+            members.push(id);
+            self.table[id.key()].flags.batched = true;
         }
-        self.active = true;
     }
 
-    pub fn until(&mut self, milestone: Milestone) -> OpId {
-        let id = self.ops.insert(Time::NEVER, State::Until(milestone));
-        if let Some(result) = self.milestone_result(milestone) {
-            self.ops.finish(id, result.map(|()| Output::Nothing));
-        }
-        id
+    /// The batch's operations that have not ended, in order.
+    pub fn close_batch(&mut self, batch: BatchId) -> Vec<OpId> {
+        let at = self.batches.iter().position(|it| it.0 == batch);
+        let mut members = at.map(|at| self.batches.swap_remove(at).1).unwrap_or_default();
+        members.retain(|&id| self.live(id).map(|it| it.flags.batched = false).is_some());
+        members
     }
 
     #[inline(always)]
     pub fn has_result(&self, id: OpId) -> bool {
-        matches!(self.ops.table[id.key()].state, State::Done(_))
+        matches!(self.table[id.key()].state, State::Done(_))
     }
 
     /// The operation's result, once it has one. After that the id is void.
@@ -427,60 +453,54 @@ impl Session {
         if !self.has_result(id) {
             return None;
         }
-        match std::mem::replace(self.ops.vacate(id), State::Vacant) {
+        match std::mem::replace(self.vacate(id), State::Vacant) {
             State::Done(result) => Some(result),
-            _ => None,
+            _ => unreachable!("it has a result"),
         }
     }
 
-    /// [`Session::collect`] for a reply, in a register all the way. It leaves any other result.
-    #[inline(always)]
-    pub fn collect_reply(&mut self, id: OpId) -> Option<Message> {
-        let State::Done(Ok(Output::Reply(_))) = self.ops.table[id.key()].state else { return None };
-        match std::mem::replace(self.ops.vacate(id), State::Vacant) {
-            State::Done(Ok(Output::Reply(reply))) => Some(reply),
-            other => {
-                std::mem::forget(other);
-                None
-            }
-        }
-    }
-
-    /// Wakes `waker` when the operation ends or makes progress.
-    pub fn watch(&mut self, id: OpId, waker: &Waker) {
-        let Some(entry) = self.ops.live(id) else { return };
-        if entry.flags.batched || entry.flags.overdue {
-            let fault = "an operation of a batch can be waited for only after the batch is built";
-            let error = if entry.flags.batched { Error::invalid(fault) } else { timed_out() };
-            self.fail(id, error);
-            return self.ops.wakers.wake(waker.clone());
-        }
+    /// Wakes `waker` when the operation ends or makes progress. The error is one that the
+    /// operation must fail with, because it is held back.
+    pub fn watch(&mut self, id: OpId, waker: &Waker) -> Result<()> {
+        let Some(entry) = self.live(id) else { return Ok(()) };
+        let flags = entry.flags;
         match &mut entry.waker {
             Some(old) if old.will_wake(waker) => {}
             Some(old) => {
                 let old = std::mem::replace(old, waker.clone());
-                self.ops.wakers.discard(old);
+                self.wakers.discard(old);
             }
             None => {
                 entry.waker = Some(waker.clone());
                 let awaited = entry.awaited();
-                self.ops.awaited += awaited;
-                self.ops.last_watched = id.key();
+                self.awaited += awaited;
+                self.last_watched = id.key();
             }
         }
+        if flags.batched {
+            let fault = "an operation of a batch can be waited for only after the batch is built";
+            return Err(Error::invalid(fault));
+        }
+        if flags.overdue { Err(timed_out()) } else { Ok(()) }
     }
 
-    /// Undoes [`Session::watch`].
+    /// Whether only the peer can bring the operation to a good end.
+    pub fn needs_peer(&self, id: OpId) -> bool {
+        self.state(id)
+            .is_some_and(|it| !matches!(it, State::Until(Milestone::Open | Milestone::Gone)))
+    }
+
+    /// Undoes [`Ops::watch`].
     #[inline]
     pub fn unwatch(&mut self, id: OpId) {
-        let entry = &mut self.ops.table[id.key()];
-        self.ops.awaited -= entry.awaited();
-        entry.waker.take().into_iter().for_each(|waker| self.ops.wakers.discard(waker));
+        let entry = &mut self.table[id.key()];
+        self.awaited -= entry.awaited();
+        entry.waker.take().into_iter().for_each(|waker| self.wakers.discard(waker));
     }
 
     #[inline]
     pub fn is_unfinished(&self, id: OpId) -> bool {
-        self.ops.table.get(id.key()).is_some_and(|it| {
+        self.table.get(id.key()).is_some_and(|it| {
             it.generation == id.generation() && it.is_live() && !it.flags.detached
         })
     }
@@ -488,7 +508,7 @@ impl Session {
     /// Whether polling the link is what brings an unfinished operation to its end.
     #[inline]
     pub fn needs_polling(&self, id: OpId) -> bool {
-        let entry = &self.ops.table[id.key()];
+        let entry = &self.table[id.key()];
         !(entry.flags.batched
             || entry.flags.overdue
             || matches!(entry.state, State::Until(Milestone::Gone)))
@@ -497,101 +517,48 @@ impl Session {
     /// Whether a task other than that of `waker` seems to sleep until an operation ends.
     #[inline]
     pub fn others_are_awaited(&self, id: OpId, waker: &Waker) -> bool {
-        let last = || self.ops.table.get(self.ops.last_watched)?.waker.as_ref();
-        self.ops.awaited > self.ops.table[id.key()].awaited()
+        let last = || self.table.get(self.last_watched)?.waker.as_ref();
+        self.awaited > self.table[id.key()].awaited()
             && last().is_none_or(|it| !it.will_wake(waker))
     }
 
     /// Wakes one of the tasks that sleep until an operation ends, and returns that operation.
     pub fn wake_a_task(&mut self) -> Option<OpId> {
-        let table = &self.ops.table;
-        let mut keys = (self.ops.last_watched..table.len()).chain(0..table.len());
+        let table = &self.table;
+        let mut keys = (self.last_watched..table.len()).chain(0..table.len());
         let key = keys.find(|&key| table[key].awaited() == 1)?;
-        self.ops.wakers.wake(table[key].waker.clone()?);
+        self.wakers.wake(table[key].waker.clone()?);
         Some(OpId::new(key as u32, table[key].generation))
     }
 
-    pub(super) fn report_progress(&mut self, id: OpId) {
-        if let Some(waker) = self.ops.live(id).and_then(|entry| entry.waker.take()) {
-            self.ops.wakers.wake(waker);
-            self.ops.awaited -= 1;
-        }
+    /// Wakes the task that waits for the operation.
+    pub fn report_progress(&mut self, id: OpId) {
+        let entry = &mut self.table[id.key()];
+        self.awaited -= entry.awaited();
+        entry.waker.take().into_iter().for_each(|waker| self.wakers.wake(waker));
     }
 
-    /// Ends an operation early. `error` learns whether it may have run.
-    pub fn fail(&mut self, id: OpId, error: Error) {
-        let Some(entry) = self.ops.live(id) else { return };
-        let error = match &mut entry.state {
-            &mut State::Sent(slot) => {
-                self.cancel_call(slot);
-                error.having_run(true)
-            }
-            State::Transfer(transfer) => {
-                if transfer.in_flight > 0 {
-                    self.transfers.abandon(id, transfer);
-                }
-                transfer.explain(error)
-            }
-            _ => error,
-        };
-        self.ops.finish(id, Err(error));
-        self.active = true;
-        self.sweep_queues();
-    }
-
-    /// Cancels the operation if it has not ended, and voids the id.
-    pub fn abandon(&mut self, id: OpId) -> Option<Result<Output>> {
-        if self.ops.live(id).is_some() {
+    /// Lets an operation run on with nobody waiting, unless it has ended or too many do.
+    pub fn detach(&mut self, id: OpId) -> bool {
+        let detaches = self.detached < MAX_DETACHED && self.is_live(id);
+        if detaches {
+            self.table[id.key()].flags.detached = true;
             self.unwatch(id);
-            self.fail(id, cancelled());
+            self.detached += 1;
         }
-        self.collect(id)
-    }
-
-    /// Lets the operation run on with nobody waiting, and voids the id, unless that is refused.
-    pub fn detach(&mut self, id: OpId) -> Result<()> {
-        let full = self.ops.detached >= MAX_DETACHED;
-        if !full {
-            self.lift_deadline(id);
-        }
-        match self.ops.live(id) {
-            Some(_) if full => self.fail(id, too_many_detached()),
-            Some(entry) => {
-                entry.flags.detached = true;
-                self.unwatch(id);
-                self.ops.detached += 1;
-                return Ok(());
-            }
-            None => {}
-        }
-        self.collect(id).transpose().map(drop)
+        detaches
     }
 
     /// Whether a task sleeps until one of the operations ends.
     #[inline]
     pub fn is_awaited(&self) -> bool {
-        self.ops.awaited > 0
+        self.awaited > 0
     }
 
     /// Whether results are ready that nobody has taken yet.
     #[inline]
     pub fn has_results(&self) -> bool {
-        self.ops.occupied() > self.ops.pending
-    }
-
-    /// Fails what is overdue, and returns how many operations there are.
-    pub(super) fn expire_ops(&mut self, now: Time) -> usize {
-        self.ops.shrink();
-        let mut next = Time::NEVER;
-        let overdue = self.ops.select(|entry| {
-            if entry.deadline > now {
-                next = next.min(entry.deadline);
-            }
-            entry.deadline <= now
-        });
-        self.ops.expire_by(next);
-        overdue.into_iter().for_each(|id| self.fail(id, timed_out()));
-        self.ops.occupied()
+        self.occupied() > self.pending
     }
 }
 
@@ -627,7 +594,7 @@ mod tests {
         }
         ops.shrink();
         assert_eq!((ops.table.len(), ops.vacant.len()), (1, 0));
-        assert!(burst(&mut ops).into_iter().all(|id| ops.live(id).is_some()));
+        assert!(burst(&mut ops).into_iter().all(|id| ops.is_live(id)));
         assert!(ops.live(old[0]).is_some() && old[1..].iter().all(|&id| ops.live(id).is_none()));
     }
 }

@@ -11,8 +11,7 @@ const MAX_KEYS: usize = 4 * MAX_REGIONS;
 pub(super) struct PeerRegions {
     /// Serials are given out in order, so each gap is a region that is still exposed.
     revoked: RangeSet<u64>,
-    /// Revoked, and the peer waits to hear that our accesses have ended.
-    pub to_confirm: Vec<Serial>,
+
     /// Keys that came apart from their descriptor, in descending order.
     keys: FxHashMap<Serial, Vec<Key>>,
     key_count: usize,
@@ -53,7 +52,7 @@ impl PeerRegions {
             return Err(Malformed::new("a region was revoked twice, or more than were exposed"));
         }
         self.revoked.insert(region.0..region.0 + 1);
-        self.to_confirm.push(region);
+
         self.key_count -= self.keys.remove(&region).map_or(0, |keys| keys.len());
         Ok(())
     }

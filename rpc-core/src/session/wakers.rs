@@ -1,7 +1,9 @@
 //! Wakers that the session is finished with. Waking or dropping one runs foreign code, which may
 //! come back to the connection, so the driver does both after it has let go of the lock.
 
-use std::task::Waker;
+use crate::memory::Busy;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 
 /// Wakers that wait for one thing. Past this many, the older half has most likely finished.
 const MOST_ENLISTED: usize = 4096;
@@ -21,6 +23,17 @@ impl Wakers {
     #[inline]
     pub fn discard(&mut self, waker: Waker) {
         self.0.push((waker, false));
+    }
+
+    /// Dropping a `Busy` wakes those who wait for its bytes, so it leaves the lock as a waker does.
+    pub fn release(&mut self, busy: impl IntoIterator<Item = Busy>) {
+        struct Carrier {
+            _busy: Busy,
+        }
+        impl Wake for Carrier {
+            fn wake(self: Arc<Self>) {}
+        }
+        busy.into_iter().for_each(|_busy| self.discard(Arc::new(Carrier { _busy }).into()));
     }
 
     /// Adds `waker` to `list`, unless it was one of the last few.

@@ -19,6 +19,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 const OUTPUT_BYTES: usize = 64 << 10;
 /// From this size a payload goes to the kernel from where it lies.
 const DIRECT_BYTES: usize = 16 << 10;
+/// The kernel takes no more while it has this much to send, beyond what is in flight. Whatever it
+/// has taken is ahead of the next small call or heartbeat.
+const KERNEL_BACKLOG_BYTES: libc::c_int = 256 << 10;
 const FIRST_INPUT_BYTES: usize = 4 << 10;
 /// The input buffer grows past this only to fit one frame.
 const INPUT_BYTES: usize = 256 << 10;
@@ -74,6 +77,14 @@ impl TcpLink {
             self.unread = 0..self.unread.len();
         }
     }
+}
+
+#[allow(unsafe_code)]
+fn limit_kernel_backlog(socket: &TcpStream) {
+    let (bytes, size) = (KERNEL_BACKLOG_BYTES, size_of::<libc::c_int>() as libc::socklen_t);
+    let (fd, value) = (socket.as_raw_fd(), (&raw const bytes).cast());
+    // SAFETY: the value is an int that outlives the call. Without the option the link still works.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, size) };
 }
 
 fn is_passing(error: &io::Error) -> bool {
@@ -161,6 +172,7 @@ impl Link for TcpLink {
 fn establish(socket: TcpStream, mut stopwatch: Stopwatch) -> io::Result<Established> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
+    limit_kernel_backlog(&socket);
     let route = Route::inet(Transport::Tcp, socket.local_addr()?, socket.peer_addr()?);
     let input = vec![0; FIRST_INPUT_BYTES];
     let link = TcpLink {

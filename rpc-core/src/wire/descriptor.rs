@@ -1,6 +1,6 @@
 //! Descriptors of exposed memory, and the checks that an access must pass before it is posted.
 
-use super::{Malformed, Reader, join};
+use super::bytes::{Malformed, Reader, join};
 use crate::error::{Error, Result};
 use std::fmt;
 use std::ops::{BitOr, BitOrAssign};
@@ -129,7 +129,7 @@ impl RemoteRegion {
         Self::decode(bytes).map_err(|fault| Error::invalid(format!("bad descriptor: {}", fault.0)))
     }
 
-    fn decode(bytes: &[u8]) -> Result<RemoteRegion, Malformed> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<RemoteRegion, Malformed> {
         if bytes.len() != Self::BYTES {
             return Err(Malformed(format!("it has {} bytes, not {}", bytes.len(), Self::BYTES)));
         }
@@ -203,20 +203,4 @@ pub(crate) struct Target {
     pub region: Serial,
     pub addr: u64,
     pub key: u32,
-}
-
-/// Ends a request with the descriptors of lent buffers, and their count.
-pub(crate) fn append_lent(message: &mut Vec<u8>, lent: &[RemoteRegion]) {
-    message.extend(lent.iter().flat_map(RemoteRegion::to_bytes));
-    message.extend((lent.len() as u16).to_le_bytes());
-}
-
-/// Undoes [`append_lent`]: the length of the request proper, and the descriptors.
-pub(crate) fn split_lent(message: &[u8]) -> Result<(usize, Vec<RemoteRegion>), Malformed> {
-    let cut_short = || Malformed::new("the descriptors of lent buffers are cut short");
-    let (rest, count) = message.split_last_chunk().ok_or_else(cut_short)?;
-    let lent_bytes = usize::from(u16::from_le_bytes(*count)) * RemoteRegion::BYTES;
-    let start = rest.len().checked_sub(lent_bytes).ok_or_else(cut_short)?;
-    let lent = rest[start..].chunks(RemoteRegion::BYTES).map(RemoteRegion::decode);
-    Ok((start, lent.collect::<Result<_, _>>()?))
 }

@@ -1,6 +1,7 @@
 //! A failure as it crosses the wire, and the error that it is at the other end.
 
-use super::{MAX_TEXT_BYTES, Verdict};
+use super::frame::Verdict;
+use super::limits::MAX_TEXT_BYTES;
 use crate::error::{Error, ErrorKind, Status, escape};
 use std::fmt::Display;
 
@@ -56,6 +57,7 @@ impl From<Failure> for Error {
             Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
             Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
             Verdict::Unencodable => (ErrorKind::Codec, true),
+            Verdict::NoRoomForReply => (ErrorKind::Overloaded, true),
             Verdict::Undecodable => (ErrorKind::Codec, false),
             Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
             Verdict::Overloaded => (ErrorKind::Overloaded, false),

@@ -1,6 +1,7 @@
 //! The frame header: `kind u8, flags u8, slot u16, payload length u32, a u32, b u32, c u64`.
 
-use super::{Key, Malformed, Reader, Serial, VERSION, join};
+use super::bytes::{Malformed, Reader, VERSION, join};
+use super::descriptor::{Key, Serial};
 use crate::time::Timeout;
 use std::fmt;
 
@@ -9,9 +10,12 @@ pub(crate) type Head = [u8; HEADER_BYTES];
 
 const MAGIC: u64 = u64::from_le_bytes(*b"coverb\r\n");
 
+const REQUEST: u8 = 7;
+const REPLY: u8 = 8;
+
 const ONE_WAY: u8 = 1;
 const SYSTEM: u8 = 2;
-const LENDS: u8 = 4;
+const EXTENDED: u8 = 4;
 const ANNOUNCED: u8 = 8;
 const OF_REPLY: u8 = 16;
 // Those of a stream's report.
@@ -60,20 +64,36 @@ pub(crate) struct RequestKind {
     pub rpc: Rpc,
     /// The caller wants no reply, only its slot back.
     pub one_way: bool,
-    /// The message ends in descriptors of lent buffers.
-    pub lends: bool,
 }
 
-/// Where the message of a request or reply is.
+/// How the message of a request or reply travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Layout {
+    /// The length of a message that is still to come. Without one, the payload is the message.
+    pub announced: Option<u32>,
+    /// The message ends in an extension section.
+    pub extended: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Size {
-    /// In this frame's payload.
-    Whole,
-    /// Still to come, this many bytes. The payload is empty or an [`Offer`].
-    Announced(u32),
+pub(crate) struct RequestHead {
+    pub slot: Slot,
+    pub kind: RequestKind,
+    pub layout: Layout,
+    pub time_left: Timeout,
 }
 
-/// Where an announced message can be fetched by RDMA READ.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReplyHead {
+    pub slot: Slot,
+    pub verdict: Verdict,
+    pub layout: Layout,
+    /// The application's, with [`Verdict::Status`].
+    pub code: u32,
+}
+
+/// Where an announced message can be fetched by RDMA READ. It starts the announcement's payload,
+/// and the extension section, which is not among the offered bytes, follows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Offer {
     pub addr: u64,
@@ -87,8 +107,7 @@ impl Offer {
         join(&[&self.addr.to_le_bytes(), &self.key.to_le_bytes()])
     }
 
-    pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Offer, Malformed> {
-        let mut fields = Reader(bytes);
+    pub fn decode(fields: &mut Reader<'_>) -> Result<Offer, Malformed> {
         Ok(Offer { addr: fields.u64()?, key: fields.u32()? })
     }
 }
@@ -126,12 +145,17 @@ macro_rules! codes {
         pub(crate) enum $name { $($(#[$note])* $variant = $code,)* }
 
         impl $name {
-            #[inline]
-            fn from_code(code: u32) -> Result<$name, Malformed> {
+            #[inline(always)]
+            fn known(code: u32) -> Option<$name> {
                 match code {
-                    $($code => Ok($name::$variant),)*
-                    _ => Err(Malformed(format!("{code} is not a known {}", stringify!($name)))),
+                    $($code => Some($name::$variant),)*
+                    _ => None,
                 }
+            }
+
+            fn from_code(code: u32) -> Result<$name, Malformed> {
+                let unknown = || Malformed(format!("{code} is not a known {}", stringify!($name)));
+                Self::known(code).ok_or_else(unknown)
             }
         }
     };
@@ -147,6 +171,8 @@ codes! {
         Expired = 4,
         ReplyTooLarge = 5,
         Unencodable = 6,
+/// Unsent replies fill the callee's budget.
+NoRoomForReply = 7,
         // From here on, the handler did not run.
         UnknownRpc = 16,
         Overloaded = 17,
@@ -236,18 +262,8 @@ pub(crate) enum Frame {
     Welcome,
     Goodbye(Farewell),
     Ping(Ping),
-    Request {
-        slot: Slot,
-        kind: RequestKind,
-        size: Size,
-        time_left: Timeout,
-    },
-    Reply {
-        slot: Slot,
-        verdict: Verdict,
-        size: Size,
-        code: u32,
-    },
+    Request(RequestHead),
+    Reply(ReplyHead),
     Cancel(Slot),
     /// A one-way request is sure to run.
     Accepted(Slot),
@@ -255,7 +271,10 @@ pub(crate) enum Frame {
     Deadline(Slot, Timeout),
     /// Asks for an announced message as `Data` frames.
     Pull(Part),
-    Data(Part),
+    /// With the offset of its bytes in the message.
+    Data(Part, u32),
+    /// The `Data` of a request that came unasked is dropped for want of room. A `Pull` will follow.
+    Wait(Slot),
     /// An offered message has been read.
     Taken(Part),
     Write {
@@ -297,8 +316,9 @@ pub(crate) enum Frame {
     StreamAbort(StreamKey, Verdict, u32),
 }
 
-#[derive(Default)]
-struct Fields {
+/// A header that has yet to be checked.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Header {
     kind: u8,
     flags: u8,
     slot: u16,
@@ -307,46 +327,51 @@ struct Fields {
     c: u64,
 }
 
-impl Fields {
-    /// The fields, and the length of the payload.
+impl Header {
+    /// The header, and the length of its payload.
     #[inline(always)]
-    fn read(head: &Head) -> (Fields, usize) {
+    pub fn read(head: &Head) -> (Header, usize) {
         let [first, second, c] = [0, 1, 2].map(|at| u64::from_le_bytes(head.as_chunks().0[at]));
         let (kind, flags, slot) = (first as u8, (first >> 8) as u8, (first >> 16) as u16);
         let (a, b) = (second as u32, (second >> 32) as u32);
-        (Fields { kind, flags, slot, a, b, c }, (first >> 32) as usize)
+        (Header { kind, flags, slot, a, b, c }, (first >> 32) as usize)
     }
 
+    /// Its fields, if this is a valid request.
     #[inline(always)]
-    fn size(&self) -> Size {
-        if self.flags & ANNOUNCED == 0 { Size::Whole } else { Size::Announced(self.b) }
-    }
-
-    #[inline(always)]
-    fn request(&self) -> Frame {
-        let Fields { flags, slot, a, c, .. } = *self;
+    pub fn request(self) -> Option<RequestHead> {
+        let Header { flags, slot, a, c, .. } = self;
+        let layout = self.layout_of(REQUEST)?;
         let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
-        let kind = RequestKind { rpc, one_way: flags & ONE_WAY != 0, lends: flags & LENDS != 0 };
-        Frame::Request { slot: Slot(slot), kind, size: self.size(), time_left: time_left(c) }
+        let kind = RequestKind { rpc, one_way: flags & ONE_WAY != 0 };
+        Some(RequestHead { slot: Slot(slot), kind, layout, time_left: time_left(c) })
+    }
+
+    /// Its fields, if this is a valid reply.
+    #[inline(always)]
+    pub fn reply(self) -> Option<ReplyHead> {
+        let (layout, verdict) = (self.layout_of(REPLY)?, Verdict::known(self.a)?);
+        Some(ReplyHead { slot: Slot(self.slot), verdict, layout, code: self.c as u32 })
     }
 
     #[inline(always)]
-    fn reply(&self, verdict: Verdict) -> Frame {
-        Frame::Reply { slot: Slot(self.slot), verdict, size: self.size(), code: self.c as u32 }
+    fn layout_of(self, kind: u8) -> Option<Layout> {
+        (self.kind == kind && self.flags < OF_REPLY << 1).then_some(Layout {
+            announced: (self.flags & ANNOUNCED != 0).then_some(self.b),
+            extended: self.flags & EXTENDED != 0,
+        })
     }
 
     #[inline(always)]
-    fn sized(self, size: Size) -> Fields {
-        match size {
-            Size::Whole => self,
-            Size::Announced(b) => Fields { flags: self.flags | ANNOUNCED, b, ..self },
-        }
+    fn with_layout(self, Layout { announced, extended }: Layout) -> Header {
+        let flags = (u8::from(announced.is_some()) * ANNOUNCED) | (u8::from(extended) * EXTENDED);
+        Header { flags: self.flags | flags, b: announced.unwrap_or(0), ..self }
     }
 
-    fn about(self, part: Part) -> Fields {
+    fn about(self, part: Part) -> Header {
         match part {
-            Part::Request(Slot(slot)) => Fields { slot, ..self },
-            Part::Reply(Slot(slot)) => Fields { slot, flags: OF_REPLY, ..self },
+            Part::Request(Slot(slot)) => Header { slot, ..self },
+            Part::Reply(Slot(slot)) => Header { slot, flags: OF_REPLY, ..self },
         }
     }
 }
@@ -364,60 +389,60 @@ fn nanos(time_left: Timeout) -> u64 {
 impl Frame {
     #[inline(always)]
     pub fn encode(self, payload_bytes: usize) -> Head {
-        let of = |kind| Fields { kind, ..Fields::default() };
+        let of = |kind| Header { kind, ..Header::default() };
         let at = |kind, region: Serial, c| {
             let (slot, a) = region.split();
-            Fields { slot, a, c, ..of(kind) }
+            Header { slot, a, c, ..of(kind) }
         };
-        let Fields { kind, flags, slot, a, b, c } = match self {
-            Frame::Hello => Fields { a: VERSION, c: MAGIC, ..of(1) },
+        let Header { kind, flags, slot, a, b, c } = match self {
+            Frame::Hello => Header { a: VERSION, c: MAGIC, ..of(1) },
             Frame::Challenge => of(2),
             Frame::Proof => of(3),
             Frame::Welcome => of(4),
-            Frame::Goodbye(why) => Fields { a: why as u32, ..of(5) },
+            Frame::Goodbye(why) => Header { a: why as u32, ..of(5) },
             Frame::Ping(Ping { probe, replies, bytes }) => {
-                Fields { a: replies, b: probe as u32, c: bytes, ..of(6) }
+                Header { a: replies, b: probe as u32, c: bytes, ..of(6) }
             }
-            Frame::Request { slot: Slot(slot), kind, size, time_left } => {
+            Frame::Request(RequestHead { slot: Slot(slot), kind, layout, time_left }) => {
                 let (a, space) = match kind.rpc {
                     Rpc::App(id) => (id, 0),
                     Rpc::System(id) => (id, SYSTEM),
                 };
-                let flags =
-                    space | (u8::from(kind.one_way) * ONE_WAY) | (u8::from(kind.lends) * LENDS);
-                Fields { flags, slot, a, c: nanos(time_left), ..of(7) }.sized(size)
+                let flags = space | (u8::from(kind.one_way) * ONE_WAY);
+                Header { flags, slot, a, c: nanos(time_left), ..of(REQUEST) }.with_layout(layout)
             }
-            Frame::Reply { slot: Slot(slot), verdict, size, code } => {
-                Fields { slot, a: verdict as u32, c: code.into(), ..of(8) }.sized(size)
+            Frame::Reply(ReplyHead { slot: Slot(slot), verdict, layout, code }) => {
+                Header { slot, a: verdict as u32, c: code.into(), ..of(REPLY) }.with_layout(layout)
             }
-            Frame::Cancel(Slot(slot)) => Fields { slot, ..of(9) },
+            Frame::Cancel(Slot(slot)) => Header { slot, ..of(9) },
             Frame::Pull(part) => of(10).about(part),
-            Frame::Data(part) => of(11).about(part),
+            Frame::Data(part, b) => Header { b, ..of(11).about(part) },
+            Frame::Wait(Slot(slot)) => Header { slot, ..of(31) },
             Frame::Taken(part) => of(12).about(part),
             Frame::Write { region, addr } => at(13, region, addr),
-            Frame::Read { region, addr, bytes } => Fields { b: bytes, ..at(14, region, addr) },
+            Frame::Read { region, addr, bytes } => Header { b: bytes, ..at(14, region, addr) },
             Frame::Atomic { region, addr } => at(15, region, addr),
-            Frame::Written { frames } => Fields { a: frames, ..of(16) },
+            Frame::Written { frames } => Header { a: frames, ..of(16) },
             Frame::ReadData => of(17),
-            Frame::OldValue(c) => Fields { c, ..of(18) },
-            Frame::Immediate { value, writes } => Fields { a: value, b: writes, ..of(19) },
-            Frame::ImmediatesDone(a) => Fields { a, ..of(20) },
+            Frame::OldValue(c) => Header { c, ..of(18) },
+            Frame::Immediate { value, writes } => Header { a: value, b: writes, ..of(19) },
+            Frame::ImmediatesDone(a) => Header { a, ..of(20) },
             Frame::Revoke(region) => at(21, region, 0),
             Frame::Revoked(region) => at(22, region, 0),
-            Frame::Key(region, Key { from, key }) => Fields { b: key, ..at(23, region, from) },
-            Frame::Denied(why) => Fields { a: why as u32, ..of(24) },
-            Frame::Accepted(Slot(slot)) => Fields { slot, ..of(25) },
-            Frame::Deadline(Slot(slot), left) => Fields { slot, c: nanos(left), ..of(26) },
-            Frame::StreamOpen(key, b) => Fields { b, ..at(27, Serial(key.0), 0) },
+            Frame::Key(region, Key { from, key }) => Header { b: key, ..at(23, region, from) },
+            Frame::Denied(why) => Header { a: why as u32, ..of(24) },
+            Frame::Accepted(Slot(slot)) => Header { slot, ..of(25) },
+            Frame::Deadline(Slot(slot), left) => Header { slot, c: nanos(left), ..of(26) },
+            Frame::StreamOpen(key, b) => Header { b, ..at(27, Serial(key.0), 0) },
             Frame::StreamData(key) => at(28, Serial(key.0), 0),
             Frame::StreamReport(key, Report { received, room, finished, saw_end, stopped }) => {
                 let flags = (u8::from(finished) * FINISHED)
                     | (u8::from(saw_end) * SAW_END)
                     | (u8::from(stopped) * STOPPED);
-                Fields { flags, b: room, ..at(29, Serial(key.0), received) }
+                Header { flags, b: room, ..at(29, Serial(key.0), received) }
             }
             Frame::StreamAbort(key, verdict, code) => {
-                Fields { b: verdict as u32, ..at(30, Serial(key.0), code.into()) }
+                Header { b: verdict as u32, ..at(30, Serial(key.0), code.into()) }
             }
         };
         // Whole words, because a load that spans several fresh stores stalls the processor.
@@ -429,26 +454,11 @@ impl Frame {
         join(&[&first.to_le_bytes(), &second.to_le_bytes(), &c.to_le_bytes()])
     }
 
-    /// Like [`Frame::decode`], for only the frames of a small call that goes well.
-    #[inline(always)]
-    pub fn decode_plain(head: &Head) -> Option<(Frame, usize)> {
-        let (fields, payload_bytes) = Fields::read(head);
-        match (fields.kind, fields.flags) {
-            (7, 0) => Some((fields.request(), payload_bytes)),
-            (8, 0) if fields.a == Verdict::Ok as u32 => {
-                Some((fields.reply(Verdict::Ok), payload_bytes))
-            }
-            _ => None,
-        }
-    }
-
-    /// The frame and the length of its payload.
-    pub fn decode(head: &Head) -> Result<(Frame, usize), Malformed> {
-        let (fields, payload_bytes) = Fields::read(head);
-        let Fields { kind, flags, a, b, c, .. } = fields;
-        let slot = Slot(fields.slot);
+    pub fn decode(header: Header) -> Result<Frame, Malformed> {
+        let Header { kind, flags, a, b, c, .. } = header;
+        let slot = Slot(header.slot);
         let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
-        let region = Serial::join(fields.slot, a);
+        let region = Serial::join(header.slot, a);
         let stream = StreamKey(region.0);
         let frame = match kind {
             1 if c != MAGIC => return Err(Malformed::new("the peer does not speak coverb")),
@@ -459,11 +469,12 @@ impl Frame {
             4 => Frame::Welcome,
             5 => Frame::Goodbye(Farewell::from_code(a)?),
             6 => Frame::Ping(Ping { probe: Probe::from_code(b)?, replies: a, bytes: c }),
-            7 => fields.request(),
-            8 => fields.reply(Verdict::from_code(a)?),
+            REQUEST if let Some(head) = header.request() => Frame::Request(head),
+            REPLY if let Some(head) = header.reply() => Frame::Reply(head),
+            REPLY => return Verdict::from_code(a).and(Err(unknown(kind, flags))),
             9 => Frame::Cancel(slot),
             10 => Frame::Pull(part),
-            11 => Frame::Data(part),
+            11 => Frame::Data(part, b),
             12 => Frame::Taken(part),
             13 => Frame::Write { region, addr: c },
             14 => Frame::Read { region, addr: c, bytes: b },
@@ -490,12 +501,13 @@ impl Frame {
                 )
             }
             30 => Frame::StreamAbort(stream, Verdict::from_code(b)?, c as u32),
+            31 => Frame::Wait(slot),
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {
             return Err(unknown(kind, flags));
         }
-        Ok((frame, payload_bytes))
+        Ok(frame)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The payloads of the handshake's frames.
 
-use super::{MAX_CREDENTIAL_BYTES, MESSAGE_BUFFER_BYTES, Malformed, Reader, Tag, join};
+use super::bytes::{Malformed, Reader, join};
+use super::descriptor::Tag;
+use super::limits::{MAX_CREDENTIAL_BYTES, MESSAGE_BUFFER_BYTES};
 use std::time::Duration;
 
 pub(crate) type Nonce = [u8; 16];

@@ -1,6 +1,8 @@
 //! What the transports exchange beneath the frames.
 
-use super::{MESSAGE_BUFFER_BYTES, Malformed, Reader, Serial, VERSION, join};
+use super::bytes::{Malformed, Reader, VERSION, join};
+use super::descriptor::Serial;
+use super::limits::MESSAGE_BUFFER_BYTES;
 
 const MAGIC: [u8; 4] = *b"cvrb";
 

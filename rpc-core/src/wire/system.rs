@@ -1,6 +1,7 @@
 //! coverb's own calls and their payloads.
 
-use super::{Malformed, Reader, Rpc};
+use super::bytes::{Malformed, Reader};
+use super::frame::Rpc;
 use crate::error::{Result, check_range};
 use std::fmt;
 

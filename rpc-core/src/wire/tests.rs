@@ -9,6 +9,11 @@ fn hex(text: &str) -> Vec<u8> {
     digits.chunks(2).map(|pair| (pair[0] * 16 + pair[1]) as u8).collect()
 }
 
+fn decode(head: &Head) -> Result<(Frame, usize), Malformed> {
+    let (header, payload_bytes) = Header::read(head);
+    Ok((Frame::decode(header)?, payload_bytes))
+}
+
 const GREETING: Greeting = Greeting {
     tag: Tag(0x0403_0201),
     message_buffer_bytes: 8192,
@@ -31,8 +36,8 @@ const REGION_HEX: &str = "0c 01 0700 09000000 bbaa0000 01020304 0010000000000000
 #[test]
 fn every_frame_has_its_bytes() {
     let (slot, region, addr) = (Slot(0x0201), Serial(9), 0x1122);
-    let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false, lends: false };
-    let flagged = RequestKind { rpc: Rpc::System(1), one_way: true, lends: true };
+    let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false };
+    let flagged = RequestKind { rpc: Rpc::System(1), one_way: true };
     let time_left = crate::time::Timeout(1000);
     let (stream, report) = (
         StreamKey(3),
@@ -52,20 +57,25 @@ fn every_frame_has_its_bytes() {
             "06 00 0000 05000000 03000000 02000000 0400000000000000",
         ),
         (
-            Frame::Request { slot, kind: plain, size: Size::Whole, time_left },
+            Frame::Request(RequestHead { slot, kind: plain, layout: Layout::default(), time_left }),
             "07 00 0102 05000000 0b0a0000 00000000 e803000000000000",
         ),
         (
-            Frame::Request {
+            Frame::Request(RequestHead {
                 slot,
                 kind: flagged,
-                size: Size::Announced(1 << 16),
+                layout: Layout { announced: Some(1 << 16), extended: true },
                 time_left: Default::default(),
-            },
+            }),
             "07 0f 0102 05000000 01000000 00000100 0000000000000000",
         ),
         (
-            Frame::Reply { slot, verdict: Verdict::Status, size: Size::Whole, code: 404 },
+            Frame::Reply(ReplyHead {
+                slot,
+                verdict: Verdict::Status,
+                layout: Layout::default(),
+                code: 404,
+            }),
             "08 00 0102 05000000 01000000 00000000 9401000000000000",
         ),
         (Frame::Cancel(slot), "09 00 0102 05000000 00000000 00000000 0000000000000000"),
@@ -73,7 +83,11 @@ fn every_frame_has_its_bytes() {
             Frame::Pull(Part::Request(slot)),
             "0a 00 0102 05000000 00000000 00000000 0000000000000000",
         ),
-        (Frame::Data(Part::Reply(slot)), "0b 10 0102 05000000 00000000 00000000 0000000000000000"),
+        (
+            Frame::Data(Part::Reply(slot), 7),
+            "0b 10 0102 05000000 00000000 07000000 0000000000000000",
+        ),
+        (Frame::Wait(slot), "1f 00 0102 05000000 00000000 00000000 0000000000000000"),
         (Frame::Taken(Part::Reply(slot)), "0c 10 0102 05000000 00000000 00000000 0000000000000000"),
         (Frame::Write { region, addr }, "0d 00 0000 05000000 09000000 00000000 2211000000000000"),
         (
@@ -116,16 +130,24 @@ fn every_frame_has_its_bytes() {
         ),
     ] {
         assert_eq!(frame.encode(5).to_vec(), hex(bytes), "{frame:?}");
-        assert_eq!(Frame::decode(&frame.encode(5)), Ok((frame, 5)));
+        assert_eq!(decode(&frame.encode(5)), Ok((frame, 5)));
     }
 }
 
 #[test]
 fn every_code_has_its_number() {
     use {Farewell as F, Verdict as V};
-    let ran =
-        [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge, V::Unencodable];
-    assert!(ran.map(|it| it as u32).into_iter().eq(0..7));
+    let ran = [
+        V::Ok,
+        V::Status,
+        V::Failed,
+        V::Cancelled,
+        V::Expired,
+        V::ReplyTooLarge,
+        V::Unencodable,
+        V::NoRoomForReply,
+    ];
+    assert!(ran.map(|it| it as u32).into_iter().eq(0..8));
     assert!(
         [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped, V::Undecodable]
             .map(|it| it as u32)
@@ -164,10 +186,10 @@ fn every_payload_has_its_bytes() {
     assert_eq!(swap.encode().to_vec(), hex("01000000 0200000000000000 0300000000000000"));
     assert_eq!(REGION.to_bytes().to_vec(), hex(REGION_HEX));
     assert_eq!(RemoteRegion::from_bytes(&hex(REGION_HEX)).unwrap(), REGION);
-    let mut lending = b"x".to_vec();
-    append_lent(&mut lending, &[REGION]);
-    assert_eq!(lending, hex(&format!("78 {REGION_HEX} 0100")));
-    assert_eq!(split_lent(&lending), Ok((1, vec![REGION])));
+    let lending = Extension { lent: vec![REGION] };
+    assert_eq!(lending.encode(), hex(&format!("0100 20000000 {REGION_HEX} 26000000")));
+    let with_unknown = hex(&format!("78 ff00 01000000 aa 0100 20000000 {REGION_HEX} 2d000000"));
+    assert_eq!(Extension::split(&with_unknown), Ok((1, lending)));
     assert_eq!(OpenRegion { name: 104.into(), wait: true }.encode(), hex("01 00 6800000000000000"));
     assert_eq!(OpenRegion { name: "ab".into(), wait: false }.encode(), hex("00 01 6162"));
 }
@@ -197,14 +219,14 @@ proptest! {
     #![proptest_config(crate::seeded_cases())]
 
     #[test]
-    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..32u8, flags in 0..40u8) {
+    fn a_header_that_decodes_encodes_to_the_same_frame(mut head: Head, kind in 2..33u8, flags in 0..40u8) {
         (head[0], head[1]) = (kind, flags);
         if [5, 6, 8, 24, 30].contains(&kind) {
             head[8..16].copy_from_slice(&[2, 0, 0, 0, 1, 0, 0, 0]);
         }
-        match Frame::decode(&head) {
-            Ok((frame, len)) => prop_assert_eq!(Frame::decode(&frame.encode(len)), Ok((frame, len))),
-            Err(_) => prop_assert!(kind == 31 || flags >= 32),
+        match decode(&head) {
+            Ok((frame, len)) => prop_assert_eq!(decode(&frame.encode(len)), Ok((frame, len))),
+            Err(_) => prop_assert!(kind == 32 || flags >= 32),
         }
     }
 

@@ -1,15 +1,17 @@
-//! Receiving an announced message.
+//! Receiving announced requests, or announced replies.
 
+use super::turns::{Turn, Turns};
 use crate::error::{Error, Result};
 use crate::link::{Link, Local, Posted, Work};
-use crate::memory::{Hold, Message, Raw, Span, hold_locked_memory};
-use crate::session::Session;
+use crate::memory::{Allowance, Hold, Message, Raw, Span, hold_locked_memory};
+use crate::session::content::Received;
+use crate::session::context::Context;
 use crate::session::in_flight::Posting;
-use crate::session::output::Step;
-use crate::time::Time;
+use crate::session::outbox::Step;
 use crate::wire::{
-    EAGER_BYTES, Frame, MESSAGE_BUFFER_BYTES, Malformed, Offer, Part, Serial, Target, Verdict,
+    EAGER_BYTES, Frame, MAX_EXTENSION_BYTES, Malformed, Offer, Part, Reader, Serial, Slot, Target,
 };
+use rustc_hash::FxHashMap;
 use std::time::Duration;
 
 /// Few, so that small calls do not queue behind them.
@@ -20,170 +22,186 @@ const BUDGET_RETRY: Duration = Duration::from_millis(1);
 struct Reading {
     into: Span,
     offer: Offer,
+    /// The message without its extension section.
+    offered_bytes: usize,
     posted_bytes: usize,
     given_up: bool,
     _locked: Option<Hold>,
 }
 
 enum Stage {
-    AwaitingBudget(Option<Offer>),
-    Eager(Message),
-    Streaming(Span),
+    /// For the budget, with the offer and the extension section that came with it.
+    Waiting(Option<(Offer, Vec<u8>)>),
+    /// Frames fill a span of the pool or, for a short message, the message itself.
+    Frames(Option<Span>, Message),
     Reading(Reading),
     /// A reply that nobody wants, until the callee has stopped sending it.
     Discarding,
 }
 
-pub(super) struct Arriving {
+struct Arriving {
     bytes: usize,
+    extended: bool,
     received_bytes: usize,
     stage: Stage,
+    /// In `waiting` or in `to_read`, as its stage says.
+    turn: Turn,
     hold: Option<Hold>,
 }
 
-impl Session {
-    pub(in crate::session) fn on_announcement(
+/// How an announced message has ended.
+pub(in crate::session) enum Outcome {
+    Arrived(Received),
+    /// The card has stopped reading one that was given up.
+    Stopped,
+}
+
+pub(in crate::session) struct Receiver {
+    part: fn(Slot) -> Part,
+    allowance: Allowance,
+    messages: FxHashMap<Slot, Arriving>,
+    /// Only the first has a place in the allowance's queue, so connections take turns there.
+    waiting: Turns,
+    /// What the messages here hold of the allowance, or have asked it for.
+    held_bytes: usize,
+    to_read: Turns,
+    reads_in_flight: usize,
+}
+
+impl Receiver {
+    pub fn new(part: fn(Slot) -> Part, allowance: Allowance) -> Receiver {
+        let (messages, waiting, to_read) = Default::default();
+        Receiver { part, allowance, messages, waiting, held_bytes: 0, to_read, reads_in_flight: 0 }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.messages.len()
+    }
+
+    pub fn contains(&self, slot: Slot) -> bool {
+        self.messages.contains_key(&slot)
+    }
+
+    /// The messages that hold budget and depend on the sender's frames.
+    pub fn awaiting_frames(&self) -> impl Iterator<Item = Slot> {
+        self.messages.iter().filter(|it| matches!(it.1.stage, Stage::Frames(..))).map(|it| *it.0)
+    }
+
+    pub fn on_announcement(
         &mut self,
-        part: Part,
-        bytes: u32,
+        cx: &mut Context,
+        slot: Slot,
+        (bytes, extended): (u32, bool),
         payload: Raw<'_>,
         wanted: bool,
     ) -> Result<(), Malformed> {
-        let (bytes, limit) = (bytes as usize, self.own.max_message_bytes);
+        let bytes = bytes as usize;
+        let limit = cx.own.max_message_bytes + usize::from(extended) * MAX_EXTENSION_BYTES;
         if bytes == 0 || bytes > limit {
             return Err(Malformed(format!("{bytes} bytes were announced; the limit is {limit}")));
         }
-        let offer = match payload.exactly() {
-            Some(offer) => Some(Offer::decode(&offer)?),
-            None if payload.len() == 0 => None,
-            None => return Err(Malformed::new("an announcement has a payload that is no offer")),
-        };
-        let stage = match wanted {
-            false => Stage::Discarding,
-            true if bytes <= EAGER_BYTES => Stage::Eager(Message::default()),
-            true => {
-                self.large.intake(part).waiting.push_back(part);
-                self.retry_admission();
-                Stage::AwaitingBudget(
-                    offer.filter(|it| it.addr.checked_add(bytes as u64).is_some()),
-                )
+        let (eager, payload) = (bytes <= EAGER_BYTES, payload.to_vec());
+        let mut fields = Reader(&payload);
+        let offer = (!payload.is_empty()).then(|| Offer::decode(&mut fields)).transpose()?;
+        let offer = offer
+            .filter(|it| !eager && fields.0.len() < bytes && it.addr <= u64::MAX - bytes as u64)
+            .map(|offer| (offer, fields.0.to_vec()));
+        let (stage, turn) = (Stage::Waiting(offer), Turn::default());
+        let mut arriving = Arriving { bytes, extended, received_bytes: 0, stage, turn, hold: None };
+        let is_reply = matches!((self.part)(slot), Part::Reply(_));
+        if wanted && eager && (is_reply || (self.waiting.first().is_none() && self.may_ask(bytes)))
+        {
+            let draw = if is_reply { Allowance::charge } else { Allowance::request };
+            arriving.hold = Some(draw(&self.allowance, bytes));
+            self.held_bytes += bytes;
+        }
+        if !wanted {
+            arriving.stage = Stage::Discarding;
+        } else if arriving.hold.as_ref().is_some_and(Hold::is_granted) {
+            arriving.stage = Stage::Frames(None, Message::default());
+        } else {
+            self.waiting.join(slot, &mut arriving.turn);
+            cx.outbox.note_backlog();
+            if eager {
+                cx.outbox.send_control(Frame::Wait(slot));
             }
-        };
-        let arriving = Arriving { bytes, received_bytes: 0, stage, hold: None };
-        self.large.arriving.insert(part, arriving);
+        }
+        self.messages.insert(slot, arriving);
         Ok(())
     }
 
-    pub(in crate::session) fn retry_admission(&mut self) {
-        self.large.retry_at = Time::NEVER;
-        if self.large.intakes.iter().any(|intake| !intake.waiting.is_empty()) {
-            self.large.admission_due = true;
-            self.output.note_backlog();
+    /// One connection gets a quarter, so a peer that announces and stalls starves no other.
+    fn may_ask(&self, bytes: usize) -> bool {
+        self.held_bytes == 0 || self.held_bytes + bytes <= self.allowance.limit_bytes() / 4
+    }
+
+    /// Starts a message that the budget has room for, or posts a read. The error is that of a
+    /// message for which no memory can be had, which its owner must give up.
+    pub fn step(&mut self, cx: &mut Context, link: &mut dyn Link) -> Result<Step, (Slot, Error)> {
+        match self.next_granted(cx) {
+            Some(slot) => self.start(cx, link, slot).map(|()| Step::Moved).map_err(|it| (slot, it)),
+            None => Ok(self.post_read(cx, link)),
         }
     }
 
-    /// Starts the waiting messages that the budget has room for, and says whether there were any.
-    pub(super) fn admit_arrivals(&mut self, link: &mut dyn Link) -> bool {
-        let mut any = false;
-        for index in 0..self.large.intakes.len() {
-            while let Some((part, hold)) = self.next_admissible(index) {
-                any = true;
-                if let Err(error) = self.admit(link, part, hold) {
-                    self.fail_arrival(part, error);
-                }
-            }
+    fn next_granted(&mut self, cx: &mut Context) -> Option<Slot> {
+        let slot = self.waiting.first()?;
+        let may_ask = self.may_ask(self.messages[&slot].bytes);
+        let Arriving { bytes, hold, .. } = self.messages.get_mut(&slot)?;
+        if hold.is_none() && may_ask {
+            *hold = Some(self.allowance.request(*bytes));
+            self.held_bytes += *bytes;
         }
-        any
-    }
-
-    fn next_admissible(&mut self, index: usize) -> Option<(Part, Hold)> {
-        let intake = &mut self.large.intakes[index];
-        let bytes = self.large.arriving[intake.waiting.front()?].bytes;
-        // One connection gets a quarter, so a peer that announces and stalls starves no other.
-        let share = intake.allowance.limit_bytes() / 4;
-        if intake.admitted_bytes > 0 && intake.admitted_bytes + bytes > share {
+        if !hold.as_ref()?.is_granted() {
+            cx.retry_at = cx.retry_at.min(cx.clock.now().after(BUDGET_RETRY));
             return None;
         }
-        let Some(hold) = intake.allowance.try_hold(bytes) else {
-            self.large.retry_at = self.clock.now().after(BUDGET_RETRY);
-            return None;
-        };
-        intake.waiting.pop_front().map(|part| (part, hold))
+        Some(slot)
     }
 
-    fn admit(&mut self, link: &mut dyn Link, part: Part, hold: Hold) -> Result<()> {
-        let into = self.settings.pool.scratch(self.large.arriving[&part].bytes)?;
-        self.large.intake(part).admitted_bytes += into.len();
-        let arriving = self.large.arriving.get_mut(&part).expect("only live messages wait");
-        arriving.hold = Some(hold);
+    fn start(&mut self, cx: &mut Context, link: &mut dyn Link, slot: Slot) -> Result<()> {
+        let arriving = self.messages.get_mut(&slot).expect("only live messages wait");
+        self.waiting.leave(&mut arriving.turn);
+        let into = cx.settings.pool.scratch(arriving.bytes)?;
         let locked = (!into.is_pooled()).then(|| hold_locked_memory(into.len()));
         arriving.stage = match (&arriving.stage, locked) {
-            (&Stage::AwaitingBudget(Some(offer)), locked @ (None | Some(Some(_))))
-                if self.abilities.device_reads && link.register(&into).is_ok() =>
+            (&Stage::Waiting(Some((offer, ref extension))), locked @ (None | Some(Some(_))))
+                if cx.abilities.device_reads && link.register(&into).is_ok() =>
             {
-                self.large.to_read.push_back(part);
-                let _locked = locked.flatten();
-                Stage::Reading(Reading { into, offer, posted_bytes: 0, given_up: false, _locked })
+                let (offered_bytes, _locked) = (into.len() - extension.len(), locked.flatten());
+                into.write(offered_bytes, extension[..].into())?;
+                self.to_read.join(slot, &mut arriving.turn);
+                let (posted_bytes, given_up) = (0, false);
+                Stage::Reading(Reading {
+                    into,
+                    offer,
+                    offered_bytes,
+                    posted_bytes,
+                    given_up,
+                    _locked,
+                })
             }
             _ => {
-                self.control.push_back(Frame::Pull(part));
-                Stage::Streaming(into)
+                cx.outbox.send_control(Frame::Pull((self.part)(slot)));
+                Stage::Frames(Some(into), Message::default())
             }
         };
         Ok(())
     }
 
-    fn fail_arrival(&mut self, part: Part, error: Error) {
-        match part {
-            Part::Reply(slot) => self.fail_call(slot, error),
-            Part::Request(slot) => {
-                self.remove_arrival(part);
-                self.queue_text(slot, Verdict::Overloaded, 0, &error.to_string());
-            }
-        }
-    }
-
-    pub(in crate::session) fn on_data(
-        &mut self,
-        part: Part,
-        data: Raw<'_>,
-    ) -> Result<(), Malformed> {
-        // Data of a request that we have turned down may still be on its way.
-        let Some(arriving) = self.large.arriving.get_mut(&part) else { return Ok(()) };
-        if data.len() > arriving.bytes - arriving.received_bytes {
-            return Err(Malformed::new("more data came than was announced"));
-        }
-        match &mut arriving.stage {
-            Stage::Eager(message) => message.append(data),
-            Stage::Streaming(into) => {
-                into.write(arriving.received_bytes, data).expect("the length was checked");
-            }
-            Stage::Discarding => {}
-            _ => return Err(Malformed::new("data came that was not asked for")),
-        }
-        arriving.received_bytes += data.len();
-        // A trickle does not count as progress, or it could hold the budget for ever.
-        if data.len() >= *MESSAGE_BUFFER_BYTES.start() {
-            self.large.quiet_beats = 0;
-        }
-        if arriving.received_bytes == arriving.bytes {
-            self.deliver(part);
-        }
-        Ok(())
-    }
-
-    pub(super) fn step_reads(&mut self, link: &mut dyn Link) -> Step {
-        let Some(&part) = self.large.to_read.front() else { return Step::Idle };
-        if self.large.reads_in_flight == READS_IN_FLIGHT {
+    fn post_read(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        let Some(slot) = self.to_read.first() else { return Step::Idle };
+        if self.reads_in_flight == READS_IN_FLIGHT {
             return Step::Blocked;
         }
-        let Some(Arriving { stage: Stage::Reading(reading), .. }) =
-            self.large.arriving.get_mut(&part)
+        let Some(Arriving { stage: Stage::Reading(reading), turn, .. }) =
+            self.messages.get_mut(&slot)
         else {
             unreachable!("only messages being read are in this queue")
         };
         let (Offer { addr, key }, offset) = (reading.offer, reading.posted_bytes);
-        let len = (reading.into.len() - offset).min(self.abilities.work_bytes);
+        let len = (reading.offered_bytes - offset).min(cx.abilities.work_bytes);
         let target = Target { region: Serial::NONE, addr: addr + offset as u64, key };
         let work = Work::Read { into: Local { span: &reading.into, offset, len } };
         // The span is registered, so posting cannot fail; a broken link shows at the next poll.
@@ -191,97 +209,125 @@ impl Session {
             return Step::Blocked;
         }
         reading.posted_bytes += len;
-        self.large.to_read.pop_front();
-        if reading.posted_bytes < reading.into.len() {
-            self.large.to_read.push_back(part);
+        match reading.posted_bytes < reading.offered_bytes {
+            true => self.to_read.join(slot, turn),
+            false => self.to_read.leave(turn),
         }
-        self.large.reads_in_flight += 1;
-        self.transfers.post(Posting::Message(part, len));
-        self.output.bytes_received += len as u64;
+        self.reads_in_flight += 1;
+        cx.in_flight.post(Posting::Message((self.part)(slot), len));
+        cx.bytes_received += len as u64;
         Step::Moved
     }
 
-    pub(in crate::session) fn on_message_read(&mut self, part: Part, bytes: usize) {
-        let Some(arriving) = self.large.arriving.get_mut(&part) else { return };
-        self.large.reads_in_flight -= 1;
-        let Stage::Reading(reading) = &arriving.stage else { return };
-        arriving.received_bytes += bytes;
-        if arriving.received_bytes == arriving.bytes {
-            self.send_control(Frame::Taken(part));
-            self.deliver(part);
-        } else if reading.given_up {
-            self.give_up_arrival(part);
+    pub fn on_data(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        offset: u32,
+        data: Raw<'_>,
+    ) -> Result<Option<Outcome>, Malformed> {
+        // Frames that were sent before a `Wait` or a refusal may still be on their way.
+        let next = self.messages.get_mut(&slot).filter(|it| it.received_bytes == offset as usize);
+        let Some(arriving) = next else { return Ok(None) };
+        if data.len() > arriving.bytes - arriving.received_bytes {
+            return Err(Malformed::new("more data came than was announced"));
         }
-    }
-
-    fn deliver(&mut self, part: Part) {
-        let Some(Arriving { stage, hold, .. }) = self.remove_arrival(part) else { return };
-        let message = match stage {
-            Stage::Eager(message) => message,
-            Stage::Streaming(into) | Stage::Reading(Reading { into, .. }) => Message::large(into),
-            Stage::AwaitingBudget(_) | Stage::Discarding => Message::default(),
-        };
-        match part {
-            Part::Request(slot) => {
-                self.request_arrived(slot, |it| (it.message, it.hold) = (message, hold))
+        match &mut arriving.stage {
+            Stage::Frames(None, message) => message.append(data),
+            Stage::Frames(Some(into), _) => {
+                into.write(arriving.received_bytes, data).expect("the length was checked");
             }
-            Part::Reply(slot) => self.end_call(slot, Ok(message)),
+            Stage::Discarding => {}
+            Stage::Waiting(_) if arriving.bytes <= EAGER_BYTES => return Ok(None),
+            _ => return Err(Malformed::new("data came that was not asked for")),
         }
+        arriving.received_bytes += data.len();
+        if arriving.received_bytes < arriving.bytes { Ok(None) } else { self.deliver(cx, slot) }
     }
 
-    fn remove_arrival(&mut self, part: Part) -> Option<Arriving> {
-        let arriving = self.large.arriving.remove(&part)?;
-        if arriving.hold.is_some() {
-            self.large.intake(part).admitted_bytes -= arriving.bytes;
-        } else if let Stage::AwaitingBudget(_) = arriving.stage {
-            self.large.intake(part).waiting.retain(|&it| it != part);
+    /// A read of `bytes` has completed.
+    pub fn on_read(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        bytes: usize,
+    ) -> Result<Option<Outcome>, Malformed> {
+        let Some(Arriving { stage: Stage::Reading(reading), received_bytes, .. }) =
+            self.messages.get_mut(&slot)
+        else {
+            return Ok(None);
+        };
+        self.reads_in_flight -= 1;
+        *received_bytes += bytes;
+        if *received_bytes == reading.offered_bytes {
+            cx.outbox.send_control(Frame::Taken((self.part)(slot)));
+            return self.deliver(cx, slot);
         }
-        self.retry_admission();
+        Ok((reading.given_up && self.give_up(cx, slot)).then_some(Outcome::Stopped))
+    }
+
+    fn deliver(&mut self, cx: &mut Context, slot: Slot) -> Result<Option<Outcome>, Malformed> {
+        let Some(Arriving { stage, extended, hold, .. }) = self.remove(cx, slot) else {
+            return Ok(None);
+        };
+        let (message, extended) = match stage {
+            Stage::Frames(None, message) => (message, extended),
+            Stage::Frames(Some(into), _) | Stage::Reading(Reading { into, .. }) => {
+                (Message::large(into), extended)
+            }
+            Stage::Waiting(_) | Stage::Discarding => (Message::default(), false),
+        };
+        let received = Received::new(message, extended, hold)?;
+        if received.message.len() > cx.own.max_message_bytes {
+            return Err(Malformed::new("a message is over the limit without its extension"));
+        }
+        Ok(Some(Outcome::Arrived(received)))
+    }
+
+    fn remove(&mut self, cx: &mut Context, slot: Slot) -> Option<Arriving> {
+        let mut arriving = self.messages.remove(&slot)?;
+        match arriving.stage {
+            Stage::Waiting(_) => self.waiting.leave(&mut arriving.turn),
+            _ => self.to_read.leave(&mut arriving.turn),
+        }
+        self.held_bytes -= arriving.hold.as_ref().map_or(0, Hold::bytes);
+        if self.waiting.first().is_some() {
+            cx.outbox.note_backlog();
+        }
         Some(arriving)
     }
 
-    /// Stops receiving a message and tells the sender, once our reads of it have ended. Returns
-    /// whether there was such a message.
-    pub(in crate::session) fn give_up_arrival(&mut self, part: Part) -> bool {
-        let Some(arriving) = self.large.arriving.get_mut(&part) else { return false };
-        if let Stage::Reading(reading) = &mut arriving.stage {
+    /// Stops receiving a message, and says whether the sender may be told now. If our card is
+    /// reading it, [`Receiver::on_read`] says when.
+    pub fn give_up(&mut self, cx: &mut Context, slot: Slot) -> bool {
+        if let Some(Arriving { stage: Stage::Reading(reading), turn, received_bytes, .. }) =
+            self.messages.get_mut(&slot)
+        {
             reading.given_up = true;
-            self.large.to_read.retain(|&it| it != part);
-            if reading.posted_bytes > arriving.received_bytes {
-                return true;
+            self.to_read.leave(turn);
+            if reading.posted_bytes > *received_bytes {
+                return false;
             }
         }
-        let Some(arriving) = self.remove_arrival(part) else { return false };
-        match part {
-            Part::Request(slot) => self.drop_request(slot),
-            Part::Reply(slot) => {
-                let discarded = Arriving { stage: Stage::Discarding, hold: None, ..arriving };
-                self.large.arriving.insert(part, discarded);
-                self.send_control(Frame::Cancel(slot));
-            }
+        // A reply's last frame frees its slot, so its frames are still counted.
+        if let (Some(arriving), Part::Reply(_)) = (self.remove(cx, slot), (self.part)(slot)) {
+            self.messages
+                .insert(slot, Arriving { stage: Stage::Discarding, hold: None, ..arriving });
         }
         true
     }
 
-    pub(in crate::session) fn is_answered(&self, slot: crate::wire::Slot) -> bool {
-        self.large.arriving.contains_key(&Part::Reply(slot))
-    }
-
-    /// A second reply in a slot may only end one that we have cancelled.
-    pub(in crate::session) fn drop_discarded(&mut self, part: Part) -> Result<(), Malformed> {
-        match self.large.arriving.get(&part).map(|arriving| &arriving.stage) {
-            Some(Stage::Discarding) => drop(self.remove_arrival(part)),
+    /// A second reply in a slot may only end one that we have given up.
+    pub fn end_discarding(&mut self, slot: Slot) -> Result<(), Malformed> {
+        match self.messages.get(&slot).map(|it| &it.stage) {
+            Some(Stage::Discarding) => drop(self.messages.remove(&slot)),
             Some(_) => return Err(Malformed::new("a reply came while another was arriving")),
             None => {}
         }
         Ok(())
     }
 
-    /// Counts a heartbeat, and says whether messages hold budget and none has moved for `limit`.
-    pub(in crate::session) fn has_stalled_arrival(&mut self, limit: u32) -> bool {
-        let streams =
-            self.large.arriving.values().any(|it| matches!(it.stage, Stage::Streaming(_)));
-        self.large.quiet_beats = if streams { self.large.quiet_beats + 1 } else { 0 };
-        self.large.quiet_beats > limit
+    pub fn clear(&mut self) {
+        *self = Receiver::new(self.part, self.allowance.clone());
     }
 }

@@ -1,151 +1,203 @@
-//! Sending a message, whole or announced.
+//! Sending requests, or replies: whole, or announced.
 
+use super::turns::{Turn, Turns};
 use crate::link::Link;
-use crate::memory::{Body, Busy, Hold, Raw, hold_locked_memory};
-use crate::session::Session;
-use crate::session::output::Step;
-use crate::wire::{Access, EAGER_BYTES, Frame, Offer, Part, Serial, Size};
+use crate::memory::{Body, Busy, Hold, Message, Raw, hold_locked_memory};
+use crate::session::content::Content;
+use crate::session::context::Context;
+use crate::session::outbox::Step;
+use crate::wire::{Access, EAGER_BYTES, Frame, Layout, Offer, Part, Serial, Slot};
+use rustc_hash::FxHashMap;
 
-pub(super) struct Outgoing {
-    body: Body,
+struct Outgoing {
+    content: Content,
     sent_bytes: usize,
-    /// It is in `to_stream`.
-    streaming: bool,
+    turn: Turn,
+    /// Its frames leave without being asked for.
+    eager: bool,
     /// It stays exposed until the receiver says that its reads have ended.
     offered: Option<(Serial, Option<Hold>)>,
-    /// Its call has ended early.
+    /// Its call has ended early, and the receiver may still be reading it.
     busy: Option<Busy>,
 }
 
 impl Outgoing {
-    pub(super) fn mark_busy(&self) -> Option<Busy> {
-        match (&self.body, &self.offered) {
+    fn mark_busy(&self) -> Option<Busy> {
+        match (&self.content.body, &self.offered) {
             (Body::Span(span), Some(_)) if !span.is_pooled() => Some(span.mark_busy()),
             _ => None,
         }
     }
-}
 
-impl Session {
-    /// Sends or announces `body` in the frame that `frame` makes. Without room it comes back.
-    pub(in crate::session) fn send_message(
-        &mut self,
-        link: &mut dyn Link,
-        part: Part,
-        body: Body,
-        frame: impl FnOnce(Size) -> Frame,
-    ) -> Result<Size, Body> {
-        let bytes = body.raw().len();
-        if bytes <= self.peer.message_buffer_bytes {
-            let sent = self.output.emit(link, frame(Size::Whole), body.raw());
-            return if sent { Ok(Size::Whole) } else { Err(body) };
-        }
-        // An offer is costly to make, so it is made only once the announcement is sure to fit.
-        if !link.has_room(Offer::BYTES) {
-            return Err(body);
-        }
-        let mut outgoing = Outgoing {
-            body,
-            sent_bytes: 0,
-            streaming: bytes <= EAGER_BYTES,
-            offered: None,
-            busy: None,
-        };
-        let offer = self.offer(link, &mut outgoing).map(Offer::encode);
-        let payload = offer.as_ref().map_or(Raw::EMPTY, |offer| Raw::from(&offer[..]));
-        let size = Size::Announced(bytes as u32);
-        let sent = self.output.emit(link, frame(size), payload);
-        debug_assert!(sent, "the link said that it had room");
-        if outgoing.streaming {
-            self.large.to_stream.push_back(part);
-        }
-        self.large.outgoing.insert(part, outgoing);
-        Ok(size)
-    }
-
-    fn offer(&mut self, link: &mut dyn Link, outgoing: &mut Outgoing) -> Option<Offer> {
-        if outgoing.streaming || !self.abilities.device_reads {
-            return None;
-        }
-        let span = outgoing.body.to_span(&self.settings.pool).ok()?;
-        let stays_registered = span.is_pooled() || matches!(outgoing.body, Body::Span(_));
-        let locked = match stays_registered && self.abilities.has_windows {
+    /// Exposes the body, and returns the payload of its announcement.
+    fn offer(&mut self, cx: &mut Context, link: &mut dyn Link) -> Option<Vec<u8>> {
+        let span = self.content.body.to_span(&cx.settings.pool).ok()?;
+        let stays_registered = span.is_pooled() || matches!(self.content.body, Body::Span(_));
+        let locked = match stays_registered && cx.abilities.has_windows {
             true => None,
             false => Some(hold_locked_memory(span.len())?),
         };
-        self.large.last_offer.0 += 1;
-        let region = self.large.last_offer;
+        let region = cx.next_offer();
         let keys = link.expose(region, &span, Access::READ).ok()?;
         let [only] = keys[..] else {
-            self.regions.to_withdraw.push(region);
+            cx.outbox.withdraw(region);
             return None;
         };
-        outgoing.offered = Some((region, locked));
-        Some(Offer { addr: only.from, key: only.key })
+        self.offered = Some((region, locked));
+        let offer = Offer { addr: only.from, key: only.key };
+        Some([&offer.encode()[..], &self.content.extension].concat())
     }
 
-    pub(in crate::session) fn on_pull(&mut self, part: Part) {
-        let Some(outgoing) = self.large.outgoing.get_mut(&part) else { return };
-        if outgoing.busy.is_some() {
-            self.drop_outgoing(part);
-            return;
+    fn withdraw(&mut self, cx: &mut Context) {
+        if let Some((region, _)) = self.offered.take() {
+            cx.outbox.withdraw(region);
         }
-        if let Some((region, _)) = outgoing.offered.take() {
-            self.regions.to_withdraw.push(region);
-        }
-        if !std::mem::replace(&mut outgoing.streaming, true) {
-            self.large.to_stream.push_back(part);
-        }
-        self.output.note_backlog();
+    }
+}
+
+pub(in crate::session) struct Sender {
+    part: fn(Slot) -> Part,
+    messages: FxHashMap<Slot, Outgoing>,
+    /// Those whose frames may leave.
+    due: Turns,
+    /// Eager requests that have left, and are kept in case the receiver had no room.
+    kept: usize,
+}
+
+impl Sender {
+    pub fn new(part: fn(Slot) -> Part) -> Sender {
+        Sender { part, messages: FxHashMap::default(), due: Turns::default(), kept: 0 }
     }
 
-    /// The receiver has all of the message, or will have once what is sent arrives.
-    pub(in crate::session) fn message_left(&mut self, part: Part) {
-        if let (true, Part::Reply(slot)) = (self.drop_outgoing(part), part) {
-            self.reply_left(slot);
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// Whether any message has yet to leave.
+    pub fn is_sending(&self) -> bool {
+        self.messages.len() > self.kept
+    }
+
+    /// Sends or announces `content` in the frame that `frame` makes, and says whether it has left
+    /// whole. Without room it comes back.
+    pub fn send(
+        &mut self,
+        cx: &mut Context,
+        link: &mut dyn Link,
+        slot: Slot,
+        content: Content,
+        frame: impl FnOnce(Layout) -> Frame,
+    ) -> Result<bool, Content> {
+        let (bytes, extended) = (content.len(), !content.extension.is_empty());
+        if bytes <= cx.peer.message_buffer_bytes {
+            let body = content.body.raw();
+            let joined = extended.then(|| [&body.to_vec()[..], &content.extension].concat());
+            let frame = frame(Layout { announced: None, extended });
+            let sent = cx.outbox.emit(link, frame, joined.as_deref().map_or(body, Raw::from));
+            return if sent { Ok(true) } else { Err(content) };
         }
+        let (eager, offer_bytes) = (bytes <= EAGER_BYTES, Offer::BYTES + content.extension.len());
+        let offers =
+            !eager && cx.abilities.device_reads && offer_bytes <= cx.peer.message_buffer_bytes;
+        // An offer is costly to make, so it is made only once the announcement is sure to fit.
+        if offers && !link.has_room(offer_bytes) {
+            return Err(content);
+        }
+        let (turn, offered, busy) = Default::default();
+        let mut outgoing = Outgoing { content, sent_bytes: 0, turn, eager, offered, busy };
+        let offer = offers.then(|| outgoing.offer(cx, link)).flatten().unwrap_or_default();
+        let frame = frame(Layout { announced: Some(bytes as u32), extended });
+        if !cx.outbox.emit(link, frame, offer[..].into()) {
+            outgoing.withdraw(cx);
+            return Err(outgoing.content);
+        }
+        if eager {
+            self.due.join(slot, &mut outgoing.turn);
+        }
+        self.messages.insert(slot, outgoing);
+        Ok(false)
+    }
+
+    /// The receiver drops the frames that came unasked.
+    pub fn on_wait(&mut self, slot: Slot) {
+        let Some(outgoing) = self.messages.get_mut(&slot).filter(|it| it.eager) else { return };
+        self.kept -= usize::from(outgoing.sent_bytes == outgoing.content.len());
+        (outgoing.sent_bytes, outgoing.eager) = (0, false);
+        self.due.leave(&mut outgoing.turn);
+    }
+
+    pub fn on_pull(&mut self, cx: &mut Context, slot: Slot) {
+        match self.messages.get_mut(&slot) {
+            Some(outgoing) if outgoing.busy.is_some() => drop(self.remove(cx, slot)),
+            Some(outgoing) if !outgoing.eager => {
+                outgoing.withdraw(cx);
+                self.due.join(slot, &mut outgoing.turn);
+                cx.outbox.note_backlog();
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether all of the message has left. If so, its bytes are the application's again.
+    pub fn let_go(&mut self, slot: Slot) -> bool {
+        let Some(Outgoing { content, sent_bytes, .. }) = self.messages.get_mut(&slot) else {
+            return true;
+        };
+        let has_left = *sent_bytes == content.len();
+        if has_left && let Body::Span(span) = &content.body {
+            content.body = Body::Message(Message::copy_of(span.raw()));
+        }
+        has_left
     }
 
     /// Gives up a message, but leaves it readable if the peer may be reading it.
-    pub(in crate::session) fn stop_streaming(&mut self, part: Part) {
-        match self.large.outgoing.get_mut(&part) {
+    pub fn cancel(&mut self, cx: &mut Context, slot: Slot) {
+        match self.messages.get_mut(&slot) {
             Some(outgoing) if outgoing.offered.is_some() => outgoing.busy = outgoing.mark_busy(),
-            _ => drop(self.drop_outgoing(part)),
+            _ => drop(self.remove(cx, slot)),
         }
     }
 
     /// Forgets a message, and says whether there was one.
-    pub(in crate::session) fn drop_outgoing(&mut self, part: Part) -> bool {
-        let Some(outgoing) = self.large.outgoing.remove(&part) else { return false };
-        if outgoing.streaming {
-            self.large.to_stream.retain(|&it| it != part);
-        }
-        if let Some((region, _)) = outgoing.offered {
-            self.regions.to_withdraw.push(region);
-        }
-        if let Part::Reply(_) = part {
-            self.callee.unsent_bytes -= outgoing.body.raw().len();
-        }
-        self.output.note_backlog();
+    pub fn remove(&mut self, cx: &mut Context, slot: Slot) -> bool {
+        let Some(mut outgoing) = self.messages.remove(&slot) else { return false };
+        self.kept -= usize::from(outgoing.sent_bytes == outgoing.content.len());
+        self.due.leave(&mut outgoing.turn);
+        outgoing.withdraw(cx);
+        cx.ops.wakers().release(outgoing.busy);
         true
     }
 
-    pub(super) fn step_streams(&mut self, link: &mut dyn Link) -> Step {
-        let Some(&part) = self.large.to_stream.front() else { return Step::Idle };
-        let outgoing = self.large.outgoing.get_mut(&part).expect("only live messages stream");
-        let rest = outgoing.body.raw().skip(outgoing.sent_bytes);
-        let (rest_bytes, bytes) = (rest.len(), rest.front(self.abilities.chunk_bytes).len());
-        if !self.output.emit(link, Frame::Data(part), rest.slice(0, bytes)) {
-            return Step::Blocked;
+    /// Sends one frame. The slot is that of a message which this has finished.
+    pub fn step(&mut self, cx: &mut Context, link: &mut dyn Link) -> (Step, Option<Slot>) {
+        let Some(slot) = self.due.first() else { return (Step::Idle, None) };
+        let (part, outgoing) =
+            ((self.part)(slot), self.messages.get_mut(&slot).expect("only live ones are due"));
+        let data = outgoing.content.piece_at(outgoing.sent_bytes).front(cx.abilities.chunk_bytes);
+        if !cx.outbox.emit(link, Frame::Data(part, outgoing.sent_bytes as u32), data) {
+            return (Step::Blocked, None);
         }
-        outgoing.sent_bytes += bytes;
-        self.large.to_stream.pop_front();
-        if bytes == rest_bytes {
-            outgoing.streaming = false;
-            self.message_left(part);
-        } else {
-            self.large.to_stream.push_back(part);
+        outgoing.sent_bytes += data.len();
+        if outgoing.sent_bytes < outgoing.content.len() {
+            if !outgoing.eager {
+                self.due.join(slot, &mut outgoing.turn);
+            }
+            return (Step::Moved, None);
         }
-        Step::Moved
+        self.due.leave(&mut outgoing.turn);
+        if outgoing.eager && matches!(part, Part::Request(_)) {
+            self.kept += 1;
+            return (Step::Moved, None);
+        }
+        self.messages.remove(&slot);
+        (Step::Moved, Some(slot))
+    }
+
+    /// Forgets every message, and returns the ranges of the application's that the peer's card can
+    /// read until the link is gone.
+    pub fn clear(&mut self) -> Vec<Busy> {
+        let old = std::mem::replace(self, Sender::new(self.part)).messages.into_values();
+        old.filter_map(|mut it| it.busy.take().or_else(|| it.mark_busy())).collect()
     }
 }

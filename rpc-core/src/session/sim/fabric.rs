@@ -2,12 +2,14 @@
 #![cfg_attr(not(test), allow(dead_code))]
 
 use crate::error::{CloseReason, Result};
-use crate::link::{Abilities, Interests, Keys, Link, Local, Posted, Sink, Withdrawal, Work};
+use crate::link::{
+    Abilities, Doorbell, Interests, Keys, Link, Local, Posted, Sink, Withdrawal, Work,
+};
 use crate::memory::{Budget, Payload, Pool, Raw, Span};
 use crate::session::{self, Arrival, Session, Side};
 use crate::settings::Settings;
 use crate::time::Clock;
-use crate::wire::{Access, Atomic, Frame, Head, Key, Serial, Target};
+use crate::wire::{Access, Atomic, Frame, Head, Header, Key, Serial, Target};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -110,6 +112,15 @@ impl Fabric {
         true
     }
 
+    /// The bytes that the next [`Fabric::execute`] or [`Fabric::fetch`] at `end` moves.
+    pub fn next_bytes(&self, end: usize) -> usize {
+        match self.ports[end].posted.front() {
+            Some(Request::Frame(bytes)) => bytes.len(),
+            Some(Request::Work(Verb::Write(span, _) | Verb::Read(span), _)) => span.len(),
+            _ => 0,
+        }
+    }
+
     /// Carries out the oldest request from `end`.
     pub fn execute(&mut self, end: usize) {
         let Some(request) = self.ports[end].posted.pop_front_if(|_| self.failure.is_none()) else {
@@ -186,13 +197,13 @@ impl Link for SimLink {
         }
         let mut bytes = [&head[..], &payload.to_vec()].concat();
         let plant = self.fabric.lock().plant;
-        match (plant, Frame::decode(head).unwrap().0) {
+        match (plant, Frame::decode(Header::read(head).0).unwrap()) {
             (Some(Plant::LoseCancel), Frame::Cancel(_))
             | (Some(Plant::LoseTaken), Frame::Taken(_)) => return true,
-            (Some(Plant::RepeatRequest), Frame::Request { .. }) => {
+            (Some(Plant::RepeatRequest), Frame::Request(_)) => {
                 self.stage(Request::Frame(bytes.clone()))
             }
-            (Some(Plant::CorruptData), Frame::Data(_)) => *bytes.last_mut().unwrap() ^= 1,
+            (Some(Plant::CorruptData), Frame::Data(..)) => *bytes.last_mut().unwrap() ^= 1,
             _ => {}
         }
         self.stage(Request::Frame(bytes));
@@ -295,7 +306,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         Session::new(Side::Server, settings.clone(), Budget::new(1 << 20), link.abilities(), clock);
     if admitted {
         let hello =
-            crate::wire::Hello { greeting: session.own, nonce: [0; 16], credential: Vec::new() }
+            crate::wire::Hello { greeting: session.cx.own, nonce: [0; 16], credential: Vec::new() }
                 .encode();
         session
             .packet([&Frame::Hello.encode(hello.len())[..], &hello].concat()[..].into())
@@ -304,10 +315,16 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         let memory = crate::Memory::from(vec![0; 256]);
         let all = Access::READ | Access::WRITE | Access::ATOMIC;
         let remote = session.expose(&mut link, &memory.0, all).unwrap().at(0);
-        let kind =
-            crate::wire::RequestKind { rpc: crate::Rpc::App(1), one_way: false, lends: false };
-        for len in [1, 100_000] {
-            session.call(&mut link, kind, vec![0; len].into(), Default::default()).unwrap();
+        let kind = crate::wire::RequestKind { rpc: crate::Rpc::App(1), one_way: false };
+        for len in [1, 20_000, 100_000] {
+            session
+                .call(
+                    &mut link,
+                    (kind, vec![0; len].into(), None),
+                    Default::default(),
+                    Doorbell::Later,
+                )
+                .unwrap();
         }
         for verb in [session::Verb::Read, session::Verb::Write] {
             let pieces = [session::Piece { local: Some(memory.0.clone()), remote }].into();
@@ -328,13 +345,12 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         }
         while let Some(arrival) = session.next_arrival(true) {
             match arrival {
-                Arrival::Call(call) if call.message.len() % 3 == 0 => {
-                    drop(crate::wire::split_lent(&call.message))
-                }
+                Arrival::Call(call) if call.message.len() % 3 == 0 => {}
                 Arrival::Call(call) => drop(session.reply(
                     &mut link,
                     call.claim.ticket,
                     Payload::from(vec![0; call.message.len() << 14]),
+                    Doorbell::Later,
                 )),
                 Arrival::Immediate(_) => session.finish_immediate(),
                 Arrival::Stream(key) => drop(session.stream(key, |it| it.accept())),
@@ -344,5 +360,5 @@ pub fn feed(bytes: &[u8], admitted: bool) {
     }
     session.lose(CloseReason::Local);
     session.link_dropped();
-    assert_eq!(session.ops.pending, 0);
+    assert_eq!(session.cx.ops.pending(), 0);
 }

@@ -2,17 +2,22 @@
 //!
 //! A seed fixes the settings, the operations, the delays and the faults. Each run checks that
 //! every operation ends once and truthfully, that data matches a reference, and that every slot,
-//! buffer, key and byte of budget comes back.
+//! buffer, key and byte of budget comes back. Some end with a burst over a slow link to slow
+//! handlers, which must lose nothing.
 //!
 //! `COVERB_SIM_SEEDS=0..1000000 cargo test --release -p coverb-core sim` runs other seeds.
 
 mod fabric;
 #[cfg(test)]
+mod pattern;
+#[cfg(test)]
+mod stream;
+#[cfg(test)]
 mod workload;
 
 /// Gives `bytes` to everything that reads what a peer or a person wrote. Nothing may panic.
 pub fn fuzz(target: &str, bytes: &[u8]) {
-    use crate::wire::{OpenRegion, QueueSetup, RemoteRegion, ShmNotice, split_lent};
+    use crate::wire::{Extension, OpenRegion, QueueSetup, RemoteRegion, ShmNotice};
     match target {
         "frames" => fabric::feed(bytes, true),
         "handshake" => {
@@ -24,7 +29,7 @@ pub fn fuzz(target: &str, bytes: &[u8]) {
             ));
         }
         "descriptors" => {
-            drop((split_lent(bytes), OpenRegion::decode(bytes)));
+            drop((Extension::split(bytes), OpenRegion::decode(bytes)));
             if let Ok(region) = RemoteRegion::from_bytes(bytes) {
                 assert_eq!(RemoteRegion::from_bytes(&region.to_bytes()).unwrap(), region);
                 drop(region.locate(region.len.wrapping_sub(8), 8, crate::Access::ATOMIC));
@@ -67,7 +72,7 @@ mod tests {
                     (0..48).map(|_| random.u8(..3) * u8::from(random.u8(..12) == 0)).collect();
                 let payload_bytes = random.choice([0, 0, 12, 20]).unwrap();
                 frame[..8].copy_from_slice(&[
-                    random.u8(1..31),
+                    random.u8(1..32),
                     random.u8(..32),
                     random.u8(..2),
                     0,

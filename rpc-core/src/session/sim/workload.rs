@@ -1,37 +1,40 @@
 //! What the two ends do, and what must be true of it.
 
 use super::fabric::{Fabric, Plant, SimLink};
+use super::pattern::pattern;
+use super::stream::StreamEnd;
 use crate::error::{CloseReason, ErrorKind, Result};
-use crate::link::{Gone, Link};
+use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Memory, Pool, Span};
 use crate::session::{
-    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, SubmitOptions, Transfer, Verb,
+    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, StreamState, SubmitOptions,
+    Transfer, Verb,
 };
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
-use crate::wire::{Access, Atomic, RemoteRegion, RequestKind, Rpc, Verdict};
+use crate::wire::{Access, Atomic, Extension, RemoteRegion, RequestKind, Rpc, Verdict};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 const SIZES: [usize; 8] = [0, 1, 64, 1024, 1025, 20_000, 65_536, 65_537];
 /// A counter, and then one cell that writes fill whole.
 const CELL: usize = 20_000;
 
-/// The bytes of message `number`, which all others lack at the same place.
-fn pattern(number: u32, len: usize) -> &'static [u8] {
-    static NOISE: LazyLock<Vec<u8>> =
-        LazyLock::new(|| (0..80_000).map(|at| Rng::with_seed(at).u8(..)).collect());
-    &NOISE[number as usize % 10_000..][..len]
-}
-
 /// A call's id is its number, and fixes the sizes of both messages.
 fn sizes(number: u32) -> (usize, usize) {
     let mut random = Rng::with_seed(number.into());
     (SIZES[random.usize(..8)], SIZES[random.usize(..8)])
+}
+
+/// What call `number` lends: mostly nothing, and at times more than fits a frame.
+fn lent(number: u32) -> Vec<RemoteRegion> {
+    let descriptor =
+        RemoteRegion::from_bytes(&[&[1, 0][..], pattern(number, 14), &[0; 16]].concat());
+    vec![descriptor.unwrap(); [0, 0, 0, 0, 1, 3, 40][number as usize % 7]]
 }
 
 enum Expect {
@@ -50,6 +53,7 @@ struct End {
     ops: Vec<(OpId, Expect)>,
     handlers: Vec<Incoming>,
     hooks: usize,
+    streams: Vec<StreamEnd>,
     /// The peer's region, and one of this end's that is being revoked or may be.
     remote: Option<RemoteRegion>,
     exposed: Option<RemoteRegion>,
@@ -70,6 +74,8 @@ struct World {
     delivered: BTreeSet<u32>,
     /// Something has happened that may end the connection.
     troubled: bool,
+    /// No operation has a deadline, and no stream is dropped.
+    patient: bool,
 }
 
 impl World {
@@ -104,6 +110,7 @@ impl World {
                 ops,
                 handlers,
                 hooks: 0,
+                streams: Vec::new(),
                 remote: None,
                 exposed: None,
                 last_small_call: 0,
@@ -124,12 +131,18 @@ impl World {
             not_run,
             delivered,
             troubled: false,
+            patient: false,
         }
+    }
+
+    fn held_bytes(&self) -> usize {
+        let Budget { requests, replies, unsent } = &self.budget;
+        requests.held_bytes() + replies.held_bytes() + unsent.held_bytes()
     }
 
     fn options(&mut self) -> SubmitOptions {
         SubmitOptions {
-            timeout: (self.random.u8(..4) == 0)
+            timeout: (self.random.u8(..4) == 0 && !self.patient)
                 .then(|| Duration::from_micros(self.random.u64(..400)))
                 .into(),
             ..SubmitOptions::default()
@@ -139,14 +152,10 @@ impl World {
     fn call(&mut self, at: usize) {
         self.calls += 1;
         let (number, options, one_way) = (self.calls, self.options(), self.random.u8(..5) == 0);
-        let (end, kind) =
-            (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way, lends: false });
-        match end.session.call(
-            &mut *end.link,
-            kind,
-            pattern(number, sizes(number).0).into(),
-            options,
-        ) {
+        let (end, kind) = (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way });
+        let extension = Some(Extension { lent: lent(number) }).filter(|it| !it.lent.is_empty());
+        let request = (kind, pattern(number, sizes(number).0).into(), extension.as_ref());
+        match end.session.call(&mut *end.link, request, options, Doorbell::Later) {
             Ok(op) => end
                 .ops
                 .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
@@ -235,6 +244,7 @@ impl World {
             (_, Ok(_)) => panic!("an operation ended with another's kind of result"),
             (expect, Err(error)) => {
                 assert!(self.troubled || error.kind() != ErrorKind::Closed, "{error}");
+                assert!(!self.patient || error.kind() != ErrorKind::DeadlineExceeded, "{error}");
                 if let (Expect::Reply(number) | Expect::Notified(number), false) =
                     (expect, error.may_have_run())
                 {
@@ -257,7 +267,10 @@ impl World {
                     let Rpc::App(number) = call.claim.rpc else { unreachable!() };
                     assert!(self.ran.insert(number), "a call ran twice");
                     assert!(call.message == pattern(number, sizes(number).0));
-                    if call.message.len() <= 1024 {
+                    assert_eq!(call.lent, lent(number));
+                    if call.message.len() + (Extension { lent: lent(number) }).encode().len()
+                        <= 1024
+                    {
                         assert!(
                             std::mem::replace(&mut end.last_small_call, number) < number,
                             "out of order"
@@ -270,7 +283,13 @@ impl World {
                 }
                 Some(Arrival::Immediate(_)) => end.hooks += 1,
                 Some(Arrival::Admission) => end.session.welcome(),
-                Some(Arrival::Stream(_)) => unreachable!("no end opens a stream"),
+                Some(Arrival::Stream(key)) => {
+                    let accept = |it: &mut StreamState| it.offered().inspect(|_| it.accept());
+                    match end.session.stream(key, accept).flatten() {
+                        Some(number) => end.streams.push(StreamEnd::new(key, number)),
+                        None => end.session.orphan_stream(key),
+                    }
+                }
                 None => break,
             }
         }
@@ -300,11 +319,78 @@ impl World {
         let Rpc::App(number) = rpc else { unreachable!() };
         match self.random.u8(..6) {
             0 => end.session.reject(ticket, Verdict::Status, 1, "no"),
-            _ => end
-                .session
-                .reply(&mut *end.link, ticket, pattern(!number, sizes(number).1).into())
-                .unwrap(),
+            _ => {
+                let reply = pattern(!number, sizes(number).1).into();
+                let sent = end.session.reply(&mut *end.link, ticket, reply, Doorbell::Later);
+                assert!(sent.err().is_none_or(|it| it.kind() == ErrorKind::Overloaded));
+            }
         }
+    }
+
+    fn open_stream(&mut self, at: usize) {
+        let (end, number) = (&mut self.ends[at], self.random.u32(..1 << 30));
+        end.streams
+            .extend(end.session.open_stream(number).ok().map(|key| StreamEnd::new(key, number)));
+    }
+
+    fn work_on_streams(&mut self, at: usize) {
+        let end = &mut self.ends[at];
+        for mut stream in std::mem::take(&mut end.streams) {
+            match stream.work(&mut end.session, self.random.usize(1..40_000)) {
+                Some(clean) => {
+                    assert!(clean || !self.patient || self.troubled, "a slow stream failed");
+                    stream.drop_handle(&mut end.session);
+                }
+                None => end.streams.push(stream),
+            }
+        }
+    }
+
+    /// A burst over a link of 16 KB/s to handlers that take many seconds each. It lasts for several
+    /// silence limits, and may end in a close, which must deliver everything.
+    fn crawl(&mut self) {
+        self.patient = true;
+        for _ in 0..40 {
+            let at = self.random.usize(..2);
+            match self.random.u8(..20) {
+                0 => self.open_stream(at),
+                1 => self.batch(at),
+                _ => self.call(at),
+            }
+        }
+        let close_at = self.random.usize(..1000);
+        for round in 0..2000 {
+            if round == close_at {
+                self.troubled = true;
+                self.ends[0].session.close(CloseReason::Local, Time::NEVER);
+            }
+            let bytes = (0..2).map(|at| self.fabric.lock().next_bytes(at) as u64).max();
+            self.now.fetch_add(100_000_000 + bytes.unwrap_or(0) * 62_500, Relaxed);
+            for at in 0..2 {
+                self.fabric.lock().execute(at);
+                self.fabric.lock().fetch(at);
+                (0..3).for_each(|_| self.turn(at, 8));
+                if round % 30 == 0 {
+                    self.finish_handler(at);
+                }
+                if round % 5 == 0 {
+                    self.work_on_streams(at);
+                }
+            }
+            if self.ends.iter().all(|it| it.ops.is_empty() && it.streams.is_empty())
+                && !self.troubled
+            {
+                break;
+            }
+        }
+        for end in &self.ends {
+            let reason = end.session.close_reason();
+            assert!(
+                matches!(reason, None | Some(CloseReason::Local | CloseReason::Peer)),
+                "{reason:?}"
+            );
+        }
+        assert_eq!(self.ends[0].session.loss(), None);
     }
 
     fn act(&mut self) {
@@ -342,7 +428,13 @@ impl World {
             }
             130..210 => self.finish_handler(at),
             210..250 => _ = self.now.fetch_add(self.random.u64(..50_000), Relaxed),
-            250..600 => self.fabric.lock().execute(at),
+            250..252 => self.open_stream(at),
+            252..253 => {
+                let end = &mut self.ends[at];
+                end.streams.pop().into_iter().for_each(|it| it.drop_handle(&mut end.session));
+            }
+            253..270 => self.work_on_streams(at),
+            270..600 => self.fabric.lock().execute(at),
             600..660 => _ = self.fabric.lock().fetch(at),
             _ => {
                 let arrivals = self.random.usize(..3);
@@ -384,6 +476,7 @@ impl World {
                 }
                 if all {
                     self.finish_handler(at);
+                    self.work_on_streams(at);
                 }
             }
             let fabric = self.fabric.lock();
@@ -425,7 +518,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
     }
 
     world.settle(false);
-    let quiet = world.budget.held_bytes() == 0 && !world.troubled;
+    let quiet = world.held_bytes() == 0 && !world.troubled;
     for (at, end) in world.ends.iter().enumerate().filter(|_| quiet) {
         let awaited = |number| {
             world.ends[1 - at]
@@ -439,6 +532,10 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
                 "a handler runs on for nobody"
             );
         }
+    }
+    if !world.troubled && world.random.u8(..10) == 0 {
+        world.settle(true);
+        world.crawl();
     }
     for at in 0..2 {
         if world.ends[at].exposed.is_some() {
@@ -463,7 +560,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
             ],
             [0; 5]
         );
-        assert_eq!(end.session.callee.unsent_bytes, 0);
+        assert!(end.streams.is_empty() && end.session.streams.is_empty(), "a stream never ended");
         let reason = end.session.close_reason();
         assert!(
             !matches!(reason, Some(CloseReason::Protocol(_)))
@@ -474,7 +571,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
     assert!(world.ran.is_disjoint(&world.not_run), "a call ran that certainly did not");
     assert!(world.delivered.is_subset(&world.ran), "a notification was lost");
     assert_eq!(
-        [world.pool.stats().used_bytes, world.budget.held_bytes(), world.fabric.lock().key_count()],
+        [world.pool.stats().used_bytes, world.held_bytes(), world.fabric.lock().key_count()],
         [0; 3]
     );
 }

@@ -9,7 +9,7 @@ pub(crate) use outbound::BUFFER_BYTES;
 pub(crate) use state::{Departure, StreamState};
 
 use super::ops::{Milestone, OpId, Ops, Output, State};
-use super::output::{self, Step};
+use super::outbox::{Outbox, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Link;
 use crate::time::{Time, Timeout};
@@ -64,20 +64,15 @@ impl Streams {
             .insert(key, Entry { state, waiters, watchers, queued: false, after, linger: None });
     }
 
-    pub fn open(
-        &mut self,
-        id: u32,
-        ops: &mut Ops,
-        output: &mut output::Output,
-    ) -> Result<StreamKey> {
+    pub fn open(&mut self, id: u32, ops: &mut Ops, outbox: &mut Outbox) -> Result<StreamKey> {
         if self.table.len() - self.accepted == MAX_STREAMS {
             let fault = format!("{MAX_STREAMS} streams are open on the connection already");
             return Err(Error::new(ErrorKind::Overloaded, fault));
         }
         self.last_opened += 2;
         let key = StreamKey(self.last_opened);
-        self.insert(key, Opening::Due(id), output.last_write);
-        self.with(key, ops, output, |_| ());
+        self.insert(key, Opening::Due(id), outbox.last_write());
+        self.with(key, ops, outbox, |_| ());
         Ok(key)
     }
 
@@ -99,26 +94,26 @@ impl Streams {
         &mut self,
         key: StreamKey,
         ops: &mut Ops,
-        output: &mut output::Output,
+        outbox: &mut Outbox,
         body: impl FnOnce(&mut StreamState) -> R,
     ) -> Option<R> {
         let entry = self.table.get_mut(&key)?;
         let written = entry.state.outbound.written;
         let result = body(&mut entry.state);
         if entry.state.outbound.written > written {
-            entry.after = output.last_write;
+            entry.after = outbox.last_write();
         }
         if std::mem::take(&mut entry.state.changed) {
             entry.waiters.drain(..).for_each(|op| ops.finish(op, Ok(Output::Nothing)));
         }
         if entry.state.departure().is_some() || entry.state.orphaned {
-            entry.watchers.drain(..).for_each(|waker| ops.wakers.wake(waker));
+            entry.watchers.drain(..).for_each(|waker| ops.wakers().wake(waker));
         }
         if entry.state.has_output() {
             if !std::mem::replace(&mut entry.queued, true) {
                 self.due.push_back(key);
             }
-            output.note_backlog();
+            outbox.note_backlog();
         } else if entry.state.orphaned && entry.state.is_over() {
             self.table.remove(&key);
             self.accepted -= usize::from(key.is_accepted());
@@ -130,7 +125,7 @@ impl Streams {
     pub fn next_change(&mut self, key: StreamKey, ops: &mut Ops, deadline: Time) -> OpId {
         let waiters = &mut self.table.get_mut(&key).expect("a handle keeps its stream").waiters;
         if waiters.len().is_power_of_two() {
-            waiters.retain(|&op| ops.live(op).is_some());
+            waiters.retain(|&op| ops.is_live(op));
         }
         *waiters.push_mut(ops.insert(deadline, State::Until(Milestone::StreamChange)))
     }
@@ -145,7 +140,7 @@ impl Streams {
         let entry = self.table.get_mut(&key)?;
         let departure = entry.state.departure();
         if let (None, Some(waker)) = (departure, waker) {
-            ops.wakers.enlist(&mut entry.watchers, waker);
+            ops.wakers().enlist(&mut entry.watchers, waker);
         }
         departure
     }
@@ -155,22 +150,22 @@ impl Streams {
         link: &mut dyn Link,
         most_bytes: usize,
         ops: &mut Ops,
-        output: &mut output::Output,
+        outbox: &mut Outbox,
     ) -> Step {
         let Some(&key) = self.due.front() else { return Step::Idle };
         if let Some(entry) = self.table.get_mut(&key) {
             let blocked = entry.state.has_output()
-                && !(output.has_passed(entry.after)
+                && !(outbox.has_passed(entry.after)
                     && entry
                         .state
-                        .send(most_bytes, |frame, payload| output.emit(link, frame, payload)));
+                        .send(most_bytes, |frame, payload| outbox.emit(link, frame, payload)));
             if blocked {
                 return Step::Blocked;
             }
             entry.queued = false;
         }
         self.due.pop_front();
-        self.with(key, ops, output, |_| ());
+        self.with(key, ops, outbox, |_| ());
         Step::Moved
     }
 
@@ -181,7 +176,7 @@ impl Streams {
         now: Time,
         limit: Timeout,
         ops: &mut Ops,
-        output: &mut output::Output,
+        outbox: &mut Outbox,
     ) -> usize {
         let mut overdue = Vec::new();
         for (&key, entry) in self.table.iter_mut().filter(|it| it.1.state.orphaned) {
@@ -194,16 +189,16 @@ impl Streams {
         }
         for key in overdue {
             let why = "a dropped stream's last bytes were not read in time";
-            ops.loss.get_or_insert_with(|| why.into());
-            self.with(key, ops, output, |state| state.abort(Failure::new(Verdict::Cancelled, why)));
+            ops.note_loss(why);
+            self.with(key, ops, outbox, |state| state.abort(Failure::new(Verdict::Cancelled, why)));
         }
         self.table.len()
     }
 
     /// The connection has ended.
-    pub fn lose_all(&mut self, error: &Error, ops: &mut Ops, output: &mut output::Output) {
+    pub fn lose_all(&mut self, error: &Error, ops: &mut Ops, outbox: &mut Outbox) {
         for key in self.table.keys().copied().collect::<Vec<_>>() {
-            self.with(key, ops, output, |state| state.lose(error.duplicate()));
+            self.with(key, ops, outbox, |state| state.lose(error.duplicate()));
         }
     }
 }

@@ -1,0 +1,75 @@
+//! What the session lends to each of its parts.
+
+use super::in_flight::InFlight;
+use super::ops::Ops;
+use super::outbox::Outbox;
+use crate::link::Abilities;
+use crate::settings::Settings;
+use crate::time::{Clock, Time};
+use crate::wire::{Greeting, MESSAGE_BUFFER_BYTES, Serial, Tag};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+pub(super) struct Context {
+    pub settings: Arc<Settings>,
+    pub clock: Clock,
+    pub abilities: Abilities,
+    pub own: Greeting,
+    /// The peer's greeting, with each size limit lowered to ours.
+    pub peer: Greeting,
+    pub ops: Ops,
+    pub outbox: Outbox,
+    pub in_flight: InFlight,
+    /// When a message that waits for the budget looks again.
+    pub retry_at: Time,
+    /// Of frames and of one-sided reads.
+    pub bytes_received: u64,
+    /// Something other than a heartbeat has happened since the driver last asked.
+    pub active: bool,
+    last_offer: Serial,
+}
+
+impl Context {
+    pub fn new(settings: Arc<Settings>, abilities: Abilities, clock: Clock) -> Context {
+        // A message of one frame is taken unasked, so one in each slot must fit the budget.
+        let per_slot = settings.message_budget_bytes / settings.call_slots;
+        let own = Greeting {
+            tag: Tag(RandomState::new().hash_one(0) as u32),
+            message_buffer_bytes: (settings.message_buffer_bytes.min(abilities.payload_bytes))
+                .min(per_slot.max(*MESSAGE_BUFFER_BYTES.start())),
+            max_message_bytes: settings.max_message_bytes,
+            silence_limit: settings.silence_limit,
+            call_slots: settings.call_slots,
+            keyed: settings.shared_key.is_some(),
+        };
+        Context {
+            settings,
+            clock,
+            abilities,
+            own,
+            peer: own,
+            ops: Ops::default(),
+            outbox: Outbox::default(),
+            in_flight: InFlight::default(),
+            retry_at: Time::NEVER,
+            bytes_received: 0,
+            active: true,
+            last_offer: Serial::LAST,
+        }
+    }
+
+    /// Takes the peer's greeting.
+    pub fn meet(&mut self, peer: Greeting) {
+        self.peer = Greeting {
+            message_buffer_bytes: peer.message_buffer_bytes.min(self.own.message_buffer_bytes),
+            max_message_bytes: peer.max_message_bytes.min(self.own.max_message_bytes),
+            ..peer
+        };
+    }
+
+    /// The name under which the link exposes the next offered message.
+    pub fn next_offer(&mut self) -> Serial {
+        self.last_offer.0 += 1;
+        self.last_offer
+    }
+}

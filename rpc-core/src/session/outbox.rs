@@ -1,0 +1,224 @@
+//! The way to the link, and the queues that every part shares.
+//!
+//! Frames of the handshake and the goodbye leave first, and then control frames. The ordered lane
+//! holds this side's requests and one-sided work in submission order.
+
+use super::ops::{OpId, Ops};
+use crate::link::{Doorbell, Link};
+use crate::memory::Raw;
+use crate::wire::{Frame, HEADER_BYTES, Malformed, Serial, Slot};
+use std::collections::VecDeque;
+
+/// Control frames that may wait for a peer that keeps causing more.
+const MAX_CONTROL_FRAMES: usize = 1 << 19;
+
+/// What came of giving a lane its turn.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Step {
+    Moved,
+    Idle,
+    Blocked,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Ordered {
+    pub op: OpId,
+    /// A request's slot.
+    pub slot: Option<Slot>,
+    /// It waits for the reads and atomics before it.
+    fenced: bool,
+    position: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    setup: VecDeque<(Frame, Vec<u8>)>,
+    /// Frames without payload that pass everything else. That a `Cancel` or `Taken` leaves before
+    /// the next request in its slot is why slots need no generation on the wire.
+    control: VecDeque<Frame>,
+    ordered: VecDeque<Ordered>,
+    last_position: u64,
+    last_write: u64,
+    /// Regions and offers that the link is to close.
+    withdrawals: Vec<Serial>,
+    /// A shorter message may go straight to the link. It is zero unless the connection is open.
+    direct_below: usize,
+    /// Whether a pump may find something to do.
+    backlog: bool,
+    stalled: bool,
+    bytes_sent: u64,
+    stalls: u64,
+}
+
+impl Outbox {
+    /// Gives the link a frame, and says whether it had room.
+    #[inline(always)]
+    pub fn emit(&mut self, link: &mut dyn Link, frame: Frame, payload: Raw<'_>) -> bool {
+        self.emit_ringing(link, frame, payload, Doorbell::Later)
+    }
+
+    #[inline(always)]
+    pub fn emit_ringing(
+        &mut self,
+        link: &mut dyn Link,
+        frame: Frame,
+        payload: Raw<'_>,
+        doorbell: Doorbell,
+    ) -> bool {
+        let head = frame.encode(payload.len());
+        let sent = match doorbell {
+            Doorbell::Now => link.send_last(&head, payload),
+            Doorbell::Later => link.send(&head, payload),
+        };
+        if sent {
+            self.count_sent(HEADER_BYTES + payload.len());
+        }
+        sent
+    }
+
+    #[inline(always)]
+    pub fn count_sent(&mut self, bytes: usize) {
+        self.bytes_sent += bytes as u64;
+    }
+
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent
+    }
+
+    pub fn count_stall(&mut self) {
+        self.stalls += 1;
+    }
+
+    pub fn stalls(&self) -> u64 {
+        self.stalls
+    }
+
+    /// Lets messages of up to `most_bytes` go straight to the link, or none.
+    pub fn allow_direct(&mut self, most_bytes: Option<usize>) {
+        self.direct_below = most_bytes.map_or(0, |bytes| bytes + 1);
+    }
+
+    /// Whether `message` is small, and no control frame must leave before it.
+    #[inline(always)]
+    pub fn takes_directly(&self, message: Raw<'_>) -> bool {
+        message.len() < self.direct_below && self.control.is_empty()
+    }
+
+    #[inline]
+    pub fn note_backlog(&mut self) {
+        self.backlog = true;
+    }
+
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.backlog
+    }
+
+    pub fn start_pump(&mut self) {
+        self.backlog = false;
+    }
+
+    pub fn end_pump(&mut self, blocked: bool) {
+        self.stalls += u64::from(blocked && !self.stalled);
+        self.stalled = blocked;
+        self.backlog |= blocked;
+    }
+
+    /// Queues a frame of the handshake, or the goodbye.
+    pub fn send_setup(&mut self, frame: Frame, payload: Vec<u8>) {
+        self.setup.push_back((frame, payload));
+        self.backlog = true;
+    }
+
+    /// Returns whether all of them have left.
+    pub fn flush_setup(&mut self, link: &mut dyn Link) -> bool {
+        while let Some((frame, payload)) = self.setup.pop_front() {
+            if !self.emit(link, frame, payload[..].into()) {
+                self.setup.push_front((frame, payload));
+                return false;
+            }
+        }
+        true
+    }
+
+    pub fn send_control(&mut self, frame: Frame) {
+        self.control.push_back(frame);
+        self.backlog = true;
+    }
+
+    /// Fails if the control frames, with `promised` more, show that the peer only writes.
+    pub fn check_backlog(&self, promised: usize, what: &str) -> Result<(), Malformed> {
+        match self.control.len() + promised > MAX_CONTROL_FRAMES {
+            true => Err(Malformed(format!("{what} faster than the peer reads"))),
+            false => Ok(()),
+        }
+    }
+
+    pub fn next_control(&self) -> Option<Frame> {
+        self.control.front().copied()
+    }
+
+    pub fn pop_control(&mut self) {
+        self.control.pop_front();
+    }
+
+    pub fn withdraw(&mut self, region: Serial) {
+        self.withdrawals.push(region);
+        self.backlog = true;
+    }
+
+    pub fn next_withdrawal(&mut self) -> Option<Serial> {
+        self.withdrawals.pop()
+    }
+
+    /// Adds to the ordered lane a request with its slot, or a transfer.
+    pub fn push(&mut self, op: OpId, slot: Option<Slot>, fenced: bool, writes: bool) {
+        self.last_position += 1;
+        self.ordered.push_back(Ordered { op, slot, fenced, position: self.last_position });
+        self.backlog = true;
+        if writes {
+            self.last_write = self.last_position;
+        }
+    }
+
+    /// The first of the ordered lane, unless it must wait because reads or atomics are `fetching`.
+    pub fn next_ordered(&mut self, fetching: bool) -> Option<Ordered> {
+        let next = self.ordered.front_mut().filter(|it| !(it.fenced && fetching))?;
+        next.fenced = false;
+        Some(*next)
+    }
+
+    pub fn pop_ordered(&mut self) {
+        self.ordered.pop_front();
+    }
+
+    #[inline]
+    pub fn has_ordered(&self) -> bool {
+        !self.ordered.is_empty()
+    }
+
+    /// The position of the last write in the ordered lane. Later replies and stream data wait for it.
+    #[inline]
+    pub fn last_write(&self) -> u64 {
+        self.last_write
+    }
+
+    #[inline]
+    pub fn has_passed(&self, position: u64) -> bool {
+        self.ordered.front().is_none_or(|next| next.position > position)
+    }
+
+    /// Drops ended transfers once they outnumber the rest, so that a stuck lane does not grow with
+    /// every timeout.
+    pub fn sweep(&mut self, ops: &Ops, call_slots: usize) {
+        if self.ordered.len() > 64 + 2 * (call_slots + ops.pending()) {
+            self.ordered.retain(|it| it.slot.is_some() || ops.is_live(it.op));
+        }
+    }
+
+    /// Forgets all but the frames of the handshake and the goodbye.
+    pub fn clear(&mut self) {
+        self.control.clear();
+        self.ordered.clear();
+    }
+}

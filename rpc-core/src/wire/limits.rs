@@ -1,0 +1,24 @@
+//! The sizes and counts that both ends rely on.
+
+use std::ops::RangeInclusive;
+
+pub(crate) const MESSAGE_BUFFER_BYTES: RangeInclusive<usize> = 1 << 10..=1 << 20;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 2 << 30;
+pub(crate) const MAX_CREDENTIAL_BYTES: usize = 900;
+/// The longest status message or reason. It fits the smallest message buffer.
+pub(crate) const MAX_TEXT_BYTES: usize = 900;
+/// The longest extension section.
+pub(crate) const MAX_EXTENSION_BYTES: usize = 256 << 10;
+/// The frames of an announced message up to this size follow at once, without being asked for.
+pub(crate) const EAGER_BYTES: usize = 64 << 10;
+/// One-sided frames that a peer may have unanswered.
+pub(crate) const SERVED_WINDOW: usize = 256;
+/// The bytes of a stream that may be sent past what its reader has taken.
+pub(crate) const STREAM_WINDOW_BYTES: usize = 256 << 10;
+/// Regions that one end may have exposed on a connection.
+pub(crate) const MAX_REGIONS: usize = 16_384;
+
+/// The start of `text` that fits a frame, cut between characters.
+pub(crate) fn clip(text: &str) -> &[u8] {
+    &text.as_bytes()[..text.floor_char_boundary(MAX_TEXT_BYTES)]
+}
