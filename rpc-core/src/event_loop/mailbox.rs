@@ -43,13 +43,14 @@ impl<T> Mailbox<T> {
 
     /// Says whether the loop may sleep until a sender wakes it.
     pub fn prepare_sleep(&self) -> bool {
-        self.asleep.store(true, Ordering::Relaxed);
+        // Swaps, because loom cannot order a plain store against another thread's swap.
+        self.asleep.swap(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         !self.has_mail.load(Ordering::Relaxed)
     }
 
     pub fn finish_sleep(&self) {
-        self.asleep.store(false, Ordering::Relaxed);
+        self.asleep.swap(false, Ordering::Relaxed);
     }
 
     pub fn close(&self) {

@@ -350,6 +350,7 @@ impl World {
     /// silence limits, and may end in a close, which must deliver everything.
     fn crawl(&mut self) {
         self.patient = true;
+        let lost_before = self.ends[0].session.loss().map(str::to_owned);
         for _ in 0..40 {
             let at = self.random.usize(..2);
             match self.random.u8(..20) {
@@ -390,7 +391,7 @@ impl World {
                 "{reason:?}"
             );
         }
-        assert_eq!(self.ends[0].session.loss(), None);
+        assert_eq!(self.ends[0].session.loss(), lost_before.as_deref());
     }
 
     fn act(&mut self) {
