@@ -159,6 +159,10 @@ impl Handshake {
         Ok(())
     }
 
+    pub fn awaits_hello(&self) -> bool {
+        self.awaiting == Awaiting::Hello
+    }
+
     /// Whether the client has passed, and waits for the connect hook's word.
     pub fn awaits_admission(&self) -> bool {
         self.awaiting == Awaiting::Admission

@@ -403,7 +403,8 @@ impl Session {
     /// stalls or `deadline` comes.
     pub fn close(&mut self, reason: CloseReason, deadline: Time) {
         if self.life.phase() == Phase::Handshake {
-            return self.end(reason);
+            // On iWARP a server must not speak first.
+            return if self.handshake.awaits_hello() { self.lose(reason) } else { self.end(reason) };
         }
         if self.life.phase() == Phase::Open {
             let error = self.life.give_reason(reason);
