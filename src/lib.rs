@@ -20,23 +20,30 @@
 #[doc(hidden)]
 #[path = "typed/mod.rs"]
 pub mod __private;
+#[cfg(feature = "tower")]
+pub mod tower;
 
 #[doc(inline)]
-pub use __private::{CallTarget, Replies, ReplySender};
+pub use __private::{CallTarget, Replies, ReplySender, TypedResponder};
 pub use coverb_client::{
-    Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion, CompletionKind,
-    CompletionSet, EndpointStatus, Outcome, Runtime, Submission, connect,
+    Balance, Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion,
+    CompletionKind, CompletionSet, EndpointStatus, Outcome, Runtime, Submission, connect,
 };
 pub use coverb_core::event_loop::{shield, shield_async, spawn_local, wait};
-pub use coverb_core::meters::{LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};
+pub use coverb_core::meters::{
+    ClientStats, LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats,
+};
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
 pub use coverb_core::{
-    Access, Address, Buffer, Call, CloseReason, Connection, ConnectionStats, Destination, Error,
-    ErrorKind, Executor, Lent, Memory, Message, Op, Payload, PollMode, Pool, PoolStats, Region,
-    RegionName, RemoteAddr, RemoteRegion, Responder, Result, SharedBuffer, Source, Status, Stream,
-    Transport, TypedService, pin_this_thread, sleep, spawn, yield_now,
+    Access, Address, Buffer, Call, CallKind, CallOutcome, CloseReason, Connection, ConnectionStats,
+    Destination, Error, ErrorKind, Executor, Intercepted, Lent, Memory, Message, Metadata, Op,
+    Payload, PollMode, Pool, PoolStats, Region, RegionName, RemoteAddr, RemoteRegion, Responder,
+    Result, SharedBuffer, Source, Status, Stream, Transport, TypedService, pin_this_thread, sleep,
+    spawn, yield_now,
 };
+#[cfg(feature = "tls")]
+pub use coverb_core::{PeerCertificate, Tls};
 pub use coverb_macros::service;
 pub use coverb_server::{Server, ServerBuilder, ServerHandle};
 
@@ -55,6 +62,10 @@ mod manual {
     mod memory {}
     #[doc = include_str!("../docs/metrics.md")]
     mod metrics {}
+    #[doc = include_str!("../docs/middleware.md")]
+    mod middleware {}
+    #[doc = include_str!("../docs/security.md")]
+    mod security {}
     #[doc = include_str!("../docs/streams.md")]
     mod streams {}
     #[doc = include_str!("../docs/threads.md")]

@@ -8,7 +8,7 @@ use tracing::info;
 
 /// Registers [`REGION_BYTES`] for this connection. The reply is their descriptor.
 pub const REGISTER: u32 = 1;
-/// Replies with the request.
+/// Replies with the request and its metadata.
 pub const ECHO: u32 = 2;
 /// Copies bytes of the region to just after themselves. The request is an offset and a length,
 /// each 8 bytes, little-endian.
@@ -46,7 +46,12 @@ pub fn register(builder: ServerBuilder, allow_shutdown: bool) -> ServerBuilder {
             };
             call.reply(&region.to_bytes())
         })
-        .register_rpc_func(ECHO, |call| call.reply(call.request()))
+        .register_rpc_func(ECHO, |call| {
+            call.metadata()
+                .iter()
+                .try_for_each(|(key, value)| call.set_reply_metadata(key, value))?;
+            call.reply(call.request())
+        })
         .register_rpc_func(MEMCPY, memcpy)
         .register_rpc_func(SLEEP, |call| {
             call.sleep(Duration::from_micros(10))?;

@@ -2,9 +2,9 @@
 
 use crate::key_file;
 use crate::units::{self, GIB, KIB, List};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use coverb::{Client, ClientBuilder, PollMode, ServerBuilder};
+use coverb::{Address, Client, ClientBuilder, PollMode, ServerBuilder, Tls, Transport};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -25,29 +25,76 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
+/// The flags by which one end proves who it is.
 #[derive(Args)]
-pub struct Key {
+pub struct Identity {
     /// A file with a secret of 16 to 1,024 bytes that both ends must hold, as text or binary
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
+    /// For tls://: a PEM file with this end's certificate and its chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// For tls://: a PEM file with that certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
 }
 
-impl Key {
-    fn read(&self) -> Result<Option<Vec<u8>>> {
+impl Identity {
+    fn key(&self) -> Result<Option<Vec<u8>>> {
         self.key_file.as_deref().map(key_file::read).transpose()
     }
 
-    pub fn client(&self) -> Result<ClientBuilder> {
-        Ok(self.read()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key))
+    /// The settings of TLS, if a flag asks for any. One of `addresses` must then use them.
+    fn tls(&self, authority: &Option<PathBuf>, addresses: &[Address]) -> Result<Option<Tls>> {
+        let identity = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
+        if identity.is_none() && authority.is_none() {
+            return Ok(None);
+        }
+        let fault =
+            "the --tls flags need an address that starts with tls://; no other is encrypted";
+        ensure!(
+            addresses.iter().any(|it| it.transport() == Some(Transport::Tls)),
+            Usage(fault.into())
+        );
+        let tls = identity.into_iter().fold(Tls::new(), |tls, (cert, key)| tls.identity(cert, key));
+        Ok(Some(authority.iter().fold(tls, Tls::authority)))
+    }
+
+    pub fn server(
+        &self,
+        client_authority: &Option<PathBuf>,
+        addresses: &[Address],
+    ) -> Result<ServerBuilder> {
+        let builder =
+            self.key()?.into_iter().fold(coverb::Server::builder(), ServerBuilder::shared_key);
+        Ok(self.tls(client_authority, addresses)?.into_iter().fold(builder, ServerBuilder::tls))
+    }
+}
+
+/// The flags by which a client proves who it is, and checks its server.
+#[derive(Args)]
+pub struct Trust {
+    #[command(flatten)]
+    identity: Identity,
+    /// For tls://: a PEM file with the authorities that vouch for the server [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Trust {
+    pub fn client(&self, server: &Address) -> Result<ClientBuilder> {
+        let builder =
+            self.identity.key()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key);
+        let tls = self.identity.tls(&self.tls_ca, std::slice::from_ref(server))?;
+        Ok(tls.into_iter().fold(builder, ClientBuilder::tls))
     }
 
     /// A client for which connecting, and then each operation, may take `timeout`.
-    pub fn impatient_client(&self, timeout: Duration) -> Result<ClientBuilder> {
-        Ok(self.client()?.handshake_timeout(timeout.max(Duration::from_millis(1))).timeout(timeout))
-    }
-
-    pub fn server(&self) -> Result<ServerBuilder> {
-        Ok(self.read()?.into_iter().fold(coverb::Server::builder(), ServerBuilder::shared_key))
+    pub fn impatient_client(&self, server: &Address, timeout: Duration) -> Result<ClientBuilder> {
+        Ok(self
+            .client(server)?
+            .handshake_timeout(timeout.max(Duration::from_millis(1)))
+            .timeout(timeout))
     }
 }
 

@@ -1,6 +1,6 @@
 //! `coverb ping`: round trips at intervals, and their statistics at the end.
 
-use crate::flags::Key;
+use crate::flags::Trust;
 use crate::output::say;
 use crate::process;
 use crate::service::ECHO;
@@ -40,7 +40,7 @@ pub struct Ping {
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten)]
-    key: Key,
+    trust: Trust,
 }
 
 /// A round trip that any server answers, and that runs none of the application's handlers.
@@ -53,7 +53,7 @@ pub fn probe(conn: &Connection) -> coverb::Result<()> {
 
 impl Ping {
     pub fn run(self) -> Result<()> {
-        let client = self.key.impatient_client(self.timeout)?.build()?;
+        let client = self.trust.impatient_client(&self.address, self.timeout)?.build()?;
         let mut conn = client.connect(&self.address).wait()?;
         let (stop, stopped) = mpsc::channel::<()>();
         process::on_stop_signal(move || drop(stop))?;

@@ -1,11 +1,12 @@
 //! `coverb serve`: the standard service, until a signal or RPC 5.
 
-use crate::flags::{Key, MessageLimit, Placement};
+use crate::flags::{Identity, MessageLimit, Placement};
 use crate::log::Log;
 use crate::output::say;
 use crate::{process, service, units};
 use anyhow::Result;
 use coverb::{Address, ServerBuilder};
+use std::path::PathBuf;
 
 /// What starts the line that tells a script where to connect.
 pub const READY: &str = "listening on ";
@@ -16,6 +17,7 @@ RPCs: 1 register a region, 2 echo, 3 memcpy in the region, 4 sleep 10 µs, 5 shu
 Examples:
   coverb serve shm://test
   coverb serve tcp://127.0.0.1:0 shm://test --allow-shutdown
+  coverb serve tls://127.0.0.1:7471 --tls-cert cert.pem --tls-key key.pem
   coverb serve rdma://192.0.2.1:7471 --cores 2,3 --poll spin --key-file secret";
 
 #[derive(clap::Args)]
@@ -38,12 +40,15 @@ pub struct Serve {
     #[command(flatten)]
     limit: MessageLimit,
     #[command(flatten)]
-    key: Key,
+    identity: Identity,
+    /// For tls://: a PEM file with authorities, from one of which each client must show a certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_client_ca: Option<PathBuf>,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let mut builder = (self.key.server()?)
+        let mut builder = (self.identity.server(&self.tls_client_ca, &self.addresses)?)
             .poll_mode(self.placement.poll_mode())
             .serve_stats(self.stats)
             .max_message_size(self.limit.bytes);

@@ -1,8 +1,9 @@
 //! The settings and handlers of outgoing connections.
 
 use coverb_core::dispatch::{Dialer, Service};
+use coverb_core::meters::ClientStats;
 use coverb_core::settings::Settings;
-use coverb_core::{Connection, Op, Pool, Result};
+use coverb_core::{CallOutcome, Connection, Intercepted, Op, Pool, Result};
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -32,9 +33,14 @@ impl Client {
     /// runs its handlers and hooks.
     pub fn connect(&self, address: impl fmt::Display) -> Op<Connection> {
         match address.to_string().parse() {
-            Ok(address) => self.0.connect(address),
+            Ok(address) => self.0.connect(address, None),
             Err(error) => Op::ready(Err(error)),
         }
+    }
+
+    /// A snapshot of the counters of its connections.
+    pub fn stats(&self) -> ClientStats {
+        self.0.stats()
     }
 }
 
@@ -72,8 +78,24 @@ impl ClientBuilder {
         pin_to(cores: impl IntoIterator<Item = usize>) => background_cores = Some(cores.into_iter().take(1025).collect());
         /// How long resolving the RDMA address and the route may each take. Default 2 s.
         resolve_timeout(timeout: Duration) => resolve_timeout = timeout;
-        /// Up to 900 bytes for the server's connect hook. They are not encrypted.
+        /// Up to 900 bytes for the server's connect hook. Only TLS or a shared key hides them.
         credential(credential: impl Into<Vec<u8>>) => credential = credential.into();
+    }
+
+    /// Passes every call, notification and stream of this client through `interceptor` before it is
+    /// sent, and so every opening of a region and each attempt of a channel. The first that is added
+    /// is the outermost.
+    ///
+    /// It runs up to its first wait when the call is made, and then in whoever waits for the call.
+    pub fn intercept<F>(
+        mut self,
+        interceptor: impl Fn(Intercepted) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<CallOutcome>> + Send + 'static,
+    {
+        self.service.outgoing_interceptors.push(interceptor);
+        self
     }
 
     /// Checks the settings and the handlers.

@@ -5,7 +5,7 @@ mod client;
 mod completion;
 mod runtime;
 
-pub use channel::{Channel, ChannelBuilder, ChannelState, EndpointStatus};
+pub use channel::{Balance, Channel, ChannelBuilder, ChannelState, EndpointStatus};
 pub use client::{Client, ClientBuilder, connect};
 pub use completion::{Completion, CompletionKind, CompletionSet, Outcome, Submission};
 pub use runtime::Runtime;

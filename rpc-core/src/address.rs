@@ -21,6 +21,8 @@ pub enum Transport {
     Shm,
     /// TCP.
     Tcp,
+    /// TCP, encrypted. It needs the feature `tls`.
+    Tls,
 }
 
 impl fmt::Display for Transport {
@@ -29,11 +31,12 @@ impl fmt::Display for Transport {
             Transport::Rdma => "rdma",
             Transport::Shm => "shm",
             Transport::Tcp => "tcp",
+            Transport::Tls => "tls",
         })
     }
 }
 
-/// `rdma://host:port`, `tcp://host:port`, `shm://name`, `shm:///path/to/socket`, or a bare
+/// `rdma://host:port`, `tcp://host:port`, `tls://host:port`, `shm://name`, `shm:///path/to/socket`, or a bare
 /// `host:port`, which means RDMA where that works and TCP otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
@@ -79,7 +82,8 @@ impl Address {
     }
 
     /// Looks the host up, which blocks unless it is a literal.
-    pub(crate) fn resolve(&self) -> Result<Vec<SocketAddr>> {
+    #[doc(hidden)]
+    pub fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let found = (self.name.as_str(), self.port).to_socket_addrs().map_err(|cause| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {cause}", self.name))
         })?;
@@ -95,7 +99,8 @@ impl Address {
                 "rdma" => (Some(Transport::Rdma), rest),
                 "shm" => (Some(Transport::Shm), rest),
                 "tcp" => (Some(Transport::Tcp), rest),
-                _ => return Err("the scheme is not rdma://, shm:// or tcp://".into()),
+                "tls" => (Some(Transport::Tls), rest),
+                _ => return Err("the scheme is not rdma://, shm://, tcp:// or tls://".into()),
             },
         };
         let rest = rest.trim_end_matches(|c: char| c == '/' || c.is_whitespace());

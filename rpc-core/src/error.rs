@@ -5,6 +5,7 @@
 use std::any::Any;
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -34,6 +35,8 @@ pub enum ErrorKind {
     UnexpectedEof,
     /// The peer or a local queue is at a limit. Try again later.
     Overloaded,
+    /// The handler did nothing, and asks for another server to be tried: see [`Error::unavailable`].
+    Unavailable,
     /// The server is shutting down. Try another.
     ShuttingDown,
     /// A message is over the size limit.
@@ -69,10 +72,14 @@ struct Details {
     may_have_run: bool,
     /// If a handler returns it, its text may go to the caller.
     for_caller: bool,
+    /// It is how an intercepted call itself ended.
+    of_the_call: bool,
     bytes_done: u64,
     status: Option<Status>,
     close_reason: Option<CloseReason>,
     returned: Option<Box<dyn Any + Send + Sync>>,
+    /// Its metadata, whose type is not known here.
+    attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Error {
@@ -84,11 +91,19 @@ impl Error {
             message: message.into(),
             may_have_run: false,
             for_caller: false,
+            of_the_call: false,
             bytes_done: 0,
             status: None,
             close_reason: None,
             returned: None,
+            attachment: None,
         }))
+    }
+
+    /// What a handler returns to say that it has done nothing, so that a channel tries another server.
+    /// The caller gets the first 900 bytes of `message`.
+    pub fn unavailable(message: impl Into<String>) -> Error {
+        Error::new(ErrorKind::Unavailable, message).for_caller()
     }
 
     /// What kind of thing went wrong.
@@ -148,7 +163,8 @@ impl Error {
         error
     }
 
-    pub(crate) fn having_run(mut self, may_have_run: bool) -> Error {
+    #[doc(hidden)]
+    pub fn having_run(mut self, may_have_run: bool) -> Error {
         self.0.may_have_run = may_have_run;
         self
     }
@@ -161,10 +177,33 @@ impl Error {
 
     /// The same error once more, for a failure that many operations report.
     pub(crate) fn duplicate(&self) -> Error {
-        let Details { message, status, close_reason, .. } = &*self.0;
-        let (message, status, close_reason) =
-            (message.clone(), status.clone(), close_reason.clone());
-        Error(Box::new(Details { message, status, close_reason, returned: None, ..*self.0 }))
+        let Details { message, status, close_reason, attachment, .. } = &*self.0;
+        Error(Box::new(Details {
+            message: message.clone(),
+            status: status.clone(),
+            close_reason: close_reason.clone(),
+            attachment: attachment.clone(),
+            returned: None,
+            ..*self.0
+        }))
+    }
+
+    pub(crate) fn attaching(mut self, value: impl Any + Send + Sync) -> Error {
+        self.0.attachment = Some(Arc::new(value));
+        self
+    }
+
+    pub(crate) fn attachment<T: Any>(&self) -> Option<&T> {
+        self.0.attachment.as_deref()?.downcast_ref()
+    }
+
+    pub(crate) fn of_the_call(mut self) -> Error {
+        self.0.of_the_call = true;
+        self
+    }
+
+    pub(crate) fn is_of_the_call(&self) -> bool {
+        self.0.of_the_call
     }
 
     pub(crate) fn is_for_caller(&self) -> bool {
@@ -298,6 +337,8 @@ impl fmt::Display for Status {
         write!(f, "status {}: {}", self.code, escape(self.message.as_bytes()))
     }
 }
+
+impl std::error::Error for Status {}
 
 /// Why a connection ended.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,9 +1,12 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `link`, `settings` ←
+//! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `certificates` ← `link`,
+//! `settings` ←
 //! `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
+#[cfg(feature = "tls")]
+mod certificates;
 mod connection;
 pub mod dispatch;
 mod error;
@@ -21,8 +24,11 @@ pub mod typed;
 mod wire;
 
 pub use address::{Address, Transport};
+#[cfg(feature = "tls")]
+pub use certificates::{PeerCertificate, Tls};
 pub use connection::{
-    Connection, KeptCall, Lent, Op, Region, RetryPolicy, sleep, within, yield_now,
+    CallKind, CallOutcome, Cancellation, Connection, Intercepted, KeptCall, Lent, Method, Op,
+    Region, RetryPolicy, sleep, within, yield_now,
 };
 pub use dispatch::{Call, Executor, Responder, spawn};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
@@ -36,7 +42,7 @@ pub use stream::Stream;
 pub use thread::{check_cores, forks, forks_so_far, pin_this_thread, spawn_thread};
 pub use time::Time;
 pub use typed::TypedService;
-pub use wire::{Access, RegionName, RemoteAddr, RemoteRegion, Rpc};
+pub use wire::{Access, Metadata, RegionName, RemoteAddr, RemoteRegion, Rpc};
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! The settings that both ends of a connection have, with their defaults and ranges.
 
+use crate::address::Address;
 use crate::error::{Result, check_range};
 use crate::memory::Pool;
-use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES};
+use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES, Metadata};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -40,6 +41,10 @@ pub struct Settings {
     pub pool: Pool,
     pub shared_key: Option<Vec<u8>>,
     pub credential: Vec<u8>,
+    #[cfg(feature = "tls")]
+    pub tls: Option<crate::certificates::Tls>,
+    pub forwarded_keys: Vec<String>,
+    pub name: Option<String>,
     pub allow_other_users: bool,
     pub background_threads: Option<usize>,
     pub background_cores: Option<Vec<usize>>,
@@ -73,6 +78,10 @@ impl Settings {
             pool,
             shared_key: None,
             credential: Vec::new(),
+            #[cfg(feature = "tls")]
+            tls: None,
+            forwarded_keys: Vec::new(),
+            name: None,
             allow_other_users: false,
             background_threads: None,
             background_cores: None,
@@ -109,12 +118,31 @@ impl Settings {
         if let Some(key) = &self.shared_key {
             check_range("the shared key's length", key.len(), 16..=1024)?;
         }
+        check_range(
+            "the number of forwarded keys",
+            self.forwarded_keys.len(),
+            0..=Metadata::MAX_PAIRS,
+        )?;
+        self.forwarded_keys.iter().try_for_each(|key| Metadata::check_key(key))?;
+        check_range("the name's length", self.name.as_ref().map_or(1, String::len), 1..=255)?;
         check_range("retry_count", self.retry_count, 0..=7)?;
         check_range("rnr_retry_count", self.rnr_retry_count, 0..=7)?;
         check_range("ack_timeout_exponent", self.ack_timeout, 1..=31)?;
         check_range("send_queue_depth", self.send_queue_depth, 1..=8192)?;
         check_range("receive_queue_depth", self.receive_queue_depth, 1..=4096)?;
         check_range("read_depth", self.read_depth, 1..=254)
+    }
+
+    /// Whoever has set TLS up must not get the clear for want of a scheme.
+    pub fn check_scheme(&self, _address: &Address) -> Result<()> {
+        #[cfg(feature = "tls")]
+        if self.tls.is_some() && _address.transport().is_none() {
+            let fault = format!(
+                "TLS is set up, but {_address} would not be encrypted; write tls://, or name another scheme"
+            );
+            return Err(crate::Error::invalid(fault));
+        }
+        Ok(())
     }
 }
 
@@ -157,6 +185,15 @@ macro_rules! common_setters {
             /// A secret of 16 to 1,024 bytes that both ends must prove they hold. It does not
             /// cross the wire, and it does not encrypt anything.
             shared_key(key: impl Into<Vec<u8>>) => shared_key = Some(key.into());
+            /// The certificates for `tls://` addresses. With them, an address must name its scheme.
+            #[cfg(feature = "tls")]
+            tls(tls: $crate::Tls) => tls = Some(tls);
+            /// The keys of a request's metadata that pass on to the calls and streams that its handler
+            /// starts, on any connection. Default: none. At most 128.
+            forward_metadata(keys: impl IntoIterator<Item = impl Into<String>>) => forwarded_keys = keys.into_iter().take(129).map(Into::into).collect();
+            /// What its counters are labelled with: 1 to 255 bytes. Default: a server's first address,
+            /// or a client's number in the process.
+            name(name: impl Into<String>) => name = Some(name.into());
             /// On shm, whether the peer may belong to another user. Default: no.
             allow_other_users(allow: bool) => allow_other_users = allow;
             /// The RDMA device to use, such as `mlx5_0`. Default: the route decides.

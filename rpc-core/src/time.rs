@@ -6,7 +6,7 @@ use std::time::Duration;
 /// Timeouts from this length up start from the coarse clock, which is five times cheaper to read.
 const COARSE_FROM: Timeout = Timeout(2_000_000_000);
 /// The longest kernel tick, added to coarse readings so that no deadline comes early.
-const COARSE_LAG: Duration = Duration::from_millis(10);
+pub(crate) const COARSE_LAG: Duration = Duration::from_millis(10);
 
 /// Nanoseconds on the monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -132,8 +132,10 @@ impl Clock {
     pub fn shared_deadline(&self, timeout: Timeout, coarse: &mut Option<Time>) -> Time {
         match (self, timeout) {
             (_, Timeout::NONE) => Time::NEVER,
-            (Clock::System, _) if timeout >= COARSE_FROM => timeout
-                .counted_from(*coarse.get_or_insert_with(|| Time::coarse().after(COARSE_LAG))),
+            (Clock::System, _) if timeout >= COARSE_FROM => timeout.counted_from(match *coarse {
+                Some(start) => start,
+                None => *coarse.insert(Time(Time::coarse().0 + COARSE_LAG.as_nanos() as u64)),
+            }),
             _ => timeout.counted_from(self.now()),
         }
     }

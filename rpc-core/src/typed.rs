@@ -3,6 +3,8 @@
 use crate::connection::Connection;
 use crate::dispatch::{Executor, Service};
 use crate::error::{Error, ErrorKind, Result, escape};
+use crate::memory::SharedBuffer;
+use crate::meters::Served;
 use crate::wire::RemoteRegion;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
@@ -55,6 +57,11 @@ pub fn codec_error(text: &str) -> Error {
     Error::new(ErrorKind::Codec, escape(text.as_bytes()))
 }
 
+/// Counts an error of the method `id`, which streams its replies.
+pub fn count_stream_error(conn: &Connection, id: u32) {
+    conn.inner.meters.count_error(Served::Stream(id));
+}
+
 /// Refuses a message of `bytes` that is over this side's size limit.
 pub fn check_size(conn: &Connection, bytes: usize) -> Result<()> {
     let limit = conn.inner.settings.max_message_bytes;
@@ -72,5 +79,18 @@ impl<'de> Deserialize<'de> for RemoteRegion {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = <[u8; RemoteRegion::BYTES]>::deserialize(deserializer)?;
         RemoteRegion::from_bytes(&bytes).map_err(serde::de::Error::custom)
+    }
+}
+
+/// As a byte string.
+impl Serialize for SharedBuffer {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for SharedBuffer {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        bytes::Bytes::deserialize(deserializer).map(SharedBuffer::from)
     }
 }

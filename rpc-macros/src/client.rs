@@ -8,11 +8,7 @@ pub fn client(service: &Service) -> TokenStream {
     let (visibility, client) = (&service.visibility, format_ident!("{}Client", service.ident));
     let summary =
         format!("Calls the methods of [`{}`] on a connection or a channel.", service.ident);
-    let methods = |bound: bool| {
-        let chosen = service.methods.iter().filter(move |it| it.needs_connection() == bound);
-        chosen.map(|it| method(service, it))
-    };
-    let (anywhere, on_a_connection) = (methods(false), methods(true));
+    let methods = service.methods.iter().map(|it| method(service, it));
     quote! {
         #[doc = #summary]
         #[derive(::core::clone::Clone, ::core::fmt::Debug)]
@@ -34,17 +30,15 @@ pub fn client(service: &Service) -> TokenStream {
                 Self(::coverb::__private::with_timeout(&self.0, timeout.into()))
             }
 
-            #(#anywhere)*
+            #(#methods)*
         }
 
-        #[allow(dead_code, clippy::type_complexity, clippy::too_many_arguments)]
+        #[allow(dead_code)]
         impl #client {
             /// The connection that the calls go over.
             pub fn conn(&self) -> &::coverb::Connection {
                 &self.0
             }
-
-            #(#on_a_connection)*
         }
 
         // Further helpers come through traits like this one, so that they take no method's name.
@@ -57,13 +51,15 @@ pub fn client(service: &Service) -> TokenStream {
 }
 
 fn method(service: &Service, method: &Method) -> TokenStream {
-    let Method { docs, ident, name, id, .. } = method;
+    let Method { docs, ident, name, id, idempotent, .. } = method;
+    let called =
+        quote!(::coverb::__private::Called { id: #id, name: #name, idempotent: #idempotent });
     let (output, request, reply) = (local("output"), local("request"), local("reply"));
     let parameters =
         method.arguments.iter().filter_map(|Argument { ident, ty, role }| match role {
             Role::Value => Some(quote!(#ident: #ty)),
             Role::Lent(_) => Some(quote!(#ident: CoverbSource)),
-            Role::Call | Role::Replies(_) => None,
+            Role::Call | Role::Replies(_) | Role::Responder(_) => None,
         });
     let (codec, count, mut indices) = (service.codec, method.sent().count() as u64, 0u64..);
     let puts = method.sent().map(|argument| {
@@ -84,20 +80,16 @@ fn method(service: &Service, method: &Method) -> TokenStream {
     let (result, send) = if method.streamed().is_some() {
         (
             quote!(::coverb::Replies<#value>),
-            quote!(call_streaming(&self.0, #id, #name, #request, #take)),
+            quote!(call_streaming(&self.0, #called, #request, #take)),
         )
     } else if let count @ 1.. = lent.len() {
         (
             quote!((#value, [CoverbSource; #count])),
-            quote!(call_lending(&self.0, #id, #name, #request, [#(#lent),*], #take)),
+            quote!(call_lending(&self.0, #called, #request, [#(#lent),*], #take)),
         )
     } else {
         let decode = quote!(|#reply| ::coverb::__private::finish_call(#name, #reply, #take));
-        let runs = if method.idempotent { quote!(Idempotently) } else { quote!(AtMostOnce) };
-        (
-            value,
-            quote!(call(&self.0, (#id, ::coverb::__private::Runs::#runs), #name, #request, #decode)),
-        )
+        (value, quote!(call(&self.0, #called, #request, #decode)))
     };
     let generics = (!lent.is_empty()).then(|| quote!(<CoverbSource: ::coverb::Source>));
     let fallback = docs.is_empty().then(|| format!("Calls `{name}`.")).into_iter();

@@ -47,6 +47,8 @@ pub enum Role {
     Call,
     /// The sender of streamed replies of this type.
     Replies(Box<Type>),
+    /// The duty to reply later, with this type.
+    Responder(Box<Type>),
 }
 
 pub struct Output {
@@ -99,9 +101,12 @@ impl Method {
         })
     }
 
-    /// Streams and lent buffers live and die with one connection, so a channel cannot carry them.
-    pub fn needs_connection(&self) -> bool {
-        self.streamed().is_some() || self.lent().next().is_some()
+    /// The type of its reply, if that is given through a responder.
+    pub fn deferred(&self) -> Option<&Type> {
+        self.arguments.iter().find_map(|argument| match &argument.role {
+            Role::Responder(reply) => Some(&**reply),
+            _ => None,
+        })
     }
 
     /// The arguments that the caller passes.

@@ -100,7 +100,7 @@ fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
     });
     let name = format!("{service}.{}", ident.unraw());
     let options = method_options(&function.attrs)?;
-    let method = Method {
+    let mut method = Method {
         docs: function.attrs.iter().filter(|it| it.path().is_ident("doc")).cloned().collect(),
         ident: ident.clone(),
         id: options.id.unwrap_or_else(|| derived_id(&name)),
@@ -110,15 +110,30 @@ fn method(service: &str, function: &TraitItemFn) -> Result<Method> {
         arguments: typed.enumerate().map(argument).collect::<Result<_>>()?,
         output: types::output(&signature.output),
     };
+    if let Some(reply) = method.deferred().cloned() {
+        let returned = &method.output;
+        let mut others = method.arguments.iter().filter(|it| matches!(it.role, Role::Responder(_)));
+        if returned.fallible
+            || returned.error.is_some()
+            || !types::is_unit(&returned.value)
+            || others.nth(1).is_some()
+        {
+            return refuse(
+                ident,
+                "a method answers through its one `TypedResponder`, so it returns nothing",
+            );
+        }
+        method.output = types::output(&syn::parse_quote!(-> #reply));
+        if method.output.fallible {
+            return refuse(
+                &reply,
+                "name only the reply's type; `TypedResponder::fail` takes the error",
+            );
+        }
+    }
     let value = &method.output.value;
     if types::referent(value).is_some() || types::is_impl(value) {
         return refuse(value, "a reply is a value that the caller owns; name its type");
-    }
-    if method.idempotent && method.needs_connection() {
-        return refuse(
-            ident,
-            "a method that streams or is lent buffers is never tried again; remove `idempotent`",
-        );
     }
     check_names(&method)?;
     check_streaming(&method).map(|()| method)
@@ -195,6 +210,11 @@ fn argument((position, typed): (usize, &PatType)) -> Result<Argument> {
             [item] if is_shared => Role::Replies(item.clone().into()),
             _ => return refuse(ty, "write this as `&ReplySender<T>`"),
         }
+    } else if let Some(reply) = types::arguments_of(target, "TypedResponder") {
+        match reply[..] {
+            [reply] if !is_shared => Role::Responder(reply.clone().into()),
+            _ => return refuse(ty, "write this as `TypedResponder<T>`"),
+        }
     } else if is_shared && types::is_named(target, "Call") {
         Role::Call
     } else if types::is_impl(target) {
@@ -204,7 +224,9 @@ fn argument((position, typed): (usize, &PatType)) -> Result<Argument> {
     };
     let ident = match &*typed.pat {
         Pat::Ident(pattern) => pattern.ident.clone(),
-        _ if matches!(role, Role::Call | Role::Replies(_)) => format_ident!("argument_{position}"),
+        _ if matches!(role, Role::Call | Role::Replies(_) | Role::Responder(_)) => {
+            format_ident!("argument_{position}")
+        }
         other => {
             return refuse(other, "an argument travels by its name; give it one, as in `_key`");
         }

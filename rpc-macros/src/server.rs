@@ -16,10 +16,12 @@ pub fn into_service(service: &Service) -> TraitItem {
         let body = if streams { streaming(service, method) } else { unary(service, method) };
         let add = match (streams, method.is_async) {
             (true, _) => quote!(add_stream(#id, move |#stream| { #body })),
-            (_, true) => quote!(add_async(#rpc, async move |#call| { #body })),
+            (_, true) => quote!(add_async(#rpc, #executor.filter(|it| it.runs_tasks()), async move |#call| { #body })),
             _ => quote!(add(#rpc, #executor, move |#call| { #body })),
         };
+        let context = (streams && method.is_async).then(|| quote!(let #executor = #executor.cloned();));
         quote!({
+            #context
             let #this = ::std::sync::Arc::clone(&#this);
             #table.name_method(#id, #streams, #name);
             #table.#add;
@@ -75,7 +77,7 @@ fn invoke(service: &Service, method: &Method) -> TokenStream {
     let arguments = method.arguments.iter().map(|Argument { ident, role, .. }| match role {
         Role::Value | Role::Lent(_) => quote!(#ident),
         Role::Call => quote!(&*#call),
-        Role::Replies(_) => quote!(#sender),
+        Role::Replies(_) | Role::Responder(_) => quote!(#sender),
     });
     let (service, ident) = (&service.ident, &method.ident);
     quote!(<Self as #service>::#ident(&*#this, #(#arguments),*))
@@ -84,24 +86,36 @@ fn invoke(service: &Service, method: &Method) -> TokenStream {
 fn unary(service: &Service, method: &Method) -> TokenStream {
     let (call, reply, output) = (local("call"), local("reply"), local("output"));
     let (name, codec, invoke) = (&method.name, service.codec, invoke(service, method));
-    let decode = decode(service, method, quote!(#call.request()));
+    let decode = decode(service, method, quote!(#call.message().into()));
     let wait = method.is_async.then(|| quote!(.await));
     let check = method.output.fallible.then(|| quote!(?));
     let put_value = service.encoder(&method.output.value);
-    let put = match method.output.error.as_ref().map(|error| service.encoder(error)) {
-        None => {
-            quote!(::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), &#reply, #output, #put_value))
-        }
-        Some(put_error) => {
-            quote!(match &#reply {
-                ::core::result::Result::Ok(#reply) => ::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), #reply, #output, #put_value),
-                ::core::result::Result::Err(#reply) => ::coverb::__private::put_reply((#codec, ::coverb::__private::ERROR), #reply, #output, #put_error),
-            })
-        }
+    let entry = |entry: TokenStream, put: TokenStream, is_error: bool| quote!(::coverb::__private::put_reply((#codec, ::coverb::__private::#entry), #reply, #output, #put).map(|()| #is_error));
+    let value = entry(quote!(VALUE), put_value, false);
+    let put = match method
+        .output
+        .error
+        .as_ref()
+        .map(|it| entry(quote!(ERROR), service.encoder(it), true))
+    {
+        None => value,
+        Some(error) => quote!(match #reply {
+            ::core::result::Result::Ok(#reply) => #value,
+            ::core::result::Result::Err(#reply) => #error,
+        }),
     };
+    if let Some(ty) = method.deferred() {
+        let sender = local("sender");
+        return quote! {
+            #decode
+            let #sender = ::coverb::__private::respond_later::<#ty>(#name, #call, |#reply, #output| #put)?;
+            #invoke #wait;
+            ::core::result::Result::Ok(())
+        };
+    }
     quote! {
         #decode
-        let #reply = #invoke #wait #check;
+        let #reply = &#invoke #wait #check;
         ::coverb::__private::reply(#name, #call, |#output| #put)
     }
 }
@@ -111,14 +125,19 @@ fn streaming(service: &Service, method: &Method) -> TokenStream {
         ["stream", "request", "sender", "item", "output", "outcome"].map(local);
     let (name, codec, invoke) = (&method.name, service.codec, invoke(service, method));
     let decode = decode(service, method, quote!(#request));
-    let run = if method.is_async { quote!(::coverb::wait(#invoke)?) } else { invoke };
+    let (executor, id) = (local("executor"), method.id);
+    let run = if method.is_async {
+        quote!(::coverb::wait(::coverb::__private::in_context(&#executor, #invoke))?)
+    } else {
+        invoke
+    };
     let check = method.output.fallible.then(|| quote!(?));
     let put_item = service.encoder(method.streamed().expect("the method streams"));
     let put = quote!(::coverb::__private::put_reply((#codec, ::coverb::__private::VALUE), #item, #output, #put_item));
     let conclude = match method.output.error.as_ref().map(|error| service.encoder(error)) {
         None => quote!(::core::result::Result::Ok(#outcome)),
         Some(put_error) => quote! {
-            ::coverb::__private::send_error(#sender, #outcome, |#item, #output| {
+            ::coverb::__private::send_error((#id, #sender), #outcome, |#item, #output| {
                 ::coverb::__private::put_reply((#codec, ::coverb::__private::ERROR), #item, #output, #put_error)
             })
         },

@@ -6,8 +6,8 @@ use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
 use coverb_core::settings::Settings;
 use coverb_core::{
-    Address, Budget, Connection, Error, ErrorKind, Pool, Result, check_cores, check_range,
-    transport,
+    Address, Budget, CallOutcome, Connection, Error, ErrorKind, Intercepted, Pool, Result,
+    check_cores, check_range, transport,
 };
 use std::any::Any;
 use std::fmt;
@@ -77,6 +77,23 @@ impl ServerBuilder {
         self
     }
 
+    /// Passes every call, notification and stream through `interceptor` before its handler starts,
+    /// and so every opening of a region. The first that is added is the outermost.
+    ///
+    /// It runs as a task on the connection's thread. An error that it returns in place of
+    /// [`Intercepted::proceed`] refuses the call: the caller gets a status as it is, and is told that
+    /// the call did not run.
+    pub fn intercept<F>(
+        mut self,
+        interceptor: impl Fn(Intercepted) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<CallOutcome>> + Send + 'static,
+    {
+        self.service.interceptors.push(interceptor);
+        self
+    }
+
     /// Has each receiver thread build a value for [`Call::thread_state`](coverb_core::Call) before
     /// it serves. `make` gets the thread's number and runs as a coroutine, so it can connect to
     /// other servers; calls on those connections cross no thread. The value need not be `Send`.
@@ -134,6 +151,14 @@ impl ServerBuilder {
         let (handle, plan) = (self.handle.clone(), Arc::new(self.plan()?));
         let addresses = addresses.into_iter().map(|address| address.to_string().parse());
         let addresses: Vec<Address> = addresses.collect::<Result<_>>()?;
+        #[cfg(feature = "tls")]
+        if plan.settings.tls.is_some()
+            && addresses.iter().all(|it| it.transport() != Some(coverb_core::Transport::Tls))
+        {
+            let fault =
+                "TLS is set up, but no address starts with tls://, so nothing would be encrypted";
+            return Err(Error::new(ErrorKind::InvalidInput, fault));
+        }
         let listeners = transport::listen(&addresses, &plan.settings)?;
         if listeners.is_empty() {
             return Err(Error::new(
@@ -141,13 +166,17 @@ impl ServerBuilder {
                 "a server needs an address to listen on",
             ));
         }
-        let addresses = listeners.iter().map(|listener| listener.address()).collect();
+        let addresses: Vec<_> = listeners.iter().map(|listener| listener.address()).collect();
         let receivers: Vec<_> =
             (0..plan.threads).map(|index| Receiver::start(index, &plan)).collect::<Result<_>>()?;
         let threads =
             receivers.iter().filter_map(|it| Some((it.meters.clone()?, it.event_loop.clone())));
-        *handle.0.gauges.lock() =
-            Some(Gauges { threads: threads.collect(), pool: plan.settings.pool.clone() });
+        *handle.0.gauges.lock() = Some(Gauges {
+            threads: threads.collect(),
+            pool: plan.settings.pool.clone(),
+            census: plan.service.census.clone(),
+            name: plan.settings.name.clone().unwrap_or_else(|| addresses[0].to_string()),
+        });
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;
         Ok(Server { handle, addresses, thread: Some(thread), forks: coverb_core::forks_so_far() })
     }

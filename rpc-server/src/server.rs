@@ -2,46 +2,21 @@
 
 use crate::ServerBuilder;
 use crate::admission::Admissions;
-use coverb_core::dispatch::{Directory, runs_handlers};
-use coverb_core::event_loop::{Handle, interruptible};
-use coverb_core::meters::{Meters, ServerStats, snapshot};
+use coverb_core::dispatch::{Census, Directory, runs_handlers};
+use coverb_core::event_loop::{Handle, Latch, interruptible};
+use coverb_core::meters::{Meters, ServerStats};
 use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
-use event_listener::Event;
 use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-
-/// Something that happens once, and that any number of tasks can wait for.
-#[derive(Default)]
-pub(crate) struct Latch {
-    raised: AtomicBool,
-    changed: Event,
-}
-
-impl Latch {
-    pub fn raise(&self) {
-        self.raised.store(true, Ordering::SeqCst);
-        self.changed.notify(usize::MAX);
-    }
-
-    pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::SeqCst)
-    }
-
-    pub async fn raised(&self) {
-        let changed = self.changed.listen();
-        if !self.is_raised() {
-            changed.await;
-        }
-    }
-}
 
 /// Where a running server's counters are.
 pub(crate) struct Gauges {
     pub threads: Vec<(Arc<Meters>, Handle)>,
     pub pool: Pool,
+    pub census: Arc<Census>,
+    pub name: String,
 }
 
 #[derive(Default)]
@@ -107,20 +82,15 @@ impl ServerHandle {
 
     /// A snapshot of the server's counters. It is empty unless the server is running.
     pub fn stats(&self) -> ServerStats {
-        let peers = self
-            .connections()
-            .into_iter()
-            .map(|it| (it.id(), it.peer_addr().to_string(), it.stats()));
-        self.0.gauges.lock().as_ref().map_or_else(
-            ServerStats::default,
-            |Gauges { threads, pool }| {
-                snapshot(
-                    threads.iter().map(|(meters, event_loop)| (&**meters, event_loop.times_ns())),
-                    peers,
-                    pool.stats(),
-                )
-            },
-        )
+        let mut stats = ServerStats::default();
+        if let Some(Gauges { threads, pool, census, name }) = &*self.0.gauges.lock() {
+            threads
+                .iter()
+                .for_each(|(meters, thread)| meters.add_to(&mut stats, thread.times_ns()));
+            (stats.connections, stats.totals) = census.take();
+            (stats.name, stats.pool) = (name.clone(), pool.stats());
+        }
+        stats
     }
 
     /// The connections that are open, oldest first.

@@ -14,12 +14,14 @@ pub struct Encoder {
     inline: [u8; INLINE_BYTES],
     inline_len: usize,
     heap: Vec<u8>,
+    /// Bytes that are sent from where they lie, and their place among the others.
+    shared: Option<Box<(Payload<'static>, usize)>>,
 }
 
 impl Default for Encoder {
     #[inline(always)]
     fn default() -> Encoder {
-        Encoder { inline: [0; INLINE_BYTES], inline_len: 0, heap: Vec::new() }
+        Encoder { inline: [0; INLINE_BYTES], inline_len: 0, heap: Vec::new(), shared: None }
     }
 }
 
@@ -113,13 +115,33 @@ impl Encoder {
         self.inline.get_mut(..self.inline_len).unwrap_or(&mut self.heap)
     }
 
+    /// Adds `bytes` without a copy, and says whether it could: a message has room for one such part.
+    pub(super) fn share(&mut self, bytes: impl FnOnce() -> Payload<'static>) -> bool {
+        let at = self.bytes().len();
+        self.shared.is_none().then(|| self.shared = Some(Box::new((bytes(), at)))).is_some()
+    }
+
+    /// An encoder that copies all that it is given.
+    pub(super) fn contiguous() -> Encoder {
+        Encoder { shared: Some(Box::new((Payload::from(&[]), 0))), ..Encoder::default() }
+    }
+
     pub(super) fn into_vec(mut self) -> Vec<u8> {
         std::mem::take(self.spill(0))
+    }
+
+    #[cold]
+    fn parts(&mut self, (body, at): (Payload<'static>, usize)) -> Payload<'static> {
+        let (head, tail) = self.bytes().split_at(at);
+        body.between(head.into(), tail.into())
     }
 
     /// Gives up what is on the heap, so that a large message is not copied.
     #[inline(always)]
     pub(super) fn payload(&mut self) -> Payload<'_> {
+        if let Some(shared) = self.shared.take() {
+            return self.parts(*shared);
+        }
         match self.inline.get(..self.inline_len) {
             Some(bytes) => bytes.into(),
             None => std::mem::take(&mut self.heap).into(),

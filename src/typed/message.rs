@@ -6,12 +6,23 @@
 use super::cbor::{Decoder, Item, LENT_TAG, Major};
 use super::encoder::Encoder;
 use super::fault::{Coded, Fault, SAME_TYPE};
-use coverb_core::RemoteRegion;
+use coverb_core::{Message, RemoteRegion};
 use std::convert::Infallible;
 
 /// The start of a map with that one key.
 pub const VALUE: [u8; 7] = *b"\xa1\x65value";
 pub const ERROR: [u8; 7] = *b"\xa1\x65error";
+
+/// The bytes of a request or a reply, and the message that holds them if one does.
+#[derive(Clone, Copy)]
+pub struct Input<'de>(pub &'de [u8], pub Option<&'de Message>);
+
+impl<'de> From<&'de Message> for Input<'de> {
+    #[inline(always)]
+    fn from(message: &'de Message) -> Input<'de> {
+        Input(message, Some(message))
+    }
+}
 
 /// The codec of a service, as the first byte of its messages.
 #[derive(Clone, Copy)]
@@ -31,9 +42,13 @@ impl Codec {
 
     /// What follows this codec's mark in `message`.
     #[inline(always)]
-    fn open(self, message: &[u8]) -> Coded<&[u8]> {
+    fn open(self, Input(message, owner): Input<'_>) -> Coded<Decoder<'_>> {
         match message.split_first() {
-            Some((&mark, rest)) if mark == self as u8 => Ok(rest),
+            Some((&mark, rest)) if mark == self as u8 => {
+                let mut input = Decoder::new(rest);
+                input.owner = owner;
+                Ok(input)
+            }
             _ => Err(self.mismatch(message.first().copied())),
         }
     }
@@ -79,11 +94,11 @@ pub fn put_lent(output: &mut Encoder, name: &str, index: u64) {
 /// Gives each argument of a request to `take`, which takes its value or skips it.
 #[inline]
 pub(super) fn take_request<'de>(
-    request: &'de [u8],
+    request: Input<'de>,
     codec: Codec,
     mut take: impl FnMut(&str, &mut Decoder<'de>) -> Coded,
 ) -> Coded {
-    let mut input = Decoder::new(codec.open(request)?);
+    let mut input = codec.open(request)?;
     let Some(count) = input.head(Major::Map) else {
         return Err(Fault::malformed("it is not a map of arguments"));
     };
@@ -133,11 +148,11 @@ pub fn put_reply<T>(
 #[inline]
 pub fn take_either<'de, T, E>(
     codec: Codec,
-    reply: &'de [u8],
+    reply: Input<'de>,
     take_value: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
     take_error: impl FnOnce(&mut Decoder<'de>) -> Coded<E>,
 ) -> Coded<Result<T, E>> {
-    let mut input = Decoder::new(codec.open(reply)?);
+    let mut input = codec.open(reply)?;
     let either = if input.take(VALUE) {
         Ok(take_value(&mut input)?)
     } else if input.take(ERROR) {
@@ -152,7 +167,7 @@ pub fn take_either<'de, T, E>(
 #[inline]
 pub fn take_value<'de, T>(
     codec: Codec,
-    reply: &'de [u8],
+    reply: Input<'de>,
     take: impl FnOnce(&mut Decoder<'de>) -> Coded<T>,
 ) -> Coded<T> {
     let refuse = |_: &mut Decoder<'de>| -> Coded<Infallible> {

@@ -5,6 +5,7 @@ mod codec;
 mod depth;
 mod encoder;
 mod fault;
+mod later;
 mod message;
 #[cfg(feature = "prost")]
 mod protobuf;
@@ -14,17 +15,20 @@ mod unary;
 
 pub use cbor::{ByteArray, Cbor};
 pub use codec::{Optional, put, take};
-pub use coverb_core::Rpc;
 pub use coverb_core::typed::service;
+pub use coverb_core::{Executor, Rpc};
 pub use encoder::Encoder;
+pub use later::{TypedResponder, respond_later};
 pub use message::{
-    Codec, ERROR, VALUE, fill, put_argument, put_lent, put_reply, put_request, take_either,
+    Codec, ERROR, Input, VALUE, fill, put_argument, put_lent, put_reply, put_request, take_either,
     take_lent, take_value,
 };
 #[cfg(feature = "prost")]
 pub use protobuf::Prost;
-pub use streaming::{Replies, ReplySender, call_streaming, send_error, serve_streaming};
-pub use target::{CallTarget, Runs, with_timeout};
+pub use streaming::{
+    Replies, ReplySender, call_streaming, in_context, send_error, serve_streaming,
+};
+pub use target::{CallTarget, Called, with_timeout};
 pub use unary::{argument, call, call_lending, decode_request, finish_call, lent, reply};
 
 #[cfg(feature = "prost")]

@@ -5,9 +5,11 @@
 
 use super::encoder::Encoder;
 use super::fault::{Coded, Fault};
+use super::message::Input;
+use super::target::{CallTarget, Called};
 use super::unary::{decode_reply, undecodable};
-use coverb_core::typed::{after_reply, check_size, for_caller};
-use coverb_core::{Connection, Error, ErrorKind, Op, Result, Stream};
+use coverb_core::typed::{after_reply, check_size, count_stream_error, for_caller};
+use coverb_core::{Connection, Error, ErrorKind, Executor, Metadata, Op, Result, Stream};
 use std::fmt;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,20 +19,22 @@ use std::task::{Context, Poll, ready};
 const END: [u8; 4] = [0xff; 4];
 
 type Put<T> = fn(&T, &mut Encoder) -> Coded;
-type Take<T> = fn(&[u8]) -> Coded<T>;
+type Take<T> = fn(Input<'_>) -> Coded<T>;
 
 fn record(
-    conn: &Connection,
     (method, what): (&str, &str),
     put: impl FnOnce(&mut Encoder) -> Coded,
 ) -> Result<Encoder> {
-    let mut record = Encoder::default();
+    let mut record = Encoder::contiguous();
     record.extend(&END);
     put(&mut record).map_err(|fault| fault.of(method, what))?;
     let len = record.bytes().len() - END.len();
-    check_size(conn, len).map_err(|error| error.context(method))?;
     record.bytes()[..END.len()].copy_from_slice(&(len as u32).to_le_bytes());
     Ok(record)
+}
+
+fn check_record(conn: &Connection, method: &str, record: &[u8]) -> Result<()> {
+    check_size(conn, record.len() - END.len()).map_err(|error| error.context(method))
 }
 
 async fn read_header(stream: &Stream) -> Result<[u8; 4]> {
@@ -95,7 +99,7 @@ impl<T> Replies<T> {
     fn decode(&mut self, record: Result<Option<Vec<u8>>>) -> Option<Result<T>> {
         let reply = record.transpose().map(|record| {
             let record = record.map_err(|error| broken_off(self.method, error))?;
-            decode_reply(self.method, &record, self.take)
+            decode_reply(self.method, Input(&record, None), self.take)
         });
         if !matches!(reply, Some(Ok(_))) {
             self.stream = None;
@@ -137,10 +141,17 @@ impl<T> ReplySender<T> {
     }
 
     fn send_with(&self, put: impl FnOnce(&mut Encoder) -> Coded) -> Op<()> {
-        match record(self.conn(), (self.method, "encode a reply"), put) {
+        let checked =
+            |mut it: Encoder| check_record(self.conn(), self.method, it.bytes()).map(|()| it);
+        match record((self.method, "encode a reply"), put).and_then(checked) {
             Ok(mut record) => self.stream.write_whole(record.bytes()),
             Err(error) => Op::ready(Err(for_caller(after_reply(error)))),
         }
+    }
+
+    /// The request's metadata.
+    pub fn metadata(&self) -> Metadata {
+        self.stream.metadata()
     }
 
     /// The connection that the call came on.
@@ -155,20 +166,21 @@ impl<T> fmt::Debug for ReplySender<T> {
     }
 }
 
-/// Opens stream `id` and sends it the request that `put` encodes.
+/// Opens the method's stream, and sends it the request that `put` encodes.
 pub fn call_streaming<T: 'static>(
-    conn: &Connection,
-    id: u32,
-    method: &'static str,
+    target: &impl CallTarget,
+    called: Called,
     put: impl FnOnce(&mut Encoder) -> Coded,
     take: Take<T>,
 ) -> Op<Replies<T>> {
-    let request = match record(conn, (method, "encode the request"), put) {
+    let method = called.name;
+    let request = match record((method, "encode the request"), put) {
         Ok(request) => request.into_vec(),
         Err(error) => return Op::ready(Err(error)),
     };
-    conn.open_stream(id).then(|open| async move {
+    target.start_stream(called).then(|open| async move {
         let stream = open.await.map_err(|error| error.context(method))?;
+        check_record(stream.conn(), method, &request)?;
         // A failure of either shows in the replies.
         drop((stream.write_whole(&request), stream.finish()));
         Ok(Replies { method, take, stream: Some(stream), next: None })
@@ -180,7 +192,7 @@ pub fn serve_streaming<T>(
     method: &'static str,
     stream: Stream,
     put: Put<T>,
-    handle: impl FnOnce(&[u8], &ReplySender<T>) -> Result<()>,
+    handle: impl FnOnce(Input<'_>, &ReplySender<T>) -> Result<()>,
 ) -> Result<()> {
     let request = crate::wait(read_record(&stream))?.map_err(|error| match error.kind() {
         ErrorKind::TooLarge => {
@@ -189,7 +201,7 @@ pub fn serve_streaming<T>(
         _ => error.context(method),
     });
     let mut sender = ReplySender { method, put, stream };
-    let outcome = catch_unwind(AssertUnwindSafe(|| handle(&request?, &sender)));
+    let outcome = catch_unwind(AssertUnwindSafe(|| handle(Input(&request?, None), &sender)));
     if !matches!(outcome, Ok(Ok(()))) {
         // A failure aborts the stream, which would discard the replies that have not left.
         let _ = sender.stream.flush();
@@ -201,10 +213,21 @@ pub fn serve_streaming<T>(
 
 /// Sends the application's error, if there is one, as the last reply.
 pub fn send_error<T, E>(
-    sender: &ReplySender<T>,
+    (id, sender): (u32, &ReplySender<T>),
     outcome: Result<(), E>,
     put: Put<E>,
 ) -> Result<()> {
     let Err(error) = outcome else { return Ok(()) };
+    count_stream_error(sender.conn(), id);
     sender.send_with(|output| put(&error, output)).wait()
+}
+
+/// Polls an `async` method that streams where it can use what the handlers of `executor` can.
+pub async fn in_context<F: Future>(executor: &Option<Executor>, method: F) -> F::Output {
+    let mut method = std::pin::pin!(method);
+    std::future::poll_fn(|context| match executor {
+        Some(executor) => executor.in_context(|| method.as_mut().poll(context)),
+        None => method.as_mut().poll(context),
+    })
+    .await
 }

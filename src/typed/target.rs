@@ -1,7 +1,7 @@
 //! What a typed client calls over.
 
 use coverb_client::Channel;
-use coverb_core::{Connection, Message, Op, Payload};
+use coverb_core::{Access, Connection, Lent, Message, Method, Op, Payload, Source, Stream};
 use std::time::Duration;
 
 /// What the client of a typed service calls over: a [`Connection`] or a [`Channel`].
@@ -12,22 +12,50 @@ pub trait CallTarget: Sealed {}
 impl CallTarget for Connection {}
 impl CallTarget for Channel {}
 
-/// Whether a method does no harm if it runs more than once.
+/// A method, and whether it does no harm if it runs more than once.
 #[derive(Clone, Copy)]
-pub enum Runs {
-    AtMostOnce,
-    Idempotently,
+pub struct Called {
+    pub id: u32,
+    pub name: &'static str,
+    pub idempotent: bool,
+}
+
+impl Called {
+    #[inline(always)]
+    fn method(self) -> Method {
+        Method(self.id, Some(self.name))
+    }
 }
 
 pub trait Sealed {
-    fn start(&self, id: u32, request: Payload<'_>, runs: Runs) -> Op<Message>;
+    fn start(&self, called: Called, request: Payload<'_>) -> Op<Message>;
+    fn start_lending<S: Source>(
+        &self,
+        called: Called,
+        request: Payload<'_>,
+        buffers: Vec<(S, Access)>,
+    ) -> Op<Lent<S>>;
+    fn start_stream(&self, called: Called) -> Op<Stream>;
     fn limited_to(&self, timeout: Option<Duration>) -> Self;
 }
 
 impl Sealed for Connection {
     #[inline(always)]
-    fn start(&self, id: u32, request: Payload<'_>, _: Runs) -> Op<Message> {
-        self.call(id, request)
+    fn start(&self, called: Called, request: Payload<'_>) -> Op<Message> {
+        self.call_method(called.method(), request)
+    }
+
+    fn start_lending<S: Source>(
+        &self,
+        called: Called,
+        request: Payload<'_>,
+        buffers: Vec<(S, Access)>,
+    ) -> Op<Lent<S>> {
+        Lent::of_call(self.lend(called.method(), request, buffers))
+    }
+
+    fn start_stream(&self, called: Called) -> Op<Stream> {
+        self.open_stream_of(called.method())
     }
 
     fn limited_to(&self, timeout: Option<Duration>) -> Connection {
@@ -36,11 +64,21 @@ impl Sealed for Connection {
 }
 
 impl Sealed for Channel {
-    fn start(&self, id: u32, request: Payload<'_>, runs: Runs) -> Op<Message> {
-        match runs {
-            Runs::AtMostOnce => self.call(id, request),
-            Runs::Idempotently => self.call_idempotent(id, request),
-        }
+    fn start(&self, called: Called, request: Payload<'_>) -> Op<Message> {
+        self.call_method(called.method(), called.idempotent, request)
+    }
+
+    fn start_lending<S: Source>(
+        &self,
+        called: Called,
+        request: Payload<'_>,
+        buffers: Vec<(S, Access)>,
+    ) -> Op<Lent<S>> {
+        self.lend(called.method(), called.idempotent, request, buffers)
+    }
+
+    fn start_stream(&self, called: Called) -> Op<Stream> {
+        self.open_stream_of(called.method(), called.idempotent)
     }
 
     fn limited_to(&self, timeout: Option<Duration>) -> Channel {

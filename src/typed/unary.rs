@@ -3,46 +3,45 @@
 use super::cbor::Decoder;
 use super::encoder::Encoder;
 use super::fault::{Coded, Fault};
-use super::message::{Codec, take_request};
-use super::target::{CallTarget, Runs};
+use super::message::{Codec, Input, take_request};
+use super::target::{CallTarget, Called};
 use coverb_core::typed::{after_reply, for_caller, returning};
 use coverb_core::{
-    Access, Call, Connection, Error, ErrorKind, Lent, Message, Op, RemoteRegion, Result, Source,
+    Access, Call, Error, ErrorKind, Lent, Message, Op, RemoteRegion, Result, Source,
 };
 
 /// Calls `id` with the request that `put` encodes.
 #[inline]
 pub fn call<T: 'static>(
     target: &impl CallTarget,
-    (id, runs): (u32, Runs),
-    method: &str,
+    called: Called,
     put: impl FnOnce(&mut Encoder) -> Coded,
     decode: fn(Result<Message>) -> Result<T>,
 ) -> Op<T> {
     let mut request = Encoder::default();
     match put(&mut request) {
-        Ok(()) => target.start(id, request.payload(), runs).decoded(decode),
-        Err(fault) => Op::ready(Err(fault.of(method, "encode the request"))),
+        Ok(()) => target.start(called, request.payload()).decoded(decode),
+        Err(fault) => Op::ready(Err(fault.of(called.name, "encode the request"))),
     }
 }
 
 /// Like [`call`], with buffers that come back beside the reply or in the error.
 pub fn call_lending<T: 'static, S: Source, const N: usize>(
-    conn: &Connection,
-    id: u32,
-    method: &'static str,
+    target: &impl CallTarget,
+    called: Called,
     put: impl FnOnce(&mut Encoder) -> Coded,
     buffers: [(S, Access); N],
-    take: fn(&[u8]) -> Coded<T>,
+    take: fn(Input<'_>) -> Coded<T>,
 ) -> Op<(T, [S; N])> {
+    let method = called.name;
     let mut request = Encoder::default();
     if let Err(fault) = put(&mut request) {
         let buffers = buffers.map(|(buffer, _)| buffer).into();
         return Op::ready(Err(returning(fault.of(method, "encode the request"), buffers)));
     }
-    conn.call_lending(id, request.payload(), buffers).then(|call| async move {
+    target.start_lending(called, request.payload(), buffers.into()).then(|call| async move {
         let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
-        match decode_reply(method, &reply, take) {
+        match decode_reply(method, (&reply).into(), take) {
             Ok(value) => Ok((value, buffers.try_into().ok().expect("every buffer comes back"))),
             Err(error) => Err(returning(error, buffers)),
         }
@@ -54,9 +53,9 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
 pub fn finish_call<T>(
     method: &str,
     reply: Result<Message>,
-    take: impl FnOnce(&[u8]) -> Coded<T>,
+    take: impl FnOnce(Input<'_>) -> Coded<T>,
 ) -> Result<T> {
-    decode_reply(method, &reply.map_err(|error| named(method, error))?, take)
+    decode_reply(method, (&reply.map_err(|error| named(method, error))?).into(), take)
 }
 
 /// A codec's error has the method's name already, from the handler.
@@ -69,8 +68,8 @@ fn named(method: &str, error: Error) -> Error {
 #[inline]
 pub(super) fn decode_reply<T>(
     method: &str,
-    reply: &[u8],
-    take: impl FnOnce(&[u8]) -> Coded<T>,
+    reply: Input<'_>,
+    take: impl FnOnce(Input<'_>) -> Coded<T>,
 ) -> Result<T> {
     take(reply).map_err(|it| after_reply(it.of(method, "decode the reply")))
 }
@@ -80,7 +79,7 @@ pub(super) fn decode_reply<T>(
 pub fn decode_request<'de>(
     method: &str,
     codec: Codec,
-    request: &'de [u8],
+    request: Input<'de>,
     take: impl FnMut(&str, &mut Decoder<'de>) -> Coded,
 ) -> Result<()> {
     take_request(request, codec, take).map_err(|fault| undecodable(method, fault))
@@ -114,14 +113,21 @@ pub(super) fn undecodable(method: &str, fault: Fault) -> Error {
     for_caller(fault.of(method, "decode the request"))
 }
 
-/// Answers with the reply that `put` encodes.
+#[inline(always)]
+pub(super) fn encode_reply<T>(method: &str, outcome: Coded<T>) -> Result<T> {
+    outcome.map_err(|it| for_caller(after_reply(it.of(method, "encode the reply"))))
+}
+
+/// Answers with the reply that `put` encodes. That says whether it is the method's own error.
 #[inline]
 pub fn reply(
     method: &str,
     call: &mut Call<'_>,
-    put: impl FnOnce(&mut Encoder) -> Coded,
+    put: impl FnOnce(&mut Encoder) -> Coded<bool>,
 ) -> Result<()> {
     let mut reply = Encoder::default();
-    put(&mut reply).map_err(|it| for_caller(after_reply(it.of(method, "encode the reply"))))?;
+    if encode_reply(method, put(&mut reply))? {
+        call.count_error();
+    }
     call.reply(reply.payload())
 }

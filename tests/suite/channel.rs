@@ -41,14 +41,18 @@ tests![
 const WORK: u32 = 1;
 const SHORT: Duration = Duration::from_millis(50);
 
-fn builder(net: Net, addresses: impl IntoIterator<Item = impl Display>) -> ChannelBuilder {
+pub fn builder(net: Net, addresses: impl IntoIterator<Item = impl Display>) -> ChannelBuilder {
     Channel::builder(&net.client().build().unwrap(), addresses)
         .backoff(Duration::from_millis(1), Duration::from_millis(Net::scale(4, 50) as u64))
 }
 
 /// A channel that has connected to all of `servers`.
 fn channel_to<const N: usize>(net: Net, servers: [&Server; N]) -> Channel {
-    let channel = builder(net, servers.map(Server::local_addr)).build().unwrap();
+    connected(builder(net, servers.map(Server::local_addr)))
+}
+
+pub fn connected(builder: ChannelBuilder) -> Channel {
+    let channel = builder.build().unwrap();
     channel.connection().wait().unwrap();
     eventually("every address is ready", || {
         channel.endpoints().iter().all(|it| it.state == ChannelState::Ready)

@@ -120,7 +120,7 @@ fn one_server_serves_all_transports_with_one_memory(net: Net) {
         .unwrap();
     server.handle().publish(1, Memory::alloc(8).unwrap(), Access::HOST_ATOMIC).unwrap();
     for (address, count) in server.local_addrs().iter().zip(0..) {
-        let conn = coverb::connect(address).unwrap();
+        let conn = Net(address.transport().unwrap()).client().connect(address).unwrap();
         Net::echoes(&conn);
         assert_eq!(
             conn.fetch_add(conn.open_region(1).wait().unwrap().at(0), 1).wait().unwrap(),

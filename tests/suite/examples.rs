@@ -6,13 +6,15 @@ use coverb::{CloseReason, Connection, ErrorKind, RemoteRegion};
 use std::process::Stdio;
 
 tests![
-    hello_write_prints_the_greeting[Processes],
-    standard_service_serves_until_rpc_5[Processes],
-    free_list_hands_out_every_frame_once[Processes],
-    hash_table_loses_no_update_and_outlives_a_lock_holder[Processes],
-    page_cache_delivers_every_page[Processes],
-    replicated_log_ends_with_equal_logs[Processes],
-    may_clients_get_their_own_replies[Processes],
+    hello_write_prints_the_greeting[Processes, Clear],
+    standard_service_serves_until_rpc_5[Processes, Clear],
+    free_list_hands_out_every_frame_once[Processes, Clear],
+    hash_table_loses_no_update_and_outlives_a_lock_holder[Processes, Clear],
+    page_cache_delivers_every_page[Processes, Clear],
+    replicated_log_ends_with_equal_logs[Processes, Clear],
+    may_clients_get_their_own_replies[Processes, Clear],
+    traced_calls_check_the_token_and_keep_one_trace[Processes, Clear],
+    replicated_kv_is_upgraded_under_load_with_no_failed_call[Processes],
     examples_need_no_address[Shm, Processes],
     examples_fail_on_a_bad_command_line[Shm, Processes],
 ];
@@ -31,6 +33,26 @@ fn prints(name: &str, arguments: &[&str], text: &str) {
 
 fn hello_write_prints_the_greeting(net: Net) {
     prints("hello_write", &[&net.address()], "Hello from the server's RDMA Write");
+}
+
+fn traced_calls_check_the_token_and_keep_one_trace(net: Net) {
+    let output = example("traced_calls", &[&net.address()]);
+    let hops: Vec<_> =
+        output.lines().filter(|it| it.contains("trace=4bf92f3577b34da6a3ce929d0e0e4736")).collect();
+    assert!(
+        hops.iter().any(|it| it.contains("front")) && hops.iter().any(|it| it.contains("back")),
+        "{output}"
+    );
+    assert!(output.contains("without a token: status 401"), "{output}");
+}
+
+fn replicated_kv_is_upgraded_under_load_with_no_failed_call(net: Net) {
+    let calls = Net::scale(300, 30).to_string();
+    prints(
+        "replicated_kv",
+        &[&net.address(), "--calls", &calls],
+        "3 replicas upgraded; no call failed",
+    );
 }
 
 fn memcpy_request(offset: u64, len: u64) -> Vec<u8> {

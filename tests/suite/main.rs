@@ -17,6 +17,7 @@ mod support;
 mod addresses;
 mod admission;
 mod bad_bytes;
+mod balancing;
 mod bulk;
 mod calls;
 mod cancellation;
@@ -34,6 +35,8 @@ mod large;
 mod late_data;
 mod locked_memory;
 mod mapped_files;
+mod metadata;
+mod middleware;
 mod named;
 mod one_sided;
 mod overload;
@@ -50,8 +53,10 @@ mod soak;
 mod stacks;
 mod stats;
 mod streams;
+mod tls;
 mod typed;
 mod typed_decoding;
+mod typed_handlers;
 mod words;
 
 fn main() -> std::process::ExitCode {
@@ -59,6 +64,7 @@ fn main() -> std::process::ExitCode {
         addresses::tests(),
         admission::tests(),
         bad_bytes::tests(),
+        balancing::tests(),
         bulk::tests(),
         calls::tests(),
         cancellation::tests(),
@@ -76,6 +82,8 @@ fn main() -> std::process::ExitCode {
         late_data::tests(),
         locked_memory::tests(),
         mapped_files::tests(),
+        metadata::tests(),
+        middleware::tests(),
         named::tests(),
         one_sided::tests(),
         overload::tests(),
@@ -91,8 +99,10 @@ fn main() -> std::process::ExitCode {
         stacks::tests(),
         stats::tests(),
         streams::tests(),
+        tls::tests(),
         typed::tests(),
         typed_decoding::tests(),
+        typed_handlers::tests(),
         words::tests(),
     ])
 }

@@ -2,11 +2,13 @@
 
 use crate::support::process::Process;
 use crate::support::{Gate, Net, eventually, fails};
-use coverb::{ErrorKind, Status};
+use coverb::{Access, ErrorKind, Memory, Status};
 use std::time::Duration;
 
 tests![
     snapshot_counts_calls_errors_latency_and_live_handlers,
+    one_slow_call_among_many_fast_ones_shows[Shm],
+    clients_count_their_work_past_the_end_of_a_connection,
     snapshot_reaches_the_metrics_crate[Shm],
     spans_stay_with_their_handlers_across_yields[Shm],
 ];
@@ -48,14 +50,91 @@ fn snapshot_counts_calls_errors_latency_and_live_handlers(net: Net) {
     fails(net.pair(net.server()).1.server_stats().wait(), ErrorKind::UnknownRpc, "serve_stats");
 }
 
+fn one_slow_call_among_many_fast_ones_shows(net: Net) {
+    const SLOW: Duration = Duration::from_millis(300);
+    let (server, conn) = net.pair(net.server().register_rpc_func(1, |call| {
+        match call.request() {
+            b"block" => std::thread::sleep(SLOW),
+            b"wait" => call.sleep(SLOW)?,
+            _ => {}
+        }
+        call.reply(&[])
+    }));
+    // The 254th call is one that is timed in any case.
+    for number in 1..=20_000 {
+        let slow =
+            [(254, "block"), (5000, "block"), (9000, "wait")].into_iter().find(|it| it.0 == number);
+        conn.call(1, slow.map_or("", |it| it.1)).wait().unwrap();
+    }
+    let buckets = server.handle().stats().rpcs.remove(0).latency_buckets;
+    let slow = buckets.iter().filter(|it| it.max_ns.is_none_or(|ns| ns >= SLOW.as_nanos() as u64));
+    assert_eq!(slow.map(|it| it.count).sum::<u64>(), 3);
+    assert!((20_000 - 2 * 127..=20_000).contains(&buckets.iter().map(|it| it.count).sum::<u64>()));
+}
+
+fn clients_count_their_work_past_the_end_of_a_connection(net: Net) {
+    let (server, client) = (
+        net.serve(net.server().register_stream_func(1, |_| Ok(()))),
+        net.client().build().unwrap(),
+    );
+    let rights = Access::READ | Access::WRITE | Access::HOST_ATOMIC;
+    server.handle().publish(1, Memory::from(vec![0; 8]), rights).unwrap();
+    let conn = client.connect(server.local_addr()).wait().unwrap();
+    let (word, local) = (conn.open_region(1).wait().unwrap(), Memory::from(vec![0; 8]));
+    conn.call(1, &[]).wait().unwrap_err();
+    conn.read(local.clone(), word.at(0)).wait().unwrap();
+    conn.write(local.clone(), word.at(1)).wait().unwrap_err();
+    conn.write_with_imm(local, word.at(0), 1).wait().unwrap();
+    conn.fetch_add(word.at(0), 1).wait().unwrap();
+    conn.open_stream(1).wait().unwrap().close().wait().unwrap();
+    assert_eq!(client.stats().connections.len(), 1);
+    conn.close().wait().unwrap();
+    let stats = client.stats();
+    let all = stats.totals;
+    assert_eq!(
+        [all.calls, all.call_errors, all.streams, stats.connections.len() as u64],
+        [2, 1, 1, 0]
+    );
+    assert_eq!([all.reads, all.writes, all.atomics, all.one_sided_errors], [1, 2, 1, 1]);
+    assert_eq!(server.handle().stats().totals.immediates, 1);
+}
+
 fn snapshot_reaches_the_metrics_crate(net: Net) {
     use metrics_util::debugging::{DebugValue, DebuggingRecorder};
-    let ((server, conn), recorder) = (net.pair(net.server()), DebuggingRecorder::new());
-    Net::echoes(&conn);
-    metrics::with_local_recorder(&recorder, || server.handle().stats().record());
+    let (recorder, servers) =
+        (DebuggingRecorder::new(), ["one", "two"].map(|it| net.serve(net.server().name(it))));
+    let record = || {
+        metrics::with_local_recorder(&recorder, || {
+            servers.iter().for_each(|it| it.handle().stats().record())
+        })
+    };
+    let _idle = net.connect(&servers[1]);
+    for _ in 0..3 {
+        let conn = net.connect(&servers[0]);
+        Net::echoes(&conn);
+        Net::echoes(&conn);
+        record();
+        conn.close().wait().unwrap();
+        eventually("it has left", || servers[0].handle().stats().connections.is_empty());
+    }
+    record();
     let all = recorder.snapshotter().snapshot().into_vec();
-    let calls = all.iter().find(|it| it.0.key().name() == "coverb_rpc_calls_total").unwrap();
-    assert_eq!(calls.3, DebugValue::Counter(1));
+    let values = |name: &str, server: &str| {
+        let own = all.iter().filter(|it| {
+            it.0.key().name() == name && it.0.key().labels().any(|it| it.value() == server)
+        });
+        Vec::from_iter(own.map(|it| match it.3 {
+            DebugValue::Counter(count) => count as f64,
+            DebugValue::Gauge(value) => value.0,
+            DebugValue::Histogram(_) => unreachable!(),
+        }))
+    };
+    assert_eq!(["one", "two"].map(|it| values("coverb_rpc_calls_total", it)), [[6.0], [0.0]]);
+    assert_eq!(values("coverb_rpc_latency_seconds_count", "one"), [6.0]);
+    assert!(values("coverb_rpc_latency_seconds_sum", "one")[0] > 0.0);
+    // Three connections have had one label in turn, and the last has gone.
+    assert_eq!(values("coverb_connection_received_bytes_total", "one"), [0.0]);
+    assert!(values("coverb_connection_received_bytes_total", "two")[0] > 0.0);
 }
 
 fn spans_stay_with_their_handlers_across_yields(net: Net) {

@@ -35,7 +35,7 @@ tests![
     unknown_and_doubled_ids_are_errors,
     stream_count_is_bounded,
     streams_count_as_handlers_and_their_data_needs_none,
-    file_copy_example_copies[Processes],
+    file_copy_example_copies[Clear, Processes],
 ];
 
 const ECHO: u32 = 1;

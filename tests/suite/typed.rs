@@ -23,7 +23,7 @@ tests![
     replies_stream_in_order_up_to_an_error,
     dropping_the_replies_stops_the_handler,
     protobuf_services_work_alike,
-    kv_store_example_runs[Processes],
+    kv_store_example_runs[Clear, Processes],
 ];
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

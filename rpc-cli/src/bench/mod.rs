@@ -11,7 +11,7 @@ mod team;
 mod window;
 mod work;
 
-use crate::flags::{Key, MAX_MESSAGE_BYTES, MessageLimit, Placement, Usage};
+use crate::flags::{MAX_MESSAGE_BYTES, MessageLimit, Placement, Trust, Usage};
 use crate::output::{self, say};
 use crate::process;
 use crate::units::{self, List};
@@ -75,7 +75,7 @@ pub struct Bench {
     #[command(flatten)]
     limit: MessageLimit,
     #[command(flatten)]
-    key: Key,
+    trust: Trust,
     /// Print one JSON object a line, one for each case, instead of a table
     #[arg(long)]
     json: bool,
@@ -149,7 +149,7 @@ impl Bench {
         process::raise_descriptor_limit();
         let cores = self.placement.cores();
         team::check_cores(&cores)?;
-        let client = (self.key.client()?)
+        let client = (self.trust.client(&self.address)?)
             .poll_mode(self.placement.poll_mode())
             .max_message_size(self.limit.bytes);
         // The library's own thread must not take the server's core.

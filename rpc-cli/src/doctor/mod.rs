@@ -4,7 +4,7 @@ mod connection;
 mod machine;
 mod rdma;
 
-use crate::flags::Key;
+use crate::flags::Trust;
 use crate::output::say;
 use crate::units;
 use anyhow::{Result, bail};
@@ -34,7 +34,7 @@ pub struct Doctor {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::time)]
     timeout: Duration,
     #[command(flatten)]
-    key: Key,
+    trust: Trust,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -98,12 +98,12 @@ impl fmt::Display for Finding {
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
-        let client = self.key.impatient_client(self.timeout)?.build()?;
         let devices = coverb::devices();
         let mut checks = rdma::findings(&devices);
         let devices = devices.unwrap_or_default();
         checks.extend(machine::findings(&devices));
         if let Some(address) = &self.address {
+            let client = self.trust.impatient_client(address, self.timeout)?.build()?;
             checks.extend(connection::findings(&client, address));
         }
         let failed =

@@ -61,3 +61,18 @@ fn a_peers_text_cannot_steer_the_terminal() {
     let (_server, address) = mock(rude);
     run(&format!("call {address} 1")).fails(1, r"status 7: a\n\u{1b}[2Jb");
 }
+
+#[test]
+fn metadata_is_sent_and_its_echo_is_printed_as_text() {
+    let (_server, address) = serve(&shm());
+    let mut call =
+        crate::support::command(&format!("call {address} 2 --data hi --meta Trace=a=b --meta e="));
+    let output = call.args(["--meta", "odd=é\n\x1b"]).output().unwrap();
+    assert_eq!(output.stdout, b"hi");
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), "Trace=a=b\ne=\nodd=é\\n\\u{1b}\n");
+    for (flags, fault) in
+        [("a", "not KEY=VALUE"), ("=1", "bad metadata key"), ("a=1 --meta A=2", "twice")]
+    {
+        run(&format!("call {address} 2 --meta {flags}")).fails(2, fault);
+    }
+}

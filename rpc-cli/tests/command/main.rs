@@ -11,4 +11,5 @@ mod rdma;
 mod serve;
 mod stats;
 mod support;
+mod tls;
 mod usage;

@@ -23,7 +23,7 @@ fn bad_values_are_refused_with_their_limits() {
     let address = shm();
     for (line, cause) in [
         ("serve", "<ADDR>"),
-        ("serve udp://127.0.0.1:0", "rdma://, shm:// or tcp://"),
+        ("serve udp://127.0.0.1:0", "rdma://, shm://, tcp:// or tls://"),
         ("serve tcp://127.0.0.1:70000", "0 to 65535"),
         ("serve ADDR --threads 0", "from 1 to 1024"),
         ("serve ADDR --poll busy", "adaptive, spin, sleep"),

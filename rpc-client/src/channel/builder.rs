@@ -1,18 +1,20 @@
 //! A channel's settings, with their defaults and ranges.
 
 use super::backoff::Backoff;
+use super::balance::Balance;
+use super::budget::RetryBudget;
 use super::call::Owner;
 use super::endpoints::Endpoints;
 use super::handle::Channel;
-use super::shared::{Options, Shared};
+use super::health::Health;
+use super::options::{self, Options};
 use crate::client::Client;
 use coverb_core::event_loop::Handle;
-use coverb_core::{Connection, Result, check_range};
+use coverb_core::{Address, Connection, Result, check_range};
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 use std::time::Duration;
-
-const MAX_ADDRESSES: usize = 1024;
 
 /// Builds a [`Channel`].
 #[derive(Clone)]
@@ -30,11 +32,9 @@ impl Channel {
         client: &Client,
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> ChannelBuilder {
-        // One more than the limit is enough to be refused, and an endless iterator must end.
-        let addresses = addresses.into_iter().take(MAX_ADDRESSES + 1);
         ChannelBuilder {
             client: client.clone(),
-            addresses: addresses.map(|address| address.to_string()).collect(),
+            addresses: options::texts(addresses),
             options: Options {
                 backoff: Backoff {
                     step: Duration::from_millis(20),
@@ -43,6 +43,13 @@ impl Channel {
                 max_attempts: 8,
                 max_waiting_calls: 16_384,
                 on_connect: None,
+                balance: Balance::InTurn,
+                attempt_timeout: None,
+                hedge_after: None,
+                health: Health::new(5, Duration::from_secs(1)),
+                budget: RetryBudget::new(0.1, 1000),
+                resolve_interval: Duration::from_secs(30),
+                resolver: Arc::new(Address::resolve),
             },
         }
     }
@@ -64,6 +71,41 @@ impl ChannelBuilder {
         /// The calls that may wait for a connection at once. Past it, calls fail as overloaded.
         /// Default 16,384; 1 to 16,777,216.
         max_waiting_calls(calls: usize) => max_waiting_calls = calls;
+        /// How a server is picked for a call that has no key. Default: in turn.
+        balance(balance: Balance) => balance = balance;
+        /// How long one attempt may take. After that an idempotent call goes to another server, and
+        /// any other fails. Default: the call's whole deadline. 1 µs to 1 hour.
+        attempt_timeout(timeout: Duration) => attempt_timeout = Some(timeout);
+        /// Sends an idempotent call to one more server whenever it has had no answer for this long.
+        /// The first answer wins, and the other attempts are cancelled. Default: never. 1 µs to 1 hour.
+        hedge_after(delay: Duration) => hedge_after = Some(delay);
+        /// How often a host's name is looked up again, besides when one of its servers is down.
+        /// Default 30 s; 1 ms to 1 hour.
+        resolve_interval(interval: Duration) => resolve_interval = interval;
+    }
+
+    /// Ejects a server after this many `failures` in a row: timeouts, lost hedges, overload, or errors
+    /// other than a status. After about `pause` it is probed, and each failed probe doubles that, up to
+    /// 32 times. Default 5 and 1 s; at least 1, and 1 ms to 1 hour.
+    pub fn eject_after(mut self, failures: u32, pause: Duration) -> Self {
+        self.options.health = Health::new(failures, pause);
+        self
+    }
+
+    /// Limits hedges, and attempts after a timeout or overload, to `share` of the calls, plus `burst`
+    /// that can be saved up. Default 0.1 and 1,000; 0 to 100, and at least 1.
+    pub fn retry_budget(mut self, share: f64, burst: u32) -> Self {
+        self.options.budget = RetryBudget::new(share, burst);
+        self
+    }
+
+    /// Looks names up with `resolver`, in place of the system's. It runs on a thread of its own.
+    pub fn resolver(
+        mut self,
+        resolver: impl Fn(&Address) -> Result<Vec<SocketAddr>> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.resolver = Arc::new(resolver);
+        self
     }
 
     /// Runs `hook` for each new connection before any call goes there: the place to open regions
@@ -83,17 +125,26 @@ impl ChannelBuilder {
     pub fn build(self) -> Result<Channel> {
         let ChannelBuilder { client, addresses, options } = self;
         let (Backoff { step, longest }, hour) = (options.backoff, Duration::from_secs(3600));
-        check_range("the number of addresses", addresses.len(), 1..=MAX_ADDRESSES)?;
+        let (addresses, brief) = (options::parse(&addresses)?, Duration::from_micros(1));
         check_range("the first backoff", step, Duration::from_millis(1)..=hour)?;
         check_range("the longest backoff", longest, step..=hour)?;
         check_range("max_attempts", options.max_attempts, 1..=1000)?;
         check_range("max_waiting_calls", options.max_waiting_calls, 1..=1 << 24)?;
-        let addresses = addresses.iter().map(|address| address.parse()).collect::<Result<_>>()?;
-        let endpoints = Arc::new(Endpoints::new(addresses, options.max_waiting_calls));
-        let timeout = client.0.settings().timeout;
-        let shared = Arc::new(Shared { client, options, endpoints });
-        let owner = Owner { shared, home: Handle::background()?, started: Once::new() };
-        Ok(Channel { owner: Arc::new(owner), timeout })
+        check_range("attempt_timeout", options.attempt_timeout.unwrap_or(hour), brief..=hour)?;
+        check_range("hedge_after", options.hedge_after.unwrap_or(hour), brief..=hour)?;
+        check_range("resolve_interval", options.resolve_interval, Duration::from_millis(1)..=hour)?;
+        check_range("eject_after's failures", options.health.tolerance, 1..=u32::MAX)?;
+        check_range(
+            "eject_after's pause",
+            options.health.first_pause,
+            Duration::from_millis(1)..=hour,
+        )?;
+        check_range("retry_budget's share", options.budget.share, 0.0..=100.0)?;
+        check_range("retry_budget's burst", options.budget.burst, 1..=u32::MAX)?;
+        let (timeout, all) =
+            (client.0.settings().timeout, Endpoints::new(addresses, options).into());
+        let owner = Owner { client, all, home: Handle::background()?, started: Once::new() };
+        Ok(Channel { owner: owner.into(), timeout, key: None, metadata: None })
     }
 }
 

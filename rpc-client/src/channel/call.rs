@@ -1,20 +1,24 @@
 //! One call through a channel: its attempts, and which failures allow another.
 
 use super::backoff::Backoff;
-use super::endpoints::{Endpoints, Pick};
-use super::reconnect;
-use super::shared::Shared;
+use super::endpoints::{Choice, Endpoints, Wish};
+use super::upkeep::supervise;
+use crate::client::Client;
 use coverb_core::event_loop::{Handle, sleep_until};
 use coverb_core::{
-    Connection, Error, ErrorKind, KeptCall, Message, Op, Payload, Result, RetryPolicy, Time,
-    yield_now,
+    Cancellation, Connection, Error, ErrorKind, KeptCall, Message, Metadata, Op, Result,
+    RetryPolicy, Time, yield_now,
 };
+use futures_lite::future::or;
+use std::future::{pending, poll_fn};
+use std::pin::Pin;
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::task::Poll;
 
 /// What only the handles and their calls hold, so that the channel closes with the last of them.
 pub(super) struct Owner {
-    pub shared: Arc<Shared>,
+    pub client: Client,
+    pub all: Arc<Endpoints>,
     /// The background loop. A receiver thread could end before the channel does.
     pub home: Handle,
     pub started: Once,
@@ -22,128 +26,242 @@ pub(super) struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.shared.endpoints.close();
+        self.all.close();
     }
-}
-
-pub(super) fn deadline(timeout: Option<Duration>) -> Time {
-    timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
 }
 
 impl Owner {
     /// The endpoints, with their tasks at work.
-    pub fn endpoints(&self) -> &Arc<Endpoints> {
+    pub fn endpoints(&self) -> &Endpoints {
         self.started.call_once(|| {
-            let (count, shared) = (self.shared.endpoints.start(), self.shared.clone());
-            self.home.run(move |event_loop| {
-                (0..count)
-                    .for_each(|index| event_loop.spawn(reconnect::keep(shared.clone(), index)));
-            });
+            let (client, all) = (self.client.clone(), self.all.clone());
+            all.start();
+            self.home
+                .run(|event_loop| event_loop.spawn(supervise(event_loop.clone(), client, all)));
         });
-        &self.shared.endpoints
-    }
-
-    pub fn call(
-        self: &Arc<Self>,
-        (id, idempotent): (u32, bool),
-        request: Payload<'_>,
-        timeout: Option<Duration>,
-    ) -> Op<Message> {
-        let waiting = match self.endpoints().pick_or_queue() {
-            Ok(Pick::Ready(conn)) => {
-                return conn.call_with_retry((id, idempotent), request, timeout, self.clone());
-            }
-            Ok(waiting) => waiting,
-            Err(error) => return Op::ready(Err(error)),
-        };
-        let (request, deadline) = (request.into_owned(), deadline(timeout));
-        let mut call =
-            Call::new(self.clone(), KeptCall { id, idempotent, request, deadline, connection: 0 });
-        Op::from_future(async move {
-            let first = call.attempt(&*waiting.connection(deadline).await?);
-            match first.await {
-                Err(error) => call.persist(error).await,
-                reply => reply,
-            }
-        })
+        &self.all
     }
 }
 
 impl RetryPolicy for Owner {
-    fn retry(self: Arc<Self>, call: KeptCall, error: Error) -> Op<Message> {
-        Op::from_future(Call::new(self, call).persist(error))
+    fn retry(self: Arc<Self>, kept: KeptCall, error: Error) -> Op<Message> {
+        let KeptCall { method, idempotent, request, deadline, connection } = kept;
+        let terms =
+            Terms { deadline, idempotent, hedges: false, key: None, metadata: Metadata::new() };
+        let start = move |conn: &Connection| conn.call_method(method, request.clone());
+        Call::begin(self, terms, Beginning::Failed(connection, error), start)
     }
 }
 
-struct Call {
+pub(super) struct Terms {
+    /// For all attempts together.
+    pub deadline: Time,
+    pub idempotent: bool,
+    /// Two attempts may be in flight at once.
+    pub hedges: bool,
+    pub key: Option<u64>,
+    pub metadata: Metadata,
+}
+
+pub(super) enum Beginning {
+    /// With the connection of the first attempt, if one has been picked.
+    Fresh(Option<Choice>),
+    /// The first attempt, on the connection with this id, has failed.
+    Failed(u64, Error),
+}
+
+struct Attempt<T> {
+    conn: u64,
+    outcome: Pin<Box<dyn Future<Output = Result<T>> + Send>>,
+}
+
+pub(super) struct Call<S> {
     owner: Arc<Owner>,
-    /// Its connection is that of the latest attempt.
-    kept: KeptCall,
+    terms: Terms,
+    start: S,
+    cancellation: Cancellation,
     backoff: Backoff,
+    /// The connection of each attempt so far.
+    tried: Vec<u64>,
     /// The failure of the latest attempt that may have run.
     doubt: Option<Error>,
 }
 
-impl Call {
-    fn new(owner: Arc<Owner>, kept: KeptCall) -> Call {
-        Call { backoff: owner.shared.options.backoff, owner, kept, doubt: None }
+/// Whether `error` speaks against the server, and not against the call.
+fn is_the_servers_fault(error: &Error) -> bool {
+    use ErrorKind::{DeadlineExceeded, Handler, Overloaded, Unavailable};
+    matches!(error.kind(), DeadlineExceeded | Handler | Overloaded | Unavailable)
+}
+
+impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Call<S> {
+    /// `start` makes one attempt.
+    pub fn begin(owner: Arc<Owner>, terms: Terms, beginning: Beginning, start: S) -> Op<T> {
+        Op::in_steps(|cancellation| async move {
+            let backoff = owner.all.options.backoff;
+            let mut call =
+                Call { owner, terms, start, cancellation, backoff, tried: Vec::new(), doubt: None };
+            let result = call.persist(beginning).await;
+            // The last failure must not claim that nothing ran if an earlier attempt may have.
+            result.map_err(|last| match call.doubt {
+                Some(doubt) if !last.may_have_run() => {
+                    doubt.context(format_args!("{last}; an earlier attempt may have run"))
+                }
+                _ => last,
+            })
+        })
+    }
+
+    async fn persist(&mut self, beginning: Beginning) -> Result<T> {
+        let mut outcome = match beginning {
+            Beginning::Failed(conn, error) => {
+                self.tried.push(conn);
+                self.report(conn, Some(&error));
+                Err(error)
+            }
+            Beginning::Fresh(Some(choice)) => self.race(choice).await,
+            Beginning::Fresh(None) => {
+                let wish = Wish { key: self.terms.key, is_first: true, ..Wish::default() };
+                let choice = self.wait_for(wish, false).await?;
+                self.race(choice.expect("the wait does not give up")).await
+            }
+        };
+        loop {
+            let error = match outcome {
+                Err(error) if self.has_attempts() && self.may_repeat(&error) => error,
+                last => return last,
+            };
+            let adds_load = is_the_servers_fault(&error);
+            if adds_load && !self.owner.all.may_add_load() {
+                return Err(error.context("the channel's retry budget is spent"));
+            }
+            let (kind, has_run, mut error) = (error.kind(), error.may_have_run(), Some(error));
+            if has_run {
+                self.doubt = error.take();
+            }
+            // This fails if it was the handler that makes this call that was cancelled.
+            self.cancellation.interrupt(yield_now()).await?;
+            outcome = match self.next_connection(kind).await? {
+                Some(choice) => self.race(choice).await,
+                None => return Err(error.expect("an unknown id has not run")),
+            };
+        }
+    }
+
+    fn has_attempts(&self) -> bool {
+        self.tried.len() < self.owner.all.options.max_attempts as usize
+            && !self.cancellation.is_raised()
     }
 
     /// Failures that another attempt would only repeat, such as a handler's, are final.
     fn may_repeat(&self, error: &Error) -> bool {
-        use ErrorKind::{Cancelled, Closed, Overloaded, ShuttingDown};
-        // A server cancels the calls that outlast its drain timeout.
-        matches!(error.kind(), Closed | ShuttingDown | Overloaded | Cancelled)
-            && (self.kept.idempotent || !error.may_have_run())
+        use ErrorKind::*;
+        let is_passing = match error.kind() {
+            // A server cancels the calls that outlast its drain timeout.
+            Closed | ShuttingDown | Overloaded | Unavailable | UnknownRpc | Cancelled => true,
+            DeadlineExceeded => {
+                self.owner.all.options.attempt_timeout.is_some()
+                    && Time::now() < self.terms.deadline
+            }
+            _ => false,
+        };
+        is_passing && (self.terms.idempotent || !error.may_have_run())
     }
 
-    fn attempt(&mut self, conn: &Connection) -> Op<Message> {
-        self.kept.connection = conn.id();
-        conn.with_timeout(self.kept.deadline.left()).call(self.kept.id, self.kept.request.clone())
+    fn report(&self, conn: u64, error: Option<&Error>) {
+        error.inspect(|_| self.owner.all.check(conn));
+        if error.is_none_or(|it| it.kind() != ErrorKind::Cancelled) {
+            self.owner.all.report(conn, !error.is_some_and(is_the_servers_fault));
+        }
     }
 
-    async fn persist(mut self, first: Error) -> Result<Message> {
-        let result = self.repeat(first).await;
-        // The last failure must not claim that nothing ran if an earlier attempt may have.
-        result.map_err(|last| match self.doubt {
-            Some(doubt) if !last.may_have_run() => {
-                doubt.context(format_args!("{last}; an earlier attempt may have run"))
-            }
-            _ => last,
-        })
+    fn attempt(&mut self, Choice { conn, .. }: Choice) -> Attempt<T> {
+        self.tried.push(conn.id());
+        let limits = [self.terms.deadline.left(), self.owner.all.options.attempt_timeout];
+        let limited = conn.with_timeout(limits.into_iter().flatten().min());
+        let op = (self.start)(&limited.with_metadata(self.terms.metadata.clone()));
+        Attempt { conn: conn.id(), outcome: Box::pin(self.cancellation.forward(op)) }
     }
 
-    async fn repeat(&mut self, mut error: Error) -> Result<Message> {
-        for attempts_left in (0..self.owner.shared.options.max_attempts).rev() {
-            let kind = error.kind();
-            self.owner.endpoints().check(self.kept.connection);
-            if attempts_left == 0 || !self.may_repeat(&error) {
-                break;
-            }
-            if error.may_have_run() {
-                self.doubt = Some(error);
-            }
-            // This fails if it was the handler that makes this call that was cancelled.
-            yield_now().await?;
-            let next = self.next_connection(kind).await?;
-            error = match self.attempt(&next).await {
-                Ok(reply) => return Ok(reply),
-                Err(error) => error,
+    /// Makes an attempt, and while that has not ended, hedges it with others.
+    async fn race(&mut self, first: Choice) -> Result<T> {
+        let mut running = vec![self.attempt(first)];
+        loop {
+            let delay = self
+                .owner
+                .all
+                .options
+                .hedge_after
+                .filter(|_| self.terms.hedges && self.has_attempts());
+            let hedge_is_due = async {
+                match delay {
+                    Some(delay) if sleep_until(Time::now().after(delay), false).await.is_ok() => {
+                        None
+                    }
+                    _ => pending().await,
+                }
             };
+            let first_to_end = poll_fn(|context| {
+                let mut polls =
+                    running.iter_mut().map(|it| it.outcome.as_mut().poll(context)).enumerate();
+                polls
+                    .find(|it| it.1.is_ready())
+                    .map_or(Poll::Pending, |(at, poll)| poll.map(|it| Some((at, it))))
+            });
+            let Some((at, outcome)) = or(first_to_end, hedge_is_due).await else {
+                let wish = Wish {
+                    key: self.terms.key,
+                    tried: &self.tried,
+                    is_hedge: true,
+                    is_first: false,
+                };
+                let choice = self.owner.all.pick(wish).ok().flatten();
+                running.extend(choice.map(|choice| self.attempt(choice)));
+                continue;
+            };
+            self.report(running.remove(at).conn, outcome.as_ref().err());
+            match outcome {
+                Err(error)
+                    if !running.is_empty()
+                        && (self.may_repeat(&error) || is_the_servers_fault(&error)) =>
+                {
+                    self.doubt = Some(error).filter(Error::may_have_run).or(self.doubt.take());
+                }
+                outcome => {
+                    // Those that started earlier and have lost are slow.
+                    running[..at].iter().for_each(|it| self.owner.all.report(it.conn, false));
+                    return outcome.map_err(|error| {
+                        let has_run = error.may_have_run() || !running.is_empty();
+                        error.having_run(has_run)
+                    });
+                }
+            }
         }
-        Err(error)
     }
 
-    /// Another connection at once, if there is one. The same one gets time to recover.
-    async fn next_connection(&mut self, why: ErrorKind) -> Result<Arc<Connection>> {
-        let (endpoints, deadline) = (self.owner.endpoints(), self.kept.deadline);
-        if let Some(other) = endpoints.pick(Some(self.kept.connection))? {
-            return Ok(other);
+    fn wait_for<'a>(
+        &'a self,
+        wish: Wish<'a>,
+        gives_up: bool,
+    ) -> impl Future<Output = Result<Option<Choice>>> + Send + 'a {
+        let (all, deadline) = (&*self.owner.all, self.terms.deadline);
+        self.cancellation
+            .interrupt(all.wait_for(wish, deadline, move || gives_up && !all.expects_more()))
+    }
+
+    /// Another connection at once, if there is one. One that has been tried gets time to recover.
+    async fn next_connection(&mut self, why: ErrorKind) -> Result<Option<Choice>> {
+        let any = Wish { key: self.terms.key, ..Wish::default() };
+        let untried = Wish { tried: &self.tried, ..any };
+        if why == ErrorKind::UnknownRpc {
+            return self.wait_for(untried, true).await;
         }
-        if matches!(why, ErrorKind::Overloaded | ErrorKind::Cancelled) {
-            let resume = Time::now().after(self.backoff.next_pause());
-            sleep_until(resume.min(deadline), false).await?;
+        if let choice @ Some(_) = self.owner.all.pick(untried)? {
+            return Ok(choice);
         }
-        endpoints.pick_or_queue()?.connection(deadline).await
+        if matches!(why, ErrorKind::Overloaded | ErrorKind::Unavailable | ErrorKind::Cancelled) {
+            let resume = Time::now().after(self.backoff.next_pause()).min(self.terms.deadline);
+            self.cancellation.interrupt(sleep_until(resume, false)).await?;
+        }
+        self.wait_for(any, false).await
     }
 }

@@ -1,15 +1,21 @@
 //! The channel as the application holds it.
 
-use super::call::{Owner, deadline};
-use super::endpoints::{ChannelState, EndpointStatus};
-use coverb_core::{Connection, Message, Op, Payload};
+use super::call::{Beginning, Call, Owner, Terms};
+use super::endpoint::{ChannelState, EndpointStatus};
+use super::endpoints::Wish;
+use super::options;
+use coverb_core::event_loop::forwarded;
+use coverb_core::{
+    Access, Connection, Lent, Message, Metadata, Method, Op, Payload, Result, Source, Stream, Time,
+};
+use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Makes calls to any of several equivalent servers, and reconnects to those that it loses.
 ///
-/// It starts to connect at its first use. Calls go to the connected addresses in turn, and wait
+/// It starts to connect at its first use. Calls are balanced over the connected servers, and wait
 /// while there is none. Clones share the connections, which close once the last clone is dropped
 /// and its last call has ended.
 ///
@@ -18,62 +24,199 @@ use std::time::Duration;
 pub struct Channel {
     pub(super) owner: Arc<Owner>,
     pub(super) timeout: Option<Duration>,
+    /// The hash of the key.
+    pub(super) key: Option<u64>,
+    pub(super) metadata: Option<Arc<Metadata>>,
 }
 
 impl Channel {
+    fn deadline(&self) -> Time {
+        self.timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
+    }
+
+    fn begin<T: Send + 'static>(
+        &self,
+        (idempotent, hedges): (bool, bool),
+        beginning: Beginning,
+        start: impl Fn(&Connection) -> Op<T> + Send + Sync + 'static,
+    ) -> Op<T> {
+        let mut metadata = forwarded();
+        if let Err(error) = self.metadata.iter().try_for_each(|own| metadata.merge(own)) {
+            return Op::ready(Err(error));
+        }
+        let terms =
+            Terms { deadline: self.deadline(), idempotent, hedges, key: self.key, metadata };
+        self.owner.endpoints();
+        Call::begin(self.owner.clone(), terms, beginning, start)
+    }
+
+    #[doc(hidden)]
+    pub fn call_method(
+        &self,
+        method: Method,
+        idempotent: bool,
+        mut request: Payload<'_>,
+    ) -> Op<Message> {
+        let all = self.owner.endpoints();
+        let choice = match all.pick(Wish { key: self.key, is_first: true, ..Wish::default() }) {
+            Ok(choice) => choice,
+            Err(error) => return Op::ready(Err(error)),
+        };
+        let is_plain = (self.key, all.options.attempt_timeout) == (None, None)
+            && self.metadata.is_none()
+            && !(idempotent && all.options.hedge_after.is_some());
+        if let Some(choice) = choice.as_ref().filter(|it| is_plain && it.is_spotless) {
+            match choice.conn.call_with_retry(
+                (method, idempotent),
+                request,
+                self.timeout,
+                self.owner.clone(),
+            ) {
+                Ok(call) => return call,
+                Err(unsent) => request = unsent,
+            }
+        }
+        let request = request.into_owned();
+        let start = move |conn: &Connection| conn.call_method(method, request.clone());
+        self.begin((idempotent, idempotent), Beginning::Fresh(choice), start)
+    }
+
     /// Calls function `id` on one of the servers. The call is tried again only if it certainly did
     /// not run, so it runs at most once.
     ///
     /// If a connection is up, the call is submitted before this returns. Otherwise that happens
     /// while it is waited for or detached, and so do further attempts. One deadline covers them all.
     pub fn call<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<Message> {
-        self.owner.call((id, false), request.into(), self.timeout)
+        self.call_method(Method(id, None), false, request.into())
     }
 
     /// Like [`Channel::call`], for a call that does no harm if it runs more than once, even on two
-    /// servers at the same time. It is also tried again if its connection ends before the reply.
+    /// servers at the same time. It is also tried again if its connection ends or its attempt
+    /// times out, and it is hedged.
     pub fn call_idempotent<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<Message> {
-        self.owner.call((id, true), request.into(), self.timeout)
+        self.call_method(Method(id, None), true, request.into())
+    }
+
+    /// Like [`Connection::call_lending`], and tried again as [`Channel::call`] is. The buffers are
+    /// lent to one server at a time.
+    pub fn call_lending<'a, S: Source>(
+        &self,
+        id: u32,
+        request: impl Into<Payload<'a>>,
+        buffers: impl IntoIterator<Item = (S, Access)>,
+    ) -> Op<Lent<S>> {
+        self.lend(Method(id, None), false, request.into(), buffers)
+    }
+
+    #[doc(hidden)]
+    pub fn lend<S: Source>(
+        &self,
+        method: Method,
+        idempotent: bool,
+        request: Payload<'_>,
+        buffers: impl IntoIterator<Item = (S, Access)>,
+    ) -> Op<Lent<S>> {
+        let (buffers, rights): (Vec<_>, Vec<_>) = buffers.into_iter().unzip();
+        // The buffers are here between attempts.
+        let (shelf, request) = (Arc::new(Mutex::new(buffers)), request.into_owned());
+        let own = shelf.clone();
+        let start = move |conn: &Connection| {
+            let (shelf, buffers) = (own.clone(), std::mem::take(&mut *own.lock()));
+            if buffers.len() < rights.len() {
+                let fault = "the lent buffers did not come back";
+                return Op::ready(Err(coverb_core::Error::new(coverb_core::ErrorKind::Io, fault)));
+            }
+            let buffers = buffers.into_iter().zip(rights.iter().copied());
+            conn.lend(method, request.clone(), buffers).then(|lent| async move {
+                let (reply, buffers) = lent.await?;
+                *shelf.lock() = buffers;
+                reply
+            })
+        };
+        self.begin((idempotent, false), Beginning::Fresh(None), start).then(|call| async move {
+            let reply = call.await;
+            Lent::of(reply, std::mem::take(&mut *shelf.lock()))
+        })
+    }
+
+    /// Opens a stream to one of the servers. Opening is tried again as [`Channel::call`] is. The
+    /// stream then lives and dies with its connection.
+    pub fn open_stream(&self, id: u32) -> Op<Stream> {
+        self.open_stream_of(Method(id, None), false)
+    }
+
+    #[doc(hidden)]
+    pub fn open_stream_of(&self, method: Method, idempotent: bool) -> Op<Stream> {
+        let (timeout, start) = (self.timeout, move |conn: &Connection| conn.open_stream_of(method));
+        let open = self.begin((idempotent, false), Beginning::Fresh(None), start);
+        open.then(|open| async move { Ok(open.await?.with_timeout(timeout)) })
     }
 
     /// The connection whose turn it is, once there is one: for one-sided operations, notifications
-    /// and calls that must stay in order. It has the channel's timeout, and nothing that is done on
+    /// and calls that must stay in order. It has the channel's timeout and metadata, and nothing that is done on
     /// it is tried again.
     pub fn connection(&self) -> Op<Connection> {
-        let (channel, deadline) = (self.clone(), deadline(self.timeout));
-        match self.owner.endpoints().pick_or_queue() {
-            Ok(pick) => Op::from_future(async move {
-                let conn = pick.connection(deadline).await;
-                // The channel stays open until here.
-                let held = channel;
-                conn.map(|conn| conn.with_timeout(held.timeout))
-            }),
-            Err(error) => Op::ready(Err(error)),
-        }
+        let (channel, deadline) = (self.clone(), self.deadline());
+        Op::in_steps(|cancellation| async move {
+            let wish = Wish { key: channel.key, ..Wish::default() };
+            let choice =
+                cancellation
+                    .interrupt(channel.owner.endpoints().wait_for(wish, deadline, || false));
+            let conn = choice
+                .await?
+                .expect("the wait does not give up")
+                .conn
+                .with_timeout(channel.timeout);
+            Ok(conn.with_metadata(channel.metadata.as_deref().cloned().unwrap_or_default()))
+        })
     }
 
     /// A handle to the same channel whose calls have this deadline, or none. The default is the
     /// client's timeout.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Channel {
-        Channel { owner: self.owner.clone(), timeout: timeout.into() }
+        Channel { timeout: timeout.into(), ..self.clone() }
+    }
+
+    /// A handle to the same channel whose calls go to the server that `key` hashes to, or while that
+    /// takes none, to the key's next. Every client with the same addresses agrees on that order, and
+    /// a server's coming or going moves only its own keys.
+    #[must_use]
+    pub fn with_key(&self, key: impl AsRef<[u8]>) -> Channel {
+        Channel { key: Some(xxhash_rust::xxh3::xxh3_64(key.as_ref())), ..self.clone() }
+    }
+
+    /// Like [`Connection::with_metadata`].
+    #[must_use]
+    pub fn with_metadata(&self, metadata: Metadata) -> Channel {
+        Channel { metadata: (!metadata.is_empty()).then(|| metadata.into()), ..self.clone() }
+    }
+
+    /// Replaces the 1 to 1,024 addresses. One that stays keeps its connection. One that goes gets no
+    /// more calls, and its connection closes after the last. An error changes nothing.
+    pub fn set_addresses(
+        &self,
+        addresses: impl IntoIterator<Item = impl fmt::Display>,
+    ) -> Result<()> {
+        let addresses = options::parse(&options::texts(addresses))?;
+        self.owner.all.rearrange(|table| table.addresses = addresses);
+        Ok(())
     }
 
     /// The state of the address that is nearest to taking calls.
     pub fn state(&self) -> ChannelState {
-        self.owner.shared.endpoints.state()
+        self.owner.all.state()
     }
 
-    /// How each address stands, in the order in which they were given.
+    /// How each server stands, in the order of the addresses. A name has one for each of its IP addresses.
     pub fn endpoints(&self) -> Vec<EndpointStatus> {
-        self.owner.shared.endpoints.statuses()
+        self.owner.all.statuses()
     }
 
     /// Closes the channel for all its handles. Calls that wait for a connection fail, and the
     /// connections close as by [`Connection::close`]. Closing goes on if the operation is dropped.
     pub fn close(&self) -> Op<()> {
-        let closes: Vec<_> =
-            self.owner.shared.endpoints.close().iter().map(|conn| conn.close()).collect();
+        let closes: Vec<_> = self.owner.all.close().iter().map(|conn| conn.close()).collect();
         Op::from_future(async {
             for close in closes {
                 close.await?;

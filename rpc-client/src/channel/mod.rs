@@ -1,17 +1,22 @@
 //! Calls that outlive connections.
 //!
-//! A [`reconnect`] task for each address connects and reconnects, and posts the result among the
+//! The tasks in [`upkeep`] look names up, connect and probe, and post the results among the
 //! [`endpoints`]. A [`call`] takes a connection from there for each of its attempts. Every attempt is
 //! an operation of one connection, so a reply cannot reach any other.
 
 mod backoff;
+mod balance;
+mod budget;
 mod builder;
 mod call;
+mod endpoint;
 mod endpoints;
 mod handle;
-mod reconnect;
-mod shared;
+mod health;
+mod options;
+mod upkeep;
 
+pub use balance::Balance;
 pub use builder::ChannelBuilder;
-pub use endpoints::{ChannelState, EndpointStatus};
+pub use endpoint::{ChannelState, EndpointStatus};
 pub use handle::Channel;

@@ -12,8 +12,11 @@ use std::time::Duration;
 /// The most submissions that share a doorbell. More would make each cheaper, and fewer let the peer
 /// start sooner.
 const BURST: usize = 32;
-/// The score from which a caller is taken to come back at once. It can reach twice this.
+/// The score from which a caller is taken to come back at once.
 const TRUSTED: u8 = 4;
+/// From this score the calls are a steady run. Setting the alarm for those would cost a quarter of
+/// their rate, so if the run breaks off, its last calls leave when the driver's standby ends.
+const STEADY: u8 = 64;
 const LONGEST_HOLD: Duration = Duration::from_micros(40);
 /// There a system call alone can take that long.
 const LONGEST_HOLD_IN_SOFTWARE: Duration = Duration::from_millis(1);
@@ -50,16 +53,24 @@ impl DoorbellPolicy {
     }
 
     /// For the next submission. `replies_follow` says that the driver is in the middle of a turn,
-    /// and `is_watched` that no thread sleeps on the link.
+    /// `in_flight` counts this side's calls, and `is_watched` says that no thread sleeps on the link.
     #[inline(always)]
-    pub fn next(&mut self, replies_follow: bool, is_watched: impl FnOnce() -> bool) -> Doorbell {
-        let harvesting = std::mem::take(&mut self.harvesting) && !self.cheap;
+    pub fn next(
+        &mut self,
+        replies_follow: bool,
+        in_flight: impl FnOnce() -> usize,
+        is_watched: impl FnOnce() -> bool,
+    ) -> Doorbell {
+        let harvesting = std::mem::take(&mut self.harvesting);
         self.score = if harvesting {
-            (self.score + 1).min(2 * TRUSTED)
+            self.score.saturating_add(1)
         } else {
-            self.score.saturating_sub(1)
+            self.score - self.score.div_ceil(8)
         };
-        let trusted = harvesting && self.score >= TRUSTED;
+        // With over half of the calls held back, the two ends would take turns.
+        let trusted = harvesting
+            && self.score >= TRUSTED
+            && !(self.cheap && 2 * (self.held + 1) > in_flight());
         if (replies_follow || trusted)
             && self.held + 1 < BURST
             && is_watched()
@@ -75,7 +86,9 @@ impl DoorbellPolicy {
     /// Says whether the hold that starts now is sure to end in time.
     #[inline(never)]
     fn set_alarm(&mut self) -> bool {
-        let Some(slot) = &self.alarm_slot else { return true };
+        let Some(slot) = self.alarm_slot.as_ref().filter(|_| self.score < STEADY) else {
+            return true;
+        };
         self.alarm = self.alarm.take().or_else(|| slot.fill());
         let Some(alarm) = &self.alarm else { return false };
         let now = Time::now();

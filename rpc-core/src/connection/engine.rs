@@ -2,10 +2,11 @@
 
 use super::context::Contexts;
 use super::doorbell::DoorbellPolicy;
+use super::intercept::Chain;
 use super::lock::{Guard, Lock};
 use super::poll_owner::{DriverState, Needs, PollOwner};
 use crate::error::{CloseReason, Result};
-use crate::event_loop::{Handle, Idle, Polling};
+use crate::event_loop::{Handle, Idle, Latch, Polling};
 use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Payload};
 use crate::meters::Meters;
@@ -111,7 +112,11 @@ impl Engine {
     fn doorbell(&mut self, is_call: bool) -> Doorbell {
         let replies_follow =
             !is_call && self.session.has_arrivals() && self.owner.driver == DriverState::Active;
-        self.doorbell.next(replies_follow, || !self.owner.has_sleeper())
+        self.doorbell.next(
+            replies_follow,
+            || self.session.calls_pending(),
+            || !self.owner.has_sleeper(),
+        )
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
@@ -280,6 +285,9 @@ pub(crate) struct ConnectionInner {
     pub stopwatch: Mutex<Stopwatch>,
     pub settings: Arc<Settings>,
     pub contexts: Contexts,
+    /// Those of the calls that this side makes.
+    pub interceptors: Chain,
+    pub shutdown: Latch,
     pub home: Handle,
     /// Those of the home thread.
     pub meters: Arc<Meters>,
@@ -331,6 +339,8 @@ impl ConnectionInner {
             stopwatch: Mutex::new(stopwatch),
             settings,
             contexts: Contexts::default(),
+            interceptors: Chain::default(),
+            shutdown: Latch::default(),
             meters,
             polling,
             caller_driven,

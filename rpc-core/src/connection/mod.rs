@@ -8,6 +8,7 @@ mod copy;
 mod doorbell;
 mod driver;
 mod engine;
+mod intercept;
 #[cfg(test)]
 mod interleavings;
 mod lock;
@@ -19,8 +20,9 @@ mod retry;
 
 pub(crate) use driver::LinkPoller;
 pub(crate) use engine::ConnectionInner;
+pub use intercept::{CallKind, CallOutcome, Chain, Intercepted};
 pub(crate) use op::Reporter;
-pub use op::{Op, sleep, yield_now};
+pub use op::{Cancellation, Op, sleep, yield_now};
 pub use region::{Lent, Region, returning};
 pub use retry::{KeptCall, RetryPolicy};
 
@@ -32,7 +34,10 @@ use crate::meters::ServerStats;
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions, timed_out};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
-use crate::wire::{EAGER_BYTES, Extension, RequestKind, Rpc, SERVER_STATS};
+use crate::wire::{
+    EAGER_BYTES, Extension, Metadata, PING, RemoteRegion, RequestKind, Rpc, SERVER_STATS,
+};
+use engine::Engine;
 use op::Convert;
 use std::convert::identity;
 use std::fmt;
@@ -48,9 +53,14 @@ use std::time::Duration;
 pub struct Connection {
     pub(crate) inner: Arc<ConnectionInner>,
     options: SubmitOptions,
+    metadata: Option<Arc<Metadata>>,
     /// Handles that are lent to handlers have none, or a connection would keep itself open.
     _owner: Option<Arc<Owner>>,
 }
+
+/// What is called: an id, with the name of its typed method.
+#[derive(Clone, Copy)]
+pub struct Method(pub u32, pub Option<&'static str>);
 
 struct Owner(Arc<ConnectionInner>);
 
@@ -68,6 +78,7 @@ impl Connection {
                 ..SubmitOptions::default()
             },
             inner,
+            metadata: None,
             _owner: None,
         }
     }
@@ -86,45 +97,110 @@ impl Connection {
         }
     }
 
+    /// The metadata of a new call: what the call that this code serves passes on, and the handle's.
+    pub(crate) fn metadata(&self) -> Result<Metadata> {
+        let mut metadata = scope::forwarded();
+        self.metadata.iter().try_for_each(|own| metadata.merge(own)).map(|()| metadata)
+    }
+
+    /// The commonest request, for which the compiler can drop most of what [`Engine::call`] tests.
     #[inline(never)]
+    fn request_plainly(&self, id: u32, bytes: &[u8], timeout: Timeout) -> Result<OpId> {
+        let kind = RequestKind { rpc: Rpc::App(id), one_way: false };
+        let options = SubmitOptions { timeout, inherited: Timeout::NONE, ..self.options };
+        self.inner.with(|engine| engine.call((kind, bytes.into(), None), options))
+    }
+
     fn request(
         &self,
-        (kind, mut payload, extension): (RequestKind, Payload<'_>, Option<&Extension>),
-        timeout: Timeout,
+        kind: RequestKind,
+        mut payload: Payload<'_>,
+        extension: Extension,
     ) -> Result<OpId> {
         if payload.len() > EAGER_BYTES {
             payload = self.inner.prepare(payload)?;
         }
-        let options = SubmitOptions { timeout, ..self.options() };
+        let (options, extension) =
+            (self.options(), Some(&extension).filter(|it| **it != Extension::default()));
         self.inner.with(|engine| engine.call((kind, payload, extension), options))
     }
 
-    #[inline(always)]
-    pub(crate) fn call_as(
+    /// Sends a request with its metadata, by way of the interceptors.
+    fn send<T: Send + Sync + 'static>(
         &self,
-        rpc: Rpc,
-        extension: Option<&Extension>,
-        payload: Payload<'_>,
-    ) -> Op<Message> {
-        self.call_within(rpc, extension, payload, self.options.timeout)
+        (kind, name): (RequestKind, Option<&'static str>),
+        (payload, lent): (Payload<'_>, Vec<RemoteRegion>),
+        convert: Convert<T>,
+    ) -> Op<T> {
+        let submit = move |conn: &Connection, payload: Payload<'_>, metadata| {
+            Op::submitted(
+                &conn.inner,
+                conn.request(kind, payload, Extension { lent, metadata }),
+                convert,
+            )
+        };
+        match self.metadata() {
+            Err(error) => Op::ready(Err(error)),
+            Ok(metadata) if self.inner.interceptors.is_empty() => submit(self, payload, metadata),
+            Ok(metadata) => {
+                let (what, payload) = (CallKind::of(kind.rpc, kind.one_way), payload.into_owned());
+                self.intercepted((what, name), metadata, |conn, it| submit(conn, payload, it))
+            }
+        }
     }
 
-    #[inline(always)]
-    fn call_within(
+    #[inline(never)]
+    pub(crate) fn call_as(
         &self,
-        rpc: Rpc,
-        extension: Option<&Extension>,
+        (rpc, name): (Rpc, Option<&'static str>),
         payload: Payload<'_>,
-        timeout: Timeout,
+        lent: Vec<RemoteRegion>,
     ) -> Op<Message> {
-        let id = self.request((RequestKind { rpc, one_way: false }, payload, extension), timeout);
-        Op::submitted(&self.inner, id, Convert::Reply(identity))
+        self.send(
+            (RequestKind { rpc, one_way: false }, name),
+            (payload, lent),
+            Convert::Reply(identity),
+        )
+    }
+
+    /// Whether a new call has no metadata, no interceptor and no deadline to inherit.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.metadata.is_none() && self.inner.interceptors.is_empty() && scope::is_empty()
+    }
+
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn call_method(&self, Method(id, name): Method, request: Payload<'_>) -> Op<Message> {
+        match request.small_slice() {
+            Some(bytes) if self.is_plain() => {
+                request.discard();
+                let id = self.request_plainly(id, bytes, self.options.timeout);
+                Op::submitted(&self.inner, id, Convert::Reply(identity))
+            }
+            _ => self.call_as((Rpc::App(id), name), request, Vec::new()),
+        }
+    }
+
+    /// Ends when the peer's thread has answered, whatever it serves. No interceptor sees it.
+    #[doc(hidden)]
+    pub fn ping(&self) -> Op<()> {
+        let kind = RequestKind { rpc: PING, one_way: false };
+        let id = self.request(kind, Payload::from(&[]), Extension::default());
+        Op::submitted(
+            &self.inner,
+            id,
+            Convert::Reply(|reply| match reply {
+                Err(error) if error.kind() != ErrorKind::UnknownRpc => Err(error),
+                _ => Ok(()),
+            }),
+        )
     }
 
     /// Calls the peer's function `id`. The result is its reply, of whatever size.
     #[inline]
     pub fn call<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<Message> {
-        self.call_as(Rpc::App(id), None, request.into())
+        self.call_method(Method(id, None), request.into())
     }
 
     /// Calls the peer's function `id` one way. The operation ends when the request is sure to run,
@@ -133,11 +209,14 @@ impl Connection {
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
         let kind = RequestKind { rpc: Rpc::App(id), one_way: true };
-        Op::submitted(
-            &self.inner,
-            self.request((kind, request.into(), None), self.options.timeout),
-            Convert::Output(drop),
-        )
+        self.send((kind, None), (request.into(), Vec::new()), Convert::Output(drop))
+    }
+
+    /// A handle to the same connection whose calls, notifications and streams carry `metadata`, in
+    /// place of this handle's.
+    #[must_use]
+    pub fn with_metadata(&self, metadata: Metadata) -> Connection {
+        Connection { metadata: (!metadata.is_empty()).then(|| metadata.into()), ..self.clone() }
     }
 
     /// A handle to the same connection whose operations have this deadline, or none.
@@ -233,19 +312,40 @@ impl Connection {
         Op::signal(&self.inner, id)
     }
 
+    /// Whether this side's server has begun to shut down.
+    pub fn is_shutting_down(&self) -> bool {
+        self.inner.shutdown.is_raised()
+    }
+
+    /// Ends when this side's server begins to shut down, which a handler that waits for something
+    /// to send should also wait for. It has no deadline, and fails if the connection ends first.
+    pub fn shutting_down(&self) -> Op<()> {
+        let (inner, closed) = (self.inner.clone(), self.closed());
+        Op::from_future(async move {
+            let begun = async {
+                inner.shutdown.raised().await;
+                Ok(())
+            };
+            futures_lite::future::or(begun, async { Err(Error::closed(&closed.await?)) }).await
+        })
+    }
+
+    /// The calls in flight, or the error that a new one is known to get.
+    #[doc(hidden)]
+    pub fn load(&self) -> Result<usize> {
+        self.inner.with(|Engine { session, .. }| {
+            session.refusal().map_or(Ok(session.calls_pending()), Err)
+        })
+    }
+
     /// Turns the peer's new calls and streams away, and says whether all its earlier ones are over.
     #[doc(hidden)]
     pub fn drain(&self) -> bool {
+        self.inner.shutdown.raise();
         self.inner.with(|engine| {
             engine.session.refuse();
             engine.session.has_answered_all() && !engine.session.has_live_streams()
         })
-    }
-
-    /// The error that a new call is known to get.
-    #[doc(hidden)]
-    pub fn refusal(&self) -> Option<Error> {
-        self.inner.with(|engine| engine.session.refusal())
     }
 
     /// Why the connection has ended, or `None` while it is open.
@@ -288,6 +388,13 @@ impl Connection {
         self.inner.route.device.as_deref()
     }
 
+    /// On TLS, the certificate that the peer has proved to be its own, if it has shown one.
+    #[cfg(feature = "tls")]
+    pub fn peer_certificate(&self) -> Option<crate::PeerCertificate> {
+        let der = self.inner.route.certificate.get()?;
+        Some(crate::PeerCertificate::new(der))
+    }
+
     /// On the server, what the client sent as its credential. It may be empty.
     pub fn credential(&self) -> Vec<u8> {
         self.inner.with(|engine| engine.session.credential().to_vec())
@@ -306,7 +413,7 @@ impl Connection {
 
     /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
     pub fn server_stats(&self) -> Op<ServerStats> {
-        self.call_as(SERVER_STATS, None, Payload::from(&[])).then(|reply| async {
+        self.call_as((SERVER_STATS, None), Payload::from(&[]), Vec::new()).then(|reply| async {
             let reply = reply.await.map_err(|error| match error.kind() {
                 ErrorKind::UnknownRpc => {
                     error.context("the server has not opted in with serve_stats or --stats")

@@ -9,14 +9,18 @@ use crate::event_loop::{
 use crate::memory::{Message, Reused};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
+use crate::wire::Metadata;
 use parking_lot::Mutex;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
+
+/// A poll with this waker is no wait. It is a static, since only one copy is sure to equal itself.
+static LOOK: &Waker = Waker::noop();
 
 /// An operation that has been submitted. Get its result with [`Op::wait`] or `.await`, under any
 /// executor.
@@ -32,11 +36,11 @@ pub struct Op<T>(State<T>);
 enum State<T> {
     Submitted(Submitted, Convert<T>),
     /// A future of several steps, and its first.
-    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Option<Anchor>),
+    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Anchor),
     /// A future that reports its progress.
     Reporting(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Reporter),
-    /// A call whose first attempt has failed.
-    Retrying(Box<Op<Message>>, Convert<T>),
+    /// A call of several steps, and what becomes of its reply.
+    Decoding(Box<Op<Message>>, Convert<T>),
     Ready(Result<T>),
     Taken,
 }
@@ -53,13 +57,50 @@ impl Reporter {
     }
 }
 
-/// An operation's connection, and the step whose end cancels it in good order.
-#[derive(Clone)]
+/// An operation's connection, and how to cancel it in good order.
+#[derive(Clone, Default)]
 struct Anchor {
-    inner: Arc<ConnectionInner>,
+    inner: Option<Arc<ConnectionInner>>,
+    /// The step whose end cancels it.
     id: Option<OpId>,
+    cancellation: Option<Cancellation>,
     /// A waiting thread may poll the connection, since it runs no code of the application's.
     drives: bool,
+}
+
+impl Anchor {
+    fn on(inner: &Arc<ConnectionInner>, id: Option<OpId>) -> Anchor {
+        Anchor { inner: Some(inner.clone()), id, cancellation: None, drives: inner.caller_driven }
+    }
+}
+
+/// How [`Op::cancel`] reaches the current step of an operation of many.
+#[derive(Clone, Default)]
+pub struct Cancellation(Arc<AtomicBool>);
+
+impl Cancellation {
+    /// Whether the operation has been cancelled. It is polled right after that.
+    pub fn is_raised(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Waits for `step`, and passes a cancellation on to it.
+    pub fn forward<T>(&self, mut step: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
+        let mut pending = Some(self.clone());
+        poll_fn(move |context| {
+            pending.take_if(|it| it.is_raised()).inspect(|_| step.cancel());
+            Pin::new(&mut step).poll(context)
+        })
+    }
+
+    /// Waits for `pause`, which is dropped on a cancellation.
+    pub async fn interrupt<T>(&self, pause: impl Future<Output = Result<T>>) -> Result<T> {
+        let raised =
+            poll_fn(
+                |_| if self.is_raised() { Poll::Ready(Err(cancelled())) } else { Poll::Pending },
+            );
+        futures_lite::future::or(raised, pause).await
+    }
 }
 
 /// An entry in a session's table. Whoever voids the id clears `live`.
@@ -96,12 +137,13 @@ impl Submitted {
         if scope::is_shielded() {
             self.inner.submit(|session, _| session.lift_deadline(self.id));
         }
-        let mut result = match context.waker().will_wake(Waker::noop()) {
+        let only_looks = context.waker().will_wake(LOOK);
+        let mut result = match only_looks {
             true => self.inner.look_for(self.id),
             false => self.inner.poll_op(self.id, context.waker()),
         };
         if result.is_none()
-            && !self.shielded
+            && !(self.shielded || only_looks)
             && let Some(error) = scope::interruption(Some(context.waker()))
         {
             result = self.inner.submit(|session, _| {
@@ -176,7 +218,21 @@ impl<T> Op<T> {
 
     #[doc(hidden)]
     pub fn from_future(future: impl Future<Output = Result<T>> + Send + 'static) -> Op<T> {
-        Op(State::Composed(Box::pin(future), None))
+        Op(State::Composed(Box::pin(future), Anchor::default()))
+    }
+
+    /// An operation of several steps, of which the first is taken now.
+    #[doc(hidden)]
+    pub fn in_steps<F>(steps: impl FnOnce(Cancellation) -> F) -> Op<T>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let cancellation = Cancellation::default();
+        let future = Box::pin(steps(cancellation.clone()));
+        let anchor = Anchor { cancellation: Some(cancellation), ..Anchor::default() };
+        let mut op = Op(State::Composed(future, anchor));
+        op.has_ended();
+        op
     }
 
     pub(crate) fn reporting<F>(start: impl FnOnce(Reporter) -> F) -> Op<T>
@@ -193,9 +249,7 @@ impl<T> Op<T> {
         conn: &super::Connection,
         future: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Op<T> {
-        let anchor =
-            Anchor { inner: conn.inner.clone(), id: None, drives: conn.inner.caller_driven };
-        Op(State::Composed(Box::pin(future), Some(anchor)))
+        Op(State::Composed(Box::pin(future), Anchor::on(&conn.inner, None)))
     }
 
     /// An operation that waits for this one in `rest`, and is polled and cancelled as this one is.
@@ -208,15 +262,15 @@ impl<T> Op<T> {
         Op(State::Composed(Box::pin(rest(self)), anchor))
     }
 
-    fn anchor(&self) -> Option<Anchor> {
+    fn anchor(&self) -> Anchor {
         match &self.0 {
             State::Submitted(Submitted { inner, id, retry, .. }, _) => {
                 // Failing a first attempt would only bring about the next.
-                let id = retry.is_none().then_some(*id);
-                Some(Anchor { inner: inner.clone(), id, drives: inner.caller_driven })
+                Anchor::on(inner, retry.is_none().then_some(*id))
             }
             State::Composed(_, anchor) => anchor.clone(),
-            _ => None,
+            State::Decoding(call, _) => call.anchor(),
+            _ => Anchor::default(),
         }
     }
 
@@ -237,7 +291,7 @@ impl<T> Op<T> {
             self.end_briefly();
             return match (result, retry) {
                 (Err(error), Some(mut retry)) => {
-                    Op(State::Retrying(retry.after(error).into(), convert)).wait_long()
+                    Op(State::Decoding(retry.after(error).into(), convert)).wait_long()
                 }
                 (result, _) => convert.apply(result),
             };
@@ -258,8 +312,9 @@ impl<T> Op<T> {
     #[inline(never)]
     fn wait_long(mut self) -> Result<T> {
         let blocker = blocker().map_err(|error| error.having_run(true))?;
-        match self.anchor().filter(|anchor| anchor.drives && blocker == Blocker::Thread) {
-            Some(anchor) => anchor.inner.drive(Pin::<&mut Self>::new(&mut self)),
+        let Anchor { inner, drives, .. } = self.anchor();
+        match inner.filter(|_| drives && blocker == Blocker::Thread) {
+            Some(inner) => inner.drive(Pin::<&mut Self>::new(&mut self)),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
         }
     }
@@ -267,8 +322,7 @@ impl<T> Op<T> {
     /// Whether the operation has ended, so that waiting for it would return at once.
     pub fn has_ended(&mut self) -> bool {
         if !matches!(self.0, State::Ready(_) | State::Taken)
-            && let Poll::Ready(result) =
-                Pin::new(&mut *self).poll(&mut Context::from_waker(Waker::noop()))
+            && let Poll::Ready(result) = Pin::new(&mut *self).poll(&mut Context::from_waker(LOOK))
         {
             self.0 = State::Ready(result);
         }
@@ -279,15 +333,19 @@ impl<T> Op<T> {
     /// for, which says whether it may have run and gives back what it borrowed.
     pub fn cancel(&mut self) {
         match (self.anchor(), &self.0) {
-            (Some(Anchor { inner, id: Some(id), .. }), _) => {
+            (Anchor { inner: Some(inner), id: Some(id), .. }, _) => {
                 inner.submit(|session, _| session.fail(id, cancelled()))
+            }
+            (Anchor { cancellation: Some(cancellation), .. }, _) => {
+                cancellation.0.store(true, Ordering::Relaxed);
+                self.has_ended();
             }
             (
                 _,
                 State::Submitted(..)
                 | State::Composed(..)
                 | State::Reporting(..)
-                | State::Retrying(..),
+                | State::Decoding(..),
             ) => self.0 = State::Ready(Err(cancelled().having_run(true))),
             _ => {}
         }
@@ -306,12 +364,12 @@ impl<T: Send + 'static> Op<T> {
     pub fn detach(mut self) -> Result<()> {
         let has_steps = matches!(
             &self.0,
-            State::Retrying(..) | State::Submitted(Submitted { retry: Some(_), .. }, _)
+            State::Decoding(..) | State::Submitted(Submitted { retry: Some(_), .. }, _)
         );
         if has_steps {
             return self.then(|op| op).detach();
         }
-        let counter = self.anchor().map(|anchor| anchor.inner);
+        let counter = self.anchor().inner;
         match std::mem::replace(&mut self.0, State::Taken) {
             State::Submitted(mut submitted, _) => {
                 submitted.live = false;
@@ -319,8 +377,7 @@ impl<T: Send + 'static> Op<T> {
             }
             State::Composed(mut future, _) | State::Reporting(mut future, _) => {
                 // Its first step must lose the inherited deadline before that passes.
-                let first =
-                    shield(|| future.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+                let first = shield(|| future.as_mut().poll(&mut Context::from_waker(LOOK)));
                 if let Poll::Ready(result) = first {
                     return result.map(drop);
                 }
@@ -339,8 +396,25 @@ impl<T: Send + 'static> Op<T> {
                 Ok(())
             }
             State::Ready(result) => result.map(drop),
-            State::Retrying(..) | State::Taken => Ok(()),
+            State::Decoding(..) | State::Taken => Ok(()),
         }
+    }
+
+    /// For a typed call: its result, with the metadata of its reply. Other operations have none,
+    /// and a [`Message`] holds its own.
+    pub fn with_metadata(self) -> Op<(T, Metadata)> {
+        let (call, convert) = match self.0 {
+            State::Submitted(submitted, convert @ Convert::Reply(_)) => {
+                (Op(State::Submitted(submitted, Convert::Reply(|reply| reply))), convert)
+            }
+            State::Decoding(call, convert) => (*call, convert),
+            other => return Op(other).then(|op| async { Ok((op.await?, Metadata::new())) }),
+        };
+        call.then(|call| async move {
+            let reply = call.await;
+            let metadata = reply.as_ref().map(|it| it.metadata().clone()).unwrap_or_default();
+            Ok((convert.apply(reply.map(Output::Reply))?, metadata))
+        })
     }
 
     /// For a one-sided transfer, or a stream's posted read or write: calls `report` with the bytes
@@ -369,7 +443,10 @@ impl<T: Send + 'static> Op<T> {
             }
             poll.map(|result| convert.apply(result))
         });
-        Op(State::Composed(Box::pin(future), Some(Anchor { inner, id: Some(id), drives: false })))
+        Op(State::Composed(
+            Box::pin(future),
+            Anchor { drives: false, ..Anchor::on(&inner, Some(id)) },
+        ))
     }
 }
 
@@ -399,8 +476,8 @@ impl Op<Message> {
             State::Submitted(submitted, _) => {
                 Op(State::Submitted(submitted, Convert::Reply(decode)))
             }
-            State::Ready(result) => Op::ready(decode(result)),
-            state => Op(state).then(|reply| async move { decode(reply.await) }),
+            State::Ready(Err(error)) => Op::ready(decode(Err(error))),
+            state => Op(State::Decoding(Op(state).into(), Convert::Reply(decode))),
         }
     }
 }
@@ -415,13 +492,13 @@ impl<T> Future for Op<T> {
             State::Submitted(submitted, convert) => {
                 match (ready!(submitted.poll(context)), &mut submitted.retry) {
                     (Err(error), Some(retry)) => {
-                        self.0 = State::Retrying(retry.after(error).into(), *convert);
+                        self.0 = State::Decoding(retry.after(error).into(), *convert);
                         return self.poll(context);
                     }
                     (result, _) => Poll::Ready(convert.apply(result)),
                 }
             }
-            State::Retrying(rest, convert) => {
+            State::Decoding(rest, convert) => {
                 Pin::new(rest).poll(context).map(|it| convert.apply(it.map(Output::Reply)))
             }
             State::Composed(future, _) | State::Reporting(future, _) => {

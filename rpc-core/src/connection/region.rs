@@ -1,10 +1,10 @@
 //! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
 
 use super::copy::copy_methods;
-use super::{Connection, ConnectionInner, Op};
+use super::{Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
-use crate::wire::{Access, Extension, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc};
+use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -83,6 +83,21 @@ pub struct Lent<S = Buffer> {
     pub buffers: Vec<S>,
 }
 
+impl<S: Source> Lent<S> {
+    #[doc(hidden)]
+    pub fn of_call(call: Op<(Result<Message>, Vec<S>)>) -> Op<Lent<S>> {
+        call.then(|call| async { call.await.and_then(|(reply, buffers)| Lent::of(reply, buffers)) })
+    }
+
+    #[doc(hidden)]
+    pub fn of(reply: Result<Message>, buffers: Vec<S>) -> Result<Lent<S>> {
+        match reply {
+            Ok(reply) => Ok(Lent { reply, buffers }),
+            Err(error) => Err(returning(error, buffers)),
+        }
+    }
+}
+
 impl Connection {
     /// Lets the peer reach `source` with the rights in `access`, until the region is dropped or
     /// revoked or the connection ends. A connection holds up to 16,384 regions.
@@ -127,6 +142,17 @@ impl Connection {
         request: impl Into<Payload<'a>>,
         buffers: impl IntoIterator<Item = (S, Access)>,
     ) -> Op<Lent<S>> {
+        Lent::of_call(self.lend(Method(id, None), request.into(), buffers))
+    }
+
+    /// Like [`Connection::call_lending`], where the buffers come back beside the call's result.
+    #[doc(hidden)]
+    pub fn lend<S: Source>(
+        &self,
+        Method(id, name): Method,
+        request: Payload<'_>,
+        buffers: impl IntoIterator<Item = (S, Access)>,
+    ) -> Op<(Result<Message>, Vec<S>)> {
         let (mut regions, mut unlent, mut failure) = (Vec::new(), Vec::new(), None);
         for (buffer, access) in buffers {
             if regions.len() == MAX_LENT {
@@ -143,9 +169,9 @@ impl Connection {
                 Err((error, span)) => (failure, unlent) = (Some(error), vec![from_span::<S>(span)]),
             }
         }
-        let extension = Extension { lent: regions.iter().map(Region::remote).collect() };
+        let lent = regions.iter().map(Region::remote).collect();
         let call = match failure {
-            None => self.call_as(Rpc::App(id), Some(&extension), request.into()),
+            None => self.call_as((Rpc::App(id), name), request, lent),
             Some(error) => Op::ready(Err(error)),
         };
         call.then(|call| async move {
@@ -154,10 +180,7 @@ impl Connection {
                 buffers.push(revoked.await?);
             }
             buffers.append(&mut unlent);
-            match reply {
-                Ok(reply) => Ok(Lent { reply, buffers }),
-                Err(error) => Err(returning(error, buffers)),
-            }
+            Ok((reply, buffers))
         })
     }
 
@@ -176,18 +199,19 @@ impl Connection {
         if let Err(error) = request.name.check() {
             return Op::ready(Err(error));
         }
-        self.call_as(OPEN_REGION, None, request.encode().into()).then(|reply| async move {
-            match reply
-                .await
-                .map_err(|error| error.context(format_args!("opening region {}", request.name)))?
-            {
-                reply if reply.is_empty() => Err(Error::new(
-                    ErrorKind::NotFound,
-                    format!("no region {} is published", request.name),
-                )),
-                reply => RemoteRegion::from_bytes(&reply),
-            }
-        })
+        self.call_as((OPEN_REGION, None), request.encode().into(), Vec::new()).then(
+            |reply| async move {
+                match reply.await.map_err(|error| {
+                    error.context(format_args!("opening region {}", request.name))
+                })? {
+                    reply if reply.is_empty() => Err(Error::new(
+                        ErrorKind::NotFound,
+                        format!("no region {} is published", request.name),
+                    )),
+                    reply => RemoteRegion::from_bytes(&reply),
+                }
+            },
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! A call that keeps what is needed to make it again, at no cost unless it fails.
 
-use super::{Connection, Op};
+use super::op::Convert;
+use super::{Connection, Method, Op};
 use crate::error::Error;
 use crate::memory::{Message, Payload, Reuse, Reused, Spares};
 use crate::time::{Clock, Time, Timeout};
@@ -16,8 +17,8 @@ pub trait RetryPolicy: Send + Sync {
 
 /// A call as it was first made.
 pub struct KeptCall {
-    /// The function's id.
-    pub id: u32,
+    /// What is called.
+    pub method: Method,
     /// It does no harm if it runs more than once.
     pub idempotent: bool,
     /// The request.
@@ -53,22 +54,28 @@ impl Retry {
 }
 
 impl Connection {
-    /// Like [`Connection::call`] with this `timeout`, but a failure goes to `policy`.
+    /// Like [`Connection::call`] with this `timeout`, but a failure goes to `policy`. The request
+    /// comes back unless the call is a small and plain one.
     #[doc(hidden)]
     #[inline]
-    pub fn call_with_retry(
+    pub fn call_with_retry<'a>(
         &self,
-        (id, idempotent): (u32, bool),
-        request: Payload<'_>,
+        (method, idempotent): (Method, bool),
+        request: Payload<'a>,
         timeout: Option<Duration>,
         policy: Arc<dyn RetryPolicy>,
-    ) -> Op<Message> {
-        let (request, timeout) = (request.into_owned(), Timeout::from(timeout));
-        let first = self.call_within(crate::wire::Rpc::App(id), None, request.borrowed(), timeout);
-        let deadline = Clock::System.deadline(timeout);
+    ) -> Result<Op<Message>, Payload<'a>> {
+        let Some(bytes) = request.small_slice().filter(|_| self.is_plain()) else {
+            return Err(request);
+        };
+        let timeout = Timeout::from(timeout);
+        let id = self.request_plainly(method.0, bytes, timeout);
+        let (request, deadline) = (request.into_owned(), Clock::System.deadline(timeout));
         let mut retry = Reused::<Retry>::default();
-        retry.0 =
-            Some((policy, KeptCall { id, idempotent, request, deadline, connection: self.id() }));
-        first.retrying(retry)
+        retry.0 = Some((
+            policy,
+            KeptCall { method, idempotent, request, deadline, connection: self.id() },
+        ));
+        Ok(Op::submitted(&self.inner, id, Convert::Reply(|reply| reply)).retrying(retry))
     }
 }

@@ -1,15 +1,15 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
-use super::worker::{HandlerGuard, Worker};
+use super::worker::Worker;
 use crate::connection::{Connection, Op, sleep, yield_now};
 use crate::error::{Error, Result, escape, panicked};
-use crate::memory::{Message, Payload};
-
 use crate::event_loop::scope::{self, Scope};
 use crate::event_loop::{is_stopping, wait};
-use crate::session::{Claim, Incoming, Request};
+use crate::memory::{Message, Payload};
+use crate::meters::{CallTimer, Served};
+use crate::session::{Claim, Request};
 use crate::time::Time;
-use crate::wire::{EAGER_BYTES, Failure, RemoteRegion, Rpc, Verdict};
+use crate::wire::{EAGER_BYTES, Failure, Metadata, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
 use std::fmt;
@@ -22,6 +22,13 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 impl Claim {
+    /// The commonest reply, for which the compiler can drop most of what the session tests.
+    #[inline(never)]
+    fn reply_plainly(&self, conn: &Connection, bytes: &[u8]) -> Result<()> {
+        let sent = conn.inner.with(|engine| engine.reply(self.ticket, bytes.into()));
+        sent.inspect_err(|_| self.count_error(conn))
+    }
+
     #[inline(never)]
     fn reply(
         &self,
@@ -39,52 +46,46 @@ impl Claim {
 
     #[cold]
     fn count_error(&self, conn: &Connection) {
-        conn.inner.meters.count_error(self.rpc);
+        conn.inner.meters.count_error(Served::Call(self.rpc));
     }
 
-    /// The span around a handler, if a subscriber wants one. Built-in calls have none.
-    #[inline(always)]
-    fn span(&self) -> Option<Box<tracing::Span>> {
-        let wanted = tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG;
-        if wanted { self.make_span() } else { None }
-    }
-
-    #[cold]
-    fn make_span(&self) -> Option<Box<tracing::Span>> {
-        match self.rpc {
-            Rpc::App(id) if tracing::span_enabled!(tracing::Level::DEBUG) => {
-                Some(Box::new(tracing::debug_span!("rpc", id)))
+    /// Times the call from `start` to its answer, and says whether that is still to come. One that
+    /// is timed already stops being a sample.
+    #[inline(never)]
+    pub(super) fn time(&self, conn: &Connection, start: Time, is_sample: bool) -> bool {
+        let Some(meter) = conn.inner.meters.of(Served::Call(self.rpc)) else { return false };
+        conn.inner.with(|engine| {
+            let Some(extras) = engine.session.extras(self.ticket) else { return false };
+            match extras.timer.as_mut().and_then(|it| it.downcast_mut::<CallTimer>()) {
+                Some(timer) => timer.is_sample = false,
+                None => extras.timer = Some(Box::new(meter.timer(start, is_sample))),
             }
-            _ => None,
-        }
+            true
+        })
     }
 
     #[cold]
     fn fail(&self, conn: &Connection, error: &Error) {
-        let Failure { verdict, code, text } =
-            Failure::of_handler(error, self.rpc, conn.peer_addr());
-        self.reject(conn, verdict, code, &text);
+        self.reject(conn, Failure::of_handler(error, self.rpc, conn.peer_addr()));
     }
 
     #[cold]
-    pub(super) fn reject(&self, conn: &Connection, verdict: Verdict, code: u32, text: &str) {
+    pub(super) fn reject(&self, conn: &Connection, failure: Failure) {
         if self.one_way {
-            tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(text.as_bytes()));
+            tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(failure.text.as_bytes()));
         }
         self.count_error(conn);
-        conn.inner.submit(|session, _| session.reject(self.ticket, verdict, code, text));
+        conn.inner.submit(|session, _| session.reject(self.ticket, failure));
     }
 
     /// Nobody is left to answer. That is in order only for a one-way call.
     fn lapse(&self, conn: &Connection, what: &str) {
         match self.one_way {
             true => drop(self.reply(conn, Payload::from(&[]), None)),
-            false => self.reject(
-                conn,
-                Verdict::Failed,
-                0,
-                &format!("{} {what} without replying", self.rpc),
-            ),
+            false => {
+                let fault = format!("{} {what} without replying", self.rpc);
+                self.reject(conn, Failure::new(Verdict::Failed, &fault))
+            }
         }
     }
 
@@ -121,6 +122,31 @@ impl Claim {
     }
 }
 
+impl Request {
+    /// The span around its handler, if a subscriber wants one. Built-in calls have none.
+    #[inline(always)]
+    fn span(&self) -> Option<Box<tracing::Span>> {
+        let wanted = tracing::level_filters::LevelFilter::current() >= tracing::Level::DEBUG;
+        if wanted || self.span.is_some() { self.make_span() } else { None }
+    }
+
+    #[cold]
+    fn make_span(&self) -> Option<Box<tracing::Span>> {
+        let _outer = self.span.as_deref().map(tracing::Span::enter);
+        match self.claim.rpc {
+            Rpc::App(id) if tracing::span_enabled!(tracing::Level::DEBUG) => {
+                Some(Box::new(tracing::debug_span!("rpc", id)))
+            }
+            _ => self.span.clone(),
+        }
+    }
+}
+
+/// What cancels the code that works for a call before its handler does.
+pub(super) fn scope_of<'a>(conn: &'a Connection, request: &'a Request) -> impl Scope {
+    Run::new(conn, None, request)
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Answer {
     Owed,
@@ -139,6 +165,10 @@ struct Run<'a> {
 }
 
 impl Scope for Run<'_> {
+    fn forwarded(&self) -> Metadata {
+        self.accepted.message.metadata().only(&self.conn.inner.settings.forwarded_keys)
+    }
+
     fn deadline(&self) -> Time {
         if self.answer.get() == Answer::Given {
             Time::NEVER
@@ -210,12 +240,12 @@ impl<'a> Run<'a> {
 
 #[inline(always)]
 pub(super) fn run(
-    handler: &super::service::Function,
+    handler: &(impl Fn(&mut Call<'_>) -> Result<()> + ?Sized),
     conn: &Connection,
     worker: Option<&Worker>,
     accepted: &Request,
 ) {
-    let span = accepted.claim.span();
+    let span = accepted.span();
     let _entered = span.as_deref().map(tracing::Span::enter);
     let run = Run::new(conn, worker, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
@@ -225,13 +255,14 @@ pub(super) fn run(
 
 pub(super) async fn run_async(
     handler: &impl AsyncFn(&mut Call<'_>) -> Result<()>,
-    guard: HandlerGuard,
-    accepted: Incoming,
+    conn: &Connection,
+    worker: Option<&Worker>,
+    accepted: &Request,
 ) {
-    let run = Run::new(&guard.context.conn, Some(&guard.worker), &accepted);
+    let run = Run::new(conn, worker, accepted);
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
-    let span = accepted.claim.span();
+    let span = accepted.span();
     let (mut started, mut warned) = (false, false);
     let outcome = poll_fn(|context| {
         if std::mem::replace(&mut started, true)
@@ -289,6 +320,28 @@ impl<'a> Call<'a> {
         self.run.accepted.message.clone()
     }
 
+    /// What the caller sent along with the request, as the interceptors have left it.
+    pub fn metadata(&self) -> &'a Metadata {
+        self.run.accepted.message.metadata()
+    }
+
+    /// Sends a pair along with the reply, or with the failure. It fails as [`Metadata::insert`]
+    /// does, and once the call has been answered.
+    pub fn set_reply_metadata(&self, key: &str, value: impl AsRef<[u8]>) -> Result<()> {
+        self.run.conn.set_reply_metadata(self.run.accepted.claim.ticket, key, value.as_ref())
+    }
+
+    #[doc(hidden)]
+    pub fn message(&self) -> &'a Message {
+        &self.run.accepted.message
+    }
+
+    /// Counts the call among its function's errors, although it gets a reply.
+    #[doc(hidden)]
+    pub fn count_error(&self) {
+        self.run.accepted.claim.count_error(self.run.conn);
+    }
+
     /// The buffers that the caller lent to this call, to read or write through [`Call::conn`].
     pub fn lent(&self) -> &'a [RemoteRegion] {
         &self.run.accepted.lent
@@ -322,11 +375,14 @@ impl<'a> Call<'a> {
     /// or to a notification, is dropped.
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.take_answer(Answer::Given)?.reply(
-            self.run.conn,
-            reply.into(),
-            Some(&self.run.accepted.message),
-        )
+        let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
+        match reply.small_slice() {
+            Some(bytes) => {
+                reply.discard();
+                claim.reply_plainly(self.run.conn, bytes)
+            }
+            None => claim.reply(self.run.conn, reply, Some(&self.run.accepted.message)),
+        }
     }
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
@@ -334,12 +390,8 @@ impl<'a> Call<'a> {
         let settings = &self.run.conn.inner.settings;
         if len > settings.max_message_bytes {
             let error = crate::session::too_large("reply", len, settings.max_message_bytes);
-            self.take_answer(Answer::Given)?.reject(
-                self.run.conn,
-                Verdict::ReplyTooLarge,
-                0,
-                &error.to_string(),
-            );
+            let failure = Failure::new(Verdict::ReplyTooLarge, &error.to_string());
+            self.take_answer(Answer::Given)?.reject(self.run.conn, failure);
             return Err(error);
         }
         self.reply(Message::build(len, &settings.pool, fill)?)
@@ -348,6 +400,7 @@ impl<'a> Call<'a> {
     /// Takes over the duty to answer, so that it can be done later and from any thread.
     pub fn responder(&mut self) -> Result<Responder> {
         let claim = *self.take_answer(Answer::HandedOver)?;
+        claim.time(self.run.conn, Time::now(), false);
         Ok(Responder { claim, conn: Some(self.run.conn.clone()) })
     }
 
@@ -407,6 +460,19 @@ impl Responder {
     /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.
     pub fn fail(mut self, error: impl Into<Error>) {
         self.conn.take().inspect(|conn| self.claim.fail(conn, &error.into()));
+    }
+
+    /// Like [`Call::set_reply_metadata`].
+    pub fn set_reply_metadata(&self, key: &str, value: impl AsRef<[u8]>) -> Result<()> {
+        let set =
+            |conn: &Connection| conn.set_reply_metadata(self.claim.ticket, key, value.as_ref());
+        self.conn.as_ref().map_or(Ok(()), set)
+    }
+
+    /// Like [`Call::count_error`].
+    #[doc(hidden)]
+    pub fn count_error(&self) {
+        self.conn.iter().for_each(|conn| self.claim.count_error(conn));
     }
 
     /// Like [`Call::deadline`].

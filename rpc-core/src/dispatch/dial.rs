@@ -7,6 +7,7 @@ use crate::connection::{Connection, ConnectionInner, Op, within};
 use crate::error::{CloseReason, Error, ErrorKind, Result, check_range};
 use crate::event_loop::{Background, EventLoop, Handle, interruptible};
 use crate::memory::Budget;
+use crate::meters::ClientStats;
 use crate::session::{Milestone, Side};
 use crate::settings::Settings;
 use crate::time::Time;
@@ -14,6 +15,7 @@ use crate::transport::{Endpoint, Established, SetupStep};
 use futures_lite::future::or;
 use std::collections::HashSet;
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,8 +52,13 @@ impl AdmissionPermit for Arc<OwnThreads> {
 
 impl Dialer {
     /// Checks the settings and the handlers.
-    pub fn new(settings: Settings, service: Service) -> Result<Dialer> {
+    pub fn new(mut settings: Settings, mut service: Service) -> Result<Dialer> {
+        static NEXT_NAME: AtomicUsize = AtomicUsize::new(1);
         settings.check().and(service.check())?;
+        #[cfg(feature = "tls")]
+        settings.tls.iter().try_for_each(crate::Tls::check_for_client)?;
+        settings.name.get_or_insert_with(|| NEXT_NAME.fetch_add(1, Relaxed).to_string());
+        service.census = Arc::default();
         let cores = settings.background_cores.as_deref();
         cores.map_or(Ok(()), crate::check_cores)?;
         let count = settings.background_threads.or(cores.map(<[_]>::len));
@@ -72,6 +79,13 @@ impl Dialer {
         &self.settings
     }
 
+    /// A snapshot of the counters.
+    pub fn stats(&self) -> ClientStats {
+        let ((connections, totals), settings) = (self.service.census.take(), &self.settings);
+        let name = settings.name.clone().unwrap_or_default();
+        ClientStats { name, connections, totals, pool: settings.pool.stats() }
+    }
+
     fn next_home(&self) -> Result<Handle> {
         let OwnThreads { loops, next } = &*self.threads;
         match EventLoop::current().filter(|here| !here.handle().is_background()) {
@@ -81,8 +95,9 @@ impl Dialer {
         }
     }
 
-    /// Starts to connect. From a receiver thread, the connection joins that thread's loop.
-    pub fn connect(&self, address: Address) -> Op<Connection> {
+    /// Starts to connect. From a receiver thread, the connection joins that thread's loop. With
+    /// `host`, the address's name is not looked up.
+    pub fn connect(&self, address: Address, host: Option<SocketAddr>) -> Op<Connection> {
         let home = match self.next_home() {
             Ok(home) => home,
             Err(error) => return Op::ready(Err(error)),
@@ -93,7 +108,7 @@ impl Dialer {
             let own = event_loop.clone();
             event_loop.spawn(async move {
                 let connect = async {
-                    let outcome = dialer.establish(&own, &address).await;
+                    let outcome = dialer.establish(&own, &address, host).await;
                     let _ = sender.try_send(
                         outcome
                             .map_err(|it| it.context(format_args!("cannot connect to {address}"))),
@@ -110,9 +125,18 @@ impl Dialer {
 
     /// Tries the address's endpoints in order. One that is slow to answer keeps its chance while the
     /// next is tried too, and the first to admit this client wins.
-    async fn establish(self, event_loop: &Rc<EventLoop>, address: &Address) -> Result<Connection> {
+    async fn establish(
+        self,
+        event_loop: &Rc<EventLoop>,
+        address: &Address,
+        host: Option<SocketAddr>,
+    ) -> Result<Connection> {
         let deadline = Time::now().after(self.settings.handshake_timeout);
-        let endpoints = self.by(deadline, resolve(address)).await?;
+        self.settings.check_scheme(address)?;
+        let endpoints = match host {
+            Some(host) => Endpoint::at(address, &[host]),
+            None => self.by(deadline, resolve(address)).await?,
+        };
         let (mut untried, mut running, mut failures) = (&endpoints[..], Vec::new(), Vec::new());
         loop {
             let mut next_start = None;
@@ -269,7 +293,15 @@ async fn resolve(address: &Address) -> Result<Vec<Endpoint>> {
     if is_literal || address.transport() == Some(Transport::Shm) {
         return Endpoint::all(address);
     }
-    let (address, (sender, receiver)) = (address.clone(), async_channel::bounded(1));
-    crate::spawn_thread("resolve", move || sender.try_send(Endpoint::all(&address)).is_ok())?;
+    let address = address.clone();
+    look_up(move || Endpoint::all(&address)).await
+}
+
+/// Runs `find`, which blocks, on a thread of its own.
+pub async fn look_up<T: Send + 'static>(
+    find: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = async_channel::bounded(1);
+    crate::spawn_thread("resolve", move || sender.try_send(find()).is_ok())?;
     receiver.recv().await.map_err(|_| Error::new(ErrorKind::Unreachable, "the resolver failed"))?
 }

@@ -52,7 +52,7 @@ impl Directory {
     /// Lets the service's peers open what is published here.
     pub fn serve(self: &Arc<Self>, service: &mut Service) {
         let directory = self.clone();
-        service.add_async(OPEN_REGION, async move |call| directory.answer(call).await);
+        service.add_async(OPEN_REGION, None, async move |call| directory.answer(call).await);
     }
 
     async fn answer(self: &Arc<Self>, call: &mut Call<'_>) -> Result<()> {

@@ -53,6 +53,7 @@ impl Lifecycle {
         self.conn().inner.stopwatch.lock().lap(SetupStep::Handshake);
         self.admitted.set(true);
         if self.ended.borrow().is_none() {
+            self.peer.worker.service.census.enter(self.conn());
             self.listing.set(self.peer.worker.watchdog.list(&self.conn().inner));
         }
         self.run_disconnect_hook();
@@ -69,6 +70,7 @@ impl Lifecycle {
             _ => tracing::warn!(%peer, "connection ended: {reason}"),
         }
         self.listing.take();
+        self.peer.worker.service.census.leave(self.conn());
         self.ended.replace(Some(reason));
         self.run_disconnect_hook();
     }
@@ -137,12 +139,13 @@ impl Driver for ConnectionDriver {
         let peer = &self.lifecycle.peer;
         let (inner, worker) = (&*peer.context.conn.inner, &*peer.worker);
         loop {
-            let mut label = None;
             match self.poller.next(inner, round, worker.has_room()) {
                 Break(turn) => return self.conclude(turn),
                 Continue(Arrival::Call(incoming)) => {
-                    label = Some(incoming.claim.rpc);
-                    peer.dispatch(incoming);
+                    if peer.dispatch(incoming) {
+                        return self.poller.give_way(inner);
+                    }
+                    continue;
                 }
                 Continue(Arrival::Immediate(immediate)) => {
                     peer.dispatch_immediate(immediate.value())
@@ -150,7 +153,7 @@ impl Driver for ConnectionDriver {
                 Continue(Arrival::Stream(key)) => peer.dispatch_stream(key),
                 Continue(Arrival::Admission) => self.lifecycle.consider(),
             }
-            if worker.event_loop.tasks.clock.overran(Label(label)) {
+            if worker.event_loop.tasks.clock.overran(Label(None)).is_some() {
                 return self.poller.give_way(inner);
             }
         }
@@ -184,9 +187,10 @@ impl Drop for ConnectionDriver {
 
 pub(super) fn attach(
     worker: Rc<Worker>,
-    inner: ConnectionInner,
+    mut inner: ConnectionInner,
     permit: Box<dyn AdmissionPermit>,
 ) -> Rc<Lifecycle> {
+    inner.interceptors = worker.service.outgoing_interceptors.clone();
     let (event_loop, context) = (
         worker.event_loop.clone(),
         Arc::new(ContextGuard { conn: Connection::new(Arc::new(inner)), permit }),

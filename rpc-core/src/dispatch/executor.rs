@@ -1,13 +1,14 @@
 //! Places other than a receiver thread for handlers to run.
 
 use crate::error::{Error, ErrorKind, Result, check_range, contain};
-use crate::event_loop::on_a_loop;
+use crate::event_loop::{Task, on_a_loop, wait};
 use crate::thread::spawn_thread;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 type Job = Box<dyn FnOnce() + Send>;
+pub(super) type MakeTask = Box<dyn FnOnce() -> Task + Send>;
 
 /// Where handlers that block or compute for long can run, for `register_rpc_func_on`. Clones share
 /// it. When it is full, calls fail as overloaded. Notifications queue up, each in one of its
@@ -19,6 +20,8 @@ enum Kind {
     Threads(Threads),
     #[cfg(feature = "may")]
     May(Arc<May>),
+    #[cfg(feature = "tokio")]
+    Tokio(super::tokio_pool::TokioPool),
 }
 
 struct Threads {
@@ -45,6 +48,10 @@ pub fn runs_handlers() -> bool {
     on_a_loop() || IN_POOL.get()
 }
 
+pub(super) fn enter_pool() {
+    IN_POOL.set(true);
+}
+
 fn full() -> Error {
     Error::new(ErrorKind::Overloaded, "the handler's executor is full")
 }
@@ -60,7 +67,7 @@ impl Executor {
         for index in 0..threads {
             let queued = queued.clone();
             let work = move || {
-                IN_POOL.set(true);
+                enter_pool();
                 for job in queued {
                     let _ = contain("a handler", job);
                 }
@@ -89,6 +96,51 @@ impl Executor {
         Ok(Executor(Arc::new(Kind::May(Arc::new(may)))))
     }
 
+    /// The application's tokio runtime, with at most `max_handlers` (1 to 1,048,576) of these
+    /// handlers unfinished.
+    ///
+    /// An `async` handler can use that runtime's timers, sockets and clients, and its future need not
+    /// be `Send`: it is a local task on one of as many threads as the runtime has workers. A plain
+    /// handler runs as by `spawn_blocking`.
+    #[cfg(feature = "tokio")]
+    pub fn tokio(runtime: &tokio::runtime::Handle, max_handlers: usize) -> Result<Executor> {
+        check_range("max_handlers", max_handlers, 1..=1 << 20)?;
+        super::tokio_pool::TokioPool::start(runtime, max_handlers)
+            .map(|it| Executor(Kind::Tokio(it).into()))
+    }
+
+    /// Whether it runs `async` handlers side by side.
+    #[doc(hidden)]
+    pub fn runs_tasks(&self) -> bool {
+        #[cfg(feature = "tokio")]
+        if let Kind::Tokio(_) = &*self.0 {
+            return true;
+        }
+        false
+    }
+
+    /// Runs `body` where it can use what this executor's handlers can.
+    #[doc(hidden)]
+    pub fn in_context<R>(&self, body: impl FnOnce() -> R) -> R {
+        #[cfg(feature = "tokio")]
+        let _entered =
+            if let Kind::Tokio(pool) = &*self.0 { Some(pool.runtime.enter()) } else { None };
+        body()
+    }
+
+    pub(super) fn spawn_task(
+        &self,
+        task: MakeTask,
+        must_run: bool,
+        stack_bytes: usize,
+    ) -> Result<()> {
+        #[cfg(feature = "tokio")]
+        if let Kind::Tokio(pool) = &*self.0 {
+            return pool.spawn(task, must_run).then_some(()).ok_or_else(full);
+        }
+        self.spawn(Box::new(|| drop(wait(task()))), must_run, stack_bytes)
+    }
+
     /// A job that `must_run` is queued even past the limit.
     pub(super) fn spawn(&self, job: Job, must_run: bool, _stack_bytes: usize) -> Result<()> {
         match &*self.0 {
@@ -98,6 +150,12 @@ impl Executor {
             }
             #[cfg(feature = "may")]
             Kind::May(may) => may.spawn(job, must_run, _stack_bytes),
+            #[cfg(feature = "tokio")]
+            Kind::Tokio(_) => {
+                let task =
+                    || -> Task { Box::pin(async { drop(tokio::task::spawn_blocking(job).await) }) };
+                self.spawn_task(Box::new(task), must_run, _stack_bytes)
+            }
         }
     }
 }

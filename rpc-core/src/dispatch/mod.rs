@@ -1,20 +1,26 @@
 //! From what arrives on a connection to the application's handlers and hooks.
 
 mod call;
+mod census;
 mod dial;
 mod directory;
 mod driver;
 mod executor;
+mod peer;
 mod routes;
+mod screen;
 mod service;
 mod spawn;
+#[cfg(feature = "tokio")]
+mod tokio_pool;
 mod watchdog;
 mod worker;
 
 #[cfg(fuzzing)]
 pub use crate::session::sim::fuzz;
 pub use call::{Call, Responder};
-pub use dial::Dialer;
+pub use census::Census;
+pub use dial::{Dialer, look_up};
 pub use directory::Directory;
 pub use driver::{AdmissionPermit, accept};
 pub use executor::{Executor, runs_handlers};

@@ -1,8 +1,8 @@
 //! A service's table as one thread uses it: from an id to its handler and its counters.
 
 use super::executor::Executor;
-use super::service::{Function, Handler, Service, Starter};
-use crate::meters::{Meters, RpcMeter};
+use super::service::{Function, Handler, Remote, Service, Starter};
+use crate::meters::{Meters, RpcMeter, Served};
 use crate::wire::Rpc;
 use std::cell::Cell;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ const HINTS: usize = 64;
 pub(super) enum Start {
     Coroutine(Arc<Function>),
     Async(Starter),
-    Elsewhere(Executor, Arc<Function>),
+    Elsewhere(Executor, Remote),
 }
 
 pub(super) struct Route {
@@ -30,15 +30,16 @@ pub(super) struct Routes {
 
 impl Routes {
     pub fn new(service: &Service, meters: &Meters) -> Routes {
-        let route = |((rpc, handler), meter): (&(Rpc, Handler), _)| {
+        let route = |(rpc, handler): &(Rpc, Handler)| {
             let start = match handler.clone() {
                 Handler::Coroutine(function) => Start::Coroutine(function),
                 Handler::Async(make_starter) => Start::Async(make_starter()),
                 Handler::Elsewhere(executor, function) => Start::Elsewhere(executor, function),
             };
+            let meter = meters.of(Served::Call(*rpc)).expect("each handler has one").clone();
             Route { rpc: *rpc, meter, start }
         };
-        let routes = service.handlers.iter().zip(meters.of_handlers()).map(route).collect();
+        let routes = service.handlers.iter().map(route).collect();
         Routes { routes, hints: [const { Cell::new(0) }; HINTS] }
     }
 

@@ -1,11 +1,14 @@
 //! The handlers and hooks of one server or client.
 
 use super::call::{Call, run_async};
+use super::census::Census;
+use super::driver::ContextGuard;
 use super::executor::Executor;
 use super::worker::HandlerGuard;
-use crate::connection::Connection;
+use crate::connection::{Chain, Connection};
 use crate::error::{CloseReason, Error, Result};
 use crate::event_loop::Task;
+use crate::meters::Served;
 use crate::session::Incoming;
 use crate::stream::{Stream, StreamHandler};
 use crate::wire::Rpc;
@@ -25,14 +28,14 @@ pub(super) enum Handler {
     Coroutine(Arc<Function>),
     /// Each thread makes its own starter, so that no count is shared between threads per call.
     Async(Arc<dyn Fn() -> Starter + Send + Sync>),
-    Elsewhere(Executor, Arc<Function>),
+    Elsewhere(Executor, Remote),
 }
 
-/// What a handler is registered under. Calls and streams have separate spaces of ids.
-#[derive(Clone, Copy, PartialEq)]
-enum Id {
-    Call(Rpc),
-    Stream(u32),
+/// A handler that runs on an executor.
+#[derive(Clone)]
+pub(super) enum Remote {
+    Plain(Arc<Function>),
+    Async(Arc<dyn Fn(Arc<ContextGuard>, Incoming) -> Task + Send + Sync>),
 }
 
 /// A table of handlers, and the hooks.
@@ -43,8 +46,12 @@ pub struct Service {
     pub(super) index: FxHashMap<Rpc, usize>,
     pub(super) streams: FxHashMap<u32, StreamHandler>,
     /// The ids of typed methods, with their names.
-    names: Vec<(Id, &'static str)>,
-    clash: Option<Id>,
+    names: Vec<(Served, &'static str)>,
+    clash: Option<Served>,
+    /// Those of the calls that are served, and of those that are made.
+    pub interceptors: Chain,
+    pub outgoing_interceptors: Chain,
+    pub census: Arc<Census>,
     pub on_connect: Option<Arc<ConnectHook>>,
     pub on_disconnect: Option<Arc<DisconnectHook>>,
     pub on_write_imm: Option<Arc<ImmediateHook>>,
@@ -53,7 +60,7 @@ pub struct Service {
 impl Service {
     fn insert(&mut self, rpc: Rpc, handler: Handler) {
         if self.index.insert(rpc, self.handlers.len()).is_some() {
-            self.clash.get_or_insert(Id::Call(rpc));
+            self.clash.get_or_insert(Served::Call(rpc));
         }
         self.handlers.push((rpc, handler));
     }
@@ -67,25 +74,36 @@ impl Service {
     ) {
         let function = Arc::new(handler);
         let handler = match executor {
-            Some(executor) => Handler::Elsewhere(executor.clone(), function),
+            Some(executor) => Handler::Elsewhere(executor.clone(), Remote::Plain(function)),
             None => Handler::Coroutine(function),
         };
         self.insert(rpc, handler);
     }
 
-    /// Adds a handler that runs as a task.
+    /// Adds a handler that runs as a task, on the connection's thread or on `executor`.
     pub fn add_async(
         &mut self,
         rpc: Rpc,
+        executor: Option<&Executor>,
         handler: impl AsyncFn(&mut Call<'_>) -> Result<()> + Send + Sync + 'static,
     ) {
         let shared = Arc::new(handler);
+        if let Some(executor) = executor {
+            let start = move |context: Arc<ContextGuard>, accepted: Incoming| -> Task {
+                let handler = shared.clone();
+                Box::pin(async move { run_async(&*handler, &context.conn, None, &accepted).await })
+            };
+            return self
+                .insert(rpc, Handler::Elsewhere(executor.clone(), Remote::Async(Arc::new(start))));
+        }
         let make_starter = move || -> Starter {
             #[allow(clippy::redundant_allocation)]
             let local = Rc::new(shared.clone());
             Box::new(move |guard, accepted| {
                 let handler = local.clone();
-                Box::pin(async move { run_async(&**handler, guard, accepted).await })
+                Box::pin(async move {
+                    run_async(&**handler, &guard.context.conn, Some(&guard.worker), &accepted).await
+                })
             })
         };
         self.insert(rpc, Handler::Async(Arc::new(make_starter)));
@@ -97,23 +115,27 @@ impl Service {
         id: u32,
         handler: impl Fn(Stream) -> Result<()> + Send + Sync + 'static,
     ) {
-        let only_replies = self.names.iter().any(|it| it.0 == Id::Stream(id));
+        let only_replies = self.names.iter().any(|it| it.0 == Served::Stream(id));
         if self
             .streams
             .insert(id, StreamHandler { function: Arc::new(handler), only_replies })
             .is_some()
         {
-            self.clash.get_or_insert(Id::Stream(id));
+            self.clash.get_or_insert(Served::Stream(id));
         }
     }
 
     /// Notes the typed method that has `id`, before its handler is added.
     pub fn name_method(&mut self, id: u32, streams: bool, name: &'static str) {
-        self.names.push((if streams { Id::Stream(id) } else { Id::Call(Rpc::App(id)) }, name));
+        self.names
+            .push((if streams { Served::Stream(id) } else { Served::Call(Rpc::App(id)) }, name));
     }
 
-    pub(super) fn method_of(&self, rpc: Rpc) -> Option<&'static str> {
-        self.names.iter().find(|it| it.0 == Id::Call(rpc)).map(|it| it.1)
+    /// What has a handler, with the name of its typed method.
+    pub(super) fn served(&self) -> impl Iterator<Item = (Served, Option<&'static str>)> {
+        let calls = self.handlers.iter().map(|it| Served::Call(it.0));
+        let all = calls.chain(self.streams.keys().map(|&id| Served::Stream(id)));
+        all.map(|served| (served, self.names.iter().find(|it| it.0 == served).map(|it| it.1)))
     }
 
     /// Answers `Connection::server_stats` with what `snapshot` returns.
@@ -138,8 +160,8 @@ impl Service {
     pub fn check(&self) -> Result<()> {
         let Some(clash) = self.clash else { return Ok(()) };
         let mut fault = match clash {
-            Id::Call(rpc) => format!("{rpc} is registered twice"),
-            Id::Stream(id) => format!("stream {id} is registered twice"),
+            Served::Call(rpc) => format!("{rpc} is registered twice"),
+            Served::Stream(id) => format!("stream {id} is registered twice"),
         };
         let names: Vec<_> = self.names.iter().filter(|it| it.0 == clash).map(|it| it.1).collect();
         if !names.is_empty() {
@@ -187,7 +209,19 @@ macro_rules! service_setters {
             id: u32,
             handler: impl AsyncFn(&mut $crate::Call<'_>) -> $crate::Result<()> + Send + Sync + 'static,
         ) -> Self {
-            self.service.add_async($crate::Rpc::App(id), handler);
+            self.service.add_async($crate::Rpc::App(id), None, handler);
+            self
+        }
+
+        /// Like [`Self::register_async_rpc_func`], for a handler that runs on `executor`, such as
+        /// one from `Executor::tokio`. On any other, it has a thread or coroutine to itself.
+        pub fn register_async_rpc_func_on(
+            mut self,
+            executor: &$crate::Executor,
+            id: u32,
+            handler: impl AsyncFn(&mut $crate::Call<'_>) -> $crate::Result<()> + Send + Sync + 'static,
+        ) -> Self {
+            self.service.add_async($crate::Rpc::App(id), Some(executor), handler);
             self
         }
 
@@ -213,8 +247,9 @@ macro_rules! service_setters {
             self
         }
 
-        /// Like [`Self::register_service`], with the methods on `executor`. Those that are `async`
-        /// or stream their replies stay on the thread that owns the connection.
+        /// Like [`Self::register_service`], with the methods on `executor`. Those that stream
+        /// their replies stay on the thread that owns the connection, and so do `async` ones unless
+        /// the executor is tokio's.
         pub fn register_service_on(
             mut self,
             executor: &$crate::Executor,

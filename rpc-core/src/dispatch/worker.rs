@@ -2,16 +2,15 @@
 
 use super::call;
 use super::driver::ContextGuard;
-use super::executor::Executor;
 use super::routes::{Routes, Start};
-use super::service::{Function, Service};
+use super::service::Service;
 use super::watchdog::Watchdog;
-use crate::error::{Error, Result, contain};
+use crate::error::{Result, contain};
 use crate::event_loop::{EventLoop, FiberPool, Job};
 use crate::meters::Meters;
-use crate::session::{Claim, Incoming};
+use crate::session::Incoming;
 use crate::settings::{DEFAULT_STACK_BYTES, Settings};
-use crate::wire::{Failure, Rpc, StreamKey, Verdict};
+use crate::wire::Rpc;
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
@@ -27,8 +26,8 @@ pub struct Worker {
     pub(super) event_loop: Rc<EventLoop>,
     pub(super) service: Arc<Service>,
     pub(super) watchdog: Arc<Watchdog>,
-    routes: Routes,
-    fibers: Rc<FiberPool<HandlerJob>>,
+    pub(super) routes: Routes,
+    pub(super) fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
     max_running: usize,
     states: RefCell<Vec<Rc<dyn Any>>>,
@@ -45,7 +44,7 @@ pub(super) struct HandlerGuard(Rc<Peer>);
 
 impl HandlerGuard {
     #[inline]
-    fn new(peer: &Rc<Peer>) -> HandlerGuard {
+    pub fn new(peer: &Rc<Peer>) -> HandlerGuard {
         peer.worker.meters.running.store(peer.worker.running() + 1, Relaxed);
         HandlerGuard(peer.clone())
     }
@@ -67,7 +66,7 @@ impl Drop for HandlerGuard {
     }
 }
 
-enum HandlerJob {
+pub(super) enum HandlerJob {
     Call(HandlerGuard, u32, Incoming),
     Immediate(HandlerGuard, u32),
     Other(Box<dyn FnOnce()>),
@@ -160,8 +159,7 @@ impl Worker {
         settings: &Settings,
         threads: usize,
     ) -> Rc<Worker> {
-        let rpcs = service.handlers.iter().map(|&(rpc, _)| (rpc, service.method_of(rpc)));
-        let meters = Arc::new(Meters::new(rpcs));
+        let meters = Arc::new(Meters::new(service.served()));
         Rc::new(Worker {
             event_loop: event_loop.clone(),
             routes: Routes::new(&service, &meters),
@@ -193,7 +191,7 @@ impl Worker {
     }
 
     #[inline]
-    fn running(&self) -> usize {
+    pub(super) fn running(&self) -> usize {
         self.meters.running.load(Relaxed)
     }
 
@@ -217,7 +215,7 @@ impl Worker {
         self.start_or_run(HandlerJob::Other(Box::new(move || then(contain(what, body)))));
     }
 
-    fn start_or_run(&self, job: HandlerJob) {
+    pub(super) fn start_or_run(&self, job: HandlerJob) {
         match self.fibers.take() {
             Ok(fiber) => self.fibers.start(&self.event_loop.tasks, fiber, job),
             Err(_) => job.run(),
@@ -234,7 +232,7 @@ impl Drop for Worker {
 }
 
 impl Peer {
-    fn finish_immediate(&self) {
+    pub fn finish_immediate(&self) {
         self.context.conn.inner.submit(|session, _| session.finish_immediate());
     }
 
@@ -245,95 +243,11 @@ impl Peer {
         }
         self.finish_immediate();
     }
-
-    #[inline(never)]
-    pub fn dispatch_immediate(self: &Rc<Self>, value: u32) {
-        match self.worker.service.on_write_imm {
-            Some(_) => {
-                self.worker.start_or_run(HandlerJob::Immediate(HandlerGuard::new(self), value))
-            }
-            None => self.finish_immediate(),
-        }
-    }
-
-    #[inline(never)]
-    pub fn dispatch_stream(self: &Rc<Self>, key: StreamKey) {
-        let (worker, mut fiber) = (&*self.worker, None);
-        let find = |id| {
-            let unknown = || Failure::new(Verdict::UnknownRpc, "the peer has no handler for it");
-            let handler = worker.service.streams.get(&id).ok_or_else(unknown)?;
-            fiber = worker.has_room().then(|| worker.fibers.take().ok()).flatten();
-            let full = || Failure::new(Verdict::Overloaded, "the peer is at its limit of handlers");
-            fiber.as_ref().map(|_| handler.clone()).ok_or_else(full)
-        };
-        if let Some((run, fiber)) = crate::stream::serve(&self.context.conn, key, find).zip(fiber) {
-            let guard = HandlerGuard::new(self);
-            let job = HandlerJob::Other(Box::new(move || {
-                run();
-                drop(guard);
-            }));
-            worker.fibers.start(&worker.event_loop.tasks, fiber, job);
-        }
-    }
-
-    #[inline(always)]
-    pub fn dispatch(self: &Rc<Self>, mut accepted: Incoming) {
-        let (worker, rpc) = (&*self.worker, accepted.claim.rpc);
-
-        let Some((index, route)) = worker.routes.find(rpc, &worker.service) else {
-            return self.refuse_unknown(accepted);
-        };
-        if let Some(sample) = route.meter.count_call() {
-            accepted.escort = Some(sample);
-        }
-        match &route.start {
-            Start::Coroutine(_) => match worker.fibers.take() {
-                Ok(fiber) => {
-                    accepted.claim.accept(&self.context.conn);
-                    let job = HandlerJob::Call(HandlerGuard::new(self), index, accepted);
-                    worker.fibers.start(&worker.event_loop.tasks, fiber, job);
-                }
-                Err(error) => self.refuse_overloaded(accepted.claim, error),
-            },
-            Start::Async(starter) => {
-                accepted.claim.accept(&self.context.conn);
-                worker.start_async(starter(HandlerGuard::new(self), accepted), rpc)
-            }
-            Start::Elsewhere(executor, function) => self.send_away(executor, function, accepted),
-        }
-    }
-
-    #[cold]
-    fn refuse_unknown(&self, accepted: Incoming) {
-        let fault = format!("the peer has no handler for {}", accepted.claim.rpc);
-        accepted.claim.reject(&self.context.conn, Verdict::UnknownRpc, 0, &fault);
-    }
-
-    #[cold]
-    fn refuse_overloaded(&self, claim: Claim, error: Error) {
-        claim.reject(&self.context.conn, Verdict::Overloaded, 0, &error.to_string());
-    }
-
-    #[inline(never)]
-    fn send_away(&self, executor: &Executor, function: &Arc<Function>, accepted: Incoming) {
-        let (function, context, claim) = (function.clone(), self.context.clone(), accepted.claim);
-        let job = move || match claim.is_cancelled(&context.conn) {
-            true => {
-                claim.reject(&context.conn, Verdict::Dropped, 0, "the deadline passed in the queue")
-            }
-            false => call::run(&*function, &context.conn, None, &accepted),
-        };
-        let stack_bytes = self.context.conn.inner.settings.stack_bytes;
-        match executor.spawn(Box::new(job), claim.one_way, stack_bytes) {
-            Ok(()) => claim.accept(&self.context.conn),
-            Err(error) => self.refuse_overloaded(claim, error),
-        }
-    }
 }
 
 impl Worker {
     #[inline(never)]
-    fn start_async(&self, mut task: crate::event_loop::Task, rpc: Rpc) {
+    pub(super) fn start_async(&self, mut task: crate::event_loop::Task, label: Label) {
         self.event_loop.tasks.start(|waker| {
             if task.as_mut().poll(&mut Context::from_waker(waker)).is_ready() {
                 return None;
@@ -341,7 +255,7 @@ impl Worker {
             let tasks = self.event_loop.tasks.clone();
             Some(Box::pin(poll_fn(move |context| {
                 let poll = task.as_mut().poll(context);
-                tasks.clock.overran(rpc);
+                tasks.clock.overran(label);
                 poll
             })))
         });

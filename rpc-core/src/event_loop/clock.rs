@@ -36,27 +36,24 @@ impl LoopClock {
         now
     }
 
-    /// After the application's code has run: whether that took long enough to show on the coarse
-    /// clock. If it took very long, it is logged as `what`.
+    /// After the application's code has run: how long that took, if it shows on the coarse clock.
+    /// If it took very long, it is logged as `what`.
     #[inline(always)]
-    pub fn overran(&self, what: impl Display) -> bool {
+    pub fn overran(&self, what: impl Display) -> Option<Duration> {
         let coarse = Time::coarse();
-        let overran = coarse > self.now.get();
-        if overran {
-            self.note_overrun(coarse, what);
-        }
-        overran
+        (coarse > self.now.get()).then(|| self.note_overrun(what))
     }
 
     #[cold]
     #[inline(never)]
-    fn note_overrun(&self, coarse: Time, what: impl Display) {
-        let took = coarse.since(self.now.get());
-        self.read(true);
+    fn note_overrun(&self, what: impl Display) -> Duration {
+        let before = self.now.get();
+        let took = self.read(true).since(before);
         if took >= HOG_TIME {
             tracing::warn!(
                 "{what} held its receiver thread for {took:?}; yield, or give it an executor"
             );
         }
+        took
     }
 }

@@ -9,6 +9,7 @@ mod fiber;
 mod handle;
 #[cfg(test)]
 mod interleavings;
+mod latch;
 mod mailbox;
 mod overflow;
 mod park;
@@ -29,8 +30,9 @@ pub use fiber::stack_left;
 pub(crate) use fiber::{FiberPool, Job};
 pub use handle::Handle;
 pub(crate) use handle::{Alarm, Timer, is_stopping, on_a_loop};
+pub use latch::Latch;
 pub(crate) use park::Parker;
-pub use scope::{shield, shield_async};
+pub use scope::{forwarded, shield, shield_async};
 pub(crate) use spin::{Idle, SpinPolicy};
 use std::sync::atomic;
 pub(crate) use tasks::Task;

@@ -8,6 +8,7 @@
 use super::handle::is_stopping;
 use crate::error::{Error, ErrorKind};
 use crate::time::Time;
+use crate::wire::Metadata;
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -17,6 +18,10 @@ pub(crate) trait Scope {
     fn deadline(&self) -> Time;
     /// Why the call has ended, if it has. Otherwise `waker` is woken when it does.
     fn ending(&self, waker: Option<&Waker>) -> Option<Error>;
+    /// The metadata that passes on to nested calls.
+    fn forwarded(&self) -> Metadata {
+        Metadata::new()
+    }
     /// Whether operations that are waited for here lose the deadline that they inherited.
     fn shields(&self) -> bool {
         false
@@ -27,9 +32,14 @@ pub(crate) trait Scope {
     }
 }
 
-struct Shield;
+/// It holds the scope around it, which is further down the same stack.
+struct Shield(Current);
 
 impl Scope for Shield {
+    fn forwarded(&self) -> Metadata {
+        within(self.0, forwarded)
+    }
+
     fn deadline(&self) -> Time {
         Time::NEVER
     }
@@ -46,7 +56,7 @@ impl Scope for Shield {
 /// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as
 /// cleaning up must. Its operations have their connection's own timeout, and a shutdown still ends them.
 pub fn shield<R>(work: impl FnOnce() -> R) -> R {
-    enter(&Shield, work)
+    enter(&Shield(current()), work)
 }
 
 /// Like [`shield`], for `async` code. Start the operations inside `work`.
@@ -129,6 +139,17 @@ pub(crate) fn set_aside<R>(body: impl FnOnce() -> R) -> R {
 fn ask<R>(question: impl FnOnce(&dyn Scope) -> R) -> Option<R> {
     // SAFETY: a scope is in the cell only while `enter` borrows it further down this stack.
     current().0.map(|scope| question(unsafe { scope.as_ref() }))
+}
+
+/// Whether this code runs on nobody's behalf.
+#[inline(always)]
+pub(crate) fn is_empty() -> bool {
+    current().0.is_none()
+}
+
+/// The metadata that new calls inherit.
+pub fn forwarded() -> Metadata {
+    ask(|scope| scope.forwarded()).unwrap_or_default()
 }
 
 /// The deadline that new operations inherit.

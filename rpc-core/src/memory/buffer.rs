@@ -1,8 +1,9 @@
 //! Registered bytes that can be borrowed as slices, because no peer can write them meanwhile.
 #![allow(unsafe_code)]
 
-use super::{Memory, Span};
+use super::{Block, Memory, Span};
 use crate::error::{Error, Result};
+use bytes::Bytes;
 use std::fmt;
 use std::ops::{Deref, DerefMut, RangeBounds};
 
@@ -65,6 +66,19 @@ impl SharedBuffer {
     /// A part of the same bytes.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<SharedBuffer> {
         self.0.slice(range).map(SharedBuffer)
+    }
+}
+
+impl From<Bytes> for SharedBuffer {
+    /// The same bytes, which are registered on first use.
+    fn from(bytes: Bytes) -> SharedBuffer {
+        SharedBuffer(Span::whole(Block::frozen(bytes)))
+    }
+}
+
+impl From<SharedBuffer> for Bytes {
+    fn from(buffer: SharedBuffer) -> Bytes {
+        Bytes::from_owner(buffer)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Block, Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span, Spares};
 use crate::error::Result;
-use crate::wire::EAGER_BYTES;
+use crate::wire::{EAGER_BYTES, Metadata};
 use bytes::Bytes;
 use std::fmt;
 use std::ops::Deref;
@@ -19,6 +19,7 @@ pub struct Message(Reused<Contents>);
 struct Contents {
     small: Vec<u8>,
     large: Option<SharedBuffer>,
+    metadata: Option<Box<Metadata>>,
 }
 
 thread_local! {
@@ -30,9 +31,9 @@ impl Reuse for Contents {
 
     #[inline]
     fn reset(&mut self) -> usize {
-        if self.large.is_some() {
+        if self.large.is_some() || self.metadata.is_some() {
             std::hint::cold_path();
-            self.large = None;
+            (self.large, self.metadata) = (None, None);
         }
         self.small.clear();
         self.small.capacity()
@@ -40,6 +41,23 @@ impl Reuse for Contents {
 }
 
 impl Message {
+    /// What its sender sent along with it.
+    pub fn metadata(&self) -> &Metadata {
+        self.0.metadata.as_deref().unwrap_or(Metadata::EMPTY)
+    }
+
+    pub(crate) fn set_metadata(&mut self, metadata: Metadata) {
+        self.0.metadata = (!metadata.is_empty()).then(|| metadata.into());
+    }
+
+    /// `part` without a copy, if it is a slice of this message and that is large.
+    #[doc(hidden)]
+    pub fn shared_part(&self, part: &[u8]) -> Option<SharedBuffer> {
+        let whole = self.0.large.as_ref().filter(|_| part.len() > EAGER_BYTES)?;
+        let offset = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
+        whole.slice(offset..offset + part.len()).ok()
+    }
+
     #[inline(always)]
     pub(crate) fn copy_of(raw: Raw<'_>) -> Message {
         let mut message = Message::default();
@@ -92,23 +110,17 @@ impl Message {
 
     /// If `payload` is a slice of this large message, the same bytes without a copy.
     pub(crate) fn share<'a>(&self, payload: Payload<'a>) -> Payload<'a> {
-        let (Some(whole), Form::Slice(part)) = (&self.0.large, &payload.0) else {
-            return payload;
-        };
-        let offset = part.as_ptr().addr().wrapping_sub(whole.as_ptr().addr());
-        if part.len() <= EAGER_BYTES || offset > whole.len() {
-            return payload;
-        }
-        whole
-            .slice(offset..offset + part.len())
-            .map_or(payload, |part| Message::large(part.0).into())
+        let Form::Slice(part) = payload.0 else { return payload };
+        self.shared_part(part).map_or(payload, |part| Message::large(part.0).into())
     }
 }
 
 impl Clone for Message {
     fn clone(&self) -> Message {
         let large = self.0.large.as_ref().map(|buffer| Message::large(buffer.0.clone()));
-        large.unwrap_or_else(|| Message::copy_of(self[..].into()))
+        let mut clone = large.unwrap_or_else(|| Message::copy_of(self[..].into()));
+        clone.0.metadata.clone_from(&self.0.metadata);
+        clone
     }
 }
 
@@ -158,6 +170,38 @@ enum Form<'a> {
     Slice(&'a [u8]),
     List(&'a [&'a [u8]]),
     Owned(Body),
+    Parts(Box<Parts>),
+}
+
+/// An outgoing message: a body that is not copied, between a few other bytes.
+#[derive(Clone)]
+pub(crate) struct Parts {
+    pub head: Vec<u8>,
+    pub body: Body,
+    pub tail: Vec<u8>,
+}
+
+impl Parts {
+    pub fn len(&self) -> usize {
+        self.head.len() + self.body.raw().len() + self.tail.len()
+    }
+
+    /// The bytes from `offset` on that lie in one piece.
+    pub fn piece_at(&self, offset: usize) -> Raw<'_> {
+        match offset.checked_sub(self.head.len()) {
+            None => self.head[offset..].into(),
+            Some(offset) => match offset.checked_sub(self.body.raw().len()) {
+                None => self.body.raw().skip(offset),
+                Some(offset) => self.tail[offset..].into(),
+            },
+        }
+    }
+}
+
+impl From<Body> for Parts {
+    fn from(body: Body) -> Parts {
+        Parts { head: Vec::new(), body, tail: Vec::new() }
+    }
 }
 
 /// An outgoing message that we keep until it has left.
@@ -203,13 +247,31 @@ impl<'a> Payload<'a> {
         Payload(Form::List(slices))
     }
 
+    /// The same bytes, which are not copied if they are owned, between `head` and `tail`.
+    #[doc(hidden)]
+    pub fn between(self, head: Vec<u8>, tail: Vec<u8>) -> Payload<'static> {
+        let Form::Owned(body) = self.into_owned().0 else { unreachable!("parts do not nest") };
+        Payload(Form::Parts(Box::new(Parts { head, body, tail })))
+    }
+
+    /// The bytes, if they are a borrowed slice that needs no preparing.
+    #[inline(always)]
+    pub(crate) fn small_slice(&self) -> Option<&'a [u8]> {
+        if let Form::Slice(bytes) = self.0 {
+            Some(bytes).filter(|it| it.len() <= EAGER_BYTES)
+        } else {
+            None
+        }
+    }
+
     /// The length in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.0 {
             Form::Slice(bytes) => bytes.len(),
             Form::List(slices) => slices.iter().fold(0, |sum, it| sum.saturating_add(it.len())),
             Form::Owned(body) => body.raw().len(),
+            Form::Parts(parts) => parts.len(),
         }
     }
 
@@ -223,6 +285,7 @@ impl<'a> Payload<'a> {
     pub fn into_owned(self) -> Payload<'static> {
         let bytes = match self.0 {
             Form::Owned(body) => return Payload(Form::Owned(body)),
+            Form::Parts(parts) => return Payload(Form::Parts(parts)),
             Form::Slice(bytes) if bytes.len() <= EAGER_BYTES => {
                 return Message::copy_of(bytes.into()).into();
             }
@@ -232,21 +295,12 @@ impl<'a> Payload<'a> {
         bytes.into()
     }
 
-    /// The same bytes, with no copy.
-    #[inline]
-    pub(crate) fn borrowed(&self) -> Payload<'_> {
-        match &self.0 {
-            Form::Owned(Body::Message(small)) if small.0.large.is_none() => small.into(),
-            _ => self.clone(),
-        }
-    }
-
     /// The bytes, if they lie in one piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<Raw<'_>> {
         match &self.0 {
             Form::Slice(bytes) => Some(Raw::from(*bytes)),
-            Form::List(_) => None,
+            Form::List(_) | Form::Parts(_) => None,
             Form::Owned(Body::Span(span)) if span.block().is_file() => None,
             Form::Owned(body) => Some(body.raw()),
         }
@@ -255,12 +309,12 @@ impl<'a> Payload<'a> {
     /// Drops it, which for a slice compiles to nothing.
     #[inline(always)]
     pub(crate) fn discard(self) {
-        if let Form::Owned(body) = self.0 {
-            drop(body);
+        if let Form::Slice(_) = self.0 {
+            std::mem::forget(self);
         }
     }
 
-    pub(crate) fn into_body(self, pool: &Pool) -> Result<Body> {
+    pub(crate) fn into_parts(self, pool: &Pool) -> Result<Parts> {
         let len = self.len();
         let slices = match self.0 {
             Form::Slice(bytes) => &[bytes],
@@ -269,26 +323,27 @@ impl<'a> Payload<'a> {
             Form::Owned(Body::Span(file)) if file.block().is_file() => {
                 let copy = pool.scratch(len)?;
                 copy.write(0, file.raw()).and_then(|()| file.block().check_intact())?;
-                return Ok(Body::Message(Message::large(copy)));
+                return Ok(Body::Message(Message::large(copy)).into());
             }
-            Form::Owned(body) => return Ok(body),
+            Form::Owned(body) => return Ok(body.into()),
+            Form::Parts(parts) => return Ok(*parts),
         };
         if len <= EAGER_BYTES {
             let mut message = Message::default();
             slices.iter().for_each(|&slice| message.append(slice.into()));
-            return Ok(Body::Message(message));
+            return Ok(Body::Message(message).into());
         }
         let span = pool.scratch(len)?;
         slices.iter().try_fold(0, |at, &it| span.write(at, it.into()).map(|()| at + it.len()))?;
-        Ok(Body::Message(Message::large(span)))
+        Ok(Body::Message(Message::large(span)).into())
     }
 
     /// Makes the copy of a large borrowed payload now, so that it is not made under a lock.
     pub(crate) fn prepared(self, pool: &Pool) -> Result<Payload<'a>> {
-        if self.len() <= EAGER_BYTES {
+        if self.len() <= EAGER_BYTES || matches!(self.0, Form::Parts(_)) {
             return Ok(self);
         }
-        self.into_body(pool).map(|body| Payload(Form::Owned(body)))
+        self.into_parts(pool).map(|parts| Payload(Form::Owned(parts.body)))
     }
 }
 
@@ -298,6 +353,7 @@ impl Clone for Payload<'_> {
             Form::Slice(bytes) => Form::Slice(bytes),
             Form::List(slices) => Form::List(slices),
             Form::Owned(body) => Form::Owned(body.clone()),
+            Form::Parts(parts) => Form::Parts(parts.clone()),
         })
     }
 }

@@ -28,7 +28,7 @@ pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};
 pub(crate) use busy::{Busy, overlap};
 pub(crate) use file::damaged_file;
-pub(crate) use message::Body;
+pub(crate) use message::{Body, Parts};
 pub use message::{Message, Payload};
 pub use pool::{Pool, PoolStats};
 pub(crate) use raw::Raw;

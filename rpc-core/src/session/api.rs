@@ -1,6 +1,7 @@
 //! What a connection asks of its session. Each method goes to the part that owns the answer.
 
 use super::arrival::{Arrival, Ticket};
+use super::callee::Extras;
 use super::content::{Content, too_large};
 use super::heartbeat;
 use super::lifecycle::Phase;
@@ -8,45 +9,23 @@ use super::ops::{
     BatchId, Lifted, Milestone, OpId, Output, State, SubmitOptions, cancelled, timed_out,
     too_many_detached,
 };
-use super::replies::Reply;
 use super::router::Session;
+use super::stats::ConnectionStats;
 use super::streams::{Departure, StreamState};
-use super::transfer::Transfer;
+use super::transfer::{Transfer, Verb};
 use super::wakers::Wakers;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Payload, Span};
 use crate::time::{Time, Timeout};
-use crate::wire::{Access, Extension, RemoteRegion, RequestKind, Serial, StreamKey, Verdict};
+use crate::wire::{
+    Access, Extension, Failure, Metadata, RemoteRegion, RequestKind, Serial, StreamKey,
+};
 use std::task::Waker;
 use std::time::Duration;
 
 /// How long after its last handle a stream that is not over starts to be timed.
 const ORPHAN_CHECK: Duration = Duration::from_millis(100);
-
-/// What one connection has done, and what it holds at present.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct ConnectionStats {
-    /// Bytes of frames sent and of one-sided writes.
-    pub bytes_sent: u64,
-    /// Bytes of frames received and of one-sided reads.
-    pub bytes_received: u64,
-    /// How often something had to wait for credits, a call slot or room in a queue.
-    pub stalls: u64,
-    /// Calls that this side has sent and the peer has not finished with.
-    pub calls_out: usize,
-    /// Calls of the peer that this side has not finished with.
-    pub calls_in: usize,
-    /// Operations of this side that have not ended.
-    pub operations: usize,
-    /// Large messages on their way, in either direction.
-    pub large_messages: usize,
-    /// Regions that the peer can reach.
-    pub regions: usize,
-    /// On RDMA, the packets that may be sent before the peer returns credits.
-    pub credits: Option<u32>,
-}
 
 /// Methods of one expression, in which `$it` is the session.
 macro_rules! forward {
@@ -87,6 +66,10 @@ impl Session {
         fn has_startable(&Self) -> bool = it.has_arrivals() && !it.holds_handlers_back();
         /// Turns new requests and streams away from now on.
         fn refuse(&mut Self) = it.callee.refuse();
+        /// Those of a call that is unanswered.
+        fn extras(&mut Self, ticket: Ticket) -> Option<&mut Extras> = it.callee.extras(ticket);
+        /// The calls of this side that have not ended.
+        fn calls_pending(&Self) -> usize = it.caller.busy_slots();
         fn has_answered_all(&Self) -> bool = it.callee.busy_slots() == 0;
         /// Tells the sender of a one-way call that it is sure to run.
         fn accept(&mut Self, ticket: Ticket) = it.callee.accept(&mut it.cx, ticket);
@@ -132,7 +115,9 @@ impl Session {
             payload.discard();
             return Ok(op);
         }
-        self.queue_call(kind, payload, extension, options)
+        self.cx.ops.counts.calls += 1;
+        (self.queue_call(kind, payload, extension, options))
+            .inspect_err(|_| self.cx.ops.counts.call_errors += 1)
     }
 
     #[inline(never)]
@@ -148,9 +133,8 @@ impl Session {
         if payload.len() > self.cx.peer.max_message_bytes {
             return Err(too_large("request", payload.len(), self.cx.peer.max_message_bytes));
         }
-        let extension = extension.map(Extension::encode).unwrap_or_default();
         let content =
-            Box::new(Content { body: payload.into_body(&self.cx.settings.pool)?, extension });
+            Box::new(Content::new(payload.into_parts(&self.cx.settings.pool)?, extension));
         Ok(self.submit(State::Request { kind, content }, options, kind.one_way))
     }
 
@@ -163,6 +147,13 @@ impl Session {
     pub fn transfer(&mut self, mut transfer: Transfer, options: SubmitOptions) -> Result<OpId> {
         let checked =
             self.check_start(options).and_then(|()| self.one_sided.check(&self.cx, &transfer));
+        let counts = &mut self.cx.ops.counts;
+        counts.one_sided_errors += u64::from(checked.is_err());
+        match transfer.verb {
+            Verb::Read => counts.reads += 1,
+            Verb::Write => counts.writes += 1,
+            Verb::Atomic(_) => counts.atomics += 1,
+        }
         checked.map_err(|error| transfer.explain(error))?;
         let one_way = !transfer.fetches();
         Ok(self.submit(State::Transfer(Box::new(transfer)), options, one_way))
@@ -305,9 +296,9 @@ impl Session {
     }
 
     /// Ends a call without a reply.
-    pub fn reject(&mut self, ticket: Ticket, verdict: Verdict, code: u32, text: &str) {
+    pub fn reject(&mut self, ticket: Ticket, failure: Failure) {
         let closing = self.close_reason() == Some(&CloseReason::Local);
-        self.callee.reject(&mut self.cx, ticket, Reply::failure(verdict, code, text), closing);
+        self.callee.reject(&mut self.cx, ticket, failure, closing);
     }
 
     pub fn expose(
@@ -327,9 +318,10 @@ impl Session {
         op
     }
 
-    pub fn open_stream(&mut self, id: u32) -> Result<StreamKey> {
+    pub fn open_stream(&mut self, id: u32, metadata: &Metadata) -> Result<StreamKey> {
         self.check_start(SubmitOptions::default())?;
-        self.streams.open(id, &mut self.cx.ops, &mut self.cx.outbox)
+        self.cx.ops.counts.streams += 1;
+        self.streams.open(id, metadata, &mut self.cx.ops, &mut self.cx.outbox)
     }
 
     /// The last handle of a stream has gone.
@@ -388,6 +380,7 @@ impl Session {
             large_messages: self.caller.large_count() + self.callee.large_count(),
             regions: self.regions.count(),
             credits: link.credits(),
+            ..self.cx.ops.counts
         }
     }
 }

@@ -27,19 +27,18 @@ pub(crate) type Incoming = Reused<Request>;
 pub(crate) struct Request {
     pub claim: Claim,
     pub message: Message,
-
     pub lent: Vec<RemoteRegion>,
     /// The part of the message budget that `message` takes.
     pub hold: Option<Hold>,
-    /// Whatever the dispatcher wants dropped when the handler has finished.
-    pub escort: Option<Box<dyn Send + Sync>>,
+    /// The span in which an interceptor let it go on.
+    pub span: Option<Box<tracing::Span>>,
 }
 
 impl Default for Request {
     fn default() -> Request {
         let ticket = Ticket { slot: Slot(0), turn: 0 };
         let claim = Claim { ticket, rpc: Rpc::App(0), one_way: false, deadline: Time::NEVER };
-        Request { claim, message: Message::default(), lent: Vec::new(), hold: None, escort: None }
+        Request { claim, message: Message::default(), lent: Vec::new(), hold: None, span: None }
     }
 }
 
@@ -53,7 +52,7 @@ impl Reuse for Request {
     #[inline]
     fn reset(&mut self) -> usize {
         let bytes = self.message.reset();
-        if !self.lent.is_empty() || self.hold.is_some() || self.escort.is_some() {
+        if !self.lent.is_empty() || self.hold.is_some() || self.span.is_some() {
             self.drop_extras();
         }
         bytes
@@ -63,7 +62,7 @@ impl Reuse for Request {
 impl Request {
     #[cold]
     fn drop_extras(&mut self) {
-        (self.lent, self.hold, self.escort) = (Vec::new(), None, None);
+        (self.lent, self.hold, self.span) = (Vec::new(), None, None);
     }
 }
 

@@ -3,7 +3,7 @@
 //! Every request gets exactly one answer: a whole reply, or the end of a large one.
 
 use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
-use super::content::{Received, too_large};
+use super::content::{Content, Received, too_large};
 use super::context::Context;
 use super::large::{Outcome, Receiver};
 use super::ops::{cancelled, timed_out};
@@ -11,9 +11,13 @@ use super::outbox::Step;
 use super::replies::{Replies, Reply};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Budget, Busy, Message, Payload, Raw};
+use crate::memory::{Budget, Busy, Message, Parts, Payload, Raw};
 use crate::time::{Time, Timeout};
-use crate::wire::{Frame, Layout, Malformed, Part, ReplyHead, RequestHead, Rpc, Slot, Verdict};
+use crate::wire::{
+    Extension, Failure, Frame, Layout, Malformed, Metadata, Part, ReplyHead, RequestHead, Rpc,
+    Slot, Verdict,
+};
+use std::any::Any;
 use std::collections::VecDeque;
 use std::task::Waker;
 
@@ -33,6 +37,28 @@ enum Ending {
     Expired,
 }
 
+/// What few calls have. It is dropped, outside the connection's lock, once the call is answered.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub reply_metadata: Metadata,
+    /// The dispatcher's record of the time that the call takes.
+    pub timer: Option<Box<dyn Any + Send + Sync>>,
+    /// Gets the metadata that was sent, in an error if the call failed.
+    pub observer: Option<async_channel::Sender<Result<Metadata>>>,
+    failure: Option<Failure>,
+}
+
+impl Drop for Extras {
+    fn drop(&mut self) {
+        let Some(observer) = &self.observer else { return };
+        let metadata = std::mem::take(&mut self.reply_metadata);
+        let _ = observer.try_send(match self.failure.take() {
+            Some(failure) => Err(Error::from(failure).attaching(metadata)),
+            None => Ok(metadata),
+        });
+    }
+}
+
 #[derive(Default)]
 struct Call {
     stage: Stage,
@@ -44,6 +70,7 @@ struct Call {
     deadline: Time,
     /// One for the handler, or one for each of the futures that it waits for at once.
     waiters: Vec<Waker>,
+    extras: Option<Box<Extras>>,
 }
 
 pub(super) struct Callee {
@@ -123,7 +150,7 @@ impl Callee {
         (call.ending, call.deadline) = (None, deadline);
         self.busy_slots += 1;
         cx.ops.expire_by(deadline);
-        if layout != Layout::default() || self.refuses {
+        if layout.extended || layout.announced.is_some() || self.refuses {
             return self.on_rare_request(cx, slot, kind.rpc, layout, payload);
         }
         self.queue(slot, kind.rpc, |request| request.message.append(payload));
@@ -183,10 +210,9 @@ impl Callee {
     fn conclude(&mut self, cx: &mut Context, slot: Slot, outcome: Option<Outcome>) {
         let Some(outcome) = outcome else { return };
         match (outcome, self.calls[slot.index()].stage) {
-            (Outcome::Arrived(Received { message, extension, hold }), Stage::Arriving(rpc)) => self
-                .queue(slot, rpc, |it| {
-                    (it.message, it.lent, it.hold) = (message, extension.lent, hold)
-                }),
+            (Outcome::Arrived(Received { message, lent, hold }), Stage::Arriving(rpc)) => {
+                self.queue(slot, rpc, |it| (it.message, it.lent, it.hold) = (message, lent, hold))
+            }
             _ => self.drop_request(cx, slot),
         }
     }
@@ -222,6 +248,7 @@ impl Callee {
             return Err(Malformed::new("more immediates came than slots were granted"));
         }
         self.open_immediates += 1;
+        cx.ops.counts.immediates += 1;
         match value {
             Some(value) => self.push_arrival(Arrival::Immediate(Immediate(value as usize))),
             None => self.finish_immediate(cx),
@@ -290,6 +317,11 @@ impl Callee {
     fn unanswered(&mut self, ticket: Ticket) -> Option<&mut Call> {
         let call = self.calls.get_mut(ticket.slot.index())?;
         (call.turn == ticket.turn && matches!(call.stage, Stage::Unanswered)).then_some(call)
+    }
+
+    /// Those of a call that is unanswered.
+    pub fn extras(&mut self, ticket: Ticket) -> Option<&mut Extras> {
+        Some(self.unanswered(ticket)?.extras.get_or_insert_default())
     }
 
     pub fn accept(&mut self, cx: &mut Context, ticket: Ticket) {
@@ -370,6 +402,7 @@ impl Callee {
         let frame = Frame::Reply(ReplyHead { slot, verdict, layout, code: 0 });
         cx.active = true;
         if let Some(call) = self.unanswered(ticket)
+            && call.extras.as_ref().is_none_or(|it| it.reply_metadata.is_empty())
             && let Some(bytes) = if call.one_way { Some(Raw::EMPTY) } else { payload.contiguous() }
             && cx.outbox.takes_directly(bytes)
             && cx.outbox.has_passed(cx.outbox.last_write())
@@ -397,7 +430,6 @@ impl Callee {
         let (verdict, error) = if bytes > limit {
             (Verdict::ReplyTooLarge, too_large("reply", bytes, limit))
         } else if large && call.ending == Some(Ending::Cancelled) {
-            // Its `Cancel` has come and gone, so nothing would end the transfer.
             self.fail(cx, ticket.slot, Verdict::Cancelled, "");
             return Ok(());
         } else if large && self.replies.is_full() {
@@ -405,13 +437,9 @@ impl Callee {
             let fault = format!("unsent replies fill the message_budget of {budget} bytes");
             (Verdict::NoRoomForReply, Error::new(ErrorKind::Overloaded, fault))
         } else {
-            match payload.into_body(&cx.settings.pool) {
-                Ok(body) => {
-                    self.queue_reply(
-                        cx,
-                        ticket.slot,
-                        Reply { verdict: Verdict::Ok, code: 0, body },
-                    );
+            match payload.into_parts(&cx.settings.pool) {
+                Ok(parts) => {
+                    self.queue_reply(cx, ticket.slot, (Verdict::Ok, 0), parts);
                     return Ok(());
                 }
                 Err(error) => (Verdict::Failed, error),
@@ -422,32 +450,62 @@ impl Callee {
     }
 
     /// Ends a call without a reply. `closing` says that this side is closing the connection.
-    pub fn reject(&mut self, cx: &mut Context, ticket: Ticket, mut failure: Reply, closing: bool) {
+    pub fn reject(
+        &mut self,
+        cx: &mut Context,
+        ticket: Ticket,
+        mut failure: Failure,
+        closing: bool,
+    ) {
         let Some(call) = self.unanswered(ticket) else { return };
-        failure.verdict = match (failure.verdict, call.ending) {
+        let failed = failure.verdict == Verdict::Failed;
+        match call.ending {
+            Some(Ending::Expired) if failed => failure.verdict = Verdict::Expired,
+            Some(Ending::Cancelled) if failed => failure.verdict = Verdict::Cancelled,
+            _ => {}
+        }
+        if closing && failure.verdict == Verdict::Cancelled {
             // The caller learns more from the goodbye.
-            (Verdict::Failed, Some(Ending::Cancelled)) if closing => {
-                self.replies_sent = self.replies_sent.wrapping_sub(1);
-                return self.reply_left(cx, ticket.slot);
-            }
-            (Verdict::Failed, Some(Ending::Expired)) => Verdict::Expired,
-            (Verdict::Failed, Some(Ending::Cancelled)) => Verdict::Cancelled,
-            (verdict, _) => verdict,
-        };
-        self.queue_reply(cx, ticket.slot, failure);
+            call.note_failure(&failure);
+            self.replies_sent = self.replies_sent.wrapping_sub(1);
+            return self.reply_left(cx, ticket.slot);
+        }
+        self.queue_failure(cx, ticket.slot, failure);
     }
 
     fn fail(&mut self, cx: &mut Context, slot: Slot, verdict: Verdict, text: &str) {
-        self.queue_reply(cx, slot, Reply::failure(verdict, 0, text));
+        self.queue_failure(cx, slot, Failure::new(verdict, text));
     }
 
-    fn queue_reply(&mut self, cx: &mut Context, slot: Slot, reply: Reply) {
+    fn queue_failure(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
+        self.calls[slot.index()].note_failure(&failure);
+        let Reply { verdict, code, content } =
+            Reply::failure(failure.verdict, failure.code, &failure.text);
+        self.queue_reply(cx, slot, (verdict, code), content.parts);
+    }
+
+    fn queue_reply(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        (verdict, code): (Verdict, u32),
+        parts: Parts,
+    ) {
         if self.ended {
             return self.reply_left(cx, slot);
         }
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Replying;
+        let metadata = call.extras.as_ref().filter(|_| !call.one_way).map(|it| &it.reply_metadata);
+        let extension = metadata.map(|it| Extension { metadata: it.clone(), lent: Vec::new() });
         call.release_waiters(cx);
+        let mut reply = Reply { verdict, code, content: Content::new(parts, extension.as_ref()) };
+        if call.ending == Some(Ending::Cancelled)
+            && reply.content.len() > cx.peer.message_buffer_bytes
+        {
+            // Its `Cancel` has come and gone, so nothing would end the transfer.
+            reply = Reply::failure(Verdict::Cancelled, 0, "");
+        }
         self.replies.push(cx, slot, reply);
         cx.active = true;
     }
@@ -456,7 +514,7 @@ impl Callee {
     fn reply_left(&mut self, cx: &mut Context, slot: Slot) {
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Idle;
-        if !call.waiters.is_empty() {
+        if !call.waiters.is_empty() || call.extras.is_some() {
             call.release_waiters(cx);
         }
         self.busy_slots -= 1;
@@ -564,10 +622,15 @@ impl Callee {
 }
 
 impl Call {
+    fn note_failure(&mut self, failure: &Failure) {
+        self.extras.iter_mut().for_each(|extras| extras.failure = Some(failure.clone()));
+    }
+
     /// The call has been answered. A handler that is paused need wait no longer.
     #[cold]
     fn release_waiters(&mut self, cx: &mut Context) {
         let wakers = cx.ops.wakers();
+        wakers.release(self.extras.take());
         match std::mem::take(&mut self.paused) {
             true => self.waiters.drain(..).for_each(|it| wakers.wake(it)),
             false => self.waiters.drain(..).for_each(|it| wakers.discard(it)),

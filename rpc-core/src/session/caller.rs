@@ -13,8 +13,10 @@ use crate::link::{Doorbell, Link};
 use crate::memory::{Budget, Busy, Message, Raw};
 use crate::time::{Time, Timeout};
 use crate::wire::{
-    Failure, Frame, Layout, Malformed, Part, ReplyHead, RequestHead, RequestKind, Slot, Verdict,
+    Failure, Frame, Layout, MAX_TEXT_BYTES, Malformed, Metadata, Part, ReplyHead, RequestHead,
+    RequestKind, Slot, Verdict,
 };
+use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,6 +43,8 @@ pub(super) struct Caller {
     replies: Receiver,
     /// The peer has turned a call away because it is shutting down.
     peer_drains: bool,
+    /// The verdict of each reply that is arriving and is a failure.
+    failures: FxHashMap<Slot, (Verdict, u32)>,
     /// It wraps.
     replies_received: u32,
 }
@@ -55,6 +59,7 @@ impl Caller {
             requests: Sender::new(Part::Request),
             replies: Receiver::new(Part::Reply, budget.replies.clone()),
             peer_drains: false,
+            failures: FxHashMap::default(),
             replies_received: 0,
         }
     }
@@ -137,6 +142,7 @@ impl Caller {
             return None;
         }
         cx.active = true;
+        cx.ops.counts.calls += 1;
         let op = cx.ops.submit(&cx.clock, options, kind.one_way, || State::Sent(slot));
         self.await_answer(slot, op, kind);
         Some(op)
@@ -297,7 +303,7 @@ impl Caller {
             self.requests.remove(cx, slot);
             self.replies.end_discarding(slot)?;
         }
-        if verdict != Verdict::Ok || layout != Layout::default() {
+        if verdict != Verdict::Ok || layout.extended || layout.announced.is_some() {
             return self.on_rare_reply(cx, slot, (verdict, code), layout, payload);
         }
         self.end_call(cx, slot, Ok(Message::copy_of(payload)));
@@ -317,21 +323,39 @@ impl Caller {
         let Some(bytes) = announced else {
             let Received { message, .. } =
                 Received::new(Message::copy_of(payload), extended, None)?;
-            self.peer_drains |= verdict == Verdict::ShuttingDown;
-            let reply = match verdict {
-                Verdict::Ok => Ok(message),
-                _ => Err(Failure::received(verdict, code, &message).into()),
-            };
-            self.end_call(cx, slot, reply);
+            self.end_with(cx, slot, (verdict, code), message);
             return Ok(());
         };
         let wanted = match (verdict, self.slots[slot.index()]) {
-            (Verdict::Ok, Use::AwaitsReply(_)) => true,
-            (Verdict::Ok, Use::Cancelled) => false,
-            (Verdict::Ok, _) => return Err(Malformed::new("a one-way call got a large reply")),
-            _ => return Err(Malformed::new("a failure was announced as large")),
+            (_, Use::AwaitsReply(_)) => true,
+            (_, Use::Cancelled) => false,
+            _ => return Err(Malformed::new("a one-way call got a large reply")),
         };
+        match verdict {
+            Verdict::Ok => drop(self.failures.remove(&slot)),
+            // Its metadata can make a failure larger than a frame.
+            _ if bytes as usize <= MAX_TEXT_BYTES + 2 * Metadata::MAX_BYTES => {
+                self.failures.insert(slot, (verdict, code));
+            }
+            _ => return Err(Malformed::new("a failure was announced as large")),
+        }
         self.replies.on_announcement(cx, slot, (bytes, extended), payload, wanted)
+    }
+
+    fn end_with(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        (verdict, code): (Verdict, u32),
+        message: Message,
+    ) {
+        self.peer_drains |= verdict == Verdict::ShuttingDown;
+        let reply = match verdict {
+            Verdict::Ok => Ok(message),
+            _ => Err(Error::from(Failure::received(verdict, code, &message))
+                .attaching(message.metadata().clone())),
+        };
+        self.end_call(cx, slot, reply);
     }
 
     pub fn on_data(
@@ -350,7 +374,10 @@ impl Caller {
 
     fn conclude(&mut self, cx: &mut Context, slot: Slot, outcome: Option<Outcome>) {
         match outcome {
-            Some(Outcome::Arrived(reply)) => self.end_call(cx, slot, Ok(reply.message)),
+            Some(Outcome::Arrived(reply)) => {
+                let verdict = self.failures.remove(&slot).unwrap_or((Verdict::Ok, 0));
+                self.end_with(cx, slot, verdict, reply.message)
+            }
             Some(Outcome::Stopped) => cx.outbox.send_control(Frame::Cancel(slot)),
             None => {}
         }

@@ -1,33 +1,31 @@
 //! A request or reply that the session keeps: on its way out, or just arrived.
 
 use crate::error::{Error, ErrorKind};
-use crate::memory::{Body, Hold, Message, Raw};
-use crate::wire::{Extension, Malformed};
+use crate::memory::{Hold, Message, Parts};
+use crate::wire::{Extension, Malformed, RemoteRegion};
 
-/// A message to send: the application's bytes, and then the extension section.
+/// A message to send. If it is `extended`, its tail ends in an extension section.
 pub(super) struct Content {
-    pub body: Body,
-    pub extension: Vec<u8>,
+    pub parts: Parts,
+    pub extended: bool,
 }
 
 impl Content {
-    pub fn len(&self) -> usize {
-        self.body.raw().len() + self.extension.len()
+    pub fn new(mut parts: Parts, extension: Option<&Extension>) -> Content {
+        let section = extension.map(Extension::encode).unwrap_or_default();
+        parts.tail.extend(&section);
+        Content { parts, extended: !section.is_empty() }
     }
 
-    /// The bytes from `offset` on that lie in one piece.
-    pub fn piece_at(&self, offset: usize) -> Raw<'_> {
-        match offset.checked_sub(self.body.raw().len()) {
-            Some(offset) => self.extension[offset..].into(),
-            None => self.body.raw().skip(offset),
-        }
+    pub fn len(&self) -> usize {
+        self.parts.len()
     }
 }
 
 /// A message that has come whole.
 pub(super) struct Received {
     pub message: Message,
-    pub extension: Extension,
+    pub lent: Vec<RemoteRegion>,
     /// The part of the budget that it takes.
     pub hold: Option<Hold>,
 }
@@ -44,7 +42,8 @@ impl Received {
             false => (message.len(), Extension::default()),
         };
         message.truncate(len);
-        Ok(Received { message, extension, hold })
+        message.set_metadata(extension.metadata);
+        Ok(Received { message, lent: extension.lent, hold })
     }
 }
 

@@ -35,12 +35,13 @@ mod replies;
 mod router;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sim;
+mod stats;
 mod streams;
 mod transfer;
 mod wakers;
 
-pub use api::ConnectionStats;
 pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
+pub(crate) use callee::Extras;
 pub(crate) use content::too_large;
 pub(crate) use handshake::Side;
 pub(crate) use lifecycle::LINGER;
@@ -49,6 +50,7 @@ pub(crate) use ops::{
     too_many_detached,
 };
 pub(crate) use router::Session;
+pub use stats::ConnectionStats;
 pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
 pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
 pub(crate) use wakers::{Released, Wakers};

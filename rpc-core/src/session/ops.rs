@@ -1,6 +1,7 @@
 //! The table of this side's operations. Each ends once, through [`Ops::finish`].
 
 use super::content::Content;
+use super::stats::ConnectionStats;
 use super::transfer::Transfer;
 use super::wakers::Wakers;
 use crate::error::{Error, ErrorKind, Result};
@@ -144,6 +145,8 @@ impl Entry {
 }
 
 pub(super) struct Ops {
+    /// Of the operations that have been started, and those that have failed.
+    pub counts: ConnectionStats,
     table: Vec<Entry>,
     vacant: Vec<u32>,
     /// Where a new entry starts, so that no id of one that was given back can match it.
@@ -169,6 +172,7 @@ pub(super) struct Ops {
 impl Default for Ops {
     fn default() -> Ops {
         Ops {
+            counts: ConnectionStats::default(),
             table: Vec::new(),
             vacant: Vec::new(),
             first_generation: 0,
@@ -370,8 +374,8 @@ impl Ops {
     #[inline(always)]
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         let Some(entry) = self.live(id) else { return };
-        if !matches!(entry.state, State::Sent(_)) || entry.waker.is_some() {
-            self.tidy(id);
+        if !matches!(entry.state, State::Sent(_)) || entry.waker.is_some() || result.is_err() {
+            self.tidy(id, result.is_err());
         }
         self.pending -= 1;
         let entry = &mut self.table[id.key()];
@@ -384,10 +388,15 @@ impl Ops {
 
     /// Wakes the task of an operation that ends, and drops what its state holds.
     #[inline(never)]
-    fn tidy(&mut self, id: OpId) {
+    fn tidy(&mut self, id: OpId, failed: bool) {
         self.report_progress(id);
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);
-        self.until_gone -= usize::from(matches!(state, State::Until(Milestone::Gone)));
+        match state {
+            State::Until(Milestone::Gone) => self.until_gone -= 1,
+            State::Request { .. } | State::Sent(_) => self.counts.call_errors += u64::from(failed),
+            State::Transfer(_) => self.counts.one_sided_errors += u64::from(failed),
+            _ => {}
+        }
     }
 
     /// Drops the result of a detached operation.

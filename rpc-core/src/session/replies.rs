@@ -19,16 +19,13 @@ const RESERVE_BYTES: usize = 256 << 10;
 pub(super) struct Reply {
     pub verdict: Verdict,
     pub code: u32,
-    pub body: Body,
+    pub content: Content,
 }
 
 impl Reply {
     pub fn failure(verdict: Verdict, code: u32, text: &str) -> Reply {
-        Reply {
-            verdict,
-            code,
-            body: Body::Message(Message::copy_of(crate::wire::clip(text).into())),
-        }
+        let body = Body::Message(Message::copy_of(crate::wire::clip(text).into()));
+        Reply { verdict, code, content: Content::new(body.into(), None) }
     }
 }
 
@@ -77,7 +74,7 @@ impl Replies {
     }
 
     fn keep(&mut self, slot: Slot, reply: Reply) {
-        let hold = self.allowance.charge(reply.body.raw().len());
+        let hold = self.allowance.charge(reply.content.len());
         self.unsent_bytes += hold.bytes();
         self.unsent.insert(slot, (Some(reply), hold));
     }
@@ -112,18 +109,18 @@ impl Replies {
     pub fn step(&mut self, cx: &mut Context, link: &mut dyn Link) -> (Step, Option<Slot>) {
         let Some(&(slot, after)) = self.queue.front() else { return (Step::Idle, None) };
         let (kept, _) = self.unsent.get_mut(&slot).expect("a queued reply is kept");
-        let Some(Reply { verdict, code, body }) = kept.take_if(|_| cx.outbox.has_passed(after))
+        let Some(Reply { verdict, code, content }) = kept.take_if(|_| cx.outbox.has_passed(after))
         else {
             return (Step::Blocked, None);
         };
         let frame = |layout| Frame::Reply(ReplyHead { slot, verdict, layout, code });
-        match self.large.send(cx, link, slot, Content { body, extension: Vec::new() }, frame) {
+        match self.large.send(cx, link, slot, content, frame) {
             Ok(whole) => {
                 self.queue.pop_front();
                 (Step::Moved, whole.then_some(slot).inspect(|_| self.forget(slot)))
             }
-            Err(Content { body, .. }) => {
-                *kept = Some(Reply { verdict, code, body });
+            Err(content) => {
+                *kept = Some(Reply { verdict, code, content });
                 (Step::Blocked, None)
             }
         }

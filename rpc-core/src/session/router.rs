@@ -20,7 +20,7 @@ use crate::settings::Settings;
 use crate::time::{Clock, Time, Timeout};
 use crate::wire::{
     Failure, Farewell, Frame, HEADER_BYTES, Head, Header, MESSAGE_BUFFER_BYTES, Malformed, Part,
-    Ping, Probe, Serial, StreamKey, Verdict,
+    Ping, Probe, Serial, StreamKey, TLS_RECORD, Verdict,
 };
 use std::sync::Arc;
 use std::time::Duration;
@@ -107,6 +107,10 @@ impl Session {
         if !self.life.listens() {
             return Ok(Some(bytes.len()));
         }
+        if self.handshake.awaits_hello() && head.starts_with(&TLS_RECORD) {
+            let fault = "the client speaks TLS, and this listener does not";
+            return Err(CloseReason::Refused(fault.into()));
+        }
         let (header, payload_bytes) = Header::read(head);
         let frame = Frame::decode(header)?;
         let limit = match frame {
@@ -180,6 +184,7 @@ impl Session {
             Frame::ImmediatesDone(count) => self.one_sided.on_immediates_done(count)?,
             Frame::Revoke(region) => self.one_sided.on_revoke(cx, region)?,
             Frame::Key(region, key) => self.one_sided.on_key(region, key)?,
+            Frame::StreamMetadata(key) => self.streams.on_metadata(key, payload)?,
             Frame::StreamOpen(key, id) => self.on_stream_open(key, id)?,
             // A stream that is gone has told its peer, whose frames may still be on their way.
             Frame::StreamData(key) => {
@@ -201,8 +206,9 @@ impl Session {
     }
 
     fn on_stream_open(&mut self, key: StreamKey, id: u32) -> Result<(), Malformed> {
+        let metadata = self.streams.take_metadata(key)?;
         let verdict = match self.callee.refuses() {
-            false if self.streams.on_open(key, id)? => {
+            false if self.streams.on_open(key, id, metadata)? => {
                 self.callee.push_arrival(Arrival::Stream(key));
                 return Ok(());
             }
@@ -404,7 +410,11 @@ impl Session {
     pub fn close(&mut self, reason: CloseReason, deadline: Time) {
         if self.life.phase() == Phase::Handshake {
             // On iWARP a server must not speak first.
-            return if self.handshake.awaits_hello() { self.lose(reason) } else { self.end(reason) };
+            return if self.handshake.awaits_hello() {
+                self.lose(reason)
+            } else {
+                self.end(reason)
+            };
         }
         if self.life.phase() == Phase::Open {
             let error = self.life.give_reason(reason);

@@ -1,7 +1,6 @@
 //! Wakers that the session is finished with. Waking or dropping one runs foreign code, which may
 //! come back to the connection, so the driver does both after it has let go of the lock.
 
-use crate::memory::Busy;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
@@ -25,15 +24,13 @@ impl Wakers {
         self.0.push((waker, false));
     }
 
-    /// Dropping a `Busy` wakes those who wait for its bytes, so it leaves the lock as a waker does.
-    pub fn release(&mut self, busy: impl IntoIterator<Item = Busy>) {
-        struct Carrier {
-            _busy: Busy,
-        }
-        impl Wake for Carrier {
+    /// Dropping such a value wakes somebody or takes a lock, so it leaves ours as a waker does.
+    pub fn release<T: Send + Sync + 'static>(&mut self, values: impl IntoIterator<Item = T>) {
+        struct Carrier<T>(T);
+        impl<T> Wake for Carrier<T> {
             fn wake(self: Arc<Self>) {}
         }
-        busy.into_iter().for_each(|_busy| self.discard(Arc::new(Carrier { _busy }).into()));
+        values.into_iter().for_each(|value| self.discard(Arc::new(Carrier(value)).into()));
     }
 
     /// Adds `waker` to `list`, unless it was one of the last few.

@@ -4,13 +4,13 @@ mod io;
 mod posted;
 mod serve;
 
-pub(crate) use serve::{StreamHandler, serve};
+pub(crate) use serve::{Offered, StreamHandler};
 
-use crate::connection::{Connection, ConnectionInner, Op};
+use crate::connection::{CallKind, Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, Result, Status};
 use crate::session::{OpId, StreamState};
 use crate::time::Time;
-use crate::wire::StreamKey;
+use crate::wire::{Metadata, StreamKey};
 use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
@@ -90,11 +90,27 @@ impl Connection {
     /// [`Overloaded`](crate::ErrorKind::Overloaded) if this side has 1,024 streams open on the
     /// connection or the peer has no room.
     pub fn open_stream(&self, id: u32) -> Op<Stream> {
-        let stream = match self.inner.submit(|session, _| session.open_stream(id)) {
+        self.open_stream_of(Method(id, None))
+    }
+
+    #[doc(hidden)]
+    pub fn open_stream_of(&self, Method(id, name): Method) -> Op<Stream> {
+        let own = self.clone();
+        // The stream keeps this handle's timeout, whatever is left of it for opening.
+        let open =
+            move |conn: &Connection, metadata| own.start_stream(id, &metadata, conn.deadline());
+        match self.metadata() {
+            Err(error) => Op::ready(Err(error)),
+            Ok(metadata) if self.inner.interceptors.is_empty() => open(self, metadata),
+            Ok(metadata) => self.intercepted((CallKind::Stream(id), name), metadata, open),
+        }
+    }
+
+    fn start_stream(&self, id: u32, metadata: &Metadata, deadline: Time) -> Op<Stream> {
+        let stream = match self.inner.submit(|session, _| session.open_stream(id, metadata)) {
             Ok(key) => Stream::new(key, self.clone()),
             Err(error) => return Op::ready(Err(error)),
         };
-        let deadline = self.deadline();
         Op::driving(self, async move {
             let opened = stream.end.until(deadline, |state| state.opened()).await;
             opened
@@ -120,6 +136,11 @@ impl Stream {
         }
         let (end, deadline) = (self.end.clone(), self.conn.deadline());
         Op::driving(&self.conn, async move { end.until(deadline, outcome).await })
+    }
+
+    /// For its handler: the metadata with which the stream was opened.
+    pub fn metadata(&self) -> Metadata {
+        self.end.with(|state| state.metadata.clone())
     }
 
     /// The connection that carries the stream.

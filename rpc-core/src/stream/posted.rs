@@ -137,7 +137,7 @@ impl Stream {
     ///
     /// A write that is cancelled or passes its deadline aborts the stream.
     pub fn post_write<'a>(&self, bytes: impl Into<Payload<'a>>) -> Op<usize> {
-        let body = bytes.into().into_owned().into_body(self.conn.pool());
+        let body = bytes.into().into_owned().into_parts(self.conn.pool()).map(|it| it.body);
         let writing = match body.and_then(|body| self.end.with(|state| enqueue(state, body))) {
             Ok(range) => Writing { end: self.end.clone(), range },
             Err(error) => return Op::ready(Err(error)),

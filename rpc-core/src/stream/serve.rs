@@ -7,7 +7,7 @@ use crate::event_loop::Timer;
 use crate::event_loop::scope::{self, Scope};
 use crate::session::Departure;
 use crate::time::Time;
-use crate::wire::{Failure, StreamKey};
+use crate::wire::{Failure, Metadata, StreamKey};
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,6 +33,10 @@ struct Serving<'a> {
 }
 
 impl Scope for Serving<'_> {
+    fn forwarded(&self) -> Metadata {
+        self.stream.metadata().only(&self.stream.end.inner.settings.forwarded_keys)
+    }
+
     fn deadline(&self) -> Time {
         Time::NEVER
     }
@@ -55,37 +59,47 @@ impl Scope for Serving<'_> {
     }
 }
 
-/// Accepts or refuses the stream `key`, as `find` decides by its id. The result runs the handler.
-pub(crate) fn serve(
-    conn: &Connection,
-    key: StreamKey,
-    find: impl FnOnce(u32) -> Result<StreamHandler, Failure>,
-) -> Option<Box<dyn FnOnce()>> {
-    // This handle outlives the handler's, so that the peer hears of its outcome and not of a drop.
-    let stream = Stream::new(key, conn.clone());
-    let id = stream.end.with(|state| state.offered())?;
-    let handler = find(id).map_err(|refusal| stream.end.with(|state| state.abort(refusal))).ok()?;
-    Some(Box::new(move || {
+/// A stream that the peer has opened, and that is yet to be accepted or refused.
+pub(crate) struct Offered {
+    pub id: u32,
+    /// This handle outlives the handler's, so that the peer hears of its outcome and not of a drop.
+    pub stream: Stream,
+}
+
+impl Offered {
+    /// The stream `key`, unless the peer has given it up.
+    pub fn take(conn: &Connection, key: StreamKey) -> Option<Offered> {
+        let stream = Stream::new(key, conn.clone());
+        Some(Offered { id: stream.end.with(|state| state.offered())?, stream })
+    }
+
+    pub fn set_metadata(&self, metadata: Metadata) {
+        self.stream.end.with(|state| state.metadata = metadata);
+    }
+
+    pub fn refuse(&self, refusal: Failure) {
+        self.stream.end.with(|state| state.abort(refusal));
+    }
+
+    /// What cancels the code that works for the stream.
+    pub fn scope(&self, only_replies: bool) -> impl Scope {
+        Serving { stream: &self.stream, only_replies, grace: RefCell::default() }
+    }
+
+    /// Accepts the stream and runs its handler. The error is what the peer was told.
+    pub fn serve(&self, handler: &StreamHandler) -> Result<(), Failure> {
+        let (Offered { id, stream }, scope) = (self, self.scope(handler.only_replies));
         stream.end.with(|state| state.accept());
-        let serving = Serving {
-            stream: &stream,
-            only_replies: handler.only_replies,
-            grace: RefCell::default(),
-        };
-        let run = || scope::enter(&serving, || (handler.function)(stream.clone()));
-        match contain("its handler", run).flatten() {
-            Ok(()) if Arc::strong_count(&stream.end) == 1 && !stream.end.strayed.load(Relaxed) => {
-                stream.end.with(|state| state.close())
-            }
-            Ok(()) => {}
-            Err(error) => {
-                let failure = Failure::of_handler(
-                    &error,
-                    format_args!("stream {id}"),
-                    stream.conn.peer_addr(),
-                );
-                stream.end.with(|state| state.abort(failure));
-            }
+        let run = || scope::enter(&scope, || (handler.function)(stream.clone()));
+        contain("its handler", run).flatten().map_err(|error| {
+            let failure =
+                Failure::of_handler(&error, format_args!("stream {id}"), stream.conn.peer_addr());
+            self.refuse(failure.clone());
+            failure
+        })?;
+        if Arc::strong_count(&stream.end) == 1 && !stream.end.strayed.load(Relaxed) {
+            stream.end.with(|state| state.close());
         }
-    }))
+        Ok(())
+    }
 }

@@ -14,28 +14,38 @@ const FREE_PORT_TRIES: usize = 16;
 #[derive(Clone, Debug)]
 pub(crate) enum Endpoint {
     Inet(Transport, SocketAddr),
+    /// With the name that the server's certificate must have.
+    Tls(SocketAddr, String),
     Shm(String),
 }
 
 impl Endpoint {
     /// What `address` stands for, best first. This blocks if the host is a name or a wildcard.
     pub fn all(address: &Address) -> Result<Vec<Endpoint>> {
-        let transports = match address.transport() {
-            Some(Transport::Shm) => return Ok(vec![Endpoint::Shm(address.name().to_owned())]),
-            Some(named) => &[named][..],
-            None => &[Transport::Rdma, Transport::Tcp],
-        };
-        let (hosts, mut all) = (address.resolve()?, Vec::new());
-        for &transport in transports {
-            let hosts = hosts.iter().flat_map(|&host| reachable_as(transport, host));
-            all.extend(hosts.map(|host| Endpoint::Inet(transport, host)));
+        match address.transport() {
+            Some(Transport::Shm) => Ok(vec![Endpoint::Shm(address.name().to_owned())]),
+            _ => Ok(Endpoint::at(address, &address.resolve()?)),
         }
-        Ok(all)
+    }
+
+    /// The same, where its name is known to stand for `hosts`.
+    pub fn at(address: &Address, hosts: &[SocketAddr]) -> Vec<Endpoint> {
+        let transports =
+            address.transport().map_or(vec![Transport::Rdma, Transport::Tcp], |it| vec![it]);
+        let on = |transport| {
+            let hosts = hosts.iter().flat_map(move |&host| reachable_as(transport, host));
+            hosts.map(move |host| match transport {
+                Transport::Tls => Endpoint::Tls(host, address.name().to_owned()),
+                _ => Endpoint::Inet(transport, host),
+            })
+        };
+        transports.into_iter().flat_map(on).collect()
     }
 
     pub fn address(&self) -> Address {
         match self {
             Endpoint::Inet(transport, host) => Address::inet(*transport, *host),
+            Endpoint::Tls(host, _) => Address::inet(Transport::Tls, *host),
             Endpoint::Shm(name) => Address::shm(name),
         }
     }
@@ -43,6 +53,7 @@ impl Endpoint {
     pub fn transport(&self) -> Transport {
         match self {
             Endpoint::Inet(transport, _) => *transport,
+            Endpoint::Tls(..) => Transport::Tls,
             Endpoint::Shm(_) => Transport::Shm,
         }
     }
@@ -50,10 +61,19 @@ impl Endpoint {
     pub fn dial(&self, settings: &Arc<Settings>) -> Result<Box<dyn Dial>> {
         match self {
             Endpoint::Inet(Transport::Rdma, peer) => verbs::dial(*peer, settings),
-            Endpoint::Inet(_, peer) => tcp::dial(*peer, settings),
+            Endpoint::Inet(_, peer) => tcp::dial(*peer, settings, tcp::in_the_clear()),
+            Endpoint::Tls(peer, name) => tcp::dial(*peer, settings, tls(settings, Some(name))?),
             Endpoint::Shm(name) => shm::dial(name, settings),
         }
     }
+}
+
+#[cfg(feature = "tls")]
+use super::tls::layer as tls;
+
+#[cfg(not(feature = "tls"))]
+fn tls(_: &Settings, _: Option<&str>) -> Result<tcp::Layer> {
+    Err(Error::new(ErrorKind::Unsupported, "tls:// needs coverb's feature `tls`"))
 }
 
 /// A server prints the wildcard that it listens on, so to a client a wildcard means this machine.
@@ -81,6 +101,7 @@ pub fn listen(addresses: &[Address], settings: &Arc<Settings>) -> Result<Vec<Box
     let failed = |address, error: Error| error.context(format_args!("cannot listen on {address}"));
     let mut resolved = Vec::new();
     for address in addresses {
+        settings.check_scheme(address)?;
         let hosts = match address.transport() {
             Some(Transport::Shm) => Vec::new(),
             _ => address.resolve().map_err(|error| failed(address, error))?,
@@ -96,12 +117,14 @@ pub fn listen(addresses: &[Address], settings: &Arc<Settings>) -> Result<Vec<Box
             })
     };
     let open = |transport, host| {
-        let tcp = || tcp::listen(host, ipv6_only(Transport::Tcp, host), settings);
+        let tcp = |it, layer| tcp::listen((it, host), ipv6_only(it, host), settings, layer);
+        let clear = || tcp(Transport::Tcp, tcp::in_the_clear());
         let rdma_ipv6_only = ipv6_only(Transport::Rdma, host);
         match transport {
             Some(Transport::Rdma) => Ok(vec![verbs::listen(host, rdma_ipv6_only, settings)?]),
-            Some(_) => Ok(vec![tcp()?]),
-            None => verbs::listen_beside(tcp()?, rdma_ipv6_only, settings),
+            Some(Transport::Tls) => Ok(vec![tcp(Transport::Tls, tls(settings, None)?)?]),
+            Some(_) => Ok(vec![clear()?]),
+            None => verbs::listen_beside(clear()?, rdma_ipv6_only, settings),
         }
     };
     let mut listeners = Vec::new();

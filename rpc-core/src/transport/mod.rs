@@ -3,6 +3,8 @@
 mod endpoint;
 mod shm;
 mod tcp;
+#[cfg(feature = "tls")]
+mod tls;
 pub mod verbs;
 
 pub(crate) use endpoint::Endpoint;
@@ -14,6 +16,7 @@ use crate::link::{Interest, Link};
 use crate::time::Time;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// One step in setting up a connection.
@@ -77,12 +80,19 @@ pub(crate) struct Route {
     pub device: Option<String>,
     /// Why a bare address did not get RDMA.
     pub fallback: Option<String>,
+    /// The peer's on TLS, once the handshake has proved it.
+    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
+    pub certificate: Arc<OnceLock<Vec<u8>>>,
 }
 
 impl Route {
     fn inet(transport: Transport, local: SocketAddr, peer: SocketAddr) -> Route {
         let (local, peer) = (Address::inet(transport, local), Address::inet(transport, peer));
-        Route { transport, local, peer, device: None, fallback: None }
+        Route::new(transport, local, peer)
+    }
+
+    fn new(transport: Transport, local: Address, peer: Address) -> Route {
+        Route { transport, local, peer, device: None, fallback: None, certificate: Arc::default() }
     }
 }
 

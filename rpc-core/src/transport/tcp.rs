@@ -14,6 +14,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, socko
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 
 /// Frames are refused while this much waits for the kernel.
 const OUTPUT_BYTES: usize = 64 << 10;
@@ -26,11 +27,18 @@ const FIRST_INPUT_BYTES: usize = 4 << 10;
 /// The input buffer grows past this only to fit one frame.
 const INPUT_BYTES: usize = 256 << 10;
 
-struct TcpLink {
+/// What makes a link of a new socket.
+pub(super) type Layer = Arc<dyn Fn(TcpLink, &mut Route) -> Result<Box<dyn Link>> + Send + Sync>;
+
+pub(super) fn in_the_clear() -> Layer {
+    Arc::new(|link, _| Ok(Box::new(link)))
+}
+
+pub(super) struct TcpLink {
     socket: TcpStream,
     input: Vec<u8>,
     unread: std::ops::Range<usize>,
-    output: Vec<u8>,
+    pub output: Vec<u8>,
     /// A frame was refused since the link was armed. A flush may have made room for it since.
     refused: bool,
     write_failure: Option<io::Error>,
@@ -64,6 +72,27 @@ impl TcpLink {
         let of_output = written.min(self.output.len());
         self.output.drain(..of_output);
         payload.skip(written - of_output).append_to(&mut self.output);
+    }
+
+    /// Gives what has come to `take`, which returns how much of it that has used.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        take: impl FnOnce(&[u8]) -> Result<usize, CloseReason>,
+    ) -> Result<bool, CloseReason> {
+        self.make_input_room();
+        match net::recv(&self.socket, &mut self.input[self.unread.end..], RecvFlags::empty()) {
+            Ok((0, _)) => return Err(CloseReason::Lost("the socket was closed".into())),
+            Ok((read, _)) => self.unread.end += read,
+            // What the peer sent before it went away is read first, above.
+            Err(Errno::AGAIN | Errno::INTR) => match &self.write_failure {
+                Some(error) => return Err(CloseReason::Lost(error.to_string())),
+                None => return Ok(false),
+            },
+            Err(error) => return Err(CloseReason::Lost(error.to_string())),
+        }
+        self.unread.start += take(&self.input[self.unread.clone()])?;
+        Ok(true)
     }
 
     fn make_input_room(&mut self) {
@@ -130,19 +159,7 @@ impl Link for TcpLink {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
-        self.make_input_room();
-        match net::recv(&self.socket, &mut self.input[self.unread.end..], RecvFlags::empty()) {
-            Ok((0, _)) => return Err(CloseReason::Lost("the socket was closed".into())),
-            Ok((read, _)) => self.unread.end += read,
-            // What the peer sent before it went away is read first, above.
-            Err(Errno::AGAIN | Errno::INTR) => match &self.write_failure {
-                Some(error) => return Err(CloseReason::Lost(error.to_string())),
-                None => return Ok(false),
-            },
-            Err(error) => return Err(CloseReason::Lost(error.to_string())),
-        }
-        self.unread.start += sink.frames(self.input[self.unread.clone()].into())?;
-        Ok(true)
+        self.receive(|bytes| sink.frames(bytes.into()))
     }
 
     fn is_flushed(&self) -> bool {
@@ -169,7 +186,7 @@ impl Link for TcpLink {
     }
 }
 
-fn establish(socket: TcpStream, mut stopwatch: Stopwatch) -> io::Result<Established> {
+fn prepare(socket: TcpStream) -> io::Result<(TcpLink, Route)> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
     limit_kernel_backlog(&socket);
@@ -183,8 +200,16 @@ fn establish(socket: TcpStream, mut stopwatch: Stopwatch) -> io::Result<Establis
         refused: false,
         write_failure: None,
     };
+    Ok((link, route))
+}
+
+fn establish(
+    (link, mut route): (TcpLink, Route),
+    layer: &Layer,
+    mut stopwatch: Stopwatch,
+) -> Result<Established> {
     stopwatch.lap(SetupStep::Connect);
-    Ok(Established { link: Box::new(link), route, stopwatch })
+    Ok(Established { link: layer(link, &mut route)?, route, stopwatch })
 }
 
 fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
@@ -206,6 +231,7 @@ fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
 
 struct TcpDial {
     socket: TcpStream,
+    layer: Layer,
     stopwatch: Stopwatch,
 }
 
@@ -216,7 +242,7 @@ fn connect_failure(cause: io::Error) -> Error {
     }
 }
 
-pub(super) fn dial(peer: SocketAddr, settings: &Settings) -> Result<Box<dyn Dial>> {
+pub(super) fn dial(peer: SocketAddr, settings: &Settings, layer: Layer) -> Result<Box<dyn Dial>> {
     let stopwatch = Stopwatch::start();
     let socket = open_socket(peer, settings)?;
     if let Some(source) = settings.source {
@@ -226,7 +252,7 @@ pub(super) fn dial(peer: SocketAddr, settings: &Settings) -> Result<Box<dyn Dial
     }
     match net::connect(&socket, &peer) {
         Ok(()) | Err(Errno::INPROGRESS) => {
-            Ok(Box::new(TcpDial { socket: socket.into(), stopwatch }))
+            Ok(Box::new(TcpDial { socket: socket.into(), layer, stopwatch }))
         }
         Err(cause) => Err(connect_failure(cause.into())),
     }
@@ -240,7 +266,11 @@ impl Dial for TcpDial {
         match self.socket.peer_addr() {
             // With nobody on a local port, TCP can pick that port as the source and meet itself.
             Ok(peer) if self.socket.local_addr()? == peer => Err(nobody_listens()),
-            Ok(_) => Ok(Some(establish(self.socket.try_clone()?, self.stopwatch.clone())?)),
+            Ok(_) => Ok(Some(establish(
+                prepare(self.socket.try_clone()?)?,
+                &self.layer,
+                self.stopwatch.clone(),
+            )?)),
             Err(_) => Ok(None),
         }
     }
@@ -252,13 +282,15 @@ impl Dial for TcpDial {
 
 struct Acceptor {
     socket: TcpListener,
-    local: SocketAddr,
+    local: Address,
+    layer: Layer,
 }
 
 pub(super) fn listen(
-    local: SocketAddr,
+    (transport, local): (Transport, SocketAddr),
     ipv6_only: bool,
     settings: &Settings,
+    layer: Layer,
 ) -> Result<Box<dyn Listener>> {
     let socket = open_socket(local, settings)?;
     sockopt::set_socket_reuseaddr(&socket, true)
@@ -267,15 +299,14 @@ pub(super) fn listen(
         .and_then(|()| net::listen(&socket, i32::MAX))
         .map_err(io::Error::from)?;
     let socket = TcpListener::from(socket);
-    Ok(Box::new(Acceptor { local: socket.local_addr()?, socket }))
+    Ok(Box::new(Acceptor { local: Address::inet(transport, socket.local_addr()?), socket, layer }))
 }
 
 impl Listener for Acceptor {
     fn accept(&mut self) -> Result<Option<Established>> {
         loop {
-            match self.socket.accept().and_then(|(socket, _)| establish(socket, Stopwatch::start()))
-            {
-                Ok(established) => return Ok(Some(established)),
+            match self.socket.accept().and_then(|(socket, _)| prepare(socket)) {
+                Ok(link) => return establish(link, &self.layer, Stopwatch::start()).map(Some),
                 Err(error) if is_passing(&error) => return Ok(None),
                 // That peer has gone again already.
                 Err(error)
@@ -293,7 +324,7 @@ impl Listener for Acceptor {
     }
 
     fn address(&self) -> Address {
-        Address::inet(Transport::Tcp, self.local)
+        self.local.clone()
     }
 }
 

@@ -6,23 +6,31 @@
 use super::bytes::{Malformed, Reader};
 use super::descriptor::RemoteRegion;
 use super::limits::MAX_EXTENSION_BYTES;
+use super::metadata::Metadata;
 
 const LENT: u16 = 1;
+const METADATA: u16 = 2;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Extension {
     /// The buffers that the caller lends to the call.
     pub lent: Vec<RemoteRegion>,
+    pub metadata: Metadata,
 }
 
 impl Extension {
     /// The section, which is empty if there is nothing to say.
     pub fn encode(&self) -> Vec<u8> {
+        let lent: Vec<_> = self.lent.iter().flat_map(RemoteRegion::to_bytes).collect();
         let mut section = Vec::new();
-        if !self.lent.is_empty() {
-            section.extend(LENT.to_le_bytes());
-            section.extend(((self.lent.len() * RemoteRegion::BYTES) as u32).to_le_bytes());
-            section.extend(self.lent.iter().flat_map(RemoteRegion::to_bytes));
+        for (kind, value) in [(LENT, lent), (METADATA, self.metadata.encode())] {
+            if !value.is_empty() {
+                section.extend(kind.to_le_bytes());
+                section.extend((value.len() as u32).to_le_bytes());
+                section.extend(value);
+            }
+        }
+        if !section.is_empty() {
             section.extend((section.len() as u32).to_le_bytes());
         }
         section
@@ -42,6 +50,8 @@ impl Extension {
             if kind == LENT {
                 let lent = value.chunks(RemoteRegion::BYTES).map(RemoteRegion::decode);
                 extension.lent = lent.collect::<Result<_, _>>()?;
+            } else if kind == METADATA {
+                extension.metadata = Metadata::decode(value)?;
             }
         }
         Ok((start, extension))

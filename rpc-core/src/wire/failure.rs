@@ -30,6 +30,7 @@ impl Failure {
     pub fn of_handler(error: &Error, handler: impl Display, peer: impl Display) -> Failure {
         let verdict = match (error.status(), error.kind()) {
             (Some(status), _) => return status.into(),
+            (_, ErrorKind::Unavailable) if error.is_for_caller() => Verdict::Unavailable,
             (_, ErrorKind::Codec) if error.is_for_caller() && error.may_have_run() => {
                 Verdict::Unencodable
             }
@@ -37,6 +38,17 @@ impl Failure {
             _ => Verdict::Failed,
         };
         Failure::new(verdict, &error.text_for_caller(handler, peer))
+    }
+
+    /// What the `peer` is told when an interceptor ends in `error` before the handler has started.
+    pub fn of_interceptor(error: &Error, peer: impl Display) -> Failure {
+        let failure = Failure::of_handler(error, "an interceptor", peer);
+        let verdict = match failure.verdict {
+            Verdict::Status => Verdict::Refused,
+            Verdict::Unavailable => Verdict::Unavailable,
+            _ => Verdict::InterceptorFailed,
+        };
+        Failure { verdict, ..failure }
     }
 }
 
@@ -52,6 +64,9 @@ impl From<Failure> for Error {
     fn from(Failure { verdict, code, text }: Failure) -> Error {
         let (kind, may_have_run) = match verdict {
             Verdict::Status => return Status::new(code, text).into(),
+            Verdict::Refused => return Error::from(Status::new(code, text)).having_run(false),
+            Verdict::InterceptorFailed => (ErrorKind::Handler, false),
+            Verdict::Unavailable => (ErrorKind::Unavailable, false),
             Verdict::Ok | Verdict::Failed => (ErrorKind::Handler, true),
             Verdict::Cancelled => (ErrorKind::Cancelled, true),
             Verdict::Expired => (ErrorKind::DeadlineExceeded, true),

@@ -92,23 +92,25 @@ pub(crate) struct ReplyHead {
     pub code: u32,
 }
 
-/// Where an announced message can be fetched by RDMA READ. It starts the announcement's payload,
-/// and the extension section, which is not among the offered bytes, follows.
+/// Where an announced message can be fetched by RDMA READ. It starts the announcement's payload.
+/// The bytes of the message that are not offered follow: `head_bytes` that come before the offered
+/// ones, and then those that come after.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Offer {
     pub addr: u64,
     pub key: u32,
+    pub head_bytes: u32,
 }
 
 impl Offer {
-    pub const BYTES: usize = 12;
+    pub const BYTES: usize = 16;
 
     pub fn encode(self) -> [u8; Self::BYTES] {
-        join(&[&self.addr.to_le_bytes(), &self.key.to_le_bytes()])
+        join(&[&self.addr.to_le_bytes(), &self.key.to_le_bytes(), &self.head_bytes.to_le_bytes()])
     }
 
     pub fn decode(fields: &mut Reader<'_>) -> Result<Offer, Malformed> {
-        Ok(Offer { addr: fields.u64()?, key: fields.u32()? })
+        Ok(Offer { addr: fields.u64()?, key: fields.u32()?, head_bytes: fields.u32()? })
     }
 }
 
@@ -171,14 +173,19 @@ codes! {
         Expired = 4,
         ReplyTooLarge = 5,
         Unencodable = 6,
-/// Unsent replies fill the callee's budget.
-NoRoomForReply = 7,
+        /// Unsent replies fill the callee's budget.
+        NoRoomForReply = 7,
         // From here on, the handler did not run.
         UnknownRpc = 16,
         Overloaded = 17,
         ShuttingDown = 18,
         Dropped = 19,
         Undecodable = 20,
+        /// An interceptor's status.
+        Refused = 21,
+        InterceptorFailed = 22,
+        /// The handler asks for another server to be tried.
+        Unavailable = 23,
     }
 }
 
@@ -308,6 +315,8 @@ pub(crate) enum Frame {
     Revoked(Serial),
     /// A key that the descriptor lacks. Those of one region come in descending order.
     Key(Serial, Key),
+    /// The next bytes of the metadata of a stream that is about to be opened.
+    StreamMetadata(StreamKey),
     /// With the id of the handler. The first report accepts it, and an abort refuses it.
     StreamOpen(StreamKey, u32),
     StreamData(StreamKey),
@@ -418,6 +427,7 @@ impl Frame {
             Frame::Pull(part) => of(10).about(part),
             Frame::Data(part, b) => Header { b, ..of(11).about(part) },
             Frame::Wait(Slot(slot)) => Header { slot, ..of(31) },
+            Frame::StreamMetadata(key) => at(32, Serial(key.0), 0),
             Frame::Taken(part) => of(12).about(part),
             Frame::Write { region, addr } => at(13, region, addr),
             Frame::Read { region, addr, bytes } => Header { b: bytes, ..at(14, region, addr) },
@@ -502,6 +512,7 @@ impl Frame {
             }
             30 => Frame::StreamAbort(stream, Verdict::from_code(b)?, c as u32),
             31 => Frame::Wait(slot),
+            32 => Frame::StreamMetadata(stream),
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {

@@ -15,6 +15,8 @@ pub(crate) const EAGER_BYTES: usize = 64 << 10;
 pub(crate) const SERVED_WINDOW: usize = 256;
 /// The bytes of a stream that may be sent past what its reader has taken.
 pub(crate) const STREAM_WINDOW_BYTES: usize = 256 << 10;
+/// How a TLS client starts.
+pub(crate) const TLS_RECORD: [u8; 2] = [22, 3];
 /// Regions that one end may have exposed on a connection.
 pub(crate) const MAX_REGIONS: usize = 16_384;
 

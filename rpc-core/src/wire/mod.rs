@@ -9,6 +9,7 @@ mod failure;
 mod frame;
 mod handshake;
 mod limits;
+mod metadata;
 mod setup;
 mod system;
 #[cfg(test)]
@@ -26,8 +27,9 @@ pub(crate) use frame::{
 };
 pub(crate) use handshake::{Greeting, Hello, Nonce, Proof, Welcome};
 pub(crate) use limits::*;
+pub use metadata::Metadata;
 pub(crate) use setup::{
     PACKET_HEADER_BYTES, QueueSetup, ShmNotice, packet_header, returned_credits,
 };
 pub use system::RegionName;
-pub(crate) use system::{OPEN_REGION, OpenRegion, SERVER_STATS};
+pub(crate) use system::{OPEN_REGION, OpenRegion, PING, SERVER_STATS};

@@ -5,6 +5,9 @@ use super::frame::Rpc;
 use crate::error::{Result, check_range};
 use std::fmt;
 
+/// Nothing handles it, so its refusal shows that the peer's thread is at work.
+pub(crate) const PING: Rpc = Rpc::System(0);
+
 /// The reply is the region's descriptor, or empty if there is none.
 pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
 

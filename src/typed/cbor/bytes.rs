@@ -1,10 +1,13 @@
-//! Sequences of `u8`, which serde would go through one by one, recognised by their types.
+//! Sequences of `u8`, which serde would go through one by one or copy, recognised by their types.
 #![allow(unsafe_code)]
 
 use super::{Decoder, Major, U8S};
 use crate::__private::codec::{Decode, Encode};
 use crate::__private::encoder::Encoder;
 use crate::__private::fault::{Coded, Fault};
+use bytes::Bytes;
+use coverb_core::{Payload, SharedBuffer};
+use serde::Serialize;
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
 use std::any::TypeId;
 use std::fmt;
@@ -30,8 +33,7 @@ pub(super) fn as_text(bytes: &[u8]) -> Result<&str, Utf8Error> {
 /// `value`, if it is a `u8`.
 #[inline(always)]
 pub(super) fn as_u8<T: ?Sized>(value: &T) -> Option<u8> {
-    // SAFETY: `T` is `u8`.
-    (typeid::of::<T>() == TypeId::of::<u8>()).then(|| unsafe { *(&raw const *value).cast() })
+    cast(value).copied()
 }
 
 /// `sequence`, if it is a `&[u8]` or a `&Vec<u8>`.
@@ -57,6 +59,47 @@ pub(super) fn as_vec<'de, V: Visitor<'de>>(bytes: &[u8]) -> Option<V::Value> {
         && Vec::<u8>::deserialize(Probe).is_err_and(|it| it.0 == Some(typeid::of::<V>()));
     // SAFETY: `V::Value` is `Vec<u8>`, and the original is not dropped.
     is_vec.then(|| unsafe { transmute_copy(&ManuallyDrop::new(bytes.to_vec())) })
+}
+
+/// Below this, a copy costs less than keeping the bytes apart.
+const SHARE_FROM_BYTES: usize = 64 << 10;
+
+/// `value`, if it is a `U`.
+#[inline(always)]
+fn cast<T: ?Sized, U: 'static>(value: &T) -> Option<&U> {
+    // SAFETY: `T` is `U`, which has no lifetime.
+    (typeid::of::<T>() == TypeId::of::<U>()).then(|| unsafe { &*(&raw const *value).cast() })
+}
+
+/// Writes any value. The bytes of a large `Bytes` or `SharedBuffer` stay where they are.
+#[inline(always)]
+pub(super) fn put_value<T: Serialize + ?Sized>(value: &T, output: &mut Encoder) -> Coded {
+    fn put(bytes: &[u8], owned: impl FnOnce() -> Payload<'static>, output: &mut Encoder) -> Coded {
+        output.head(Major::Bytes, bytes.len() as u64);
+        if bytes.len() <= SHARE_FROM_BYTES || !output.share(owned) {
+            output.extend(bytes);
+        }
+        Ok(())
+    }
+    match (cast::<T, Bytes>(value), cast::<T, SharedBuffer>(value)) {
+        (Some(bytes), _) => put(bytes, || bytes.clone().into(), output),
+        (_, Some(buffer)) => put(buffer, || buffer.clone().into(), output),
+        _ => value.serialize(output),
+    }
+}
+
+/// What `V` would make of `bytes`, with no copy, if it is the visitor of `Bytes` and they are a large
+/// part of a message.
+#[inline(always)]
+pub(super) fn as_shared<'de, V: Visitor<'de>>(
+    bytes: &[u8],
+    input: &Decoder<'de>,
+) -> Option<V::Value> {
+    let is_bytes = typeid::of::<V::Value>() == TypeId::of::<Bytes>()
+        && Bytes::deserialize(Probe).is_err_and(|it| it.0 == Some(typeid::of::<V>()));
+    let shared = Bytes::from(input.owner.filter(|_| is_bytes)?.shared_part(bytes)?);
+    // SAFETY: `V::Value` is `Bytes`, and the original is not dropped.
+    Some(unsafe { transmute_copy(&ManuallyDrop::new(shared)) })
 }
 
 /// Fails with the type of the visitor that it is given, since serde does not export that.

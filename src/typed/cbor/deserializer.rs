@@ -1,7 +1,7 @@
 //! Items to serde's values. An item becomes a value of another type only if nothing is lost.
 
 use super::access::{Entries, Keys, Variant, visit_u8s};
-use super::bytes::as_vec;
+use super::bytes::{as_shared, as_vec};
 use super::{Decoder, FALSE, HUMAN_READABLE, Item, Major, SOME, TRUE, UNIT};
 use crate::__private::fault::{Coded, Fault};
 use serde::de::{Deserializer, Visitor};
@@ -133,7 +133,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
             return self.deserialize_any(visitor);
         }
         let bytes = self.u8s(&visitor)?;
-        visitor.visit_borrowed_bytes(bytes)
+        as_shared::<V>(bytes, self).map_or_else(|| visitor.visit_borrowed_bytes(bytes), Ok)
     }
 
     #[inline]

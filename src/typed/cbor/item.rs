@@ -61,6 +61,8 @@ pub struct Decoder<'de> {
     /// That bounds what collections reserve, however they nest.
     unclaimed: usize,
     is_absent: bool,
+    /// The message that the bytes are part of, if they are.
+    pub(crate) owner: Option<&'de coverb_core::Message>,
     pub(super) depth: Depth,
 }
 
@@ -85,7 +87,13 @@ fn overclaimed(len: u64) -> Fault {
 impl<'de> Decoder<'de> {
     #[inline(always)]
     pub(crate) fn new(bytes: &'de [u8]) -> Decoder<'de> {
-        Decoder { rest: bytes, unclaimed: bytes.len(), is_absent: false, depth: Depth::new() }
+        Decoder {
+            rest: bytes,
+            unclaimed: bytes.len(),
+            is_absent: false,
+            owner: None,
+            depth: Depth::new(),
+        }
     }
 
     /// What stands for an argument that was not sent. Only an `Option` can be read from it.

@@ -63,7 +63,7 @@ pub struct Cbor;
 impl<T: Serialize> Encode<T> for Cbor {
     #[inline]
     fn encode(value: &T, output: &mut Encoder) -> Coded {
-        value.serialize(output)
+        bytes::put_value(value, output)
     }
 }
 

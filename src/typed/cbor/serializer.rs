@@ -1,6 +1,6 @@
 //! serde's values to items.
 
-use super::bytes::{as_u8, as_u8s, put_u8s};
+use super::bytes::{as_u8, as_u8s, put_u8s, put_value};
 use super::{
     BIG_NEGATIVE_TAG, BIG_TAG, BREAK, FALSE, HUMAN_READABLE, Major, NONE, SOME, TRUE, UNIT,
 };
@@ -153,7 +153,7 @@ impl<'a> Serializer for &'a mut Encoder {
     #[inline]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Coded {
         let start = self.bytes().len();
-        value.serialize(&mut *self)?;
+        put_value(value, self)?;
         let written = &self.bytes()[start..];
         if matches!(written, [NONE | UNIT]) || written.starts_with(&SOME) {
             // What was written is more of these tags, and then one byte.
@@ -183,7 +183,7 @@ impl<'a> Serializer for &'a mut Encoder {
 
     #[inline]
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Coded {
-        value.serialize(self)
+        put_value(value, self)
     }
 
     #[inline]
@@ -194,7 +194,7 @@ impl<'a> Serializer for &'a mut Encoder {
         variant: &str,
         value: &T,
     ) -> Coded {
-        value.serialize(self.variant(variant)).map_err(|fault| fault.in_field(variant))
+        put_value(value, self.variant(variant)).map_err(|fault| fault.in_field(variant))
     }
 
     #[inline]
@@ -271,14 +271,14 @@ impl Items<'_> {
     fn element<T: Serialize + ?Sized>(&mut self, value: &T) -> Coded {
         let index = self.count;
         self.count += 1;
-        value.serialize(&mut *self.output).map_err(move |fault| fault.in_element(index))
+        put_value(value, self.output).map_err(move |fault| fault.in_element(index))
     }
 
     #[inline(always)]
     fn field<T: Serialize + ?Sized>(&mut self, name: &str, value: &T) -> Coded {
         self.count += 1;
         self.output.name(name);
-        value.serialize(&mut *self.output).map_err(|fault| fault.in_field(name))
+        put_value(value, self.output).map_err(|fault| fault.in_field(name))
     }
 
     /// A wrong length would make what follows read as something else.

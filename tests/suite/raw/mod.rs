@@ -47,7 +47,7 @@ pub trait Wire {
     fn receive(&mut self) -> Option<Vec<u8>>;
 }
 
-impl Wire for TcpStream {
+impl<S: Read + Write> Wire for S {
     fn send(&mut self, frames: &[u8]) {
         self.write_all(frames).unwrap();
     }
@@ -56,6 +56,18 @@ impl Wire for TcpStream {
         let mut bytes = [0; 4096];
         self.read(&mut bytes).ok().filter(|&len| len > 0).map(|len| bytes[..len].to_vec())
     }
+}
+
+fn encrypted(server: std::net::SocketAddr) -> impl Wire {
+    use rustls::pki_types::{CertificateDer, pem::PemObject};
+    let (mut roots, file) =
+        (rustls::RootCertStore::empty(), crate::support::pki::folder().join("ca.pem"));
+    roots.add(CertificateDer::from_pem_file(file).unwrap()).unwrap();
+    #[allow(deprecated, reason = "this provider is the one that coverb builds with")]
+    let config =
+        rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let session = rustls::ClientConnection::new(config.into(), server.ip().into()).unwrap();
+    rustls::StreamOwned::new(session, TcpStream::connect(server).unwrap())
 }
 
 pub struct Peer<W: ?Sized = dyn Wire> {
@@ -70,6 +82,7 @@ impl Peer {
         Peer::over(match address.transport() {
             Some(Transport::Shm) => Box::new(shm::Rings::open(server)) as Box<dyn Wire>,
             Some(Transport::Rdma) => Box::new(rdma::QueuePair::open(server, VERSION).unwrap()),
+            Some(Transport::Tls) => Box::new(encrypted(address.socket_addr().unwrap())),
             _ => Box::new(TcpStream::connect(address.socket_addr().unwrap()).unwrap()),
         })
     }

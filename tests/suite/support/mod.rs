@@ -2,6 +2,7 @@
 
 pub mod model;
 mod net;
+pub mod pki;
 pub mod process;
 mod relay;
 mod runner;

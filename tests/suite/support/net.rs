@@ -10,9 +10,11 @@ pub struct Net(pub Transport);
 
 /// With no retry on an empty receive queue, a fault in flow control fails instead of hiding.
 macro_rules! tuned {
-    ($builder:expr) => {{
+    ($net:expr, $builder:expr) => {{
         let builder =
             $builder.rnr_retry_count(0).timeout(super::PATIENCE).handshake_timeout(super::PATIENCE);
+        let builder =
+            if $net.0 == Transport::Tls { builder.tls(super::pki::tls()) } else { builder };
         match Net::is_tiny() {
             true => builder
                 .send_queue_depth(2)
@@ -25,7 +27,8 @@ macro_rules! tuned {
 }
 
 impl Net {
-    pub const ALL: [Net; 3] = [Net(Transport::Shm), Net(Transport::Tcp), Net(Transport::Rdma)];
+    pub const ALL: [Net; 4] =
+        [Net(Transport::Shm), Net(Transport::Tcp), Net(Transport::Tls), Net(Transport::Rdma)];
     /// Every server from [`Net::server`] replies to this id with the request.
     pub const ECHO: u32 = 999;
 
@@ -71,6 +74,7 @@ impl Net {
                 NEXT.fetch_add(1, Ordering::Relaxed)
             ),
             Transport::Tcp => "tcp://127.0.0.1:0".into(),
+            Transport::Tls => "tls://127.0.0.1:0".into(),
             _ => {
                 format!("rdma://{}", SocketAddr::new(Net::rdma_ip().expect("there is a device"), 0))
             }
@@ -83,11 +87,12 @@ impl Net {
     }
 
     pub fn server(self) -> ServerBuilder {
-        tuned!(Server::builder()).register_rpc_func(Net::ECHO, |call| call.reply(call.request()))
+        tuned!(self, Server::builder())
+            .register_rpc_func(Net::ECHO, |call| call.reply(call.request()))
     }
 
     pub fn client(self) -> ClientBuilder {
-        tuned!(Client::builder())
+        tuned!(self, Client::builder())
     }
 
     #[track_caller]

@@ -16,6 +16,9 @@ pub enum Need {
     Rdma,
     Shm,
     Tcp,
+    Tls,
+    /// Any transport but TLS, for which the test has no certificates.
+    Clear,
     /// It starts processes, which cannot reach the in-process device model.
     Processes,
     /// It runs in the guest of `scripts/rdma-guest`, and may add devices there.
@@ -55,6 +58,7 @@ impl Need {
             Need::Rdma => Some(Transport::Rdma),
             Need::Shm => Some(Transport::Shm),
             Need::Tcp => Some(Transport::Tcp),
+            Need::Tls => Some(Transport::Tls),
             _ => None,
         }
     }
@@ -63,7 +67,7 @@ impl Need {
         let (rdma, model) =
             (net.0 == Transport::Rdma, std::env::var_os("COVERB_MODEL_PROFILE").is_some());
         match self {
-            Need::Rdma | Need::Shm | Need::Tcp => true,
+            Need::Rdma | Need::Shm | Need::Tcp | Need::Tls | Need::Clear => true,
             Need::Processes => !(rdma && model),
             Need::Guest => Net::is_guest(),
             Need::Wire => Net::is_guest() && std::env::var_os("RDMA_ADDR_A").is_some(),
@@ -84,7 +88,8 @@ impl Need {
 
 fn trial(test: &Test, net: Net) -> Option<Trial> {
     let named: Vec<_> = test.needs.iter().filter_map(|need| need.transport()).collect();
-    if !(named.is_empty() || named.contains(&net.0)) {
+    let is_clear = net.0 != Transport::Tls || !test.needs.contains(&Need::Clear);
+    if !(is_clear && (named.is_empty() || named.contains(&net.0))) {
         return None;
     }
     let runnable = (net.0 != Transport::Rdma || Net::rdma_ip().is_some())

@@ -22,7 +22,7 @@ const BUDGET_RETRY: Duration = Duration::from_millis(1);
 struct Reading {
     into: Span,
     offer: Offer,
-    /// The message without its extension section.
+    /// The message without what came with the offer.
     offered_bytes: usize,
     posted_bytes: usize,
     given_up: bool,
@@ -30,7 +30,7 @@ struct Reading {
 }
 
 enum Stage {
-    /// For the budget, with the offer and the extension section that came with it.
+    /// For the budget, with the offer and the bytes that came with it.
     Waiting(Option<(Offer, Vec<u8>)>),
     /// Frames fill a span of the pool or, for a short message, the message itself.
     Frames(Option<Span>, Message),
@@ -106,6 +106,7 @@ impl Receiver {
         let offer = (!payload.is_empty()).then(|| Offer::decode(&mut fields)).transpose()?;
         let offer = offer
             .filter(|it| !eager && fields.0.len() < bytes && it.addr <= u64::MAX - bytes as u64)
+            .filter(|it| it.head_bytes as usize <= fields.0.len())
             .map(|offer| (offer, fields.0.to_vec()));
         let (stage, turn) = (Stage::Waiting(offer), Turn::default());
         let mut arriving = Arriving { bytes, extended, received_bytes: 0, stage, turn, hold: None };
@@ -166,11 +167,13 @@ impl Receiver {
         let into = cx.settings.pool.scratch(arriving.bytes)?;
         let locked = (!into.is_pooled()).then(|| hold_locked_memory(into.len()));
         arriving.stage = match (&arriving.stage, locked) {
-            (&Stage::Waiting(Some((offer, ref extension))), locked @ (None | Some(Some(_))))
+            (&Stage::Waiting(Some((offer, ref rest))), locked @ (None | Some(Some(_))))
                 if cx.abilities.device_reads && link.register(&into).is_ok() =>
             {
-                let (offered_bytes, _locked) = (into.len() - extension.len(), locked.flatten());
-                into.write(offered_bytes, extension[..].into())?;
+                let (offered_bytes, _locked) = (into.len() - rest.len(), locked.flatten());
+                let (head, tail) = rest.split_at(offer.head_bytes as usize);
+                into.write(0, head.into())
+                    .and(into.write(head.len() + offered_bytes, tail.into()))?;
                 self.to_read.join(slot, &mut arriving.turn);
                 let (posted_bytes, given_up) = (0, false);
                 Stage::Reading(Reading {
@@ -200,9 +203,10 @@ impl Receiver {
         else {
             unreachable!("only messages being read are in this queue")
         };
-        let (Offer { addr, key }, offset) = (reading.offer, reading.posted_bytes);
+        let (Offer { addr, key, head_bytes }, offset) = (reading.offer, reading.posted_bytes);
         let len = (reading.offered_bytes - offset).min(cx.abilities.work_bytes);
         let target = Target { region: Serial::NONE, addr: addr + offset as u64, key };
+        let offset = head_bytes as usize + offset;
         let work = Work::Read { into: Local { span: &reading.into, offset, len } };
         // The span is registered, so posting cannot fail; a broken link shows at the next poll.
         if !matches!(link.post(work, &target), Ok(Posted::Pending)) {

@@ -2,7 +2,7 @@
 
 use super::turns::{Turn, Turns};
 use crate::link::Link;
-use crate::memory::{Body, Busy, Hold, Message, Raw, hold_locked_memory};
+use crate::memory::{Body, Busy, Hold, Message, Parts, Raw, hold_locked_memory};
 use crate::session::content::Content;
 use crate::session::context::Context;
 use crate::session::outbox::Step;
@@ -23,7 +23,7 @@ struct Outgoing {
 
 impl Outgoing {
     fn mark_busy(&self) -> Option<Busy> {
-        match (&self.content.body, &self.offered) {
+        match (&self.content.parts.body, &self.offered) {
             (Body::Span(span), Some(_)) if !span.is_pooled() => Some(span.mark_busy()),
             _ => None,
         }
@@ -31,8 +31,8 @@ impl Outgoing {
 
     /// Exposes the body, and returns the payload of its announcement.
     fn offer(&mut self, cx: &mut Context, link: &mut dyn Link) -> Option<Vec<u8>> {
-        let span = self.content.body.to_span(&cx.settings.pool).ok()?;
-        let stays_registered = span.is_pooled() || matches!(self.content.body, Body::Span(_));
+        let span = self.content.parts.body.to_span(&cx.settings.pool).ok()?;
+        let stays_registered = span.is_pooled() || matches!(self.content.parts.body, Body::Span(_));
         let locked = match stays_registered && cx.abilities.has_windows {
             true => None,
             false => Some(hold_locked_memory(span.len())?),
@@ -44,8 +44,9 @@ impl Outgoing {
             return None;
         };
         self.offered = Some((region, locked));
-        let offer = Offer { addr: only.from, key: only.key };
-        Some([&offer.encode()[..], &self.content.extension].concat())
+        let Parts { head, tail, .. } = &self.content.parts;
+        let offer = Offer { addr: only.from, key: only.key, head_bytes: head.len() as u32 };
+        Some([&offer.encode()[..], head, tail].concat())
     }
 
     fn withdraw(&mut self, cx: &mut Context) {
@@ -89,15 +90,16 @@ impl Sender {
         content: Content,
         frame: impl FnOnce(Layout) -> Frame,
     ) -> Result<bool, Content> {
-        let (bytes, extended) = (content.len(), !content.extension.is_empty());
+        let (bytes, extended, Parts { head, body, tail }) =
+            (content.len(), content.extended, &content.parts);
+        let body = body.raw();
         if bytes <= cx.peer.message_buffer_bytes {
-            let body = content.body.raw();
-            let joined = extended.then(|| [&body.to_vec()[..], &content.extension].concat());
+            let joined = (bytes > body.len()).then(|| [head, &body.to_vec()[..], tail].concat());
             let frame = frame(Layout { announced: None, extended });
             let sent = cx.outbox.emit(link, frame, joined.as_deref().map_or(body, Raw::from));
             return if sent { Ok(true) } else { Err(content) };
         }
-        let (eager, offer_bytes) = (bytes <= EAGER_BYTES, Offer::BYTES + content.extension.len());
+        let (eager, offer_bytes) = (bytes <= EAGER_BYTES, Offer::BYTES + bytes - body.len());
         let offers =
             !eager && cx.abilities.device_reads && offer_bytes <= cx.peer.message_buffer_bytes;
         // An offer is costly to make, so it is made only once the announcement is sure to fit.
@@ -145,8 +147,8 @@ impl Sender {
             return true;
         };
         let has_left = *sent_bytes == content.len();
-        if has_left && let Body::Span(span) = &content.body {
-            content.body = Body::Message(Message::copy_of(span.raw()));
+        if has_left && let Body::Span(span) = &content.parts.body {
+            content.parts.body = Body::Message(Message::copy_of(span.raw()));
         }
         has_left
     }
@@ -174,7 +176,8 @@ impl Sender {
         let Some(slot) = self.due.first() else { return (Step::Idle, None) };
         let (part, outgoing) =
             ((self.part)(slot), self.messages.get_mut(&slot).expect("only live ones are due"));
-        let data = outgoing.content.piece_at(outgoing.sent_bytes).front(cx.abilities.chunk_bytes);
+        let data =
+            outgoing.content.parts.piece_at(outgoing.sent_bytes).front(cx.abilities.chunk_bytes);
         if !cx.outbox.emit(link, Frame::Data(part, outgoing.sent_bytes as u32), data) {
             return (Step::Blocked, None);
         }

@@ -12,7 +12,9 @@ use crate::session::{
 };
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
-use crate::wire::{Access, Atomic, Extension, RemoteRegion, RequestKind, Rpc, Verdict};
+use crate::wire::{
+    Access, Atomic, Extension, Failure, Metadata, RemoteRegion, RequestKind, Rpc, Verdict,
+};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use std::collections::BTreeSet;
@@ -35,6 +37,12 @@ fn lent(number: u32) -> Vec<RemoteRegion> {
     let descriptor =
         RemoteRegion::from_bytes(&[&[1, 0][..], pattern(number, 14), &[0; 16]].concat());
     vec![descriptor.unwrap(); [0, 0, 0, 0, 1, 3, 40][number as usize % 7]]
+}
+
+fn extension(number: u32) -> Extension {
+    let value = [None, None, None, Some(10), Some(3000)][number as usize % 5];
+    let metadata = Metadata::from_pairs(value.map(|len| ("key", pattern(number, len))));
+    Extension { lent: lent(number), metadata: metadata.unwrap() }
 }
 
 enum Expect {
@@ -153,7 +161,7 @@ impl World {
         self.calls += 1;
         let (number, options, one_way) = (self.calls, self.options(), self.random.u8(..5) == 0);
         let (end, kind) = (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way });
-        let extension = Some(Extension { lent: lent(number) }).filter(|it| !it.lent.is_empty());
+        let extension = Some(extension(number)).filter(|it| *it != Extension::default());
         let request = (kind, pattern(number, sizes(number).0).into(), extension.as_ref());
         match end.session.call(&mut *end.link, request, options, Doorbell::Later) {
             Ok(op) => end
@@ -228,6 +236,7 @@ impl World {
         match (expect, result) {
             (Expect::Reply(number), Ok(Output::Reply(reply))) => {
                 assert!(self.ran.contains(&number) && reply == pattern(!number, sizes(number).1));
+                assert_eq!(*reply.metadata(), extension(!number).metadata);
             }
             (Expect::Notified(number), Ok(_)) => _ = self.delivered.insert(number),
             (Expect::Cell(Some(number)), Ok(Output::Transfer(transfer))) => {
@@ -268,9 +277,8 @@ impl World {
                     assert!(self.ran.insert(number), "a call ran twice");
                     assert!(call.message == pattern(number, sizes(number).0));
                     assert_eq!(call.lent, lent(number));
-                    if call.message.len() + (Extension { lent: lent(number) }).encode().len()
-                        <= 1024
-                    {
+                    assert_eq!(*call.message.metadata(), extension(number).metadata);
+                    if call.message.len() + extension(number).encode().len() <= 1024 {
                         assert!(
                             std::mem::replace(&mut end.last_small_call, number) < number,
                             "out of order"
@@ -295,6 +303,7 @@ impl World {
         }
         end.session.pump(&mut *end.link);
         end.link.flush();
+        drop(end.session.wakers().exchange(Vec::new()));
         if end.session.is_closed() {
             end.link = Box::new(Gone);
             self.fabric.lock().unplug(at);
@@ -317,8 +326,11 @@ impl World {
         let Some(index) = self.random.choice(0..end.handlers.len()) else { return };
         let Claim { ticket, rpc, .. } = end.handlers.swap_remove(index).claim;
         let Rpc::App(number) = rpc else { unreachable!() };
+        if let Some(extras) = end.session.extras(ticket) {
+            extras.reply_metadata = extension(!number).metadata;
+        }
         match self.random.u8(..6) {
-            0 => end.session.reject(ticket, Verdict::Status, 1, "no"),
+            0 => end.session.reject(ticket, Failure::new(Verdict::Status, "no")),
             _ => {
                 let reply = pattern(!number, sizes(number).1).into();
                 let sent = end.session.reply(&mut *end.link, ticket, reply, Doorbell::Later);
@@ -329,8 +341,12 @@ impl World {
 
     fn open_stream(&mut self, at: usize) {
         let (end, number) = (&mut self.ends[at], self.random.u32(..1 << 30));
-        end.streams
-            .extend(end.session.open_stream(number).ok().map(|key| StreamEnd::new(key, number)));
+        end.streams.extend(
+            end.session
+                .open_stream(number, &extension(number).metadata)
+                .ok()
+                .map(|key| StreamEnd::new(key, number)),
+        );
     }
 
     fn work_on_streams(&mut self, at: usize) {
@@ -473,7 +489,7 @@ impl World {
                     })
                     .collect::<Vec<_>>()
                 {
-                    end.session.reject(call.claim.ticket, Verdict::Failed, 0, "");
+                    end.session.reject(call.claim.ticket, Failure::new(Verdict::Failed, ""));
                 }
                 if all {
                     self.finish_handler(at);

@@ -12,8 +12,9 @@ use super::ops::{Milestone, OpId, Ops, Output, State};
 use super::outbox::{Outbox, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Link;
+use crate::memory::Raw;
 use crate::time::{Time, Timeout};
-use crate::wire::{Failure, Malformed, StreamKey, Verdict};
+use crate::wire::{Failure, Malformed, Metadata, StreamKey, Verdict};
 use state::Opening;
 use std::collections::{HashMap, VecDeque};
 use std::task::Waker;
@@ -43,6 +44,8 @@ pub(super) struct Streams {
     last_opened: u64,
     /// Those with something to send, in turn.
     due: VecDeque<StreamKey>,
+    /// What has come of the metadata of the stream that the peer opens next.
+    arriving: Option<(StreamKey, Vec<u8>)>,
 }
 
 impl Streams {
@@ -58,33 +61,60 @@ impl Streams {
         self.table.values().all(|it| it.state.is_spent())
     }
 
-    fn insert(&mut self, key: StreamKey, opening: Opening, after: u64) {
+    fn insert(&mut self, key: StreamKey, opening: Opening, after: u64) -> &mut StreamState {
         let (waiters, watchers, state) = (Vec::new(), Vec::new(), StreamState::new(key, opening));
-        self.table
-            .insert(key, Entry { state, waiters, watchers, queued: false, after, linger: None });
+        let entry = Entry { state, waiters, watchers, queued: false, after, linger: None };
+        &mut self.table.entry(key).insert_entry(entry).into_mut().state
     }
 
-    pub fn open(&mut self, id: u32, ops: &mut Ops, outbox: &mut Outbox) -> Result<StreamKey> {
+    pub fn open(
+        &mut self,
+        id: u32,
+        metadata: &Metadata,
+        ops: &mut Ops,
+        outbox: &mut Outbox,
+    ) -> Result<StreamKey> {
         if self.table.len() - self.accepted == MAX_STREAMS {
             let fault = format!("{MAX_STREAMS} streams are open on the connection already");
             return Err(Error::new(ErrorKind::Overloaded, fault));
         }
         self.last_opened += 2;
         let key = StreamKey(self.last_opened);
-        self.insert(key, Opening::Due(id), outbox.last_write());
+        self.insert(key, Opening::Due(id), outbox.last_write()).unsent_metadata = metadata.encode();
         self.with(key, ops, outbox, |_| ());
         Ok(key)
     }
 
+    pub fn on_metadata(&mut self, key: StreamKey, part: Raw<'_>) -> Result<(), Malformed> {
+        self.arriving.take_if(|it| it.0 != key);
+        let (_, bytes) = self.arriving.get_or_insert((key, Vec::new()));
+        if bytes.len() + part.len() > Metadata::MAX_BYTES {
+            return Err(Malformed::new("a stream's metadata is over the limit"));
+        }
+        part.append_to(bytes);
+        Ok(())
+    }
+
+    pub fn take_metadata(&mut self, key: StreamKey) -> Result<Metadata, Malformed> {
+        Metadata::decode(
+            &self.arriving.take().filter(|it| it.0 == key).unwrap_or((key, Vec::new())).1,
+        )
+    }
+
     /// Says whether there is room for the stream.
-    pub fn on_open(&mut self, key: StreamKey, id: u32) -> Result<bool, Malformed> {
+    pub fn on_open(
+        &mut self,
+        key: StreamKey,
+        id: u32,
+        metadata: Metadata,
+    ) -> Result<bool, Malformed> {
         if !key.is_accepted() || self.table.contains_key(&key) {
             return Err(Malformed::new("a stream was opened twice, or with an even key"));
         }
         let room = self.accepted < MAX_STREAMS;
         if room {
             self.accepted += 1;
-            self.insert(key, Opening::Offered(id), 0);
+            self.insert(key, Opening::Offered(id), 0).metadata = metadata;
         }
         Ok(room)
     }
@@ -161,6 +191,10 @@ impl Streams {
                         .send(most_bytes, |frame, payload| outbox.emit(link, frame, payload)));
             if blocked {
                 return Step::Blocked;
+            }
+            // No other stream's opening may come between the frames of this one's.
+            if let Opening::Due(_) = entry.state.opening {
+                return Step::Moved;
             }
             entry.queued = false;
         }

@@ -7,7 +7,9 @@ use super::inbound::Inbound;
 use super::outbound::{CHUNK_BYTES, Outbound};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Raw;
-use crate::wire::{Failure, Frame, Malformed, Report, StreamKey, Verdict};
+use crate::wire::{
+    Failure, Frame, MAX_TEXT_BYTES, Malformed, Metadata, Report, StreamKey, Verdict,
+};
 use std::io::{IoSlice, IoSliceMut};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +52,10 @@ pub(crate) enum Departure {
 pub(crate) struct StreamState {
     peer: StreamKey,
     pub(super) opening: Opening,
+    /// What the opener sent.
+    pub metadata: Metadata,
+    /// What is left of that, encoded, to send before the opening.
+    pub(super) unsent_metadata: Vec<u8>,
     /// The peer has taken the stream that this end opened.
     accepted: bool,
     pub inbound: Inbound,
@@ -75,6 +81,8 @@ impl StreamState {
         StreamState {
             peer: key.other_end(),
             opening,
+            metadata: Metadata::new(),
+            unsent_metadata: Vec::new(),
             accepted: false,
             inbound: Inbound::default(),
             outbound: Outbound::default(),
@@ -173,6 +181,12 @@ impl StreamState {
         emit: impl FnOnce(Frame, Raw<'_>) -> bool,
     ) -> bool {
         if let Opening::Due(id) = self.opening {
+            if let part @ [_, ..] =
+                &self.unsent_metadata[..self.unsent_metadata.len().min(MAX_TEXT_BYTES)]
+            {
+                let (len, sent) = (part.len(), emit(Frame::StreamMetadata(self.peer), part.into()));
+                return sent.then(|| self.unsent_metadata.drain(..len)).is_some();
+            }
             let sent = emit(Frame::StreamOpen(self.peer, id), Raw::EMPTY);
             return sent.then(|| self.opening = Opening::Asked).is_some();
         }

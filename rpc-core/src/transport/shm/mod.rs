@@ -45,7 +45,7 @@ fn establish(
     mut stopwatch: Stopwatch,
 ) -> Established {
     stopwatch.lap(SetupStep::Connect);
-    let route = Route { transport: Transport::Shm, local, peer, device: None, fallback: None };
+    let route = Route::new(Transport::Shm, local, peer);
     Established { link: Box::new(link), route, stopwatch }
 }
 

@@ -1,0 +1,146 @@
+//! What a thread counts about its handlers.
+//!
+//! The receiver thread is the only writer of the count of calls, so that needs no locked
+//! instruction. A clock read costs a tenth of a call, so of the calls that are answered at once only
+//! some are timed, and stand for the rest. Every call that waits or is slow is timed.
+
+use super::snapshot::{LatencyBucket, RpcStats, ServerStats, ThreadStats};
+use crate::time::{COARSE_LAG, Time, nanos};
+use crate::wire::Rpc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+/// Every call is timed at first, and then one in this many. It is prime, so that it does not fall
+/// in step with a pattern in the calls.
+const SAMPLE_EVERY: u64 = 127;
+/// The buckets end at 2⁷ ns, 2⁸ ns and so on to a minute, and one more takes the rest.
+const FIRST_BUCKET_LOG: u32 = 7;
+const BUCKETS: usize = 31;
+/// A handler that keeps its thread for this long shows on the coarse clock, which is always read.
+pub(crate) const SLOW: Duration = COARSE_LAG;
+
+/// What a handler is registered under. Calls and streams have separate spaces of ids.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Served {
+    Call(Rpc),
+    Stream(u32),
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct RpcMeter {
+    calls: AtomicU64,
+    /// The count after which the next call is timed.
+    untimed_to: AtomicU64,
+    /// The calls that have a timer of their own, or that one has stood for.
+    accounted: AtomicU64,
+    errors: AtomicU64,
+    pub method: Option<&'static str>,
+    latency_sum_ns: AtomicU64,
+    latency: [AtomicU64; BUCKETS],
+}
+
+/// A timed call. It is recorded when this is dropped.
+pub(crate) struct CallTimer {
+    meter: Arc<RpcMeter>,
+    start: Time,
+    /// It stands for the untimed calls before it, unless it turns out to be slow.
+    pub is_sample: bool,
+}
+
+impl Drop for CallTimer {
+    fn drop(&mut self) {
+        let (meter, took) = (&*self.meter, Time::now().since(self.start));
+        let (calls, took_ns) = (meter.calls.load(Relaxed), nanos(took).max(1));
+        let weight = match self.is_sample && took < SLOW {
+            true => 1 + calls.saturating_sub(meter.accounted.fetch_max(calls, Relaxed)),
+            false => 1,
+        };
+        let bucket = took_ns.next_power_of_two().ilog2().saturating_sub(FIRST_BUCKET_LOG) as usize;
+        meter.latency[bucket.min(BUCKETS - 1)].fetch_add(weight, Relaxed);
+        meter.latency_sum_ns.fetch_add(took_ns.wrapping_mul(weight), Relaxed);
+    }
+}
+
+impl RpcMeter {
+    /// Says whether the call is to be a sample.
+    #[inline(always)]
+    pub fn count_call(&self) -> bool {
+        let calls = self.calls.load(Relaxed) + 1;
+        self.calls.store(calls, Relaxed);
+        let is_sample = calls > self.untimed_to.load(Relaxed);
+        if is_sample && calls >= SAMPLE_EVERY {
+            self.untimed_to.store(calls + SAMPLE_EVERY - 1, Relaxed);
+        }
+        is_sample
+    }
+
+    pub fn count_error(&self) {
+        self.errors.fetch_add(1, Relaxed);
+    }
+
+    pub fn timer(self: &Arc<Self>, start: Time, is_sample: bool) -> CallTimer {
+        self.accounted.fetch_add(1, Relaxed);
+        CallTimer { meter: self.clone(), start, is_sample }
+    }
+
+    fn add_to(&self, all: &mut Vec<RpcStats>, id: u32) {
+        let empty = |bucket| {
+            let max_ns = (bucket < BUCKETS - 1).then(|| 1 << (bucket as u32 + FIRST_BUCKET_LOG));
+            LatencyBucket { max_ns, count: 0 }
+        };
+        let at = all.binary_search_by_key(&id, |it| it.id).unwrap_or_else(|at| {
+            let (method, latency_buckets) =
+                (self.method.map(Into::into), (0..BUCKETS).map(empty).collect());
+            all.insert(at, RpcStats { id, method, latency_buckets, ..RpcStats::default() });
+            at
+        });
+        let sum = &mut all[at];
+        sum.calls += self.calls.load(Relaxed);
+        sum.errors += self.errors.load(Relaxed);
+        sum.latency_sum_ns = sum.latency_sum_ns.wrapping_add(self.latency_sum_ns.load(Relaxed));
+        for (sum, own) in sum.latency_buckets.iter_mut().zip(&self.latency) {
+            sum.count += own.load(Relaxed);
+        }
+    }
+}
+
+/// The counters of one thread.
+#[repr(align(128))]
+pub struct Meters {
+    handlers: rustc_hash::FxHashMap<Served, Arc<RpcMeter>>,
+    pub(crate) running: AtomicUsize,
+}
+
+impl Meters {
+    /// For these handlers, each with the name of its typed method.
+    pub(crate) fn new(handlers: impl Iterator<Item = (Served, Option<&'static str>)>) -> Meters {
+        let meter =
+            |(served, method)| (served, Arc::new(RpcMeter { method, ..Default::default() }));
+        Meters { handlers: handlers.map(meter).collect(), running: AtomicUsize::new(0) }
+    }
+
+    pub(crate) fn of(&self, served: Served) -> Option<&Arc<RpcMeter>> {
+        self.handlers.get(&served)
+    }
+
+    pub(crate) fn count_error(&self, served: Served) {
+        self.of(served).inspect(|meter| meter.count_error());
+    }
+
+    /// Adds this thread to a snapshot. It comes with its uptime and busy time in nanoseconds.
+    pub fn add_to(&self, stats: &mut ServerStats, (uptime_ns, busy_ns): (u64, u64)) {
+        for (&served, meter) in &self.handlers {
+            match served {
+                Served::Call(Rpc::App(id)) => meter.add_to(&mut stats.rpcs, id),
+                Served::Stream(id) => meter.add_to(&mut stats.streams, id),
+                Served::Call(Rpc::System(_)) => {}
+            }
+        }
+        let live_handlers = self.running.load(Relaxed);
+        stats.threads.push(ThreadStats { uptime_ns, busy_ns, live_handlers });
+    }
+}

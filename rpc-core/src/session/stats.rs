@@ -1,0 +1,67 @@
+//! What a connection counts.
+
+/// Defines the counters, which add up over connections and time, and the gauges.
+macro_rules! stats {
+    (counters { $($(#[$doc:meta])* $counter:ident,)* } gauges { $($(#[$note:meta])* $gauge:ident,)* }) => {
+        /// What one connection has done, and what it holds at present.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub struct ConnectionStats {
+            $($(#[$doc])* pub $counter: u64,)*
+            $($(#[$note])* pub $gauge: usize,)*
+            /// On RDMA, the packets that may be sent before the peer returns credits.
+            pub credits: Option<u32>,
+        }
+
+        impl ConnectionStats {
+            pub(crate) fn add(&mut self, other: &ConnectionStats) {
+                $(self.$counter += other.$counter;)*
+                $(self.$gauge += other.$gauge;)*
+            }
+
+            /// What stays of a connection that has ended.
+            pub(crate) fn counters(&self) -> ConnectionStats {
+                ConnectionStats { $($counter: self.$counter,)* ..ConnectionStats::default() }
+            }
+        }
+    };
+}
+
+stats! {
+    counters {
+        /// Bytes of frames sent and of one-sided writes.
+        bytes_sent,
+        /// Bytes of frames received and of one-sided reads.
+        bytes_received,
+        /// How often something had to wait for credits, a call slot or room in a queue.
+        stalls,
+        /// Calls and notifications that this side has made.
+        calls,
+        /// Those that failed, timed out or were cancelled.
+        call_errors,
+        /// Streams that this side has opened.
+        streams,
+        /// One-sided reads that this side has started. A list counts once.
+        reads,
+        /// One-sided writes that this side has started. A list counts once.
+        writes,
+        /// Atomics that this side has started.
+        atomics,
+        /// The reads, writes and atomics that failed, timed out or were cancelled.
+        one_sided_errors,
+        /// Immediates that have come from the peer.
+        immediates,
+    }
+    gauges {
+        /// Calls that this side has sent and the peer has not finished with.
+        calls_out,
+        /// Calls of the peer that this side has not finished with.
+        calls_in,
+        /// Operations of this side that have not ended.
+        operations,
+        /// Large messages on their way, in either direction.
+        large_messages,
+        /// Regions that the peer can reach.
+        regions,
+    }
+}
