@@ -3,6 +3,7 @@
 use super::watch::borrow;
 use crate::error::{Error, Result};
 use crate::link::Interest;
+use crate::thread::forks_so_far;
 use crate::time::{Time, timespec};
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use smallvec::SmallVec;
@@ -42,6 +43,8 @@ impl Wake for Signal {
 pub(crate) struct Parker {
     signal: Arc<Signal>,
     pub waker: Waker,
+    /// The count of forks when it was made. A child that kept it would share its parent's doorbell.
+    forks: u32,
 }
 
 thread_local! {
@@ -53,10 +56,11 @@ impl Parker {
     /// wake-up.
     #[inline(never)]
     pub fn with<R>(body: impl FnOnce(&Parker) -> R) -> R {
-        let parker = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
+        let (spare, forks) = (SPARE.try_with(Cell::take).ok().flatten(), forks_so_far());
+        let parker = spare.filter(|it| it.forks == forks).unwrap_or_else(|| {
             let (state, thread) = (AtomicU8::new(RUNNING), std::thread::current());
             let signal = Arc::new(Signal { state, thread, doorbell: OnceLock::new() });
-            Parker { waker: signal.clone().into(), signal }
+            Parker { waker: signal.clone().into(), signal, forks }
         });
         let result = body(&parker);
         let _ = SPARE.try_with(|spare| spare.set(Some(parker)));
