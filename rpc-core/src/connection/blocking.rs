@@ -34,7 +34,8 @@ impl ConnectionInner {
         None
     }
 
-    pub(super) fn drive<T>(&self, mut future: Pin<&mut dyn Future<Output = T>>) -> T {
+    /// Polls the link until `future` ends. From `until` on, that is polled without being woken.
+    pub(super) fn drive<T>(&self, mut future: Pin<&mut dyn Future<Output = T>>, until: Time) -> T {
         Parker::with(|parker| {
             let mut caller = Caller::enter(self, parker);
             loop {
@@ -43,8 +44,8 @@ impl ConnectionInner {
                 {
                     return output;
                 }
-                while !parker.take_wake() {
-                    caller.step();
+                while !parker.take_wake() && (until == Time::NEVER || Time::now() < until) {
+                    caller.step(until);
                 }
             }
         })
@@ -89,13 +90,13 @@ impl<'a> Caller<'a> {
         Caller { inner, parker, activity, idle, thread: CallerThread::get() }
     }
 
-    fn step(&mut self) {
+    fn step(&mut self, latest: Time) {
         let inner = self.inner;
         match inner.with(|engine| self.plan(engine)) {
             Next::Spin => {}
             Next::Yield => std::thread::yield_now(),
             Next::Sleep(interests, until) => {
-                self.parker.poll(&interests, until);
+                self.parker.poll(&interests, until.min(latest));
                 inner.with(|engine| {
                     engine.owner.set_sleeper(None);
                     let now = Time::now();
@@ -106,7 +107,7 @@ impl<'a> Caller<'a> {
                 });
             }
             Next::Park => {
-                self.parker.park();
+                self.parker.park(latest);
                 inner.with(|engine| engine.owner.enter());
             }
         }

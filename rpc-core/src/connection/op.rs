@@ -4,7 +4,7 @@ use super::engine::ConnectionInner;
 use super::retry::Retry;
 use crate::error::{Error, Result};
 use crate::event_loop::{
-    Blocker, Handle, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
+    Blocker, Handle, Parker, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
 };
 use crate::memory::{Message, Reused};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
@@ -314,8 +314,32 @@ impl<T> Op<T> {
         let blocker = blocker().map_err(|error| error.having_run(true))?;
         let Anchor { inner, drives, .. } = self.anchor();
         match inner.filter(|_| drives && blocker == Blocker::Thread) {
-            Some(inner) => inner.drive(Pin::<&mut Self>::new(&mut self)),
+            Some(inner) => inner.drive(Pin::<&mut Self>::new(&mut self), Time::NEVER),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
+        }
+    }
+
+    /// Like [`Op::wait`] on a plain thread, for one that has signals to look after. It gives up
+    /// after `most`, and the operation goes on.
+    #[doc(hidden)]
+    pub fn wait_at_most(&mut self, most: Duration) -> Poll<Result<T>> {
+        let until = Time::now().after(most);
+        let anchor = self.anchor().filter(|anchor| anchor.drives);
+        let mut poll = |context: &mut Context<'_>| match Pin::new(&mut *self).poll(context) {
+            Poll::Pending if Time::now() < until => Poll::Pending,
+            outcome => Poll::Ready(outcome),
+        };
+        match anchor {
+            Some(anchor) => anchor.inner.drive(std::pin::pin!(poll_fn(poll)), until),
+            None => Parker::with(|parker| {
+                loop {
+                    if let Poll::Ready(outcome) = poll(&mut Context::from_waker(&parker.waker)) {
+                        return outcome;
+                    }
+                    parker.park(until);
+                    parker.take_wake();
+                }
+            }),
         }
     }
 

@@ -77,11 +77,15 @@ impl Parker {
         self.signal.state.compare_exchange(from, to, AcqRel, Acquire).is_ok()
     }
 
-    /// Sleeps until the waker is woken.
-    pub fn park(&self) {
+    /// Sleeps until the waker is woken, or `until`.
+    pub fn park(&self, until: Time) {
         self.enter(RUNNING, PARKED);
         while self.signal.state.load(Acquire) == PARKED {
-            std::thread::park();
+            match until.left() {
+                None => std::thread::park(),
+                Some(left) if left.is_zero() => drop(self.enter(PARKED, RUNNING)),
+                Some(left) => std::thread::park_timeout(left),
+            }
         }
     }
 

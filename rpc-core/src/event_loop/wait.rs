@@ -4,6 +4,7 @@ use super::handle::on_a_loop;
 use super::park::Parker;
 use super::{fiber, scope};
 use crate::error::{Error, ErrorKind, Result};
+use crate::time::Time;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
@@ -84,7 +85,7 @@ impl Blocker {
             }
             Blocker::Thread => Parker::with(|parker| {
                 run(&parker.waker, &|| {
-                    parker.park();
+                    parker.park(Time::NEVER);
                     parker.take_wake();
                 })
             }),
