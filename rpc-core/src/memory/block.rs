@@ -152,8 +152,13 @@ impl Block {
 
     /// # Safety
     /// As for `Memory::from_raw_parts`.
-    pub unsafe fn foreign(start: NonNull<u8>, len: usize, owner: Box<dyn Any + Send>) -> Block {
-        Block::new(start, len, true, Backing::Owner(owner))
+    pub unsafe fn foreign(
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+        owner: Box<dyn Any + Send>,
+    ) -> Block {
+        Block::new(start, len, writable, Backing::Owner(owner))
     }
 
     #[inline]

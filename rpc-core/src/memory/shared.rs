@@ -63,7 +63,27 @@ impl Memory {
         owner: impl Send + 'static,
     ) -> Memory {
         // SAFETY: the caller owes the same.
-        Memory(Span::whole(unsafe { Block::foreign(start, len, Box::new(owner)) }))
+        Memory(Span::whole(unsafe { Block::foreign(start, len, true, Box::new(owner)) }))
+    }
+
+    /// Like [`Memory::from_raw_parts`], for bytes that nothing may write through the result.
+    ///
+    /// # Safety
+    /// As there, but the bytes need not be writable.
+    #[doc(hidden)]
+    pub unsafe fn from_read_only_parts(
+        start: NonNull<u8>,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Memory {
+        // SAFETY: the caller owes the same, and a block that is not writable is never written.
+        Memory(Span::whole(unsafe { Block::foreign(start, len, false, Box::new(owner)) }))
+    }
+
+    /// The first byte, for a binding that lends the bytes to another language.
+    #[doc(hidden)]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start()
     }
 
     /// A part of the same bytes.
