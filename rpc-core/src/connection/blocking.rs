@@ -35,7 +35,12 @@ impl ConnectionInner {
     }
 
     /// Polls the link until `future` ends. From `until` on, that is polled without being woken.
-    pub(super) fn drive<T>(&self, mut future: Pin<&mut dyn Future<Output = T>>, until: Time) -> T {
+    pub(super) fn drive<T>(
+        &self,
+        mut future: Pin<&mut dyn Future<Output = T>>,
+        until: Time,
+        after_spin: impl Fn(),
+    ) -> T {
         Parker::with(|parker| {
             let mut caller = Caller::enter(self, parker);
             loop {
@@ -45,7 +50,7 @@ impl ConnectionInner {
                     return output;
                 }
                 while !parker.take_wake() && (until == Time::NEVER || Time::now() < until) {
-                    caller.step(until);
+                    caller.step(until, &after_spin);
                 }
             }
         })
@@ -90,10 +95,10 @@ impl<'a> Caller<'a> {
         Caller { inner, parker, activity, idle, thread: CallerThread::get() }
     }
 
-    fn step(&mut self, latest: Time) {
+    fn step(&mut self, latest: Time, after_spin: impl Fn()) {
         let inner = self.inner;
         match inner.with(|engine| self.plan(engine)) {
-            Next::Spin => {}
+            Next::Spin => after_spin(),
             Next::Yield => std::thread::yield_now(),
             Next::Sleep(interests, until) => {
                 self.parker.poll(&interests, until.min(latest));

@@ -314,23 +314,23 @@ impl<T> Op<T> {
         let blocker = blocker().map_err(|error| error.having_run(true))?;
         let Anchor { inner, drives, .. } = self.anchor();
         match inner.filter(|_| drives && blocker == Blocker::Thread) {
-            Some(inner) => inner.drive(Pin::<&mut Self>::new(&mut self), Time::NEVER),
+            Some(inner) => inner.drive(Pin::<&mut Self>::new(&mut self), Time::NEVER, || {}),
             None => blocker.block_on(Pin::<&mut Self>::new(&mut self)),
         }
     }
 
     /// Like [`Op::wait`] on a plain thread, for one that has signals to look after. It gives up
-    /// after `most`, and the operation goes on.
+    /// after `most`, and the operation goes on. `after_spin` runs between polls of the link.
     #[doc(hidden)]
-    pub fn wait_at_most(&mut self, most: Duration) -> Poll<Result<T>> {
+    pub fn wait_at_most(&mut self, most: Duration, after_spin: fn()) -> Poll<Result<T>> {
         let until = Time::now().after(most);
-        let anchor = self.anchor().filter(|anchor| anchor.drives);
+        let Anchor { inner, drives, .. } = self.anchor();
         let mut poll = |context: &mut Context<'_>| match Pin::new(&mut *self).poll(context) {
             Poll::Pending if Time::now() < until => Poll::Pending,
             outcome => Poll::Ready(outcome),
         };
-        match anchor {
-            Some(anchor) => anchor.inner.drive(std::pin::pin!(poll_fn(poll)), until),
+        match inner.filter(|_| drives) {
+            Some(inner) => inner.drive(std::pin::pin!(poll_fn(poll)), until, after_spin),
             None => Parker::with(|parker| {
                 loop {
                     if let Poll::Ready(outcome) = poll(&mut Context::from_waker(&parker.waker)) {
