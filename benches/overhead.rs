@@ -141,8 +141,22 @@ fn make_calls(address: &str, calls: u32) -> Result<()> {
     (0..calls).try_for_each(|_| conn.call(RAW, &[7; 32]).wait().map(drop))
 }
 
+/// Writes a list of 1,000 scattered pieces so many times. They are short, to spare the model's time.
+fn write_lists(address: &str, lists: u32) -> Result<()> {
+    let [source, target] = [coverb::Memory::alloc(1 << 20)?, coverb::Memory::alloc(1 << 20)?];
+    let server = server().poll_mode(PollMode::Sleep).listen(address)?;
+    server.handle().publish(1, target, coverb::Access::WRITE)?;
+    let conn = Client::builder().poll_mode(PollMode::Spin).connect(server.local_addr())?;
+    let region = conn.open_region(1).wait()?;
+    let list = coverb::TransferList::pages(0..1000, (0..1000).rev(), 1024)?;
+    (0..lists).try_for_each(|_| conn.write_list(source.clone(), region, &list).wait().map(drop))
+}
+
 fn main() -> Result<()> {
     match &std::env::args().skip(1).filter(|it| it != "--bench").collect::<Vec<_>>()[..] {
+        [address, lists, what] if what == "lists" => {
+            write_lists(address, lists.parse().expect("LISTS is a number"))
+        }
         [address, calls] => make_calls(address, calls.parse().expect("CALLS is a number")),
         _ => compare(),
     }

@@ -27,7 +27,8 @@ pub mod tower;
 pub use __private::{CallTarget, Replies, ReplySender, TypedResponder};
 pub use coverb_client::{
     Balance, Channel, ChannelBuilder, ChannelState, Client, ClientBuilder, Completion,
-    CompletionKind, CompletionSet, EndpointStatus, Outcome, Runtime, Submission, connect,
+    CompletionKind, CompletionSet, EndpointStatus, Outcome, RailStatus, Rails, Runtime, Submission,
+    connect,
 };
 pub use coverb_core::event_loop::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::meters::{
@@ -37,10 +38,10 @@ pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};
 pub use coverb_core::{
     Access, Address, Buffer, Call, CallKind, CallOutcome, CloseReason, Connection, ConnectionStats,
-    Destination, Error, ErrorKind, Executor, Intercepted, Lent, Memory, Message, Metadata, Op,
-    Payload, PollMode, Pool, PoolStats, Region, RegionName, RemoteAddr, RemoteRegion, Responder,
-    Result, SharedBuffer, Source, Status, Stream, Transport, TypedService, pin_this_thread, sleep,
-    spawn, yield_now,
+    Destination, Error, ErrorKind, Executor, FenceToken, Intercepted, Lent, Memory, Message,
+    Metadata, Op, Payload, PollMode, Pool, PoolStats, Region, RegionName, RemoteAddr, RemoteRegion,
+    Responder, Result, SharedBuffer, Source, Status, Stream, TransferList, Transport, TypedService,
+    pin_this_thread, sleep, spawn, yield_now,
 };
 #[cfg(feature = "tls")]
 pub use coverb_core::{PeerCertificate, Tls};
@@ -70,6 +71,8 @@ mod manual {
     mod streams {}
     #[doc = include_str!("../docs/threads.md")]
     mod threads {}
+    #[doc = include_str!("../docs/transfers.md")]
+    mod transfers {}
     #[doc = include_str!("../docs/tutorial.md")]
     mod tutorial {}
     #[doc = include_str!("../docs/typed-services.md")]

@@ -5,11 +5,13 @@ use crate::log::Log;
 use crate::output::say;
 use crate::{process, service, units};
 use anyhow::Result;
-use coverb::{Address, ServerBuilder};
+use coverb::{Access, Address, Memory, ServerBuilder};
 use std::path::PathBuf;
 
 /// What starts the line that tells a script where to connect.
 pub const READY: &str = "listening on ";
+/// The name of the region that `--publish` makes.
+pub const PAGES: &str = "pages";
 
 const EXAMPLES: &str = "\
 RPCs: 1 register a region, 2 echo, 3 memcpy in the region, 4 sleep 10 µs, 5 shut down
@@ -37,6 +39,9 @@ pub struct Serve {
     /// Let any client read the counters with `coverb stats`
     #[arg(long)]
     stats: bool,
+    /// Publish this many bytes as the region "pages", for `coverb bench --op write-list`; up to 1024G
+    #[arg(long, value_name = "SIZE", value_parser = units::size(1..=1024 * units::GIB))]
+    publish: Option<usize>,
     #[command(flatten)]
     limit: MessageLimit,
     #[command(flatten)]
@@ -57,6 +62,9 @@ impl Serve {
         }
         if let cores @ [_, ..] = &self.placement.cores()[..] {
             builder = builder.pin_to(cores.to_vec());
+        }
+        if let Some(bytes) = self.publish {
+            builder.handle().publish(PAGES, Memory::alloc(bytes)?, Access::READ | Access::WRITE)?;
         }
         serve(service::register(builder, self.allow_shutdown), &self.addresses)
     }

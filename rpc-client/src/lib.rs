@@ -3,9 +3,11 @@
 mod channel;
 mod client;
 mod completion;
+mod rails;
 mod runtime;
 
 pub use channel::{Balance, Channel, ChannelBuilder, ChannelState, EndpointStatus};
 pub use client::{Client, ClientBuilder, connect};
 pub use completion::{Completion, CompletionKind, CompletionSet, Outcome, Submission};
+pub use rails::{RailStatus, Rails};
 pub use runtime::Runtime;

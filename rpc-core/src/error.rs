@@ -75,6 +75,9 @@ struct Details {
     /// It is how an intercepted call itself ended.
     of_the_call: bool,
     bytes_done: u64,
+    /// None of a transfer's work can land any more.
+    stopped: bool,
+    piece: Option<usize>,
     status: Option<Status>,
     close_reason: Option<CloseReason>,
     returned: Option<Box<dyn Any + Send + Sync>>,
@@ -93,6 +96,8 @@ impl Error {
             for_caller: false,
             of_the_call: false,
             bytes_done: 0,
+            stopped: false,
+            piece: None,
             status: None,
             close_reason: None,
             returned: None,
@@ -119,6 +124,17 @@ impl Error {
     /// For a one-sided transfer, the bytes known to be done, counted from its first piece.
     pub fn bytes_done(&self) -> u64 {
         self.0.bytes_done
+    }
+
+    /// Whether the operation is sure to have no further effect at either end: it did not run, or it
+    /// is a transfer of which no byte can land any more.
+    pub fn has_stopped(&self) -> bool {
+        self.0.stopped || !self.0.may_have_run
+    }
+
+    /// For a transfer that was refused because of one piece, its index.
+    pub fn piece(&self) -> Option<usize> {
+        self.0.piece
     }
 
     /// The status with which the handler failed, if it did.
@@ -229,6 +245,30 @@ impl Error {
             false => tracing::warn!(%peer, "{handler} failed: {cause}"),
         }
         format!("{handler} {what}; the cause is in the peer's log")
+    }
+
+    #[doc(hidden)]
+    pub fn stopped(mut self, stopped: bool) -> Error {
+        self.0.stopped = stopped;
+        self
+    }
+
+    /// For the failure of a part of a list, whose indexes and bytes are not those of the whole.
+    #[doc(hidden)]
+    pub fn without_piece(mut self) -> Error {
+        if let (Some(_), Some((_, rest))) = (self.0.piece.take(), self.0.message.split_once(": ")) {
+            self.0.message = rest.into();
+        }
+        self.with_bytes_done(0)
+    }
+
+    pub(crate) fn of_piece(mut self, index: usize) -> Error {
+        self.0.piece = Some(index);
+        self.context(format_args!("piece {index}"))
+    }
+
+    pub(crate) fn taken_back() -> Error {
+        Error::bad_access("the region's owner has taken these bytes back")
     }
 
     pub(crate) fn with_bytes_done(mut self, bytes: u64) -> Error {

@@ -27,14 +27,14 @@ pub use address::{Address, Transport};
 #[cfg(feature = "tls")]
 pub use certificates::{PeerCertificate, Tls};
 pub use connection::{
-    CallKind, CallOutcome, Cancellation, Connection, Intercepted, KeptCall, Lent, Method, Op,
-    Region, RetryPolicy, sleep, within, yield_now,
+    CallKind, CallOutcome, Cancellation, Connection, FenceToken, Intercepted, KeptCall, Lent,
+    Method, Op, Region, RetryPolicy, sleep, within, yield_now,
 };
 pub use dispatch::{Call, Executor, Responder, spawn};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
 pub use memory::{
     Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
-    locked_memory_limit,
+    TransferList, locked_memory_limit,
 };
 pub use session::ConnectionStats;
 pub use settings::PollMode;

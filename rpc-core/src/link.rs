@@ -6,7 +6,7 @@
 
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::memory::{CardId, Raw, Span};
-use crate::wire::{Access, Atomic, Head, Key, Malformed, Serial, Target};
+use crate::wire::{Access, Atomic, Extent, Head, Key, Malformed, Serial};
 use smallvec::SmallVec;
 use std::os::fd::RawFd;
 
@@ -17,20 +17,17 @@ pub(crate) struct Abilities {
     pub payload_bytes: usize,
     /// The best payload for frames of bulk data.
     pub chunk_bytes: usize,
-    /// The largest piece of posted work.
+    /// The most bytes in one post.
     pub work_bytes: usize,
     /// A doorbell costs so little that it is worth ringing early, to keep both ends at work.
     pub cheap_doorbell: bool,
     /// A poll is a system call, and the descriptor is ready for as long as there is input.
     pub polls_by_syscall: bool,
-    /// A device reads exposed memory, so large messages are worth offering.
+    /// A device reads exposed memory, and exposing takes no registration, so large messages are
+    /// worth offering.
     pub device_reads: bool,
     /// What the atomics that the transport itself does are atomic against.
     pub atomics: Atomics,
-    /// A posted write can carry an immediate.
-    pub immediates: bool,
-    /// Exposing registered memory takes no registration of its own.
-    pub has_windows: bool,
     /// What has been flushed arrives even if this process ends at once.
     pub flush_delivers: bool,
     /// Kernel threads do the device's work, on the same cores that poll it.
@@ -70,39 +67,35 @@ impl Abilities {
             polls_by_syscall: false,
             device_reads: false,
             atomics: Atomics::Coherent,
-            immediates: false,
-            has_windows: true,
             flush_delivers: false,
             software_device: false,
         }
     }
 }
 
-/// Part of a span: what one piece of work reads or writes locally.
+/// What is done to each extent of a post.
 #[derive(Clone, Copy)]
-pub(crate) struct Local<'a> {
-    pub span: &'a Span,
-    pub offset: usize,
-    pub len: usize,
-}
-
-impl<'a> Local<'a> {
-    pub fn raw(self) -> Raw<'a> {
-        self.span.raw().slice(self.offset, self.len)
-    }
-
-    /// Fails if the bytes are those of a file that no longer has them.
-    #[inline]
-    pub fn probe(self) -> Result<()> {
-        self.span.read_checked(self.offset + self.len - 1, 1, &mut Vec::new()).map(drop)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Work<'a> {
-    Write { from: Local<'a>, immediate: Option<u32> },
-    Read { into: Local<'a> },
+pub(crate) enum Action<'a> {
+    /// The immediate comes with the last extent.
+    Write {
+        from: &'a Span,
+        immediate: Option<u32>,
+    },
+    Read {
+        into: &'a Span,
+    },
     Atomic(Atomic),
+}
+
+/// One-sided accesses to one region, which have one completion.
+#[derive(Clone, Copy)]
+pub(crate) struct Work<'a> {
+    pub action: Action<'a>,
+    pub region: Serial,
+    /// There is at least one, and none is empty.
+    pub extents: &'a [Extent],
+    /// It is part of a list, so the region's owner must be able to stop it without waiting for us.
+    pub of_list: bool,
 }
 
 pub(crate) enum Posted {
@@ -111,8 +104,10 @@ pub(crate) enum Posted {
     /// [`Sink::completed`] will follow, in the order of posting, once a read's bytes are here or a
     /// write's are at the peer.
     Pending,
-    /// There is no room now.
-    Full,
+    /// The local memory is being registered. Ask again in a moment.
+    Later,
+    /// Each extent needs a registration of its own, so it takes one at a time.
+    TooMany,
 }
 
 /// Whether a frame is the last for now, so that the link is flushed with it.
@@ -209,13 +204,23 @@ pub(crate) trait Link: Send {
         false
     }
 
-    fn post(&mut self, _work: Work<'_>, _target: &Target) -> Result<Posted> {
+    /// The most extents that [`Link::post`] takes now. A list leaves room for other work and frames.
+    fn room_for_work(&mut self, _of_list: bool) -> usize {
+        0
+    }
+
+    /// Whether a write that is posted now can carry an immediate.
+    fn takes_immediate(&self) -> bool {
+        false
+    }
+
+    fn post(&mut self, _work: Work<'_>) -> Result<Posted> {
         Err(Error::new(ErrorKind::Unsupported, "this transport posts no one-sided work"))
     }
 
-    /// Makes `span` fit for [`Link::post`].
-    fn register(&mut self, _span: &Span) -> Result<()> {
-        Ok(())
+    /// Makes `span` fit for [`Link::post`] if that is quick, and says whether it is.
+    fn register(&mut self, _span: &Span) -> bool {
+        true
     }
 
     /// The address by which the peer names the start of `span`.
@@ -224,13 +229,15 @@ pub(crate) trait Link: Send {
     }
 
     /// Opens `span` to this peer's posted work and no other's, from before anything that is sent
-    /// later. Without any key, the session serves the peer's accesses.
-    fn expose(&mut self, _region: Serial, _span: &Span, _access: Access) -> Result<Keys> {
-        Ok(Keys::new())
+    /// later. Without any key, the session serves the peer's accesses. It gives `None` while the
+    /// memory is being registered: ask again in a moment, or withdraw the region.
+    fn expose(&mut self, _region: Serial, _span: &Span, _access: Access) -> Result<Option<Keys>> {
+        Ok(Some(Keys::new()))
     }
 
-    /// Undoes [`Link::expose`], if that was called for `region`.
-    fn withdraw(&mut self, _region: Serial) -> Withdrawal {
+    /// Undoes [`Link::expose`], if that was called for `region`. With `confirmed`, the peer has said
+    /// that its accesses have ended.
+    fn withdraw(&mut self, _region: Serial, _confirmed: bool) -> Withdrawal {
         Withdrawal::Done
     }
 

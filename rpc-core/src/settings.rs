@@ -55,8 +55,8 @@ pub struct Settings {
     pub retry_count: u8,
     pub rnr_retry_count: u8,
     pub ack_timeout: u8,
-    pub send_queue_depth: usize,
-    pub receive_queue_depth: usize,
+    pub send_queue_depth: Option<usize>,
+    pub receive_queue_depth: Option<usize>,
     pub read_depth: u8,
     pub traffic_class: Option<u8>,
 }
@@ -93,9 +93,8 @@ impl Settings {
             retry_count: 6,
             rnr_retry_count: 6,
             ack_timeout: 17,
-            // Soft-RoCE adds one and rounds up to a power of two, so 64 would take twice the memory.
-            send_queue_depth: 63,
-            receive_queue_depth: 8,
+            send_queue_depth: None,
+            receive_queue_depth: None,
             read_depth: 16,
             traffic_class: None,
         }
@@ -128,8 +127,8 @@ impl Settings {
         check_range("retry_count", self.retry_count, 0..=7)?;
         check_range("rnr_retry_count", self.rnr_retry_count, 0..=7)?;
         check_range("ack_timeout_exponent", self.ack_timeout, 1..=31)?;
-        check_range("send_queue_depth", self.send_queue_depth, 1..=8192)?;
-        check_range("receive_queue_depth", self.receive_queue_depth, 1..=4096)?;
+        check_range("send_queue_depth", self.send_queue_depth.unwrap_or(1), 1..=8192)?;
+        check_range("receive_queue_depth", self.receive_queue_depth.unwrap_or(1), 1..=4096)?;
         check_range("read_depth", self.read_depth, 1..=254)
     }
 
@@ -208,10 +207,11 @@ macro_rules! common_setters {
             rnr_retry_count(count: u8) => rnr_retry_count = count;
             /// The NIC resends after 4.096 µs × 2^`exponent`. Default 17 (0.5 s); 1 to 31.
             ack_timeout_exponent(exponent: u8) => ack_timeout = exponent;
-            /// RDMA work requests in flight on a connection. Default 63; 1 to 8,192.
-            send_queue_depth(depth: usize) => send_queue_depth = depth;
-            /// RDMA message buffers that the peer may fill ahead. Default 8; 1 to 4,096.
-            receive_queue_depth(depth: usize) => receive_queue_depth = depth;
+            /// RDMA work requests in flight on a connection. Default 127, and 63 on Soft-RoCE; 1 to 8,192.
+            send_queue_depth(depth: usize) => send_queue_depth = Some(depth);
+            /// RDMA message buffers that the peer may fill ahead. 1 to 4,096. By default 8, and except on
+            /// Soft-RoCE 1 MiB of them once bulk data comes in frames.
+            receive_queue_depth(depth: usize) => receive_queue_depth = Some(depth);
             /// RDMA reads and atomics in flight each way, if both devices allow as many.
             /// Default 16; 1 to 254.
             read_depth(depth: u8) => read_depth = depth;

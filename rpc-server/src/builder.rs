@@ -144,6 +144,7 @@ impl ServerBuilder {
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> Result<Server> {
         self.handle.0.directory.serve(&mut self.service);
+        coverb_core::dispatch::serve_fences(&mut self.service);
         if self.options.serve_stats {
             let handle = self.handle.clone();
             self.service.serve_stats(move || handle.stats());
@@ -167,6 +168,7 @@ impl ServerBuilder {
             ));
         }
         let addresses: Vec<_> = listeners.iter().map(|listener| listener.address()).collect();
+        handle.0.directory.listen(&addresses)?;
         let receivers: Vec<_> =
             (0..plan.threads).map(|index| Receiver::start(index, &plan)).collect::<Result<_>>()?;
         let threads =

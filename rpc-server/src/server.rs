@@ -8,6 +8,7 @@ use coverb_core::meters::{Meters, ServerStats};
 use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
 use parking_lot::Mutex;
 use std::fmt;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -54,6 +55,9 @@ impl ServerHandle {
 
     /// Lets every client open `memory` as `name`, a number or a string, with the rights in
     /// `access`. This works before and after the server starts. It fails if the name is taken.
+    ///
+    /// A server that listens on RDMA registers the memory now, and fails if the locked-memory limit
+    /// is too low. For memory that is published before the start, listening does.
     pub fn publish(
         &self,
         name: impl Into<RegionName>,
@@ -78,6 +82,22 @@ impl ServerHandle {
         access: Access,
     ) -> Op<Memory> {
         self.0.directory.replace(name.into(), memory, access)
+    }
+
+    /// Like [`Region::take_back`](coverb_core::Region::take_back) for a part of a published region, on
+    /// every connection that has opened it or does so later.
+    pub fn take_back(&self, name: impl Into<RegionName>, range: impl RangeBounds<usize>) -> Op<()> {
+        self.0.directory.take_back(name.into(), range)
+    }
+
+    /// Lets clients reach a part again, once taking it back has ended. Each hears of that before
+    /// anything else that the server then sends on its connection.
+    pub fn give_back(
+        &self,
+        name: impl Into<RegionName>,
+        range: impl RangeBounds<usize>,
+    ) -> Result<()> {
+        self.0.directory.give_back(name.into(), range)
     }
 
     /// A snapshot of the server's counters. It is empty unless the server is running.

@@ -39,13 +39,18 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
         let buffers = buffers.map(|(buffer, _)| buffer).into();
         return Op::ready(Err(returning(fault.of(method, "encode the request"), buffers)));
     }
-    target.start_lending(called, request.payload(), buffers.into()).then(|call| async move {
-        let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
-        match decode_reply(method, (&reply).into(), take) {
-            Ok(value) => Ok((value, buffers.try_into().ok().expect("every buffer comes back"))),
-            Err(error) => Err(returning(error, buffers)),
-        }
-    })
+    target.start_lending(called, request.payload(), buffers.into()).then_labelled(
+        |call| async move {
+            let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
+            match decode_reply(method, (&reply).into(), take) {
+                Ok(value) => Ok((
+                    (value, buffers.try_into().ok().expect("every buffer comes back")),
+                    reply.metadata().clone(),
+                )),
+                Err(error) => Err(returning(error, buffers)),
+            }
+        },
+    )
 }
 
 /// The result of a call to `method`, whose name any error gets.

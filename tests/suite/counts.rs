@@ -9,7 +9,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 tests![
-    steady_calls_allocate_nothing[Alone],
+    steady_calls_allocate_nothing[Clear, Alone],
+    lists_allocate_nothing_per_piece[Clear, Alone],
     steady_calls_make_no_system_call[Shm, Alone],
     lone_call_is_one_send_each_way_and_a_batch_one_doorbell[Rdma, Model, Alone],
 ];
@@ -83,6 +84,25 @@ fn steady_calls_allocate_nothing(net: Net) {
     Process::start(net, count, "").succeeds();
 }
 
+fn lists_allocate_nothing_per_piece(net: Net) {
+    fn count(net: Net, _: &str) {
+        let target = coverb::Memory::alloc(1 << 20).unwrap();
+        let (_server, conn, region) =
+            crate::support::published(net, &target, coverb::Access::WRITE);
+        let source = coverb::Memory::from(vec![1; 1 << 20]);
+        let list = coverb::TransferList::pages(0..4096, (0..4096).rev(), 256).unwrap();
+        let round = || {
+            let before = ALLOCATIONS.load(Relaxed);
+            conn.write_list(source.clone(), region, &list).wait().unwrap();
+            ALLOCATIONS.load(Relaxed) - before
+        };
+        round();
+        let allocations = round();
+        assert!(allocations < 40, "{allocations}");
+    }
+    Process::start(net, count, "").succeeds();
+}
+
 fn steady_calls_make_no_system_call(net: Net) {
     /// The calling and the receiving thread each mark the start and the end with `getppid`.
     fn calls(net: Net, _: &str) {
@@ -111,7 +131,7 @@ fn steady_calls_make_no_system_call(net: Net) {
 }
 
 /// Send work requests, doorbells and send completions so far.
-fn model_counts() -> [u64; 3] {
+pub fn model_counts() -> [u64; 3] {
     let mut counts = [0u64; 8];
     // SAFETY: the model is loaded under this name, and the function has this signature.
     unsafe {

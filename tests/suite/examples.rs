@@ -10,6 +10,7 @@ tests![
     standard_service_serves_until_rpc_5[Processes, Clear],
     free_list_hands_out_every_frame_once[Processes, Clear],
     hash_table_loses_no_update_and_outlives_a_lock_holder[Processes, Clear],
+    kv_transfer_reuses_the_pages_of_an_aborted_request[Processes, Clear],
     page_cache_delivers_every_page[Processes, Clear],
     replicated_log_ends_with_equal_logs[Processes, Clear],
     may_clients_get_their_own_replies[Processes, Clear],
@@ -52,6 +53,14 @@ fn replicated_kv_is_upgraded_under_load_with_no_failed_call(net: Net) {
         "replicated_kv",
         &[&net.address(), "--calls", &calls],
         "3 replicas upgraded; no call failed",
+    );
+}
+
+fn kv_transfer_reuses_the_pages_of_an_aborted_request(net: Net) {
+    prints(
+        "kv_transfer",
+        &[&net.address(), "--pages", &Net::scale(2048, 512).to_string()],
+        "request 3 has its pages, and all are right",
     );
 }
 

@@ -1,6 +1,7 @@
 //! Processes that die or freeze, wires that lose packets, and devices that vanish.
 
 use crate::support::process::Process;
+use crate::support::process::shell;
 use crate::support::{Events, Gate, Net, eventually, noise};
 use coverb::{Access, CloseReason, Connection, Memory, PollMode, Server, Transport};
 use rustix::process::Signal;
@@ -269,13 +270,6 @@ fn no_wake_up_is_lost_when_both_ends_always_sleep(net: Net) {
             if random.u8(..8) == 0 { futures_lite::future::block_on(call) } else { call.wait() };
         assert_eq!(reply.unwrap(), index.to_le_bytes());
     }
-}
-
-fn shell(script: &str) {
-    assert!(
-        std::process::Command::new("sh").args(["-ec", script]).status().unwrap().success(),
-        "{script}"
-    );
 }
 
 fn over_the_wire(net: Net, reasons: &Events<CloseReason>) -> (Server, Connection) {

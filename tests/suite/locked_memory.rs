@@ -29,6 +29,23 @@ fn defaults_work_and_running_out_is_explained(net: Net) {
             message.contains("limit is 8388608 bytes") && message.contains("ulimit -l"),
             "{message}"
         );
+        let too_large = |bytes| Memory::alloc(bytes).unwrap();
+        for bytes in [9 << 20, 100 << 20] {
+            fails(
+                server.handle().publish(1, too_large(bytes), Access::READ),
+                ErrorKind::OutOfMemory,
+                "ulimit -l",
+            );
+        }
+        fails(too_large(100 << 20).register().wait(), ErrorKind::OutOfMemory, "ulimit -l");
+        fails(
+            conn.expose(too_large(100 << 20), Access::WRITE),
+            ErrorKind::OutOfMemory,
+            "ulimit -l",
+        );
+        let early = coverb::Server::builder();
+        early.handle().publish(1, too_large(9 << 20), Access::READ).unwrap();
+        fails(early.listen(net.address()), ErrorKind::OutOfMemory, "publishing region 1");
         Net::echoes(&coverb::connect(server.local_addr()).unwrap());
     }
     Process::spawn(Process::command(net, unprivileged, "").uid(NOBODY)).succeeds();

@@ -14,6 +14,7 @@
 #[macro_use]
 mod support;
 
+mod aborts;
 mod addresses;
 mod admission;
 mod bad_bytes;
@@ -33,6 +34,7 @@ mod faults;
 mod hooks;
 mod large;
 mod late_data;
+mod lists;
 mod locked_memory;
 mod mapped_files;
 mod metadata;
@@ -41,6 +43,7 @@ mod named;
 mod one_sided;
 mod overload;
 mod pressure;
+mod rails;
 mod raw;
 mod registrations;
 mod scheduling;
@@ -61,6 +64,7 @@ mod words;
 
 fn main() -> std::process::ExitCode {
     support::run([
+        aborts::tests(),
         addresses::tests(),
         admission::tests(),
         bad_bytes::tests(),
@@ -80,6 +84,7 @@ fn main() -> std::process::ExitCode {
         hooks::tests(),
         large::tests(),
         late_data::tests(),
+        lists::tests(),
         locked_memory::tests(),
         mapped_files::tests(),
         metadata::tests(),
@@ -88,6 +93,7 @@ fn main() -> std::process::ExitCode {
         one_sided::tests(),
         overload::tests(),
         pressure::tests(),
+        rails::tests(),
         secrets::tests(),
         shm_mappings::tests(),
         registrations::tests(),

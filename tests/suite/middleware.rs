@@ -12,6 +12,7 @@ use std::time::Duration;
 use tower::{ServiceBuilder, ServiceExt};
 
 tests![
+    detached_notification_that_fails_behind_an_interceptor_is_reported_by_close,
     one_check_covers_every_kind_of_handler,
     interceptors_nest_and_see_the_method_and_the_outcome,
     waiting_interceptor_holds_up_no_other_call_and_ends_with_its_own,
@@ -248,5 +249,14 @@ fn tower_services_call_and_serve(net: Net) {
             ErrorKind::Application,
             "3: refused",
         );
+    }
+}
+
+fn detached_notification_that_fails_behind_an_interceptor_is_reported_by_close(net: Net) {
+    let server = net.serve(net.server());
+    let client = net.client().intercept(|call| async { Ok(call.proceed().await) });
+    let conn = client.connect(server.local_addr()).unwrap();
+    if conn.notify(404, &[]).detach().is_ok() {
+        fails(conn.close().wait(), ErrorKind::Closed, "a detached notification or write failed");
     }
 }

@@ -62,10 +62,16 @@ fn assert_mappings(net: Net, user: Option<u32>, cases: &[(Memory, Access, &str)]
 
 fn peer_maps_no_byte_and_no_right_beyond_its_grant(net: Net) {
     let (whole, both) = (Memory::alloc(LEN).unwrap(), Access::READ | Access::WRITE);
+    let file = tempfile::tempfile_in("/dev/shm").unwrap();
+    file.set_len(4096).unwrap();
     let cases = [
         (whole.clone(), both, "262144 rw-s"),
+        // A process maps the same bytes once.
+        (whole.clone(), both, ""),
+        (Memory::map_file_mut(&file).unwrap(), both, "4096 rw-s"),
+        (Memory::map_file_mut(&file).unwrap(), Access::READ, "4096 r--s"),
         (whole.clone(), Access::READ, "262144 r--s"),
-        (whole.clone(), Access::READ | Access::ATOMIC, "262144 r--s"),
+        (Memory::alloc(LEN).unwrap(), Access::READ | Access::ATOMIC, "262144 r--s"),
         (whole.clone(), Access::WRITE, ""),
         (whole.slice(..4096).unwrap(), both, ""),
         (whole.slice(4096..).unwrap(), Access::READ, ""),

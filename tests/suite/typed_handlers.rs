@@ -78,7 +78,11 @@ fn bytes_and_shared_buffers_travel_without_a_copy(net: Net) {
     let store = StoreClient::new(conn.clone());
     for (len, second_len) in [(0, 0), (100, 5), (65_537, 3), (1 << 20, 0), (300_000, 200_000)] {
         let (data, second) = (Bytes::from(noise(1, len)), Bytes::from(noise(2, second_len)));
-        let call = store.wrap(data.clone(), second.clone()).with_metadata();
+        let mut call = store.wrap(data.clone(), second.clone());
+        crate::support::eventually("it has ended, if that is asked", || {
+            len != 100 || call.has_ended()
+        });
+        let call = call.with_metadata();
         let ((page, is_shared, echoed), metadata) = call.wait().unwrap();
         assert!(
             page.data.unwrap()[..] == data && echoed == second && page.number == 7 && page.checked

@@ -26,6 +26,10 @@ pub enum Operation {
     Read,
     /// One-sided write that runs the server's hook, up to 1 MiB
     WriteImm,
+    /// One-sided write of scattered --pieces, to a server with --publish
+    WriteList,
+    /// One-sided read of the same
+    ReadList,
     /// Fetch-add
     Faa,
     /// Compare-swap
@@ -45,34 +49,42 @@ pub struct Case {
     pub operation: Operation,
     pub size_bytes: usize,
     pub depth: usize,
+    pub pieces: usize,
 }
 
 impl Case {
     /// Every combination, once. Cases that are compared with each other run one after the other.
-    pub fn all(operations: &[Operation], sizes: &[usize], depths: &[usize]) -> Vec<Case> {
+    pub fn all(
+        operations: &[Operation],
+        sizes: &[usize],
+        depths: &[usize],
+        pieces: usize,
+    ) -> Vec<Case> {
         let points = sizes.iter().flat_map(|&size| depths.iter().map(move |&depth| (size, depth)));
-        distinct(
-            points.flat_map(|(size, depth)| {
-                operations.iter().map(move |&it| Case::new(it, size, depth))
-            }),
-        )
+        distinct(points.flat_map(|(size, depth)| {
+            operations.iter().map(move |&it| Case::new(it, size, depth, pieces))
+        }))
     }
 
-    fn new(operation: Operation, size_bytes: usize, depth: usize) -> Case {
+    fn new(operation: Operation, size_bytes: usize, depth: usize, pieces: usize) -> Case {
         let (size_bytes, depth) = match operation {
             Operation::Connect => (0, 1),
             Operation::Sleep => (0, depth),
             Operation::Faa | Operation::Cas => (8, depth),
             _ => (size_bytes, depth),
         };
-        Case { operation, size_bytes, depth }
+        let is_list = matches!(operation, Operation::WriteList | Operation::ReadList);
+        Case { operation, size_bytes, depth, pieces: if is_list { pieces } else { 1 } }
     }
 
     pub fn check(&self, threads: usize, max_message_bytes: usize) -> Result<(), Usage> {
-        let Case { operation, size_bytes, depth } = *self;
+        let Case { operation, size_bytes, depth, pieces } = *self;
         let (limit_bytes, why) = match operation {
             Operation::Echo | Operation::Channel => {
                 (max_message_bytes, "raise --max-message-size here and on the server")
+            }
+            Operation::WriteList | Operation::ReadList => {
+                (MAX_BYTES_IN_FLIGHT / pieces, "lower --pieces")
             }
             Operation::Memcpy => (REGION_BYTES / 2, "that is half of the server's region"),
             _ => (REGION_BYTES, "that is the size of the server's region"),
@@ -83,7 +95,7 @@ impl Case {
                 "--size is {size_bytes} bytes, and --op {operation} takes at most {limit}: {why}"
             )));
         }
-        let in_flight = size_bytes * depth * threads;
+        let in_flight = size_bytes * pieces * depth * threads;
         if in_flight > MAX_BYTES_IN_FLIGHT {
             let [asked, limit] = [in_flight, MAX_BYTES_IN_FLIGHT].map(|it| Size(it as f64));
             return Err(Usage(format!(

@@ -2,6 +2,7 @@
 
 mod case;
 mod connect;
+mod list;
 mod pattern;
 mod plot;
 mod report;
@@ -30,6 +31,7 @@ const EXAMPLES: &str = "\
 Examples:
   coverb bench shm://test
   coverb bench shm://test --op write --size 1M --depth 4 --cores 1 --json
+  coverb bench shm://test --op write-list --size 8k --pieces 20k
   coverb bench shm://test --rate 100k --depth 64 --duration 10s
   coverb bench shm://test --op echo,channel --runtime tokio --depth 1,64
   coverb bench rdma://192.0.2.1:7471 --op read,write,echo --size 64,4k,1M --svg sizes.svg
@@ -44,7 +46,7 @@ pub struct Bench {
     /// What to measure; a list compares them side by side
     #[arg(long = "op", value_name = "OP,...", value_delimiter = ',', default_value = "echo")]
     operations: Vec<Operation>,
-    /// Bytes per operation; a list sweeps them
+    /// Bytes per operation, or per piece; a list sweeps them
     #[arg(long = "size", value_name = "SIZE,...", default_value = "32")]
     #[arg(value_parser = units::list(units::size(0..=MAX_MESSAGE_BYTES)))]
     sizes: Vec<List>,
@@ -52,6 +54,10 @@ pub struct Bench {
     #[arg(long = "depth", value_name = "N,...", default_value = "1")]
     #[arg(value_parser = units::list(units::count(1..=65_535)))]
     depths: Vec<List>,
+    /// Pieces in each write-list or read-list, 1 to 1,048,576
+    #[arg(long, value_name = "N", default_value = "20000")]
+    #[arg(value_parser = units::count(1..=coverb::TransferList::MAX_PIECES))]
+    pieces: usize,
     /// What waits for the operations
     #[arg(long, default_value = "threads")]
     runtime: Runtime,
@@ -120,7 +126,8 @@ impl Bench {
         if self.rate.is_some() && self.operations.contains(&Operation::Connect) {
             return Err(Usage("--rate does not go with --op connect".into()));
         }
-        let cases = Case::all(&self.operations, &self.sizes.concat(), &self.depths.concat());
+        let cases =
+            Case::all(&self.operations, &self.sizes.concat(), &self.depths.concat(), self.pieces);
         if self.runtime != Runtime::Threads {
             self.check_tasks(&cases).map_err(Usage)?;
         }
@@ -196,6 +203,8 @@ impl Bench {
             Operation::Write => team.measure::<work::Write<false>>(),
             Operation::WriteImm => team.measure::<work::Write<true>>(),
             Operation::Read => team.measure::<work::Read>(),
+            Operation::WriteList => team.measure::<list::Scatter<true>>(),
+            Operation::ReadList => team.measure::<list::Scatter<false>>(),
             Operation::Faa => team.measure::<work::Atomic<false>>(),
             Operation::Cas => team.measure::<work::Atomic<true>>(),
             Operation::Connect => Ok(connect::measure(self, client, clock)),

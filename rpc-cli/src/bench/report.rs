@@ -29,6 +29,7 @@ pub struct Report {
     p999_ns: u64,
     errors: u64,
     runtime: Runtime,
+    pieces: usize,
 }
 
 impl Report {
@@ -47,13 +48,14 @@ impl Report {
             ops: tally.done,
             elapsed_ns: tally.elapsed_ns,
             ops_per_sec,
-            bytes_per_sec: ops_per_sec * case.size_bytes as f64,
+            bytes_per_sec: ops_per_sec * (case.size_bytes * case.pieces) as f64,
             min_ns: tally.latencies_ns.min(),
             p50_ns: quantile(0.5),
             p99_ns: quantile(0.99),
             p999_ns: quantile(0.999),
             errors: tally.errors,
             runtime: bench.runtime,
+            pieces: case.pieces,
         }
     }
 

@@ -82,7 +82,18 @@ impl<'a> Team<'a> {
         pool: &Pool,
     ) -> Result<(&'a Connection, W)> {
         let (conn, channel) = (&self.connections[index], self.channels.get(index));
-        Ok((conn, W::prepare(&Kit { conn, channel, pattern, pool, thread, depth })?))
+        Ok((
+            conn,
+            W::prepare(&Kit {
+                conn,
+                channel,
+                pattern,
+                pool,
+                thread,
+                pieces: self.case.pieces,
+                depth,
+            })?,
+        ))
     }
 
     /// The connections are dealt out to the threads, and shared only if there are too few.

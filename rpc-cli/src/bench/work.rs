@@ -16,6 +16,7 @@ pub struct Kit<'a> {
     pub pattern: &'a Pattern,
     pub pool: &'a Pool,
     pub thread: usize,
+    pub pieces: usize,
     /// The most operations that it will have in flight there.
     pub depth: usize,
 }

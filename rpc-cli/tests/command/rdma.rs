@@ -53,6 +53,14 @@ fn every_step_passed(table: &str) {
     }
 }
 
+fn step_that_refuses_loopback() -> &'static str {
+    if std::env::var("RDMA_DRIVER").is_ok_and(|it| it == "siw") {
+        "resolve addr"
+    } else {
+        "resolve route"
+    }
+}
+
 #[test]
 #[ignore = "needs an RDMA device"]
 fn demo_passes() {
@@ -115,7 +123,7 @@ fn doctor_finds_the_device_and_the_step_that_fails() {
         assert_eq!(doctor::check(&ended, name)["verdict"], "ok");
     }
     let port = address.rsplit_once(':').unwrap().1;
-    doctor::fails_at(&format!("rdma://127.0.0.1:{port}"), "resolve route", &host());
+    doctor::fails_at(&format!("rdma://127.0.0.1:{port}"), step_that_refuses_loopback(), &host());
     server.stop(Signal::TERM).ok();
     doctor::fails_at(&address, "connect", "nobody is listening");
 }
@@ -135,7 +143,8 @@ fn cmtime_runs_against_itself() {
 fn cmtime_counts_failures_by_step() {
     let ((server, port), host) = (cmtime_server(), host());
     let ended = run(&format!("cmtime -s 127.0.0.1 -p {port} -c 5 -t 100"));
-    assert_eq!(row(&ended.fails(1, "5 failed at resolve route").text(), "resolve route")[4], 5.0);
+    let step = step_that_refuses_loopback();
+    assert_eq!(row(&ended.fails(1, &format!("5 failed at {step}")).text(), step)[4], 5.0);
     server.stop(Signal::TERM).ok();
     let ended = run(&format!("cmtime -s {host} -p {port} -c 7"));
     let table = ended.fails(1, "7 failed at connect: nobody is listening").text();

@@ -142,7 +142,9 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
             self.cancellation.interrupt(yield_now()).await?;
             outcome = match self.next_connection(kind).await? {
                 Some(choice) => self.race(choice).await,
-                None => return Err(error.expect("an unknown id has not run")),
+                None => {
+                    return Err(error.or_else(|| self.doubt.take()).expect("one has the failure"));
+                }
             };
         }
     }

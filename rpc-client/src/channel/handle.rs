@@ -30,6 +30,10 @@ pub struct Channel {
 }
 
 impl Channel {
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
     fn deadline(&self) -> Time {
         self.timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
     }

@@ -4,7 +4,7 @@ use super::{Connection, Op, within};
 use crate::error::{Error, Result};
 use crate::session::Ticket;
 use crate::time::Time;
-use crate::wire::{Metadata, OPEN_REGION, Rpc};
+use crate::wire::{FENCE, FENCE_TOKEN, Metadata, OPEN_REGION, Rpc};
 use futures_lite::future::{Boxed, or};
 use std::any::Any;
 use std::fmt;
@@ -49,6 +49,8 @@ pub enum CallKind {
     OpenRegion,
     /// [`Connection::server_stats`].
     ServerStats,
+    /// [`Connection::fence_token`] or [`Connection::fence`], which rails use.
+    Fence,
 }
 
 impl CallKind {
@@ -57,6 +59,7 @@ impl CallKind {
             Rpc::App(id) if one_way => CallKind::Notification(id),
             Rpc::App(id) => CallKind::Call(id),
             OPEN_REGION => CallKind::OpenRegion,
+            FENCE | FENCE_TOKEN => CallKind::Fence,
             Rpc::System(_) => CallKind::ServerStats,
         }
     }
@@ -179,7 +182,7 @@ impl Connection {
     ) -> Op<T> {
         let (conn, deadline, started) =
             (self.clone(), self.deadline(), Arc::<AtomicBool>::default());
-        Op::in_steps(|cancellation| {
+        let op = Op::in_steps(|cancellation| {
             let (inner, own, has_started) = (conn.clone(), cancellation.clone(), started.clone());
             let start: Start = Box::new(move |metadata| {
                 has_started.store(true, Relaxed);
@@ -206,7 +209,8 @@ impl Connection {
                     }
                 }
             }
-        })
+        });
+        op.counted_on(&self.inner)
     }
 }
 

@@ -8,6 +8,7 @@ mod copy;
 mod doorbell;
 mod driver;
 mod engine;
+mod fence;
 mod intercept;
 #[cfg(test)]
 mod interleavings;
@@ -16,10 +17,12 @@ mod one_sided;
 mod op;
 mod poll_owner;
 mod region;
+mod registration;
 mod retry;
 
 pub(crate) use driver::LinkPoller;
 pub(crate) use engine::ConnectionInner;
+pub use fence::FenceToken;
 pub use intercept::{CallKind, CallOutcome, Chain, Intercepted};
 pub(crate) use op::Reporter;
 pub use op::{Cancellation, Op, sleep, yield_now};

@@ -3,14 +3,14 @@
 use super::op::Convert;
 use super::{Connection, Op, within};
 use crate::error::Result;
-use crate::memory::{Destination, Source, Span, from_span};
-use crate::session::{MAX_PIECES, Output, Piece, Pieces, Transfer, Verb};
-use crate::wire::{Atomic, RemoteAddr};
+use crate::memory::{Destination, Piece, Source, Span, TransferList, from_span};
+use crate::session::{Leg, Legs, Output, Transfer, Verb};
+use crate::wire::{Atomic, RemoteAddr, RemoteRegion};
 
-fn pieces<S: Source>(all: impl IntoIterator<Item = (S, RemoteAddr)>) -> Pieces {
+fn pieces<S: Source>(all: impl IntoIterator<Item = (S, RemoteAddr)>) -> Legs {
     // One more than the limit is enough to be refused, and an endless iterator must end.
-    let some = all.into_iter().take(MAX_PIECES + 1);
-    some.map(|(local, remote)| Piece { local: Some(local.into_span()), remote }).collect()
+    let some = all.into_iter().take(TransferList::MAX_PIECES + 1);
+    some.map(|(local, remote)| Leg::single(Some(local.into_span()), remote)).collect()
 }
 
 fn transfer_of(output: Output) -> Box<Transfer> {
@@ -21,7 +21,7 @@ fn transfer_of(output: Output) -> Box<Transfer> {
 }
 
 fn locals<S: Source>(output: Output) -> impl Iterator<Item = S> {
-    transfer_of(output).pieces.into_iter().filter_map(|piece| piece.local).map(from_span::<S>)
+    transfer_of(output).take_sources().map(from_span::<S>)
 }
 
 fn one<S: Source>(output: Output) -> S {
@@ -46,22 +46,19 @@ impl Connection {
     /// A range that is busy gets its bytes by way of a copy, once late data can no longer land on them.
     fn read_pieces<D: Destination, T: Send + 'static>(
         &self,
-        mut pieces: Pieces,
+        mut pieces: Legs,
         immediate: Option<u32>,
         convert: fn(Output) -> T,
     ) -> Op<T> {
-        // A card would fill the pages that it has pinned, even if their file has given them up.
-        let mut destinations = pieces.iter().filter_map(|piece| piece.local.as_ref());
-        if let Err(error) = destinations.try_for_each(Span::probe) {
-            return Op::ready(Err(error));
-        }
-        let busy = |piece: &Piece| piece.local.as_ref().is_some_and(Span::is_busy);
+        let busy = |piece: &Leg| piece.local.as_ref().is_some_and(Span::is_busy);
         if !pieces.iter().any(busy) {
-            return self
-                .transfer(Transfer::new(Verb::Read, pieces, immediate, D::EXCLUSIVE), convert);
+            return self.transfer(
+                Transfer::new(Verb::Read, pieces, immediate, D::EXCLUSIVE).joined(),
+                convert,
+            );
         }
-        let divert = |(index, piece): (usize, &mut Piece)| {
-            let stand_in = self.pool().scratch(piece.len())?;
+        let divert = |(index, piece): (usize, &mut Leg)| {
+            let stand_in = self.pool().scratch(piece.local.as_ref().map_or(0, Span::len))?;
             Ok((index, piece.local.replace(stand_in).expect("a busy piece has local bytes")))
         };
         let diverted: Result<Vec<_>> =
@@ -77,7 +74,7 @@ impl Connection {
                     within(deadline, into.settled())
                         .await
                         .map_err(|error| error.having_run(true))?;
-                    let stand_in = transfer.pieces[index].local.replace(into.clone());
+                    let stand_in = transfer.legs[index].local.replace(into.clone());
                     stand_in.map_or(Ok(()), |bytes| into.write(0, bytes.raw()))?;
                 }
                 Ok(convert(Output::Transfer(transfer)))
@@ -113,7 +110,7 @@ impl Connection {
         &self,
         writes: impl IntoIterator<Item = (S, RemoteAddr)>,
     ) -> Op<Vec<S>> {
-        self.transfer(Transfer::new(Verb::Write, pieces(writes), None, S::EXCLUSIVE), all)
+        self.transfer(Transfer::new(Verb::Write, pieces(writes), None, S::EXCLUSIVE).joined(), all)
     }
 
     /// Like [`Connection::write_many`], and the peer's hook runs once the last piece has landed.
@@ -123,7 +120,7 @@ impl Connection {
         immediate: u32,
     ) -> Op<Vec<S>> {
         self.transfer(
-            Transfer::new(Verb::Write, pieces(writes), Some(immediate), S::EXCLUSIVE),
+            Transfer::new(Verb::Write, pieces(writes), Some(immediate), S::EXCLUSIVE).joined(),
             all,
         )
     }
@@ -145,8 +142,89 @@ impl Connection {
         self.read_pieces::<D, _>(pieces(reads), Some(immediate), all)
     }
 
+    fn list<S: Source>(
+        &self,
+        verb: Verb,
+        local: S,
+        region: RemoteRegion,
+        list: &TransferList,
+        immediate: Option<u32>,
+    ) -> Op<S> {
+        let (local, is_ordered) = (local.into_span(), self.options.batch.is_some());
+        let part = |it: &Piece| local.slice(it.local..it.local.saturating_add(it.len)).ok();
+        let busy: Vec<_> = match verb {
+            Verb::Read if local.is_busy() => {
+                list.pieces().iter().filter_map(part).filter(Span::is_busy).collect()
+            }
+            _ => Vec::new(),
+        };
+        let legs = [Leg::list(local, region, list.clone())].into();
+        let transfer = Transfer::new(verb, legs, immediate, S::EXCLUSIVE).into_list(is_ordered);
+        if busy.is_empty() {
+            return self.transfer(transfer, one);
+        }
+        // Late data of an operation that has ended must not land on what this one brings.
+        let (conn, deadline) = (self.clone(), self.deadline());
+        Op::in_steps(|cancellation| async move {
+            for part in busy {
+                cancellation.interrupt(within(deadline, part.settled())).await?;
+            }
+            cancellation.forward(conn.with_timeout(deadline.left()).transfer(transfer, one)).await
+        })
+    }
+
+    /// Writes the pieces of `list` from `from` into `region` as one operation, and gives `from` back.
+    /// Nothing is sent unless every piece is in bounds. Pieces land in any order.
+    ///
+    /// Lists leave in turn. Outside a [batch](Connection::batch), calls and other operations pass
+    /// them, and so do not see their bytes before they have ended.
+    ///
+    /// A list that fails, times out or is cancelled ends only once no byte of it can land any more,
+    /// as with [`Op::abort`]. [`Error::has_stopped`](crate::Error::has_stopped) is false only if its
+    /// connection ended first.
+    pub fn write_list<S: Source>(
+        &self,
+        from: S,
+        region: RemoteRegion,
+        list: &TransferList,
+    ) -> Op<S> {
+        self.list(Verb::Write, from, region, list, None)
+    }
+
+    /// Like [`Connection::write_list`], and the peer's hook runs once every piece has landed.
+    pub fn write_list_with_imm<S: Source>(
+        &self,
+        from: S,
+        region: RemoteRegion,
+        list: &TransferList,
+        immediate: u32,
+    ) -> Op<S> {
+        self.list(Verb::Write, from, region, list, Some(immediate))
+    }
+
+    /// The counterpart of [`Connection::write_list`].
+    pub fn read_list<D: Destination>(
+        &self,
+        into: D,
+        region: RemoteRegion,
+        list: &TransferList,
+    ) -> Op<D> {
+        self.list(Verb::Read, into, region, list, None)
+    }
+
+    /// Like [`Connection::read_list`], and the peer's hook runs once every piece has been read.
+    pub fn read_list_with_imm<D: Destination>(
+        &self,
+        into: D,
+        region: RemoteRegion,
+        list: &TransferList,
+        immediate: u32,
+    ) -> Op<D> {
+        self.list(Verb::Read, into, region, list, Some(immediate))
+    }
+
     fn atomic(&self, remote: RemoteAddr, update: Atomic) -> Op<u64> {
-        let pieces = [Piece { local: None, remote }].into();
+        let pieces = [Leg::single(None, remote)].into();
         self.transfer(Transfer::new(Verb::Atomic(update), pieces, None, false), old_value)
     }
 

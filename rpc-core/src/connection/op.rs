@@ -3,9 +3,7 @@
 use super::engine::ConnectionInner;
 use super::retry::Retry;
 use crate::error::{Error, Result};
-use crate::event_loop::{
-    Blocker, Handle, Parker, blocker, is_plain_thread, scope, shield, shield_async, sleep_until,
-};
+use crate::event_loop::{Blocker, Handle, Parker, blocker, is_plain_thread, scope, sleep_until};
 use crate::memory::{Message, Reused};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
@@ -41,7 +39,10 @@ enum State<T> {
     Reporting(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Reporter),
     /// A call of several steps, and what becomes of its reply.
     Decoding(Box<Op<Message>>, Convert<T>),
+    /// A future whose value comes with the metadata of a reply.
+    Labelling(Pin<Box<dyn Future<Output = Result<(T, Metadata)>> + Send>>, Anchor),
     Ready(Result<T>),
+    Labelled(Box<(T, Metadata)>),
     Taken,
 }
 
@@ -135,7 +136,11 @@ impl Submitted {
             return Poll::Ready(Err(taken()));
         }
         if scope::is_shielded() {
-            self.inner.submit(|session, _| session.lift_deadline(self.id));
+            let is_detached = scope::is_detached();
+            self.inner.submit(|session, _| {
+                session.lift_deadline(self.id);
+                is_detached.then(|| session.leave_unattended(self.id));
+            });
         }
         let only_looks = context.waker().will_wake(LOOK);
         let mut result = match only_looks {
@@ -235,6 +240,14 @@ impl<T> Op<T> {
         op
     }
 
+    /// If this operation of several steps is detached, it counts against the limit of `inner`.
+    pub(super) fn counted_on(mut self, inner: &Arc<ConnectionInner>) -> Op<T> {
+        if let State::Composed(_, anchor) = &mut self.0 {
+            anchor.inner = Some(inner.clone());
+        }
+        self
+    }
+
     pub(crate) fn reporting<F>(start: impl FnOnce(Reporter) -> F) -> Op<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
@@ -262,13 +275,23 @@ impl<T> Op<T> {
         Op(State::Composed(Box::pin(rest(self)), anchor))
     }
 
+    /// Like [`Op::then`], where `rest` also gives what [`Op::with_metadata`] returns.
+    #[doc(hidden)]
+    pub fn then_labelled<U, F>(self, rest: impl FnOnce(Op<T>) -> F) -> Op<U>
+    where
+        F: Future<Output = Result<(U, Metadata)>> + Send + 'static,
+    {
+        let anchor = self.anchor();
+        Op(State::Labelling(Box::pin(rest(self)), anchor))
+    }
+
     fn anchor(&self) -> Anchor {
         match &self.0 {
             State::Submitted(Submitted { inner, id, retry, .. }, _) => {
                 // Failing a first attempt would only bring about the next.
                 Anchor::on(inner, retry.is_none().then_some(*id))
             }
-            State::Composed(_, anchor) => anchor.clone(),
+            State::Composed(_, anchor) | State::Labelling(_, anchor) => anchor.clone(),
             State::Decoding(call, _) => call.anchor(),
             _ => Anchor::default(),
         }
@@ -345,33 +368,36 @@ impl<T> Op<T> {
 
     /// Whether the operation has ended, so that waiting for it would return at once.
     pub fn has_ended(&mut self) -> bool {
-        if !matches!(self.0, State::Ready(_) | State::Taken)
-            && let Poll::Ready(result) = Pin::new(&mut *self).poll(&mut Context::from_waker(LOOK))
+        let mut metadata = Metadata::new();
+        if !self.holds_its_end()
+            && let Poll::Ready(result) =
+                self.poll_labelled(&mut Context::from_waker(LOOK), |it| metadata = it.clone())
         {
-            self.0 = State::Ready(result);
+            self.0 = match result {
+                Ok(value) if !metadata.is_empty() => State::Labelled((value, metadata).into()),
+                result => State::Ready(result),
+            };
         }
-        matches!(self.0, State::Ready(_) | State::Taken)
+        self.holds_its_end()
+    }
+
+    fn holds_its_end(&self) -> bool {
+        matches!(self.0, State::Ready(_) | State::Labelled(_) | State::Taken)
     }
 
     /// Cancels the operation, unless it has ended. Unlike dropping it, this leaves a result to wait
     /// for, which says whether it may have run and gives back what it borrowed.
     pub fn cancel(&mut self) {
-        match (self.anchor(), &self.0) {
-            (Anchor { inner: Some(inner), id: Some(id), .. }, _) => {
+        match self.anchor() {
+            Anchor { inner: Some(inner), id: Some(id), .. } => {
                 inner.submit(|session, _| session.fail(id, cancelled()))
             }
-            (Anchor { cancellation: Some(cancellation), .. }, _) => {
+            Anchor { cancellation: Some(cancellation), .. } => {
                 cancellation.0.store(true, Ordering::Relaxed);
                 self.has_ended();
             }
-            (
-                _,
-                State::Submitted(..)
-                | State::Composed(..)
-                | State::Reporting(..)
-                | State::Decoding(..),
-            ) => self.0 = State::Ready(Err(cancelled().having_run(true))),
-            _ => {}
+            _ if self.holds_its_end() => {}
+            _ => self.0 = State::Ready(Err(cancelled().having_run(true))),
         }
     }
 }
@@ -386,23 +412,21 @@ impl<T: Send + 'static> Op<T> {
     /// This fails if the operation has failed already. It also fails, and cancels the operation,
     /// if 4,096 detached ones are unfinished on the connection.
     pub fn detach(mut self) -> Result<()> {
-        let has_steps = matches!(
-            &self.0,
-            State::Decoding(..) | State::Submitted(Submitted { retry: Some(_), .. }, _)
-        );
-        if has_steps {
-            return self.then(|op| op).detach();
-        }
         let counter = self.anchor().inner;
         match std::mem::replace(&mut self.0, State::Taken) {
-            State::Submitted(mut submitted, _) => {
+            State::Submitted(mut submitted, _) if submitted.retry.is_none() => {
                 submitted.live = false;
                 submitted.inner.submit(|session, _| session.detach(submitted.id))
             }
-            State::Composed(mut future, _) | State::Reporting(mut future, _) => {
+            State::Ready(result) => result.map(drop),
+            State::Labelled(..) | State::Taken => Ok(()),
+            steps => {
+                let mut steps = Op(steps);
+                let mut poll = move |context: &mut Context<'_>| {
+                    scope::enter(&scope::Detached, || Pin::new(&mut steps).poll(context))
+                };
                 // Its first step must lose the inherited deadline before that passes.
-                let first = shield(|| future.as_mut().poll(&mut Context::from_waker(LOOK)));
-                if let Poll::Ready(result) = first {
+                if let Poll::Ready(result) = poll(&mut Context::from_waker(LOOK)) {
                     return result.map(drop);
                 }
                 let background = Handle::background()?;
@@ -413,31 +437,46 @@ impl<T: Send + 'static> Op<T> {
                     counted.map_err(|_| too_many_detached().having_run(true))?;
                 }
                 let task = async move {
-                    drop(shield_async(future).await);
+                    drop(poll_fn(poll).await);
                     counter.inspect(|inner| _ = inner.detached.fetch_sub(1, Ordering::Relaxed));
                 };
                 background.run(|event_loop| event_loop.spawn(task));
                 Ok(())
             }
-            State::Ready(result) => result.map(drop),
-            State::Decoding(..) | State::Taken => Ok(()),
         }
+    }
+
+    /// Cancels the operation, and ends once it can have no further effect. For a transfer that is
+    /// when no byte of it can land at either end, so that its pages can be given out again.
+    ///
+    /// A peer that does not answer within the silence limit loses the connection. Bytes that have
+    /// been sent to it may then still land there, and this fails. So does the abort of a call that
+    /// may have started.
+    pub fn abort(mut self) -> Op<()> {
+        match self.anchor() {
+            Anchor { inner: Some(inner), id: Some(id), .. } => {
+                inner.submit(|session, _| session.abort(id))
+            }
+            _ => self.cancel(),
+        }
+        self.then(|op| async {
+            match op.await {
+                Err(error) if !error.has_stopped() => {
+                    Err(error.context("the abort is not confirmed"))
+                }
+                _ => Ok(()),
+            }
+        })
     }
 
     /// For a typed call: its result, with the metadata of its reply. Other operations have none,
     /// and a [`Message`] holds its own.
     pub fn with_metadata(self) -> Op<(T, Metadata)> {
-        let (call, convert) = match self.0 {
-            State::Submitted(submitted, convert @ Convert::Reply(_)) => {
-                (Op(State::Submitted(submitted, Convert::Reply(|reply| reply))), convert)
-            }
-            State::Decoding(call, convert) => (*call, convert),
-            other => return Op(other).then(|op| async { Ok((op.await?, Metadata::new())) }),
-        };
-        call.then(|call| async move {
-            let reply = call.await;
-            let metadata = reply.as_ref().map(|it| it.metadata().clone()).unwrap_or_default();
-            Ok((convert.apply(reply.map(Output::Reply))?, metadata))
+        self.then(|mut op| {
+            poll_fn(move |context| {
+                let mut metadata = Metadata::new();
+                op.poll_labelled(context, |it| metadata = it.clone()).map_ok(|it| (it, metadata))
+            })
         })
     }
 
@@ -512,24 +551,51 @@ impl<T> Future for Op<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.poll_labelled(context, |_| {})
+    }
+}
+
+impl<T> Op<T> {
+    /// Gives `label` the metadata of the reply, if the result comes from one.
+    #[inline]
+    fn poll_labelled(
+        &mut self,
+        context: &mut Context<'_>,
+        label: impl FnOnce(&Metadata),
+    ) -> Poll<Result<T>> {
         let poll = match &mut self.0 {
             State::Submitted(submitted, convert) => {
                 match (ready!(submitted.poll(context)), &mut submitted.retry) {
                     (Err(error), Some(retry)) => {
                         self.0 = State::Decoding(retry.after(error).into(), *convert);
-                        return self.poll(context);
+                        return self.poll_labelled(context, label);
                     }
-                    (result, _) => Poll::Ready(convert.apply(result)),
+                    (result, _) => {
+                        if let Ok(Output::Reply(reply)) = &result {
+                            label(reply.metadata());
+                        }
+                        Poll::Ready(convert.apply(result))
+                    }
                 }
             }
-            State::Decoding(rest, convert) => {
-                Pin::new(rest).poll(context).map(|it| convert.apply(it.map(Output::Reply)))
-            }
+            State::Decoding(rest, convert) => Pin::new(rest).poll(context).map(|reply| {
+                convert.apply(reply.inspect(|it| label(it.metadata())).map(Output::Reply))
+            }),
             State::Composed(future, _) | State::Reporting(future, _) => {
                 future.as_mut().poll(context)
             }
+            State::Labelling(future, _) => {
+                future.as_mut().poll(context).map_ok(|(value, metadata)| {
+                    label(&metadata);
+                    value
+                })
+            }
             state => match std::mem::replace(state, State::Taken) {
                 State::Ready(result) => Poll::Ready(result),
+                State::Labelled(labelled) => {
+                    label(&labelled.1);
+                    Poll::Ready(Ok(labelled.0))
+                }
                 _ => Poll::Ready(Err(taken())),
             },
         };

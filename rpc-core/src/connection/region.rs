@@ -3,10 +3,12 @@
 use super::copy::copy_methods;
 use super::{Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, Memory, Message, Payload, Source, Span, from_span};
-use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RemoteRegion, Rpc};
+use crate::event_loop::blocker;
+use crate::memory::{Buffer, LARGE_BLOCK_BYTES, Memory, Message, Payload, Source, Span, from_span};
+use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RegionPart, RemoteRegion, Rpc};
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 /// The most buffers that one call can be lent.
@@ -33,7 +35,8 @@ impl<S: Source> Region<S> {
     ///
     /// The peer is asked first, so that its later operations fail cleanly. One that does not
     /// answer loses its access after a second, and on RDMA the connection ends if it tries again. On
-    /// shm, a peer that is stopped in the middle of a copy is waited for until it goes on or dies.
+    /// shm, a peer that is stopped in the middle of a copy is waited for until it goes on or dies,
+    /// unless the copy is one of a list's.
     pub fn revoke(self) -> Op<S> {
         let (inner, span, region) = (self.inner.clone(), self.span.clone(), self.descriptor.serial);
         drop(self);
@@ -44,6 +47,53 @@ impl<S: Source> Region<S> {
             span.settled().await;
             Ok(from_span::<S>(span))
         })
+    }
+
+    /// Ends the peer's access to a part, and ends once no byte of its can land there. Transfers that
+    /// touch the part fail with [`ErrorKind::BadAccess`] until it is given back, and the others go on.
+    ///
+    /// This rests on the peer's word. One that does not give it within the silence limit loses the
+    /// connection. Taking back goes on if the operation is dropped.
+    pub fn take_back(&self, range: impl RangeBounds<usize>) -> Op<()> {
+        let (span, taken) = match self.start_to_take_back(range) {
+            Ok(started) => started,
+            Err(error) => return Op::ready(Err(error)),
+        };
+        taken.then(|taken| async move {
+            taken.await?;
+            span.settled().await;
+            Ok(())
+        })
+    }
+
+    pub(crate) fn start_to_take_back(
+        &self,
+        range: impl RangeBounds<usize>,
+    ) -> Result<(Span, Op<()>)> {
+        let (span, part) = self.part(range)?;
+        let id = self.inner.submit(|session, _| session.take_back(part))?;
+        Ok((span, Op::signal(&self.inner, id).shielded()))
+    }
+
+    /// Lets the peer reach a part again, once taking it back has ended. What this side sends
+    /// afterwards arrives after that news.
+    pub fn give_back(&self, range: impl RangeBounds<usize>) -> Result<()> {
+        let (_, part) = self.part(range)?;
+        self.inner.submit(|session, _| session.give_back(part))
+    }
+
+    fn part(&self, range: impl RangeBounds<usize>) -> Result<(Span, RegionPart)> {
+        let span = self.span.slice(range)?;
+        let start = (span.range().start - self.span.range().start) as u64;
+        let part =
+            RegionPart { region: self.descriptor.serial, start, end: start + span.len() as u64 };
+        Ok((span, part))
+    }
+
+    /// Ends when the memory is registered and the peer's keys are on their way, if that is still to come.
+    pub(crate) fn opened(&self) -> Option<Op<()>> {
+        let id = self.inner.with(|engine| engine.session.until_opened(self.descriptor.serial))?;
+        Some(Op::signal(&self.inner, id))
     }
 
     fn span(&self) -> &Span {
@@ -101,6 +151,10 @@ impl<S: Source> Lent<S> {
 impl Connection {
     /// Lets the peer reach `source` with the rights in `access`, until the region is dropped or
     /// revoked or the connection ends. A connection holds up to 16,384 regions.
+    ///
+    /// Memory of 16 MiB or more that has yet to be registered is registered by another thread. This
+    /// waits for that as [`Op::wait`] does. In `async` code on a receiver thread it does not, and
+    /// that thread serves the region meanwhile.
     pub fn expose<S: Source>(&self, source: S, access: Access) -> Result<Region<S>> {
         self.expose_span(source.into_span(), access)
             .map_err(|(error, span)| returning(error, vec![from_span::<S>(span)]))
@@ -110,6 +164,22 @@ impl Connection {
         &self,
         span: Span,
         access: Access,
+    ) -> Result<Region<S>, (Error, Span)> {
+        let waits = span.block().len() >= LARGE_BLOCK_BYTES && blocker().is_ok();
+        let region = self.start_to_expose(span, access, waits)?;
+        match waits.then(|| region.opened()).flatten().map_or(Ok(()), Op::wait) {
+            Ok(()) => Ok(region),
+            // The peer has no descriptor, so it cannot be using the bytes.
+            Err(error) => Err((error, region.span.clone())),
+        }
+    }
+
+    /// With `waits`, the caller keeps the descriptor to itself until the region has [opened](Region::opened).
+    pub(crate) fn start_to_expose<S: Source>(
+        &self,
+        span: Span,
+        access: Access,
+        waits: bool,
     ) -> Result<Region<S>, (Error, Span)> {
         if access.modifies() && !S::WRITABLE {
             return Err((frozen(), span));
@@ -122,7 +192,7 @@ impl Connection {
         {
             return Err((error, span));
         }
-        match self.inner.submit(|session, link| session.expose(link, &span, access)) {
+        match self.inner.submit(|session, link| session.expose(link, &span, access, waits)) {
             Ok(descriptor) => {
                 Ok(Region { inner: self.inner.clone(), span, descriptor, source: PhantomData })
             }

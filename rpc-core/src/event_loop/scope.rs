@@ -26,6 +26,10 @@ pub(crate) trait Scope {
     fn shields(&self) -> bool {
         false
     }
+    /// Whether they are the steps of a detached operation.
+    fn detaches(&self) -> bool {
+        false
+    }
     /// A token that keeps an `async` handler from being dropped when its call ends.
     fn keep_running(&self) -> Option<Arc<()>> {
         None
@@ -51,6 +55,31 @@ impl Scope for Shield {
     fn shields(&self) -> bool {
         true
     }
+}
+
+/// That of a detached operation of several steps.
+pub(crate) struct Detached;
+
+impl Scope for Detached {
+    fn deadline(&self) -> Time {
+        Time::NEVER
+    }
+
+    fn ending(&self, _: Option<&Waker>) -> Option<Error> {
+        None
+    }
+
+    fn shields(&self) -> bool {
+        true
+    }
+
+    fn detaches(&self) -> bool {
+        true
+    }
+}
+
+pub(crate) fn is_detached() -> bool {
+    ask(|scope| scope.detaches()).unwrap_or(false)
 }
 
 /// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as

@@ -11,12 +11,15 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use std::any::Any;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// A block of this size takes so long to register that a thread of its own does it.
+pub(crate) const LARGE_BLOCK_BYTES: usize = 16 << 20;
 
 /// A device's record of a block.
 pub(crate) trait Registration: Any + Send + Sync {
@@ -28,8 +31,8 @@ enum Backing {
     Mapping {
         memfd: Option<OwnedFd>,
     },
-    /// A mapping that can fault.
-    File(FaultGuard),
+    /// A mapping that can fault, with its file if that can be passed.
+    File(FaultGuard, Option<OwnedFd>),
     Boxed,
     Owner(Box<dyn Any + Send>),
     Nothing,
@@ -123,19 +126,28 @@ impl Block {
     pub fn passed(memfd: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Block> {
         let sealed =
             rustix::fs::fcntl_get_seals(memfd).is_ok_and(|it| it.contains(SealFlags::SHRINK));
-        let ordinary = rustix::fs::fstatfs(memfd).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
         let whole = rustix::fs::fstat(memfd).is_ok_and(|it| it.st_size as u64 >= len as u64);
-        if !(sealed && ordinary && whole) {
+        if !(sealed && Block::is_in_memory(memfd) && whole) {
             let fault = "the peer passed memory that is unsealed or too short";
             return Err(Error::new(ErrorKind::BadAccess, fault));
         }
         Block::map(len, writable, Some(memfd), MapFlags::SHARED)
     }
 
-    pub fn file(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Block> {
+    /// Whether `file` is on tmpfs, so that touching its mapping never waits for a disk or a server.
+    pub fn is_in_memory(file: BorrowedFd<'_>) -> bool {
+        rustix::fs::fstatfs(file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC)
+    }
+
+    pub fn file(
+        file: BorrowedFd<'_>,
+        len: usize,
+        writable: bool,
+        passable: Option<OwnedFd>,
+    ) -> Result<Block> {
         let mut block = Block::map(len, writable, Some(file), MapFlags::SHARED)?;
         if len > 0 {
-            block.backing = Backing::File(FaultGuard::new(block.start(), len));
+            block.backing = Backing::File(FaultGuard::new(block.start(), len), passable);
         }
         Ok(block)
     }
@@ -184,20 +196,34 @@ impl Block {
 
     #[inline]
     pub fn is_file(&self) -> bool {
-        matches!(self.backing, Backing::File(_))
+        matches!(self.backing, Backing::File(..))
     }
 
     /// After a copy: refuses its result if the file behind the block has failed.
     #[inline]
     pub fn check_intact(&self) -> Result<()> {
-        if let Backing::File(guard) = &self.backing { guard.check() } else { Ok(()) }
+        if let Backing::File(guard, _) = &self.backing { guard.check() } else { Ok(()) }
     }
 
     pub fn memfd(&self) -> Option<BorrowedFd<'_>> {
         match &self.backing {
-            Backing::Mapping { memfd } => memfd.as_ref().map(AsFd::as_fd),
+            Backing::Mapping { memfd } | Backing::File(_, memfd) => memfd.as_ref().map(AsFd::as_fd),
             _ => None,
         }
+    }
+
+    /// Has the kernel supply the pages of `range` now, as the first touch or a registration would.
+    pub fn populate(&self, range: Range<usize>) {
+        let advice = match self.writable && !self.is_file() {
+            true => Advice::LinuxPopulateWrite,
+            false => Advice::LinuxPopulateRead,
+        };
+        let start = self.start().wrapping_add(range.start);
+        let before = start.addr() % rustix::param::page_size();
+        // SAFETY: this advice changes no byte. Where it fails, the pages come when they are needed.
+        let _ = unsafe {
+            rustix::mm::madvise(start.wrapping_sub(before).cast(), before + range.len(), advice)
+        };
     }
 
     /// Frees the descriptor of a block that will not be passed again.
@@ -237,7 +263,7 @@ impl Drop for Block {
             return std::mem::forget(backing);
         }
         match backing {
-            Backing::Mapping { .. } | Backing::File(_) => {
+            Backing::Mapping { .. } | Backing::File(..) => {
                 drop(backing);
                 // SAFETY: this is the mapping that `map` made, and its last user is gone.
                 let _ = unsafe { rustix::mm::munmap(self.start().cast(), self.len) };

@@ -134,12 +134,13 @@ pub fn locked_memory_limit() -> Option<usize> {
     *LIMIT
 }
 
-/// Leave to register a message for the time of its transfer. All of these together take at most
-/// a quarter of the locked-memory limit, so that they cannot make a connect fail.
+/// Leave to register the buffers of a bulk window. All of these together take at most 1 GiB and a
+/// quarter of the locked-memory limit, so that they cannot make a connect fail.
 pub(crate) fn hold_locked_memory(bytes: usize) -> Option<Hold> {
-    static PASSING: LazyLock<Allowance> =
-        LazyLock::new(|| Allowance::new(locked_memory_limit().map_or(usize::MAX, |all| all / 4)));
-    (bytes <= PASSING.limit_bytes).then(|| PASSING.try_hold(bytes)).flatten()
+    static WINDOWS: LazyLock<Allowance> = LazyLock::new(|| {
+        Allowance::new((locked_memory_limit().unwrap_or(usize::MAX) / 4).min(1 << 30))
+    });
+    (bytes <= WINDOWS.limit_bytes()).then(|| WINDOWS.try_hold(bytes)).flatten()
 }
 
 #[cfg(test)]

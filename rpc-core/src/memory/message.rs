@@ -1,6 +1,6 @@
 //! The bytes of requests and replies: as they are given to us, kept by us and handed over.
 
-use super::{Block, Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span, Spares};
+use super::{Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span, Spares};
 use crate::error::Result;
 use crate::wire::{EAGER_BYTES, Metadata};
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::thread::LocalKey;
 
-const SLACK_BYTES: usize = 256;
+const SLACK_BYTES: usize = 1024;
 
 /// A received request or reply. It derefs to `[u8]`.
 #[derive(Default)]
@@ -223,19 +223,16 @@ impl Body {
         }
     }
 
-    /// The same bytes in a form that a device can register.
-    pub fn to_span(&self, pool: &Pool) -> Result<Span> {
-        /// Below this, a copy into registered memory costs less than a registration.
-        const COPY_BELOW_BYTES: usize = 2 << 20;
+    /// The same bytes in memory that stays registered, if there is any to be had.
+    pub fn to_span(&self, pool: &Pool) -> Option<Span> {
         match self {
-            Body::Span(span) => Ok(span.clone()),
-            Body::Message(message) if let Some(large) = &message.0.large => Ok(large.0.clone()),
-            Body::Bytes(bytes) if bytes.len() >= COPY_BELOW_BYTES => {
-                Ok(Span::whole(Block::frozen(bytes.clone())))
+            Body::Span(span) => Some(span.clone()),
+            Body::Message(message) if let Some(large) = &message.0.large => {
+                large.0.is_pooled().then(|| large.0.clone())
             }
             _ => {
-                let span = pool.scratch(self.raw().len())?;
-                span.write(0, self.raw()).map(|()| span)
+                let span = pool.scratch(self.raw().len()).ok().filter(Span::is_pooled)?;
+                span.write(0, self.raw()).ok().map(|()| span)
             }
         }
     }

@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 
 /// Bytes that any number of connections can use at once: as a source, as a destination, or
-/// exposed to a peer. They are registered once per device, on first use.
+/// exposed to a peer. They are registered once per device, on first use or by [`Memory::register`].
 ///
 /// Clones and slices refer to the same bytes. A peer may write those at any time, so they are
 /// reached by copy, and a copy that races with a write may see some of its aligned 8-byte
@@ -28,7 +28,7 @@ impl Memory {
     }
 
     /// Maps a whole file for reading. If the file shrinks, the first copy that reaches past its
-    /// end fails, and so does every later one.
+    /// end fails, and so does every later one. On shm, one on tmpfs is reached as [`Memory::alloc`] is.
     pub fn map_file(file: &File) -> Result<Memory> {
         Memory::map(file, false)
     }
@@ -47,7 +47,10 @@ impl Memory {
                 "only a regular file can be mapped; this is a device, pipe, socket or folder",
             ));
         }
-        Block::file(file.as_fd(), about.len() as usize, writable).map(Span::whole).map(Memory)
+        let passable = Block::is_in_memory(file.as_fd()).then(|| file.try_clone()).transpose()?;
+        Block::file(file.as_fd(), about.len() as usize, writable, passable.map(File::into))
+            .map(Span::whole)
+            .map(Memory)
     }
 
     /// Takes over a range that `owner` keeps alive. `owner` is dropped once no clone is left and no

@@ -11,7 +11,7 @@ use crate::wire::Atomic;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 /// A whole block, or one item of a pool's block.
 enum Storage {
@@ -43,6 +43,19 @@ pub struct Span {
     len: usize,
 }
 
+/// A whole block that may have been freed.
+pub(super) struct WeakSpan(Weak<Allocation>);
+
+impl WeakSpan {
+    pub fn is_live(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn upgrade(&self) -> Option<Span> {
+        Span { allocation: self.0.upgrade()?, offset: 0, len: 0 }.whole_block()
+    }
+}
+
 impl Span {
     fn new(offset: usize, len: usize, storage: Storage) -> Span {
         let allocation = Allocation { storage, shared: false.into(), claims: OnceLock::new() };
@@ -63,6 +76,19 @@ impl Span {
             Storage::Whole(block) => block,
             Storage::Pooled(loan) => loan.block(),
         }
+    }
+
+    pub(super) fn downgrade(&self) -> WeakSpan {
+        WeakSpan(Arc::downgrade(&self.allocation))
+    }
+
+    /// All of the block, unless that is a pool's.
+    pub(crate) fn whole_block(&self) -> Option<Span> {
+        (!self.is_pooled()).then(|| Span { offset: 0, len: self.block().len(), ..self.clone() })
+    }
+
+    pub(crate) fn shares_allocation(&self, other: &Span) -> bool {
+        Arc::ptr_eq(&self.allocation, &other.allocation)
     }
 
     pub(crate) fn is_pooled(&self) -> bool {
@@ -91,7 +117,7 @@ impl Span {
 
     /// The bytes' offsets in their block.
     #[inline]
-    pub(super) fn range(&self) -> Range<usize> {
+    pub(crate) fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.len
     }
 
@@ -181,10 +207,10 @@ impl Span {
         self.block().check_intact().map(|()| Raw::from(&spare[..]))
     }
 
-    /// Fails if the bytes are those of a file that no longer has them.
+    /// Fails if the bytes before `end` are those of a file that no longer has them.
     #[inline]
-    pub(crate) fn probe(&self) -> Result<()> {
-        self.read_checked(self.len.saturating_sub(1), self.len.min(1), &mut Vec::new()).map(drop)
+    pub(crate) fn probe(&self, end: usize) -> Result<()> {
+        self.read_checked(end.saturating_sub(1), end.min(1), &mut Vec::new()).map(drop)
     }
 
     #[inline]

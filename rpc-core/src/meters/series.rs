@@ -32,13 +32,14 @@ fn series(name: &str, kind: SeriesKind, labels: Labels, value: f64) -> Series {
 
 type Column = (&'static str, SeriesKind, fn(&ConnectionStats) -> u64);
 
-const COLUMNS: [Column; 12] = [
+const COLUMNS: [Column; 13] = [
     ("received_bytes_total", Counter, |it| it.bytes_received),
     ("sent_bytes_total", Counter, |it| it.bytes_sent),
     ("calls_in_flight", Gauge, |it| it.calls_in as u64),
     ("stalls_total", Counter, |it| it.stalls),
     ("calls_made_total", Counter, |it| it.calls),
     ("call_errors_total", Counter, |it| it.call_errors),
+    ("calls_refused_total", Counter, |it| it.calls_refused),
     ("streams_opened_total", Counter, |it| it.streams),
     ("reads_total", Counter, |it| it.reads),
     ("writes_total", Counter, |it| it.writes),

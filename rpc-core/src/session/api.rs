@@ -19,7 +19,7 @@ use crate::link::{Doorbell, Link};
 use crate::memory::{Payload, Span};
 use crate::time::{Time, Timeout};
 use crate::wire::{
-    Access, Extension, Failure, Metadata, RemoteRegion, RequestKind, Serial, StreamKey,
+    Access, Extension, Failure, Metadata, RegionPart, RemoteRegion, RequestKind, Serial, StreamKey,
 };
 use std::task::Waker;
 use std::time::Duration;
@@ -91,6 +91,7 @@ impl Session {
         fn has_results(&Self) -> bool = it.cx.ops.has_results();
         fn collect(&mut Self, id: OpId) -> Option<Result<Output>> = it.cx.ops.collect(id);
         fn unwatch(&mut Self, id: OpId) = it.cx.ops.unwatch(id);
+        fn leave_unattended(&mut Self, id: OpId) = it.cx.ops.leave_unattended(id);
         fn is_unfinished(&Self, id: OpId) -> bool = it.cx.ops.is_unfinished(id);
         fn needs_polling(&Self, id: OpId) -> bool = it.cx.ops.needs_polling(id);
         fn is_awaited(&Self) -> bool = it.cx.ops.is_awaited();
@@ -183,6 +184,7 @@ impl Session {
     fn enqueue(&mut self, id: OpId, fenced: bool) {
         match self.cx.ops.state(id).filter(|_| self.cx.ops.needs_polling(id)) {
             Some(State::Request { .. }) => self.caller.enqueue(&mut self.cx, id, fenced),
+            Some(State::Transfer(it)) if it.is_list => self.cx.outbox.push_list(id),
             Some(State::Transfer(it)) => self.cx.outbox.push(id, None, fenced, it.writes()),
             _ => {}
         }
@@ -238,9 +240,20 @@ impl Session {
     pub fn abandon(&mut self, id: OpId) -> Option<Result<Output>> {
         if self.cx.ops.is_live(id) {
             self.unwatch(id);
-            self.fail(id, cancelled());
+            self.end_at_once(id, cancelled());
         }
         self.collect(id)
+    }
+
+    fn end_at_once(&mut self, id: OpId, error: Error) {
+        self.cx.ops.transfer(id).into_iter().for_each(|it| it.waits_to_stop = false);
+        self.fail(id, error);
+    }
+
+    /// Cancels an operation. A transfer then ends only once none of its work can land.
+    pub fn abort(&mut self, id: OpId) {
+        self.cx.ops.transfer(id).into_iter().for_each(|it| it.waits_to_stop = true);
+        self.fail(id, cancelled());
     }
 
     /// Lets the operation run on with nobody waiting, and voids the id, unless that is refused.
@@ -250,7 +263,7 @@ impl Session {
             return Ok(());
         }
         if self.cx.ops.is_live(id) {
-            self.fail(id, too_many_detached());
+            self.end_at_once(id, too_many_detached());
         }
         self.collect(id).transpose().map(drop)
     }
@@ -306,9 +319,33 @@ impl Session {
         link: &mut dyn Link,
         span: &Span,
         access: Access,
+        waits: bool,
     ) -> Result<RemoteRegion> {
         self.check_start(SubmitOptions::default())?;
-        self.regions.expose(&mut self.cx, link, span, access)
+        self.regions.expose(&mut self.cx, link, span, access, waits)
+    }
+
+    /// An operation that ends when the link has opened a region, unless it has.
+    pub fn until_opened(&mut self, region: Serial) -> Option<OpId> {
+        self.regions.opening(region)?;
+        let op = self.until(Milestone::Gone);
+        self.regions.opening(region)?.push(op);
+        Some(op)
+    }
+
+    /// An operation that ends when the peer's access to `part` has.
+    pub fn take_back(&mut self, part: RegionPart) -> Result<OpId> {
+        if self.life.phase() > Phase::Draining {
+            return Ok(self.until(Milestone::Gone));
+        }
+        self.regions.take_back(&mut self.cx, part)
+    }
+
+    pub fn give_back(&mut self, part: RegionPart) -> Result<()> {
+        match self.life.phase() <= Phase::Draining {
+            true => self.regions.give_back(&mut self.cx, part),
+            false => Ok(()),
+        }
     }
 
     /// An operation that ends when the peer's access to a revoked region has.

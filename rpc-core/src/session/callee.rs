@@ -474,6 +474,9 @@ impl Callee {
     }
 
     fn fail(&mut self, cx: &mut Context, slot: Slot, verdict: Verdict, text: &str) {
+        let is_refusal =
+            matches!(verdict, Verdict::Overloaded | Verdict::ShuttingDown | Verdict::Dropped);
+        cx.ops.counts.calls_refused += u64::from(is_refusal);
         self.queue_failure(cx, slot, Failure::new(verdict, text));
     }
 

@@ -9,6 +9,10 @@ use crate::time::{Clock, Time};
 use crate::wire::{Greeting, MESSAGE_BUFFER_BYTES, Serial, Tag};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// How often the link is asked whether a registration on another thread has finished.
+pub(crate) const REGISTRATION_RETRY: Duration = Duration::from_millis(1);
 
 pub(super) struct Context {
     pub settings: Arc<Settings>,
@@ -20,7 +24,7 @@ pub(super) struct Context {
     pub ops: Ops,
     pub outbox: Outbox,
     pub in_flight: InFlight,
-    /// When a message that waits for the budget looks again.
+    /// When what waits for the budget or for a registration looks again.
     pub retry_at: Time,
     /// Of frames and of one-sided reads.
     pub bytes_received: u64,

@@ -1,39 +1,60 @@
 //! This side's one-sided work that has left and not finished, and what must wait for it.
 
-use super::ops::OpId;
-use super::transfer::{Transfer, Verb};
+use super::ops::{OpId, Ops};
+use super::pace::Pace;
+use super::transfer::{Cursor, Transfer, Verb};
 use crate::memory::{Busy, overlap};
+use crate::time::{Clock, Time};
 use crate::wire::{Part, SERVED_WINDOW, Serial};
 use std::collections::VecDeque;
+use std::ops::Range;
 
-/// One work request or frame of a transfer.
-#[derive(Clone, Copy)]
+/// Lists leave the rest of the window to other operations.
+const LIST_WINDOW: usize = SERVED_WINDOW * 7 / 8;
+
+/// One post or frame of a transfer.
 pub(super) struct Flight {
     pub op: OpId,
     pub verb: Verb,
     /// [`Serial::NONE`] for an immediate.
     pub region: Serial,
-    pub piece: usize,
-    pub offset: usize,
+    /// Later posts must not overtake it.
+    pub is_ordered: bool,
+    pub from: Cursor,
     pub bytes: usize,
-    pub remote_addr: u64,
-    pub local_addr: u64,
+    /// The addresses from its first byte to its last.
+    pub remote: Range<u64>,
+    pub local: Range<usize>,
+    /// When it was posted, if it is timed.
+    pub posted_at: Option<Time>,
 }
 
 impl Flight {
+    pub fn immediate(op: OpId) -> Flight {
+        let (verb, region, from) = (Verb::Write, Serial::NONE, Cursor::default());
+        Flight {
+            op,
+            verb,
+            region,
+            is_ordered: false,
+            from,
+            bytes: 0,
+            remote: 0..0,
+            local: 0..0,
+            posted_at: None,
+        }
+    }
+
     fn fetches(&self) -> bool {
-        !matches!(self.verb, Verb::Write)
+        self.is_ordered && !matches!(self.verb, Verb::Write)
     }
 
     /// Whether this, if it starts now, could change what the unfinished `fetch` returns, or send
     /// bytes that it has yet to bring. Addresses are compared across regions, which may overlap.
     fn conflicts_with(&self, fetch: &Flight) -> bool {
-        let meet = |own: u64, other: u64| {
-            overlap(&(own..own + self.bytes as u64), &(other..other + fetch.bytes as u64))
-        };
-        let remote = meet(self.remote_addr, fetch.remote_addr);
+        let remote = overlap(&self.remote, &fetch.remote);
         match (self.verb, fetch.verb) {
-            (Verb::Write, Verb::Read) => remote || meet(self.local_addr, fetch.local_addr),
+            (Verb::Write, Verb::Read) => remote || overlap(&self.local, &fetch.local),
             (Verb::Write, Verb::Atomic(_)) | (Verb::Atomic(_), Verb::Read) => remote,
             _ => false,
         }
@@ -42,7 +63,7 @@ impl Flight {
 
 pub(super) enum Posting {
     /// If its operation has ended early, the local bytes are busy until it completes.
-    Transfer(Flight, Option<Busy>),
+    Transfer(Flight, Vec<Busy>),
     /// A read of so many bytes of a large message.
     Message(Part, usize),
 }
@@ -53,27 +74,42 @@ pub(super) struct InFlight {
     posted: VecDeque<Posting>,
     /// With the peer's session.
     asked: VecDeque<Flight>,
-    /// The reads and atomics among both.
+    /// The ordered reads and atomics among both.
     fetches: usize,
-    asked_immediates: usize,
+    asked_in_order: usize,
+    pub pace: Pace,
 }
 
 impl InFlight {
-    fn flights(&self) -> impl Iterator<Item = &Flight> {
-        let posted = self.posted.iter().filter_map(|posting| match posting {
+    fn posted(&self) -> impl Iterator<Item = &Flight> {
+        self.posted.iter().filter_map(|posting| match posting {
             Posting::Transfer(flight, _) => Some(flight),
             Posting::Message(..) => None,
-        });
-        posted.chain(&self.asked)
+        })
+    }
+
+    fn flights(&self) -> impl Iterator<Item = &Flight> {
+        self.posted().chain(&self.asked)
+    }
+
+    /// Whether bytes of `op` can still land at either end. Those that a frame brings can be dropped.
+    pub fn may_land(&self, op: OpId) -> bool {
+        let writes = self.asked.iter().filter(|it| !matches!(it.verb, Verb::Read));
+        self.posted().chain(writes).any(|it| it.op == op)
+    }
+
+    /// Whether the card still has work of an operation that has failed.
+    pub fn has_strays(&self, ops: &mut Ops) -> bool {
+        self.posted().any(|it| ops.transfer(it.op).is_none_or(|it| it.failure.is_some()))
     }
 
     /// Whether posted work could overtake an access that the peer's session has yet to serve.
     pub fn awaits_answers(&self) -> bool {
-        self.asked.len() > self.asked_immediates
+        self.asked_in_order > 0
     }
 
-    pub fn may_ask(&self) -> bool {
-        self.asked.len() < SERVED_WINDOW
+    pub fn may_ask(&self, of_list: bool) -> bool {
+        self.asked.len() < if of_list { LIST_WINDOW } else { SERVED_WINDOW }
     }
 
     pub fn is_fetching(&self) -> bool {
@@ -92,31 +128,38 @@ impl InFlight {
     pub fn holds_back(&self, next: &Flight) -> bool {
         self.is_fetching()
             && !matches!(next.verb, Verb::Read)
-            && self.flights().any(|earlier| next.conflicts_with(earlier))
+            && next.is_ordered
+            && self.flights().any(|earlier| earlier.is_ordered && next.conflicts_with(earlier))
     }
 
     pub fn post(&mut self, posting: Posting) {
-        self.fetches += usize::from(matches!(&posting, Posting::Transfer(it, _) if it.fetches()));
+        if let Posting::Transfer(flight, _) = &posting {
+            self.fetches += usize::from(flight.fetches());
+            self.pace.post(flight.bytes);
+        }
         self.posted.push_back(posting);
     }
 
-    pub fn complete(&mut self) -> Option<Posting> {
+    pub fn complete(&mut self, clock: &Clock) -> Option<Posting> {
         let posting = self.posted.pop_front()?;
-        self.fetches -= usize::from(matches!(&posting, Posting::Transfer(it, _) if it.fetches()));
+        if let Posting::Transfer(flight, _) = &posting {
+            self.fetches -= usize::from(flight.fetches());
+            self.pace.complete(flight.bytes, flight.posted_at.map(|at| clock.now().since(at)));
+        }
         Some(posting)
     }
 
     /// The link is gone. Returns the ranges that were busy until then.
     pub fn clear(&mut self) -> impl Iterator<Item = Busy> + use<> {
-        std::mem::take(self).posted.into_iter().filter_map(|posting| match posting {
+        std::mem::take(self).posted.into_iter().flat_map(|posting| match posting {
             Posting::Transfer(_, busy) => busy,
-            Posting::Message(..) => None,
+            Posting::Message(..) => Vec::new(),
         })
     }
 
     pub fn ask(&mut self, flight: Flight) {
         self.fetches += usize::from(flight.fetches());
-        self.asked_immediates += usize::from(flight.region == Serial::NONE);
+        self.asked_in_order += usize::from(flight.is_ordered);
         self.asked.push_back(flight);
     }
 
@@ -127,7 +170,7 @@ impl InFlight {
     pub fn answer(&mut self, fits: impl FnOnce(Verb) -> bool) -> Option<Flight> {
         let flight = self.asked.pop_front_if(|it| fits(it.verb))?;
         self.fetches -= usize::from(flight.fetches());
-        self.asked_immediates -= usize::from(flight.region == Serial::NONE);
+        self.asked_in_order -= usize::from(flight.is_ordered);
         Some(flight)
     }
 
@@ -137,11 +180,9 @@ impl InFlight {
         for posting in &mut self.posted {
             if let Posting::Transfer(flight, busy) = posting
                 && flight.op == op
-                && let Some(local) = transfer.pieces[flight.piece].local.as_ref()
-                && !local.is_pooled()
             {
-                let part = local.slice(flight.offset..flight.offset + flight.bytes);
-                *busy = part.ok().map(|part| part.mark_busy());
+                let parts = transfer.legs[flight.from.leg].parts(flight.from, flight.bytes);
+                *busy = parts.filter(|it| !it.is_pooled()).map(|it| it.mark_busy()).collect();
             }
         }
     }

@@ -29,6 +29,8 @@ mod lifecycle;
 mod one_sided;
 mod ops;
 mod outbox;
+mod pace;
+mod parts;
 mod peer_regions;
 mod regions;
 mod replies;
@@ -43,6 +45,7 @@ mod wakers;
 pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
 pub(crate) use callee::Extras;
 pub(crate) use content::too_large;
+pub(crate) use context::REGISTRATION_RETRY;
 pub(crate) use handshake::Side;
 pub(crate) use lifecycle::LINGER;
 pub(crate) use ops::{
@@ -52,5 +55,5 @@ pub(crate) use ops::{
 pub(crate) use router::Session;
 pub use stats::ConnectionStats;
 pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
-pub(crate) use transfer::{MAX_PIECES, Piece, Pieces, Transfer, Verb};
+pub(crate) use transfer::{Leg, Legs, Transfer, Verb};
 pub(crate) use wakers::{Released, Wakers};

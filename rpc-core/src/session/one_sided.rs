@@ -1,53 +1,77 @@
 //! This side's one-sided operations.
 //!
-//! Each piece goes to the link if that reaches the region, and otherwise to the peer's session as
-//! frames. Both ways answer in order. A piece for the link waits until all frames are answered,
+//! Pieces go to the link in batches if that reaches the region, and otherwise to the peer's session
+//! as frames. Both ways answer in order. A batch for the link waits until all frames are answered,
 //! so the two ways keep the order of submission between them, and a write waits for the reads and
-//! atomics of its own bytes.
+//! atomics of its own bytes. Lists have a lane of their own, and wait for none of this.
 
-use super::context::Context;
+use super::context::{Context, REGISTRATION_RETRY};
 use super::in_flight::{Flight, Posting};
 use super::ops::{OpId, Output, State};
 use super::outbox::{Outbox, Step};
-use super::peer_regions::PeerRegions;
-use super::transfer::{MAX_PIECES, Piece, Transfer, Verb, whole_words};
+use super::pace::TIMED_BYTES;
+use super::parts::Parts;
+use super::peer_regions::{Keyring, PeerRegions};
+use super::transfer::{Leg, Room, Transfer, Verb, Way};
 use crate::error::{Error, Result};
-use crate::link::{Link, Local, Posted, Work};
-use crate::memory::{Raw, damaged_file, taken_by_a_card};
-use crate::wire::{Denial, Frame, Key, Malformed, Serial, Target};
+use crate::link::{Action, Link, Posted, Work};
+use crate::memory::{Piece, Raw, Span, TransferList, damaged_file, taken_by_a_card};
+use crate::wire::{Denial, Extent, Frame, Key, MAX_TAKEN_BACK, Malformed, RegionPart, Serial};
 
 #[derive(Default)]
 pub(super) struct OneSided {
     peer_regions: PeerRegions,
     /// Revoked, and the peer waits to hear that our accesses have ended.
     to_confirm: Vec<Serial>,
+    /// Taken back since the transfers were last looked through.
+    newly_taken: Parts,
+    /// The `TakeBack` frames that wait for an answer.
+    unconfirmed_parts: u32,
     /// Immediates whose hooks the peer has not reported finished.
     open_immediates: usize,
+    /// Those of the batch that is leaving.
+    extents: Vec<Extent>,
+}
+
+/// The first piece that reaches into `parts`.
+fn first_within(transfer: &Transfer, parts: &Parts) -> Option<usize> {
+    transfer.legs.iter().find(|leg| parts.touches(leg.region.serial))?;
+    transfer.pieces().position(|(leg, it)| parts.overlaps(leg.region.serial, it.remote, it.len))
 }
 
 impl OneSided {
     pub fn check(&self, cx: &Context, transfer: &Transfer) -> Result<()> {
-        let count = transfer.pieces.len();
-        if count > MAX_PIECES {
-            return Err(Error::invalid(format!("a transfer can have {MAX_PIECES} pieces at most")));
-        }
-        let check_piece = |piece: &Piece| {
-            if piece.remote.region.owner != cx.peer.tag {
-                return Err(Error::bad_access("the descriptor is not from this connection's peer"));
-            }
-            piece.locate(transfer.verb)?;
-            self.peer_regions.check_not_revoked(piece.remote.region.serial)?;
-            match (transfer.verb, &piece.local) {
-                (Verb::Read, Some(into)) => into.check_writable(),
-                _ => Ok(()),
-            }
-        };
-        transfer.pieces.iter().enumerate().try_for_each(|(index, piece)| {
-            check_piece(piece).map_err(|error| match count {
+        let count = transfer.legs.iter().map(|leg| leg.pieces().len()).sum();
+        TransferList::check_count(count)?;
+        let is_scattered = count > 1 || transfer.waits_to_stop;
+        let blame = |error: Error, index| if is_scattered { error.of_piece(index) } else { error };
+        let (verb, mut first) = (transfer.verb, 0);
+        for leg in &transfer.legs {
+            self.check_leg(cx, verb, leg).map_err(|error| match transfer.legs.len() {
                 1 => error,
-                _ => error.context(format_args!("piece {index}")),
-            })
-        })
+                _ => blame(error, first),
+            })?;
+            for (index, &Piece { local, remote, len }) in (first..).zip(leg.unchecked()) {
+                let here = leg.local.as_ref().map_or(Ok(()), |it| it.check(local, len));
+                let there = here.and_then(|()| leg.region.locate(remote as u64, len, verb.right()));
+                there.map_err(|error| blame(error, index))?;
+            }
+            first += leg.pieces().len();
+        }
+        let taken = first_within(transfer, &self.peer_regions.taken_back);
+        taken.map_or(Ok(()), |index| Err(blame(Error::taken_back(), index)))
+    }
+
+    fn check_leg(&self, cx: &Context, verb: Verb, leg: &Leg) -> Result<()> {
+        if leg.region.owner != cx.peer.tag {
+            return Err(Error::bad_access("the descriptor is not from this connection's peer"));
+        }
+        leg.region.check_right(verb.right())?;
+        self.peer_regions.check_not_revoked(leg.region.serial)?;
+        match (verb, &leg.local) {
+            (Verb::Read, Some(into)) => into.check_writable(),
+            _ => Ok(()),
+        }
     }
 
     pub fn on_key(&mut self, region: Serial, key: Key) -> Result<(), Malformed> {
@@ -62,14 +86,47 @@ impl OneSided {
         Ok(())
     }
 
-    /// Tells the peer of the revoked regions that nothing in flight touches any more.
+    pub fn on_take_back(&mut self, cx: &mut Context, part: RegionPart) -> Result<(), Malformed> {
+        cx.outbox.check_backlog(0, "parts are taken back")?;
+        cx.outbox.note_backlog();
+        self.unconfirmed_parts += 1;
+        let is_revoked = self.peer_regions.check_not_revoked(part.region).is_err();
+        let fits = self.unconfirmed_parts as usize <= MAX_TAKEN_BACK
+            && self.newly_taken.insert(part)
+            && (is_revoked || self.peer_regions.taken_back.insert(part));
+        fits.then_some(()).ok_or_else(too_many_parts)
+    }
+
+    pub fn on_give_back(&mut self, part: RegionPart) -> Result<(), Malformed> {
+        self.peer_regions.taken_back.remove(part).then_some(()).ok_or_else(too_many_parts)
+    }
+
+    /// Tells the peer of the revoked regions and the parts that nothing in flight touches any more.
     pub fn confirm_revocations(&mut self, cx: &mut Context, link: &mut dyn Link) {
         for region in self.to_confirm.extract_if(.., |it| !cx.in_flight.touches(*it)) {
             link.forget(region);
             cx.outbox.send_control(Frame::Revoked(region));
         }
-        if !self.to_confirm.is_empty() {
+        if self.unconfirmed_parts > 0 {
+            self.confirm_parts(cx);
+        }
+        if !self.to_confirm.is_empty() || self.unconfirmed_parts > 0 {
             cx.outbox.note_backlog();
+        }
+    }
+
+    #[cold]
+    fn confirm_parts(&mut self, cx: &mut Context) {
+        let parts = std::mem::take(&mut self.newly_taken);
+        let is_hit = |state: &State| matches!(state, State::Transfer(it) if first_within(it, &parts).is_some());
+        if !parts.is_empty() {
+            for op in cx.ops.select(|it| is_hit(it.state())) {
+                fail(cx, op, Error::taken_back());
+            }
+        }
+        // The answer follows our frames on the link, but not what the card has yet to do.
+        if !cx.in_flight.has_strays(&mut cx.ops) {
+            cx.outbox.send_control(Frame::TakenBack(std::mem::take(&mut self.unconfirmed_parts)));
         }
     }
 
@@ -78,7 +135,7 @@ impl OneSided {
         self.open_immediates >= cx.peer.call_slots
     }
 
-    /// Sends one piece of work. It is `Idle` once nothing is left in the ordered lane.
+    /// Sends one batch or frame. It is `Idle` once nothing of the transfer is left in its lane.
     pub fn step(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId) -> Step {
         match self.try_step(cx, link, op) {
             Ok(Step::Blocked) => Step::Blocked,
@@ -93,94 +150,107 @@ impl OneSided {
         }
     }
 
+    /// The lane of lists.
+    pub fn step_lists(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+        let Some(op) = cx.outbox.next_list() else { return Step::Idle };
+        // An immediate names its data by counting frames back, so none may come between.
+        let ordered = cx.outbox.first_ordered().and_then(|op| cx.ops.transfer(op));
+        if ordered.is_some_and(|it| it.signals() && it.write_frames > 0) {
+            return Step::Blocked;
+        }
+        match self.step(cx, link, op) {
+            Step::Idle => cx.outbox.pop_list(),
+            step => return step,
+        }
+        Step::Moved
+    }
+
     fn try_step(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId) -> Result<Step> {
         let may_signal = !self.awaits_hooks(cx);
-        let Some(transfer) = cx.ops.transfer(op) else { return Ok(Step::Idle) };
-        let Some(piece) = transfer.pieces.get(transfer.next_piece) else {
-            let Some(value) = transfer.immediate else { return Ok(Step::Idle) };
-            // The hook may reuse the memory, so reads must have ended.
-            let reading = transfer.fetches() && transfer.in_flight > 0;
-            let frame = Frame::Immediate { value, writes: transfer.write_frames };
-            if reading
-                || !may_signal
-                || !cx.in_flight.may_ask()
-                || !cx.outbox.emit(link, frame, Raw::EMPTY)
-            {
-                return Ok(Step::Blocked);
-            }
-            (transfer.immediate, transfer.started) = (None, true);
-            self.open_immediates += 1;
-            if cx.abilities.flush_delivers {
-                link.flush();
-            } else {
-                let (verb, region) = (Verb::Write, Serial::NONE);
-                cx.in_flight.ask(Flight {
-                    op,
-                    verb,
-                    region,
-                    piece: 0,
-                    offset: 0,
-                    bytes: 0,
-                    remote_addr: 0,
-                    local_addr: 0,
-                });
-                transfer.in_flight += 1;
-            }
+        let Some(transfer) = cx.ops.transfer(op).filter(|it| it.failure.is_none()) else {
             return Ok(Step::Idle);
         };
-        let (verb, offset, region) =
-            (transfer.verb, transfer.next_offset, piece.remote.region.serial);
-        self.peer_regions.check_not_revoked(region)?;
-        let (addr, rest) = (piece.locate(verb)? + offset as u64, piece.len() - offset);
-        let key = self.peer_regions.key(&piece.remote.region, addr, verb.right());
-        let key = key.filter(|_| link.reaches(region, verb.right()));
-        let most = match (key, verb) {
-            (Some((_, reach)), _) => cx.abilities.work_bytes.min(reach),
-            (None, Verb::Read) => cx.abilities.work_bytes,
-            (None, _) => cx.abilities.chunk_bytes,
+        let Some(leg) = transfer.legs.get(transfer.next.leg) else {
+            return Ok(self.signal(cx, link, op));
         };
-        let bytes = whole_words(addr, rest, most);
-        let local = piece.local.as_ref().map(|span| Local { span, offset, len: bytes });
-        let local_addr = local.map_or(0, |it| it.raw().as_ptr().addr() as u64);
-        let flight = Flight {
+        let (verb, region, of_list) = (transfer.verb, leg.region.serial, transfer.is_list);
+        self.peer_regions.check_not_revoked(region)?;
+        let keys = self.peer_regions.keys(&leg.region, verb.right());
+        let keys =
+            keys.filter(|_| transfer.way != Way::Frames && link.reaches(region, verb.right()));
+        let (extents, bytes) = match keys {
+            Some(_) if !of_list && cx.in_flight.awaits_answers() => (0, 0),
+            Some(_) => {
+                let most = if transfer.way == Way::Singly { 1 } else { usize::MAX };
+                (
+                    link.room_for_work(transfer.waits_to_stop).min(most),
+                    cx.abilities.work_bytes.min(cx.in_flight.pace.room()),
+                )
+            }
+            None => (cx.in_flight.may_ask(of_list).into(), cx.abilities.chunk_bytes),
+        };
+        if extents == 0 || bytes == 0 {
+            return Ok(Step::Blocked);
+        }
+        let room = Room { extents, bytes, merges: transfer.waits_to_stop || transfer.fetches() };
+        let batch =
+            leg.cut(transfer.next, room, keys.unwrap_or(Keyring::One(0)), &mut self.extents);
+        let start = leg.local.as_ref().map_or(0, |it| it.start().addr());
+        let mut flight = Flight {
             op,
             verb,
             region,
-            piece: transfer.next_piece,
-            offset,
-            bytes,
-            remote_addr: addr,
-            local_addr,
+            is_ordered: !of_list,
+            from: transfer.next,
+            bytes: batch.bytes,
+            remote: batch.remote,
+            local: start.saturating_add(batch.local.start)..start + batch.local.end,
+            posted_at: None,
         };
-        if bytes == 0 {
+        if batch.bytes == 0 {
         } else if cx.in_flight.holds_back(&flight) {
             return Ok(Step::Blocked);
-        } else if let Some((key, _)) = key {
-            if cx.in_flight.awaits_answers() {
-                return Ok(Step::Blocked);
-            }
-            let last = bytes == rest && transfer.next_piece + 1 == transfer.pieces.len();
-            let carries = last && may_signal && cx.abilities.immediates && !transfer.fetches();
-            let immediate = transfer.immediate.filter(|_| carries);
-            let work = match (verb, local) {
-                (Verb::Atomic(update), _) => Work::Atomic(update),
-                (Verb::Write, Some(from)) => {
-                    from.probe().map(|()| Work::Write { from, immediate })?
-                }
-                (Verb::Read, Some(into)) => Work::Read { into },
+        } else if keys.is_some() {
+            let is_last = batch.next.leg == transfer.legs.len();
+            let carries = is_last
+                && may_signal
+                && !(of_list && transfer.write_frames > 0)
+                && !transfer.fetches();
+            let immediate = transfer.immediate.filter(|_| carries && link.takes_immediate());
+            let action = match (verb, &leg.local) {
+                (Verb::Atomic(update), _) => Action::Atomic(update),
+                (Verb::Write, Some(from)) => Action::Write { from, immediate },
+                (Verb::Read, Some(into)) => Action::Read { into },
                 (_, None) => unreachable!("only atomics have no local bytes"),
             };
-            match link.post(work, &Target { region, addr, key })? {
-                Posted::Full => return Ok(Step::Blocked),
-                Posted::Done(value) => {
-                    transfer.started = true;
-                    local.map_or(Ok(()), |it| it.span.block().check_intact())?;
-                    transfer.done_bytes += bytes as u64;
+            // A card would use the pages that it has pinned, even if their file has given them up.
+            leg.local.as_ref().map_or(Ok(()), |it| it.probe(batch.local.end))?;
+            match link.post(Work {
+                action,
+                region,
+                extents: &self.extents,
+                of_list: transfer.waits_to_stop,
+            }) {
+                Ok(Posted::Later) => {
+                    cx.retry_at = cx.retry_at.min(cx.clock.now().after(REGISTRATION_RETRY));
+                    return Ok(Step::Blocked);
+                }
+                Ok(Posted::TooMany) => {
+                    transfer.way = if of_list { Way::Frames } else { Way::Singly };
+                    return Ok(Step::Moved);
+                }
+                Ok(Posted::Done(value)) => {
+                    transfer.done_bytes += batch.bytes as u64;
                     transfer.value = value;
                 }
-                Posted::Pending => {
+                Ok(Posted::Pending) => {
+                    flight.posted_at = (batch.bytes >= TIMED_BYTES).then(|| cx.clock.now());
                     transfer.in_flight += 1;
-                    cx.in_flight.post(Posting::Transfer(flight, None));
+                    cx.in_flight.post(Posting::Transfer(flight, Vec::new()));
+                }
+                Err(error) => {
+                    transfer.started |= error.may_have_run();
+                    return Err(error);
                 }
             }
             if immediate.is_some() {
@@ -188,11 +258,11 @@ impl OneSided {
                 self.open_immediates += 1;
             }
             match verb {
-                Verb::Read => cx.bytes_received += bytes as u64,
-                _ => cx.outbox.count_sent(bytes),
+                Verb::Read => cx.bytes_received += batch.bytes as u64,
+                _ => cx.outbox.count_sent(batch.bytes),
             }
         } else {
-            if !cx.in_flight.may_ask() || !ask(&mut cx.outbox, link, &flight, local)? {
+            if !ask(&mut cx.outbox, link, &flight, self.extents[0], leg.local.as_ref())? {
                 return Ok(Step::Blocked);
             }
             cx.in_flight.ask(flight);
@@ -200,8 +270,34 @@ impl OneSided {
             transfer.write_frames =
                 transfer.write_frames.saturating_add((!transfer.fetches()).into());
         }
-        transfer.advance(bytes);
+        (transfer.started, transfer.next) = (true, batch.next);
         Ok(if transfer.is_all_sent() { Step::Idle } else { Step::Moved })
+    }
+
+    /// Sends the immediate of a transfer whose pieces have all left.
+    fn signal(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId) -> Step {
+        let may_signal = !self.awaits_hooks(cx) && cx.in_flight.may_ask(false);
+        let Some(transfer) = cx.ops.transfer(op) else { return Step::Idle };
+        let Some(value) = transfer.immediate else { return Step::Idle };
+        // The hook may reuse the memory, so reads must have ended. Other frames come between those
+        // of a list, which therefore waits until its own are answered.
+        let waits = transfer.in_flight > 0 && (transfer.fetches() || transfer.is_list);
+        let frame = Frame::Immediate {
+            value,
+            writes: if transfer.is_list { 0 } else { transfer.write_frames },
+        };
+        if waits || !may_signal || !cx.outbox.emit(link, frame, Raw::EMPTY) {
+            return Step::Blocked;
+        }
+        (transfer.immediate, transfer.started) = (None, true);
+        self.open_immediates += 1;
+        if cx.abilities.flush_delivers {
+            link.flush();
+        } else {
+            cx.in_flight.ask(Flight::immediate(op));
+            transfer.in_flight += 1;
+        }
+        Step::Idle
     }
 
     pub fn on_immediates_done(&mut self, count: u32) -> Result<(), Malformed> {
@@ -211,13 +307,15 @@ impl OneSided {
     }
 }
 
-/// Counts `works` pieces of work as done, and ends the operation with its last.
+/// Counts `works` posts or frames as done, and ends the operation with its last.
 pub(super) fn note_done(cx: &mut Context, op: OpId, works: usize, bytes: usize, value: u64) {
     let Some(transfer) = cx.ops.transfer(op) else { return };
     transfer.in_flight -= works;
     transfer.done_bytes += bytes as u64;
     transfer.value |= value;
-    if transfer.in_flight == 0 && transfer.is_all_sent() {
+    if transfer.failure.is_some() {
+        end_failed(cx, op);
+    } else if transfer.in_flight == 0 && transfer.is_all_sent() {
         if let Some(State::Transfer(transfer)) = cx.ops.take_state(op) {
             cx.ops.finish(op, Ok(Output::Transfer(transfer)));
         }
@@ -226,14 +324,40 @@ pub(super) fn note_done(cx: &mut Context, op: OpId, works: usize, bytes: usize, 
     }
 }
 
-/// Ends a transfer early.
+/// Ends a transfer early. One that waits to stop gets the silence limit for that.
 pub(super) fn fail(cx: &mut Context, op: OpId, error: Error) {
     let Some(transfer) = cx.ops.transfer(op) else { return };
-    if transfer.in_flight > 0 {
+    if transfer.failure.is_none() {
+        transfer.failure = Some(transfer.explain(error));
+        if transfer.waits_to_stop {
+            cx.ops.set_deadline(op, cx.clock.now().after(cx.own.silence_limit));
+        }
+    }
+    end_failed(cx, op);
+}
+
+fn end_failed(cx: &mut Context, op: OpId) {
+    let Some(transfer) = cx.ops.transfer(op) else { return };
+    let may_land = transfer.in_flight > 0 && cx.in_flight.may_land(op);
+    let Some(error) = transfer.failure.take_if(|_| !(may_land && transfer.waits_to_stop)) else {
+        return;
+    };
+    if may_land {
         cx.in_flight.abandon(op, transfer);
     }
-    let error = transfer.explain(error);
-    cx.ops.finish(op, Err(error));
+    cx.ops.finish(op, Err(error.stopped(!may_land)));
+}
+
+/// The link is gone, which stops what the transfers that still wait do on this side. What they have
+/// sent may yet reach the peer.
+pub(super) fn end_stopping(cx: &mut Context, closed: &Error) {
+    for op in cx.ops.select(|it| matches!(it.state(), State::Transfer(_))) {
+        let Some(transfer) = cx.ops.transfer(op) else { continue };
+        let done = transfer.failure.as_ref().map_or(0, Error::bytes_done);
+        let error =
+            closed.duplicate().having_run(true).with_bytes_done(done).stopped(!transfer.writes());
+        cx.ops.finish(op, Err(error));
+    }
 }
 
 fn answered(cx: &mut Context, fits: fn(Verb) -> bool, value: u64) -> Result<(), Malformed> {
@@ -249,6 +373,7 @@ pub(super) fn on_denied(cx: &mut Context, why: Denial) -> Result<(), Malformed> 
     }
     let error = match why {
         Denial::Revoked => Error::revoked(),
+        Denial::TakenBack => Error::taken_back(),
         Denial::CardAtomics => taken_by_a_card(),
         Denial::DamagedFile => damaged_file().context("at the region's owner"),
     };
@@ -267,17 +392,16 @@ pub(super) fn on_old_value(cx: &mut Context, value: u64) -> Result<(), Malformed
 pub(super) fn on_read_data(cx: &mut Context, data: Raw<'_>) -> Result<(), Malformed> {
     let fits = |asked: &&mut Flight| matches!(asked.verb, Verb::Read) && data.len() <= asked.bytes;
     let asked = cx.in_flight.oldest_asked().filter(fits).ok_or_else(unasked)?;
-    let Flight { op, piece, offset, .. } = *asked;
-    let arrived = data.len() as u64;
-    (asked.remote_addr, asked.local_addr) =
-        (asked.remote_addr + arrived, asked.local_addr + arrived);
-    (asked.offset, asked.bytes) = (offset + data.len(), asked.bytes - data.len());
+    let (op, leg, addr) = (asked.op, asked.from.leg, asked.local.start);
+    asked.remote.start += data.len() as u64;
+    asked.local.start += data.len();
+    asked.bytes -= data.len();
     let finished = asked.bytes == 0;
     cx.in_flight.answer(|_| finished);
-    // The destination of an operation that has ended is no longer ours to write.
-    if let Some(transfer) = cx.ops.transfer(op)
-        && let Some(into) = &transfer.pieces[piece].local
-        && let Err(error) = into.write(offset, data)
+    // The destination of an operation that has failed is no longer ours to write.
+    if let Some(transfer) = cx.ops.transfer(op).filter(|it| it.failure.is_none())
+        && let Some(into) = &transfer.legs[leg].local
+        && let Err(error) = into.write(addr - into.start().addr(), data)
     {
         fail(cx, op, error);
     }
@@ -290,9 +414,10 @@ fn ask(
     outbox: &mut Outbox,
     link: &mut dyn Link,
     flight: &Flight,
-    local: Option<Local<'_>>,
+    extent: Extent,
+    local: Option<&Span>,
 ) -> Result<bool> {
-    let Flight { region, remote_addr: addr, offset, bytes, .. } = *flight;
+    let (region, Extent { local: offset, addr, len: bytes, .. }) = (flight.region, extent);
     Ok(match (flight.verb, local) {
         (Verb::Atomic(update), _) => {
             outbox.emit(link, Frame::Atomic { region, addr }, Raw::from(&update.encode()[..]))
@@ -300,12 +425,16 @@ fn ask(
         (Verb::Write, Some(from)) => outbox.emit(
             link,
             Frame::Write { region, addr },
-            from.span.read_checked(offset, bytes, &mut Vec::new())?,
+            from.read_checked(offset, bytes as usize, &mut Vec::new())?,
         ),
-        _ => outbox.emit(link, Frame::Read { region, addr, bytes: bytes as u32 }, Raw::EMPTY),
+        _ => outbox.emit(link, Frame::Read { region, addr, bytes }, Raw::EMPTY),
     })
 }
 
 fn unasked() -> Malformed {
     Malformed::new("an answer came to something that was not asked")
+}
+
+fn too_many_parts() -> Malformed {
+    Malformed::new("more parts were taken back than the limit allows")
 }

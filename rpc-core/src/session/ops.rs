@@ -93,6 +93,8 @@ pub(super) enum State {
 #[derive(Clone, Copy, Default)]
 struct Flags {
     detached: bool,
+    /// It is a step of a detached operation, which takes its result.
+    unattended: bool,
     /// A notification or a write: its success is all that it returns.
     one_way: bool,
     /// In a batch that is still being built.
@@ -128,7 +130,7 @@ impl Entry {
     }
 
     pub fn is_detached(&self) -> bool {
-        self.flags.detached
+        self.flags.detached || self.flags.unattended
     }
 
     #[inline]
@@ -367,6 +369,13 @@ impl Ops {
         self.table[id.key()].state = state;
     }
 
+    /// Replaces every deadline that the operation had.
+    pub fn set_deadline(&mut self, id: OpId, deadline: Time) {
+        let entry = &mut self.table[id.key()];
+        (entry.deadline, entry.flags.inherits) = (deadline, false);
+        self.expire_by(deadline);
+    }
+
     pub fn deadline(&self, id: OpId) -> Time {
         self.table[id.key()].deadline
     }
@@ -375,7 +384,7 @@ impl Ops {
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         let Some(entry) = self.live(id) else { return };
         if !matches!(entry.state, State::Sent(_)) || entry.waker.is_some() || result.is_err() {
-            self.tidy(id, result.is_err());
+            self.tidy(id, result.as_ref().err());
         }
         self.pending -= 1;
         let entry = &mut self.table[id.key()];
@@ -388,7 +397,12 @@ impl Ops {
 
     /// Wakes the task of an operation that ends, and drops what its state holds.
     #[inline(never)]
-    fn tidy(&mut self, id: OpId, failed: bool) {
+    fn tidy(&mut self, id: OpId, failure: Option<&Error>) {
+        let (entry, failed) = (&self.table[id.key()], failure.is_some());
+        if let (true, Some(error)) = (entry.flags.one_way && entry.is_detached(), failure) {
+            tracing::warn!("a detached notification or write failed: {error}");
+            self.note_loss(format_args!("a detached notification or write failed: {error}"));
+        }
         self.report_progress(id);
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);
         match state {
@@ -403,10 +417,11 @@ impl Ops {
     #[inline(never)]
     fn discard(&mut self, id: OpId) {
         self.detached -= 1;
-        if let (true, Some(Err(error))) = (self.table[id.key()].flags.one_way, self.collect(id)) {
-            tracing::warn!("a detached notification or write failed: {error}");
-            self.note_loss(format_args!("a detached notification or write failed: {error}"));
-        }
+        self.collect(id);
+    }
+
+    pub fn leave_unattended(&mut self, id: OpId) {
+        self.live(id).into_iter().for_each(|it| it.flags.unattended = true);
     }
 
     pub fn select(&self, mut wanted: impl FnMut(&Entry) -> bool) -> Vec<OpId> {

@@ -1,7 +1,7 @@
 //! The way to the link, and the queues that every part shares.
 //!
 //! Frames of the handshake and the goodbye leave first, and then control frames. The ordered lane
-//! holds this side's requests and one-sided work in submission order.
+//! holds this side's requests and one-sided work in submission order, all but lists.
 
 use super::ops::{OpId, Ops};
 use crate::link::{Doorbell, Link};
@@ -37,10 +37,11 @@ pub(super) struct Outbox {
     /// the next request in its slot is why slots need no generation on the wire.
     control: VecDeque<Frame>,
     ordered: VecDeque<Ordered>,
+    lists: VecDeque<OpId>,
     last_position: u64,
     last_write: u64,
-    /// Regions and offers that the link is to close.
-    withdrawals: Vec<Serial>,
+    /// Regions and offers that the link is to close, and whether the peer has left them.
+    withdrawals: Vec<(Serial, bool)>,
     /// A shorter message may go straight to the link. It is zero unless the connection is open.
     direct_below: usize,
     /// Whether a pump may find something to do.
@@ -162,12 +163,12 @@ impl Outbox {
         self.control.pop_front();
     }
 
-    pub fn withdraw(&mut self, region: Serial) {
-        self.withdrawals.push(region);
+    pub fn withdraw(&mut self, region: Serial, confirmed: bool) {
+        self.withdrawals.push((region, confirmed));
         self.backlog = true;
     }
 
-    pub fn next_withdrawal(&mut self) -> Option<Serial> {
+    pub fn next_withdrawal(&mut self) -> Option<(Serial, bool)> {
         self.withdrawals.pop()
     }
 
@@ -186,6 +187,23 @@ impl Outbox {
         let next = self.ordered.front_mut().filter(|it| !(it.fenced && fetching))?;
         next.fenced = false;
         Some(*next)
+    }
+
+    pub fn first_ordered(&self) -> Option<OpId> {
+        self.ordered.front().map(|it| it.op)
+    }
+
+    pub fn push_list(&mut self, op: OpId) {
+        self.lists.push_back(op);
+        self.backlog = true;
+    }
+
+    pub fn next_list(&self) -> Option<OpId> {
+        self.lists.front().copied()
+    }
+
+    pub fn pop_list(&mut self) {
+        self.lists.pop_front();
     }
 
     pub fn pop_ordered(&mut self) {
@@ -214,11 +232,15 @@ impl Outbox {
         if self.ordered.len() > 64 + 2 * (call_slots + ops.pending()) {
             self.ordered.retain(|it| it.slot.is_some() || ops.is_live(it.op));
         }
+        if self.lists.len() > 64 + 2 * ops.pending() {
+            self.lists.retain(|&op| ops.is_live(op));
+        }
     }
 
     /// Forgets all but the frames of the handshake and the goodbye.
     pub fn clear(&mut self) {
         self.control.clear();
         self.ordered.clear();
+        self.lists.clear();
     }
 }

@@ -1,5 +1,6 @@
 //! What this side knows of the peer's regions beyond their descriptors.
 
+use super::parts::Parts;
 use crate::error::{Error, Result};
 use crate::wire::{Access, Key, MAX_REGIONS, Malformed, RemoteRegion, Serial};
 use rangemap::RangeSet;
@@ -11,10 +12,32 @@ const MAX_KEYS: usize = 4 * MAX_REGIONS;
 pub(super) struct PeerRegions {
     /// Serials are given out in order, so each gap is a region that is still exposed.
     revoked: RangeSet<u64>,
-
+    pub taken_back: Parts,
     /// Keys that came apart from their descriptor, in descending order.
     keys: FxHashMap<Serial, Vec<Key>>,
     key_count: usize,
+}
+
+/// The keys to one region.
+#[derive(Clone, Copy)]
+pub(super) enum Keyring<'a> {
+    One(u32),
+    /// In descending order.
+    Many(&'a [Key]),
+}
+
+impl Keyring<'_> {
+    /// The key for an access at `addr`, and for how many bytes it holds.
+    #[inline]
+    pub fn at(self, addr: u64) -> Option<(u32, usize)> {
+        let keys = match self {
+            Keyring::One(key) => return Some((key, usize::MAX)),
+            Keyring::Many(keys) => keys,
+        };
+        let index = keys.partition_point(|it| it.from > addr);
+        let reach = index.checked_sub(1).map_or(u64::MAX, |above| keys[above].from - addr);
+        Some((keys.get(index)?.key, reach as usize))
+    }
 }
 
 impl PeerRegions {
@@ -23,17 +46,15 @@ impl PeerRegions {
         if self.revoked.contains(&region.0) { Err(Error::revoked()) } else { Ok(()) }
     }
 
-    /// The key for an access at `addr`, and for how many bytes it holds.
+    /// The keys for accesses that need `right`, once all have come.
     #[inline]
-    pub fn key(&self, region: &RemoteRegion, addr: u64, right: Access) -> Option<(u32, usize)> {
+    pub fn keys(&self, region: &RemoteRegion, right: Access) -> Option<Keyring<'_>> {
         if right == Access::ATOMIC && region.access.contains(Access::HOST_ATOMIC) {
             return None;
         }
-        region.grant.key.map(|key| (key, u32::MAX as usize)).or_else(|| {
+        region.grant.key.map(Keyring::One).or_else(|| {
             let keys = self.keys.get(&region.serial)?;
-            let index = keys.partition_point(|it| it.from > addr);
-            let reach = index.checked_sub(1).map_or(u64::MAX, |above| keys[above].from - addr);
-            Some((keys.get(index)?.key, reach.min(u32::MAX.into()) as usize))
+            (keys.last()?.from <= region.grant.addr).then_some(Keyring::Many(keys))
         })
     }
 
@@ -52,7 +73,7 @@ impl PeerRegions {
             return Err(Malformed::new("a region was revoked twice, or more than were exposed"));
         }
         self.revoked.insert(region.0..region.0 + 1);
-
+        self.taken_back.forget(region);
         self.key_count -= self.keys.remove(&region).map_or(0, |keys| keys.len());
         Ok(())
     }

@@ -3,18 +3,22 @@
 //! A device ends the connection when a revoked key is used. So revoking first asks the peer to
 //! stop, and withdraws the key once it has, or after [`GRACE`] if it does not say so. An access
 //! that this session serves is denied instead, and only that operation fails.
+//!
+//! No key can be withdrawn for a part of a region. So taking one back waits for the peer's word, and
+//! ends the connection if that does not come.
 
-use super::context::Context;
-use super::ops::{OpId, Output};
+use super::context::{Context, REGISTRATION_RETRY};
+use super::ops::{Milestone, OpId, Output, State};
 use super::outbox::Step;
+use super::parts::Parts;
 use super::transfer::whole_words;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Atomics, Keys, Link, Withdrawal};
-use crate::memory::{CardClaim, Raw, Span};
+use crate::memory::{CardClaim, LARGE_BLOCK_BYTES, Raw, Span};
 use crate::time::Time;
 use crate::wire::{
-    Access, Atomic, Denial, Frame, Grant, MAX_REGIONS, Malformed, RemoteRegion, SERVED_WINDOW,
-    Serial,
+    Access, Atomic, Denial, Frame, Grant, MAX_REGIONS, MAX_TAKEN_BACK, Malformed, RegionPart,
+    RemoteRegion, SERVED_WINDOW, Serial,
 };
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -26,9 +30,23 @@ const IN_USE_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(PartialEq)]
 enum Status {
+    /// The link has yet to open it, for which these operations wait. This session serves it meanwhile.
+    Opening(Vec<OpId>),
     Open,
-    Asked { until: Time },
+    Asked {
+        until: Time,
+    },
     Withdrawing,
+}
+
+impl Status {
+    /// Whoever waits for the region to open gets `outcome`.
+    fn change(&mut self, cx: &mut Context, to: Status, outcome: Result<()>) {
+        let Status::Opening(waiters) = std::mem::replace(self, to) else { return };
+        for op in waiters {
+            cx.ops.finish(op, outcome.as_ref().map(|()| Output::Nothing).map_err(Error::duplicate));
+        }
+    }
 }
 
 struct Exposed {
@@ -50,8 +68,11 @@ enum Answer {
 pub(super) struct Regions {
     exposed: FxHashMap<Serial, Exposed>,
     last_serial: u64,
-    /// Exposed before admission. The link opens them only afterwards.
+    /// Those that are opening: they were exposed before admission, or are being registered.
     unopened: Vec<Serial>,
+    taken_back: Parts,
+    /// What waits for the peer to leave a part, and until when.
+    taking_back: VecDeque<(OpId, Time)>,
     /// The peer has been admitted.
     open: bool,
     answers: VecDeque<Answer>,
@@ -69,30 +90,39 @@ impl Regions {
         !self.answers.is_empty()
     }
 
-    /// The region and offset of an access by the peer, unless the region has been revoked. Any
-    /// other fault is one that the peer's own checks would have found.
+    /// The region and offset of an access by the peer, unless those bytes have been revoked or taken
+    /// back. Any other fault is one that the peer's own checks would have found.
     fn locate(
         &self,
         region: Serial,
         addr: u64,
         bytes: usize,
         right: Access,
-    ) -> Result<Option<(&Span, usize)>, CloseReason> {
+    ) -> Result<Result<(&Span, usize), Denial>, CloseReason> {
         let Some(exposed) = self.exposed.get(&region).filter(|it| it.status != Status::Withdrawing)
         else {
             let existed = (1..=self.last_serial).contains(&region.0);
             return existed
-                .then_some(None)
+                .then_some(Err(Denial::Revoked))
                 .ok_or_else(|| refused(Error::bad_access("there is no such region")));
         };
         let offset = addr.wrapping_sub(exposed.descriptor.grant.addr);
         exposed.descriptor.locate(offset, bytes, right).map_err(refused)?;
-        Ok(Some((&exposed.span, offset as usize)))
+        Ok(match self.taken_back.overlaps(region, offset as usize, bytes) {
+            true => Err(Denial::TakenBack),
+            false => Ok((&exposed.span, offset as usize)),
+        })
     }
 }
 
 fn refused(error: Error) -> CloseReason {
     CloseReason::AccessRefused(error.to_string())
+}
+
+fn too_many_parts() -> Error {
+    let fault =
+        format!("{MAX_TAKEN_BACK} separate ranges are taken back on this connection already");
+    Error::new(ErrorKind::Overloaded, fault)
 }
 
 /// Leaves the peer's atomics to the card if nothing else does any on these bytes.
@@ -113,12 +143,14 @@ fn assign_atomics(span: &Span, access: Access, transport: Atomics) -> (Access, O
 }
 
 impl Regions {
+    /// Unless the caller `waits` until the region is open, the peer may use it before that.
     pub fn expose(
         &mut self,
         cx: &mut Context,
         link: &mut dyn Link,
         span: &Span,
-        access: Access,
+        mut access: Access,
+        waits: bool,
     ) -> Result<RemoteRegion> {
         if self.last_serial == Serial::LAST.0 {
             return Err(Error::new(
@@ -134,27 +166,34 @@ impl Regions {
             span.check_writable()?;
         }
         span.mark_shared();
+        let opens_late = !(waits && self.open) && span.block().len() >= LARGE_BLOCK_BYTES;
+        if opens_late
+            && access.contains(Access::ATOMIC)
+            && cx.abilities.atomics != Atomics::Coherent
+        {
+            // This session serves the first atomics, so no card may do the later ones.
+            access |= Access::HOST_ATOMIC;
+        }
         let (access, _card_claim) = assign_atomics(span, access, cx.abilities.atomics);
         let serial = Serial(self.last_serial + 1);
-        let keys = match self.open {
-            false => {
-                self.unopened.push(serial);
-                Keys::new()
-            }
-            true => link.expose(serial, span, access)?,
-        };
+        let keys = if self.open { link.expose(serial, span, access)? } else { None };
         self.last_serial = serial.0;
-        let key = match keys[..] {
-            [only] => Some(only.key),
-            _ => {
+        let (key, status) = match keys {
+            Some(keys) if keys.len() == 1 => (Some(keys[0].key), Status::Open),
+            Some(keys) => {
                 Self::announce_keys(cx, serial, keys);
-                None
+                (None, Status::Open)
+            }
+            None => {
+                self.unopened.push(serial);
+                cx.outbox.note_backlog();
+                (None, Status::Opening(Vec::new()))
             }
         };
         let grant = Grant { addr: link.address(span), key };
         let descriptor =
             RemoteRegion { owner: cx.own.tag, serial, access, grant, len: span.len() as u64 };
-        let (span, status) = (span.clone(), Status::Open);
+        let span = span.clone();
         self.exposed
             .insert(serial, Exposed { span, descriptor, status, waiter: None, _card_claim });
         cx.active = true;
@@ -165,25 +204,79 @@ impl Regions {
         keys.into_iter().rev().for_each(|key| cx.outbox.send_control(Frame::Key(region, key)));
     }
 
-    fn open_after_admission(&mut self, cx: &mut Context, link: &mut dyn Link, region: Serial) {
-        let open = self.exposed.get(&region).filter(|it| it.status == Status::Open);
-        match open.map(|it| link.expose(region, &it.span, it.descriptor.access)) {
-            Some(Ok(keys)) => Self::announce_keys(cx, region, keys),
-            Some(Err(error)) => tracing::warn!("this side's thread will serve a region: {error}"),
-            None => {}
+    /// Has the link open a region, and says whether it must be asked again.
+    fn try_to_open(&mut self, cx: &mut Context, link: &mut dyn Link, region: Serial) -> bool {
+        let Some(Exposed { status: status @ Status::Opening(_), span, descriptor, .. }) =
+            self.exposed.get_mut(&region)
+        else {
+            return false;
+        };
+        let Some(keys) = link.expose(region, span, descriptor.access).transpose() else {
+            return true;
+        };
+        let outcome = keys.map(|keys| Self::announce_keys(cx, region, keys));
+        if let (Err(error), true) = (&outcome, *status == Status::Opening(Vec::new())) {
+            tracing::warn!("this side's thread will serve a region: {error}");
+        }
+        status.change(cx, Status::Open, outcome);
+        false
+    }
+
+    /// The list of those who wait for a region to open, unless it has or the peer is not admitted.
+    pub fn opening(&mut self, region: Serial) -> Option<&mut Vec<OpId>> {
+        match &mut self.exposed.get_mut(&region).filter(|_| self.open)?.status {
+            Status::Opening(waiters) => Some(waiters),
+            _ => None,
         }
     }
 
     /// Starts to end the peer's access.
     pub fn revoke(&mut self, cx: &mut Context, region: Serial) {
         let until = cx.clock.deadline(Some(GRACE).into());
-        let open = self.exposed.get_mut(&region).filter(|it| it.status == Status::Open);
-        if let Some(exposed) = open {
-            exposed.status = Status::Asked { until };
+        if let Some(Exposed { status: status @ (Status::Open | Status::Opening(_)), .. }) =
+            self.exposed.get_mut(&region)
+        {
+            status.change(cx, Status::Asked { until }, Err(Error::revoked()));
             cx.ops.expire_by(until);
             cx.outbox.send_control(Frame::Revoke(region));
             cx.active = true;
         }
+    }
+
+    /// Starts to end the peer's access to a part. The operation ends when it has.
+    pub fn take_back(&mut self, cx: &mut Context, part: RegionPart) -> Result<OpId> {
+        if self.taking_back.len() == MAX_TAKEN_BACK || !self.taken_back.insert(part) {
+            return Err(too_many_parts());
+        }
+        let op = cx.ops.insert(Time::NEVER, State::Until(Milestone::Gone));
+        let until = cx.clock.now().after(cx.own.silence_limit);
+        self.taking_back.push_back((op, until));
+        cx.ops.expire_by(until);
+        cx.outbox.send_control(Frame::TakeBack(part));
+        cx.active = true;
+        Ok(op)
+    }
+
+    pub fn give_back(&mut self, cx: &mut Context, part: RegionPart) -> Result<()> {
+        self.taken_back.remove(part).then_some(()).ok_or_else(too_many_parts)?;
+        cx.outbox.send_control(Frame::GiveBack(part));
+        cx.active = true;
+        Ok(())
+    }
+
+    pub fn on_taken_back(&mut self, cx: &mut Context, count: u32) -> Result<(), Malformed> {
+        if count as usize > self.taking_back.len() {
+            return Err(Malformed::new("the peer has left more parts than were taken back"));
+        }
+        self.taking_back
+            .drain(..count as usize)
+            .for_each(|it| cx.ops.finish(it.0, Ok(Output::Nothing)));
+        Ok(())
+    }
+
+    /// When the peer must have left the oldest part that is being taken back.
+    pub fn take_back_deadline(&self) -> Time {
+        self.taking_back.front().map_or(Time::NEVER, |it| it.1)
     }
 
     /// Ends `op` when the peer's access to a revoked region has ended.
@@ -194,15 +287,17 @@ impl Regions {
         }
     }
 
-    pub fn on_revoked(&mut self, cx: &mut Context, region: Serial) {
+    /// The peer has `confirmed` that it has left a region, or its grace has run out.
+    pub fn on_revoked(&mut self, cx: &mut Context, region: Serial, confirmed: bool) {
         let Some(exposed) = self.exposed.get_mut(&region) else { return };
         if let Status::Asked { .. } = exposed.status {
             exposed.status = Status::Withdrawing;
-            cx.outbox.withdraw(region);
+            cx.outbox.withdraw(region, confirmed);
         }
     }
 
     pub fn on_withdrawn(&mut self, cx: &mut Context, region: Serial) {
+        self.taken_back.forget(region);
         if let Some(Exposed { waiter: Some(op), .. }) = self.exposed.remove(&region) {
             cx.ops.finish(op, Ok(Output::Nothing));
         }
@@ -218,7 +313,8 @@ impl Regions {
                 _ => {}
             }
         }
-        overdue.into_iter().for_each(|region| self.on_revoked(cx, region));
+        overdue.into_iter().for_each(|region| self.on_revoked(cx, region, false));
+        cx.ops.expire_by(self.take_back_deadline());
         self.count()
     }
 
@@ -229,11 +325,16 @@ impl Regions {
 
     /// Does the link's part of the exposures and revocations that are ready for it.
     pub fn settle(&mut self, cx: &mut Context, link: &mut dyn Link) {
-        while let Some(region) = self.unopened.pop_if(|_| self.open) {
-            self.open_after_admission(cx, link, region);
+        if self.open && !self.unopened.is_empty() {
+            let mut unopened = std::mem::take(&mut self.unopened);
+            unopened.retain(|&region| self.try_to_open(cx, link, region));
+            if !unopened.is_empty() {
+                cx.retry_at = cx.retry_at.min(cx.clock.now().after(REGISTRATION_RETRY));
+            }
+            self.unopened = unopened;
         }
-        while let Some(region) = cx.outbox.next_withdrawal() {
-            match (link.withdraw(region), self.exposed.get_mut(&region)) {
+        while let Some((region, confirmed)) = cx.outbox.next_withdrawal() {
+            match (link.withdraw(region, confirmed), self.exposed.get_mut(&region)) {
                 (Withdrawal::Done, _) => self.on_withdrawn(cx, region),
                 (Withdrawal::InUse, Some(exposed)) => {
                     let until = cx.clock.now().after(IN_USE_RETRY);
@@ -254,12 +355,12 @@ impl Regions {
     ) -> Result<(), CloseReason> {
         let place = self.locate(region, addr, data.len(), Access::WRITE)?;
         let denial = match place.map(|(span, offset)| span.write(offset, data)) {
-            Some(Ok(())) => {
+            Ok(Ok(())) => {
                 self.writes_served = self.writes_served.saturating_add(1);
                 return self.owe_written(cx);
             }
-            Some(Err(_)) => Denial::DamagedFile,
-            None => Denial::Revoked,
+            Ok(Err(_)) => Denial::DamagedFile,
+            Err(denial) => denial,
         };
         (self.writes_served, self.last_denial) = (0, Some(denial));
         self.owe(cx, Answer::Denied(denial))
@@ -297,8 +398,8 @@ impl Regions {
         addr: u64,
         bytes: usize,
     ) -> Result<(), CloseReason> {
-        self.locate(region, addr, bytes, Access::READ)?;
-        self.owe(cx, Answer::Read { region, addr, bytes })
+        let place = self.locate(region, addr, bytes, Access::READ)?;
+        self.owe(cx, place.map_or_else(Answer::Denied, |_| Answer::Read { region, addr, bytes }))
     }
 
     pub fn serve_atomic(
@@ -313,12 +414,12 @@ impl Regions {
         self.owe(
             cx,
             match place.map(|(span, offset)| span.atomic(offset, update)) {
-                Some(Ok(old)) => Answer::OldValue(old),
-                Some(Err(error)) if error.kind() == ErrorKind::Io => {
+                Ok(Ok(old)) => Answer::OldValue(old),
+                Ok(Err(error)) if error.kind() == ErrorKind::Io => {
                     Answer::Denied(Denial::DamagedFile)
                 }
-                Some(Err(_)) => Answer::Denied(Denial::CardAtomics),
-                None => Answer::Denied(Denial::Revoked),
+                Ok(Err(_)) => Answer::Denied(Denial::CardAtomics),
+                Err(denial) => Answer::Denied(denial),
             },
         )
     }
@@ -348,11 +449,12 @@ impl Regions {
                     bytes: bytes - now,
                 };
                 // The region may have been withdrawn since the read came.
-                let place = self.locate(region, addr, now, Access::READ).ok().flatten();
+                let place =
+                    self.locate(region, addr, now, Access::READ).unwrap_or(Err(Denial::Revoked));
                 match place.map(|(span, offset)| span.read_checked(offset, now, &mut spare)) {
-                    Some(Ok(data)) => (Frame::ReadData, data, (bytes > now).then_some(rest)),
-                    Some(Err(_)) => denied(Denial::DamagedFile),
-                    None => denied(Denial::Revoked),
+                    Ok(Ok(data)) => (Frame::ReadData, data, (bytes > now).then_some(rest)),
+                    Ok(Err(_)) => denied(Denial::DamagedFile),
+                    Err(denial) => denied(denial),
                 }
             }
         };
@@ -364,7 +466,10 @@ impl Regions {
         Step::Moved
     }
 
-    pub fn drop_answers(&mut self) {
+    /// The connection ends. Whatever waits for a region ends when the link is gone.
+    pub fn end(&mut self) {
         self.answers.clear();
+        self.taking_back.clear();
+        self.unopened.clear();
     }
 }

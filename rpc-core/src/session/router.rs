@@ -33,9 +33,10 @@ const TRICKLE_BYTES: u64 = 1024;
 type Lane = fn(&mut Session, &mut dyn Link) -> Step;
 
 /// After the control frames, these take turns, a frame's worth of bulk data at a time.
-const LANES: [Lane; 8] = [
+const LANES: [Lane; 9] = [
     |it, link| it.callee.step_replies(&mut it.cx, link),
     Session::step_ordered,
+    |it, link| it.one_sided.step_lists(&mut it.cx, link),
     |it, link| it.regions.step(&mut it.cx, link),
     |it, link| it.callee.step_large_requests(&mut it.cx, link),
     |it, link| it.caller.step_large_replies(&mut it.cx, link),
@@ -176,13 +177,16 @@ impl Session {
                 callee.on_immediate(cx, denial.is_none().then_some(value))?;
                 regions.answer_immediate(cx, denial)?
             }
-            Frame::Revoked(region) => regions.on_revoked(cx, region),
+            Frame::Revoked(region) => regions.on_revoked(cx, region, true),
+            Frame::TakenBack(count) => regions.on_taken_back(cx, count)?,
             Frame::Written { frames } => one_sided::on_written(cx, frames)?,
             Frame::ReadData => one_sided::on_read_data(cx, payload)?,
             Frame::OldValue(value) => one_sided::on_old_value(cx, value)?,
             Frame::Denied(why) => one_sided::on_denied(cx, why)?,
             Frame::ImmediatesDone(count) => self.one_sided.on_immediates_done(count)?,
             Frame::Revoke(region) => self.one_sided.on_revoke(cx, region)?,
+            Frame::TakeBack(part) => self.one_sided.on_take_back(cx, part)?,
+            Frame::GiveBack(part) => self.one_sided.on_give_back(part)?,
             Frame::Key(region, key) => self.one_sided.on_key(region, key)?,
             Frame::StreamMetadata(key) => self.streams.on_metadata(key, payload)?,
             Frame::StreamOpen(key, id) => self.on_stream_open(key, id)?,
@@ -372,7 +376,15 @@ impl Session {
     }
 
     fn expire(&mut self, now: Time) {
-        self.cx.ops.overdue(now).into_iter().for_each(|op| self.fail(op, timed_out()));
+        let mut is_stuck = self.regions.take_back_deadline() <= now;
+        for op in self.cx.ops.overdue(now) {
+            is_stuck |= self.cx.ops.transfer(op).is_some_and(|it| it.failure.is_some());
+            self.fail(op, timed_out());
+        }
+        if is_stuck {
+            let limit = self.cx.own.silence_limit;
+            self.lose(CloseReason::Lost(format!("it did not confirm an abort within {limit:?}")));
+        }
         let cx = &mut self.cx;
         let scanned = cx.ops.occupied()
             + self.callee.expire(cx, now)
@@ -438,6 +450,7 @@ impl Session {
     /// Whether notifications, writes or stream bytes have yet to be taken.
     fn owes_delivery(&self) -> bool {
         self.cx.outbox.has_ordered()
+            || self.cx.outbox.next_list().is_some()
             || self.caller.awaits_acceptance()
             || !self.streams.are_delivered()
     }
@@ -535,7 +548,7 @@ impl Session {
             self.fail(op, Error::closed(&reason));
         }
         self.busy.extend(self.caller.end().into_iter().chain(self.callee.end(&mut self.cx)));
-        self.regions.drop_answers();
+        self.regions.end();
         self.cx.outbox.clear();
     }
 
@@ -544,6 +557,10 @@ impl Session {
         self.life.enter(&mut self.cx, Phase::Gone, None);
         self.regions = Regions::default();
         self.cx.ops.wakers().release(self.cx.in_flight.clear().chain(self.busy.drain(..)));
+        one_sided::end_stopping(
+            &mut self.cx,
+            &Error::closed(self.life.reason().unwrap_or(&CloseReason::Local)),
+        );
         self.cx.ops.reach(Milestone::Gone);
     }
 }
@@ -585,7 +602,7 @@ impl Sink for Session {
     fn completed(&mut self, value: u64) {
         let cx = &mut self.cx;
         cx.active = true;
-        let outcome = match cx.in_flight.complete() {
+        let outcome = match cx.in_flight.complete(&cx.clock) {
             Some(Posting::Transfer(flight, busy)) => {
                 self.heartbeat.count_completed(flight.bytes);
                 cx.ops.wakers().release(busy);

@@ -39,6 +39,9 @@ stats! {
         calls,
         /// Those that failed, timed out or were cancelled.
         call_errors,
+        /// Calls of the peer that were turned away before any interceptor or handler: for overload, at
+        /// a shutdown, or because they had expired or been cancelled while they waited.
+        calls_refused,
         /// Streams that this side has opened.
         streams,
         /// One-sided reads that this side has started. A list counts once.

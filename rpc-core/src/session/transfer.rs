@@ -1,12 +1,11 @@
 //! A one-sided operation of this side: its pieces, and how far it has got.
 
-use crate::error::{Error, Result};
-use crate::memory::{Buffer, Span};
-use crate::wire::{Access, Atomic, RemoteAddr};
+use super::peer_regions::Keyring;
+use crate::error::Error;
+use crate::memory::{Buffer, Piece, Span, TransferList};
+use crate::wire::{Access, Atomic, Extent, RemoteAddr, RemoteRegion};
 use smallvec::SmallVec;
-
-/// The most pieces in one scatter or gather.
-pub(crate) const MAX_PIECES: usize = 1 << 20;
+use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Verb {
@@ -25,24 +24,167 @@ impl Verb {
     }
 }
 
-pub(crate) struct Piece {
-    /// An atomic has none.
-    pub local: Option<Span>,
-    pub remote: RemoteAddr,
+enum Pieces {
+    One([Piece; 1]),
+    Many(TransferList),
 }
 
-pub(crate) type Pieces = SmallVec<[Piece; 1]>;
+/// Pieces between one span and one region.
+pub(crate) struct Leg {
+    /// An atomic has none.
+    pub local: Option<Span>,
+    pub(super) region: RemoteRegion,
+    pieces: Pieces,
+}
+
+pub(crate) type Legs = SmallVec<[Leg; 1]>;
+
+/// A place in a transfer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cursor {
+    pub leg: usize,
+    pub piece: usize,
+    pub offset: usize,
+}
+
+/// What limits the extents that leave together.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub extents: usize,
+    pub bytes: usize,
+    /// Adjacent pieces become one extent, whose bytes land in any order.
+    pub merges: bool,
+}
+
+/// What some extents add up to.
+pub(super) struct Batch {
+    pub next: Cursor,
+    pub bytes: usize,
+    /// From the first byte to the last, on each side.
+    pub local: Range<usize>,
+    pub remote: Range<u64>,
+}
+
+impl Leg {
+    /// All of `local`, or the word of an atomic.
+    pub fn single(local: Option<Span>, RemoteAddr { region, offset }: RemoteAddr) -> Leg {
+        let piece =
+            Piece { local: 0, remote: offset as usize, len: local.as_ref().map_or(8, Span::len) };
+        Leg { local, region, pieces: Pieces::One([piece]) }
+    }
+
+    pub fn list(local: Span, region: RemoteRegion, list: TransferList) -> Leg {
+        Leg { local: Some(local), region, pieces: Pieces::Many(list) }
+    }
+
+    pub(super) fn pieces(&self) -> &[Piece] {
+        match &self.pieces {
+            Pieces::One(piece) => piece,
+            Pieces::Many(list) => list.pieces(),
+        }
+    }
+
+    /// The pieces, unless all are known to be in bounds.
+    pub(super) fn unchecked(&self) -> &[Piece] {
+        match (&self.pieces, &self.local) {
+            (Pieces::Many(list), Some(local)) if list.fits(local.len(), self.region.len()) => &[],
+            _ => self.pieces(),
+        }
+    }
+
+    /// Fills `extents` from `at` on, for as long as `keys` reach.
+    #[inline]
+    pub(super) fn cut(
+        &self,
+        mut at: Cursor,
+        room: Room,
+        keys: Keyring<'_>,
+        extents: &mut Vec<Extent>,
+    ) -> Batch {
+        let (pieces, base, mut bytes) = (self.pieces(), self.region.grant.addr, 0);
+        let (mut local_ends, mut remote_ends) = ((usize::MAX, 0), (u64::MAX, 0));
+        extents.clear();
+        while let Some(piece) = pieces.get(at.piece) {
+            let (local, rest) = (piece.local + at.offset, piece.len - at.offset);
+            let addr = base + (piece.remote + at.offset) as u64;
+            let Some((key, reach)) = keys.at(addr) else { break };
+            if bytes > 0 && bytes + rest > room.bytes {
+                break;
+            }
+            let (len, is_full) =
+                (whole_words(addr, rest, room.bytes.min(reach)), extents.len() == room.extents);
+            let continues = |last: &Extent| {
+                (last.local + last.len as usize, last.addr + u64::from(last.len), last.key)
+                    == (local, addr, key)
+            };
+            match extents.last_mut() {
+                _ if len == 0 => {
+                    at.piece += 1;
+                    continue;
+                }
+                Some(last) if room.merges && continues(last) => last.len += len as u32,
+                _ if is_full => break,
+                _ => extents.push(Extent { local, addr, key, len: len as u32 }),
+            }
+            local_ends = (local_ends.0.min(local), local_ends.1.max(local + len));
+            remote_ends = (remote_ends.0.min(addr), remote_ends.1.max(addr + len as u64));
+            bytes += len;
+            (at.piece, at.offset) =
+                if len == rest { (at.piece + 1, 0) } else { (at.piece, at.offset + len) };
+        }
+        let next = if at.piece == pieces.len() {
+            Cursor { leg: at.leg + 1, piece: 0, offset: 0 }
+        } else {
+            at
+        };
+        Batch {
+            next,
+            bytes,
+            local: local_ends.0..local_ends.1,
+            remote: remote_ends.0..remote_ends.1,
+        }
+    }
+
+    /// The local parts of the `bytes` from `at` on.
+    pub(super) fn parts(&self, at: Cursor, mut bytes: usize) -> impl Iterator<Item = Span> {
+        let mut skipped = at.offset;
+        self.pieces()[at.piece..].iter().map_while(move |piece| {
+            let (start, len) = (piece.local + skipped, (piece.len - skipped).min(bytes));
+            let local = self.local.as_ref().filter(|_| bytes > 0)?;
+            (skipped, bytes) = (0, bytes - len);
+            local.slice(start..start + len).ok()
+        })
+    }
+}
+
+/// How the pieces of a transfer leave, where the link reaches their region.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Way {
+    Batches,
+    /// The link cannot take several at once.
+    Singly,
+    /// The same for a list, which the peer's session then serves faster.
+    Frames,
+}
 
 pub(crate) struct Transfer {
     pub(super) verb: Verb,
-    pub pieces: Pieces,
+    pub legs: Legs,
+    /// What was given, if the legs are not made of just that.
+    sources: Vec<Span>,
     pub(super) immediate: Option<u32>,
-    /// The pieces are `Buffer`s, to be given back if nothing is sent.
+    /// The sources are `Buffer`s, to be given back if nothing is sent.
     exclusive: bool,
+    /// It leaves in the lane of lists, which everything else passes.
+    pub(super) is_list: bool,
+    /// After a failure it ends only once none of its work can land.
+    pub(super) waits_to_stop: bool,
+    /// Why it ends early.
+    pub(super) failure: Option<Error>,
+    pub(super) way: Way,
     pub(super) reports_progress: bool,
     pub(super) started: bool,
-    pub(super) next_piece: usize,
-    pub(super) next_offset: usize,
+    pub(super) next: Cursor,
     pub(super) in_flight: usize,
     /// The `Write` frames that it has sent.
     pub(super) write_frames: u32,
@@ -51,33 +193,78 @@ pub(crate) struct Transfer {
     pub value: u64,
 }
 
-impl Piece {
-    pub fn len(&self) -> usize {
-        self.local.as_ref().map_or(8, Span::len)
-    }
-
-    /// The remote address, if the descriptor allows the access.
-    pub(super) fn locate(&self, verb: Verb) -> Result<u64> {
-        self.remote.region.locate(self.remote.offset, self.len(), verb.right())
-    }
-}
-
 impl Transfer {
-    pub fn new(verb: Verb, pieces: Pieces, immediate: Option<u32>, exclusive: bool) -> Transfer {
+    pub fn new(verb: Verb, legs: Legs, immediate: Option<u32>, exclusive: bool) -> Transfer {
         Transfer {
             verb,
-            pieces,
+            legs,
+            sources: Vec::new(),
             immediate,
             exclusive,
+            is_list: false,
+            waits_to_stop: false,
+            failure: None,
+            way: Way::Batches,
             reports_progress: false,
             started: false,
-            next_piece: 0,
-            next_offset: 0,
+            next: Cursor::default(),
             in_flight: 0,
             write_frames: 0,
             done_bytes: 0,
             value: 0,
         }
+    }
+
+    /// Makes it a list, which keeps no order with other operations unless it `is_ordered`.
+    pub fn into_list(self, is_ordered: bool) -> Transfer {
+        Transfer { is_list: !is_ordered, waits_to_stop: true, ..self }
+    }
+
+    /// Joins each run of single pieces between one block and one region into a leg.
+    pub fn joined(mut self) -> Transfer {
+        if self.legs.len() < 2 {
+            return self;
+        }
+        let together = |one: &Leg, other: &Leg| {
+            let locals = one.local.as_ref().zip(other.local.as_ref());
+            one.region == other.region && locals.is_some_and(|it| it.0.shares_allocation(it.1))
+        };
+        let singles = std::mem::take(&mut self.legs);
+        for run in singles.chunk_by(together) {
+            let in_block = |leg: &Leg| Piece {
+                local: leg.local.as_ref().map_or(0, |it| it.range().start),
+                ..leg.pieces()[0]
+            };
+            match run[0].local.as_ref().filter(|_| run.len() > 1).and_then(Span::whole_block) {
+                Some(block) => self.legs.push(Leg::list(
+                    block,
+                    run[0].region,
+                    TransferList::of(run.iter().map(in_block).collect()),
+                )),
+                None => self.legs.extend(run.iter().map(|leg| Leg {
+                    local: leg.local.clone(),
+                    region: leg.region,
+                    pieces: Pieces::One([leg.pieces()[0]]),
+                })),
+            }
+        }
+        self.sources = singles.into_iter().filter_map(|leg| leg.local).collect();
+        self
+    }
+
+    /// Takes what was given, in its order.
+    pub fn take_sources(&mut self) -> impl Iterator<Item = Span> + use<> {
+        let (mut legs, sources) =
+            (std::mem::take(&mut self.legs), std::mem::take(&mut self.sources));
+        if !sources.is_empty() {
+            legs.clear();
+        }
+        sources.into_iter().chain(legs.into_iter().filter_map(|leg| leg.local))
+    }
+
+    /// Every piece, with its leg.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (&Leg, &Piece)> {
+        self.legs.iter().flat_map(|leg| leg.pieces().iter().map(move |piece| (leg, piece)))
     }
 
     pub(super) fn writes(&self) -> bool {
@@ -98,20 +285,11 @@ impl Transfer {
         if self.started || !self.exclusive {
             return error;
         }
-        let spans = self.pieces.drain(..).filter_map(|piece| piece.local);
-        error.returning(spans.map(Buffer).collect::<Vec<_>>())
-    }
-
-    pub(super) fn advance(&mut self, bytes: usize) {
-        self.started = true;
-        self.next_offset += bytes;
-        if self.next_offset == self.pieces[self.next_piece].len() {
-            (self.next_piece, self.next_offset) = (self.next_piece + 1, 0);
-        }
+        error.returning(self.take_sources().map(Buffer).collect::<Vec<_>>())
     }
 
     pub(super) fn is_all_sent(&self) -> bool {
-        self.next_piece == self.pieces.len() && self.immediate.is_none()
+        self.next.leg == self.legs.len() && self.immediate.is_none()
     }
 }
 

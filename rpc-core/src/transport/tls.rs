@@ -12,7 +12,7 @@ use crate::wire::{Farewell, Frame, Head, TLS_RECORD};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, ServerConnection};
 use std::io::{BufRead, Write};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 /// Frames gather up to the size of one record.
 const RECORD_BYTES: usize = 16 << 10;
@@ -20,7 +20,9 @@ const ALERT_RECORD: u8 = 21;
 
 /// The layer of a client that expects `server_name`, or else of a server.
 pub(super) fn layer(settings: &Settings, server_name: Option<&str>) -> Result<Layer> {
-    let tls = settings.tls.clone().unwrap_or_else(Tls::new);
+    // Clones share what they load, and the system's authorities are slow to load.
+    static DEFAULT: LazyLock<Tls> = LazyLock::new(Tls::new);
+    let tls = settings.tls.as_ref().unwrap_or(&DEFAULT).clone();
     let parse = |name: &str| {
         let host = name.split('%').next().unwrap_or(name).to_owned();
         ServerName::try_from(host)

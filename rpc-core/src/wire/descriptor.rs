@@ -168,12 +168,14 @@ impl RemoteRegion {
         RemoteAddr { region: *self, offset: offset as u64 }
     }
 
+    pub(crate) fn check_right(&self, right: Access) -> Result<()> {
+        let fault = || format!("the region allows {:?}, not {right:?}", self.access);
+        if self.access.contains(right) { Ok(()) } else { Err(Error::bad_access(fault())) }
+    }
+
     /// Checks an access of `bytes` at `offset` that needs `right`, and returns its address.
     pub(crate) fn locate(&self, offset: u64, bytes: usize, right: Access) -> Result<u64> {
-        if !self.access.contains(right) {
-            let held = self.access;
-            return Err(Error::bad_access(format!("the region allows {held:?}, not {right:?}")));
-        }
+        self.check_right(right)?;
         if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
             return Err(Error::bad_access(format!(
                 "{bytes} bytes at offset {offset} are out of bounds of a region of {} bytes",
@@ -197,10 +199,20 @@ pub struct RemoteAddr {
     pub(crate) offset: u64,
 }
 
-/// A place in a peer's region that has passed the checks, and the key to it.
+/// Bytes that are contiguous on both sides and have passed the checks, and the key to them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Target {
-    pub region: Serial,
+pub(crate) struct Extent {
+    /// The offset in the local span.
+    pub local: usize,
     pub addr: u64,
     pub key: u32,
+    pub len: u32,
+}
+
+/// A part of a region, by its offsets, which fit 48 bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RegionPart {
+    pub region: Serial,
+    pub start: u64,
+    pub end: u64,
 }

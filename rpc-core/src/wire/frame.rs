@@ -1,7 +1,7 @@
 //! The frame header: `kind u8, flags u8, slot u16, payload length u32, a u32, b u32, c u64`.
 
 use super::bytes::{Malformed, Reader, VERSION, join};
-use super::descriptor::{Key, Serial};
+use super::descriptor::{Key, RegionPart, Serial};
 use crate::time::Timeout;
 use std::fmt;
 
@@ -210,6 +210,7 @@ codes! {
         /// A card does the atomics on that word.
         CardAtomics = 1,
         DamagedFile = 2,
+        TakenBack = 3,
     }
 }
 
@@ -313,6 +314,10 @@ pub(crate) enum Frame {
     ImmediatesDone(u32),
     Revoke(Serial),
     Revoked(Serial),
+    TakeBack(RegionPart),
+    /// Nothing lands any more in the parts of this many `TakeBack` frames.
+    TakenBack(u32),
+    GiveBack(RegionPart),
     /// A key that the descriptor lacks. Those of one region come in descending order.
     Key(Serial, Key),
     /// The next bytes of the metadata of a stream that is about to be opened.
@@ -403,6 +408,10 @@ impl Frame {
             let (slot, a) = region.split();
             Header { slot, a, c, ..of(kind) }
         };
+        let within = |kind, RegionPart { region, start, end }| Header {
+            b: (end >> 16) as u32,
+            ..at(kind, region, start | end << 48)
+        };
         let Header { kind, flags, slot, a, b, c } = match self {
             Frame::Hello => Header { a: VERSION, c: MAGIC, ..of(1) },
             Frame::Challenge => of(2),
@@ -439,6 +448,9 @@ impl Frame {
             Frame::ImmediatesDone(a) => Header { a, ..of(20) },
             Frame::Revoke(region) => at(21, region, 0),
             Frame::Revoked(region) => at(22, region, 0),
+            Frame::TakeBack(part) => within(33, part),
+            Frame::TakenBack(a) => Header { a, ..of(34) },
+            Frame::GiveBack(part) => within(35, part),
             Frame::Key(region, Key { from, key }) => Header { b: key, ..at(23, region, from) },
             Frame::Denied(why) => Header { a: why as u32, ..of(24) },
             Frame::Accepted(Slot(slot)) => Header { slot, ..of(25) },
@@ -470,6 +482,7 @@ impl Frame {
         let part = if flags & OF_REPLY == 0 { Part::Request(slot) } else { Part::Reply(slot) };
         let region = Serial::join(header.slot, a);
         let stream = StreamKey(region.0);
+        let within = RegionPart { region, start: c << 16 >> 16, end: u64::from(b) << 16 | c >> 48 };
         let frame = match kind {
             1 if c != MAGIC => return Err(Malformed::new("the peer does not speak coverb")),
             1 if a != VERSION => return Err(Malformed::version(a)),
@@ -513,6 +526,9 @@ impl Frame {
             30 => Frame::StreamAbort(stream, Verdict::from_code(b)?, c as u32),
             31 => Frame::Wait(slot),
             32 => Frame::StreamMetadata(stream),
+            33 => Frame::TakeBack(within),
+            34 => Frame::TakenBack(a),
+            35 => Frame::GiveBack(within),
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {

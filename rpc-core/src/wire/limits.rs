@@ -19,6 +19,8 @@ pub(crate) const STREAM_WINDOW_BYTES: usize = 256 << 10;
 pub(crate) const TLS_RECORD: [u8; 2] = [22, 3];
 /// Regions that one end may have exposed on a connection.
 pub(crate) const MAX_REGIONS: usize = 16_384;
+/// Separate ranges that one end may have taken back on a connection, and that it may be waiting for.
+pub(crate) const MAX_TAKEN_BACK: usize = 1 << 17;
 
 /// The start of `text` that fits a frame, cut between characters.
 pub(crate) fn clip(text: &str) -> &[u8] {

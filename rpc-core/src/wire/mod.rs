@@ -17,7 +17,7 @@ mod tests;
 
 pub(crate) use bytes::{Malformed, Reader};
 pub use descriptor::{Access, RemoteAddr, RemoteRegion};
-pub(crate) use descriptor::{Grant, Key, Serial, Tag, Target};
+pub(crate) use descriptor::{Extent, Grant, Key, RegionPart, Serial, Tag};
 pub(crate) use extension::Extension;
 pub(crate) use failure::Failure;
 pub use frame::Rpc;
@@ -32,4 +32,4 @@ pub(crate) use setup::{
     PACKET_HEADER_BYTES, QueueSetup, ShmNotice, packet_header, returned_credits,
 };
 pub use system::RegionName;
-pub(crate) use system::{OPEN_REGION, OpenRegion, PING, SERVER_STATS};
+pub(crate) use system::{FENCE, FENCE_TOKEN, OPEN_REGION, OpenRegion, PING, SERVER_STATS};

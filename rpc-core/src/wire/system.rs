@@ -14,6 +14,12 @@ pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
 /// The reply is the JSON that `coverb stats --json` prints.
 pub(crate) const SERVER_STATS: Rpc = Rpc::System(2);
 
+/// The reply is the connection's fence token.
+pub(crate) const FENCE_TOKEN: Rpc = Rpc::System(3);
+
+/// The request is a fence token. The reply comes when its connection has ended.
+pub(crate) const FENCE: Rpc = Rpc::System(4);
+
 const MAX_NAME_BYTES: usize = 255;
 
 /// What a published region is known by: a number, or a string of up to 255 bytes.

@@ -58,7 +58,14 @@ impl Contexts {
 
 fn new_context(device: *mut ibv_device) -> ibv_context {
     let ops = crate::ffi::context_ops();
-    ibv_context { device, ops, cmd_fd: -1, async_fd: -1, num_comp_vectors: 1, ..Default::default() }
+    ibv_context {
+        device,
+        ops,
+        cmd_fd: -1,
+        async_fd: -1,
+        num_comp_vectors: COMPLETION_VECTORS,
+        ..Default::default()
+    }
 }
 
 impl Device {
@@ -144,3 +151,5 @@ impl Device {
         Ok(ibv_gid { raw: gid.octets() })
     }
 }
+
+pub(crate) const COMPLETION_VECTORS: std::ffi::c_int = 4;

@@ -26,6 +26,12 @@ pub(crate) struct Totals {
     pub receive_completions: u64,
     pub sends: u64,
     pub registrations: u64,
+    pub relaxed_registrations: u64,
+    /// A bit for each completion vector.
+    pub vectors_used: u64,
+    pub fences: u64,
+    /// The most bytes that one send queue has held, since a test last asked.
+    pub most_bytes_posted: u64,
 }
 
 pub(crate) struct Device {

@@ -2,12 +2,14 @@
 
 pub mod model;
 mod net;
+mod pages;
 pub mod pki;
 pub mod process;
 mod relay;
 mod runner;
 
 pub use net::Net;
+pub use pages::{PAGE, Pages};
 pub use relay::Relay;
 pub use runner::{Need, Test, run, soak_time};
 

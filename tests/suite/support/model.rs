@@ -29,6 +29,25 @@ pub fn registrations() -> Registrations {
     Registrations { domains: counts[0], locked_bytes: counts[1], so_far: counts[2] }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Speed {
+    /// In one send queue, since this was last asked.
+    pub most_bytes_posted: u64,
+    pub fences: u64,
+    pub relaxed_registrations: u64,
+    pub completion_vectors: u64,
+}
+
+pub fn speed() -> Speed {
+    // SAFETY: the function has this signature.
+    let read: extern "C" fn(&mut [u64; 4]) =
+        unsafe { std::mem::transmute(function(c"coverb_model_speed")) };
+    let mut counts = [0; 4];
+    read(&mut counts);
+    let [most_bytes_posted, fences, relaxed_registrations, completion_vectors] = counts;
+    Speed { most_bytes_posted, fences, relaxed_registrations, completion_vectors }
+}
+
 /// Makes a releasing verb fail from now on, in place of any other.
 pub fn fail(verb: &CStr) {
     // SAFETY: the function has this signature.

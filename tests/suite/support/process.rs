@@ -94,6 +94,19 @@ impl Process {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Stops the child, and waits until it has stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let threads = format!("/proc/{}/task", self.id());
+        let is_stopped = |it: std::io::Result<std::fs::DirEntry>| {
+            std::fs::read_to_string(it.unwrap().path().join("status"))
+                .map_or(true, |it| it.contains("(stopped)"))
+        };
+        super::eventually("the child stops", || {
+            std::fs::read_dir(&threads).unwrap().all(is_stopped)
+        });
+    }
+
     /// Waits for the child to finish its role, whose assertions must hold.
     #[track_caller]
     pub fn succeeds(mut self) {
@@ -122,4 +135,9 @@ pub fn example_command(name: &str) -> Command {
     Command::new(
         std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name),
     )
+}
+
+#[track_caller]
+pub fn shell(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }

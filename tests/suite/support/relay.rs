@@ -11,9 +11,11 @@ use std::time::Duration;
 struct Lane {
     passed: Mutex<Vec<u8>>,
     swallows: AtomicBool,
+    /// What is on its way waits.
+    stalls: AtomicBool,
 }
 
-/// Carries one connection.
+/// Carries any number of connections.
 pub struct Relay {
     pub address: String,
     /// Towards the server, and back.
@@ -23,6 +25,7 @@ pub struct Relay {
 fn forward(mut from: &TcpStream, mut to: &TcpStream, lane: &Lane, bytes_per_second: f64) {
     let mut chunk = [0; 8192];
     while let Ok(len @ 1..) = from.read(&mut chunk) {
+        super::eventually("the link is back", || !lane.stalls.load(SeqCst));
         if !lane.swallows.load(SeqCst) {
             std::thread::sleep(Duration::from_secs_f64(len as f64 / bytes_per_second));
             lane.passed.lock().unwrap().extend(&chunk[..len]);
@@ -45,13 +48,18 @@ impl Relay {
         let relay = Relay { address: format!("tcp://{}", listener.local_addr().unwrap()), lanes };
         let (target, [up, down]) =
             (server.local_addr().socket_addr().unwrap(), relay.lanes.clone());
-        std::thread::spawn(move || {
-            let (near, far) = (listener.accept().unwrap().0, TcpStream::connect(target).unwrap());
+        let carry = move |near: TcpStream| {
+            let Ok(far) = TcpStream::connect(target) else { return };
             near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
             std::thread::scope(|scope| {
                 scope.spawn(|| forward(&near, &far, &up, bytes_per_second));
                 forward(&far, &near, &down, bytes_per_second);
             });
+        };
+        std::thread::spawn(move || {
+            for (near, carry) in listener.incoming().flatten().zip(std::iter::repeat(carry)) {
+                std::thread::spawn(move || carry(near));
+            }
         });
         relay
     }
@@ -59,6 +67,11 @@ impl Relay {
     /// From now on nothing reaches the server.
     pub fn swallow_requests(&self) {
         self.lanes[0].swallows.store(true, SeqCst);
+    }
+
+    /// Holds up all that passes, in both directions, or lets it go on.
+    pub fn stall(&self, stalls: bool) {
+        self.lanes.iter().for_each(|lane| lane.stalls.store(stalls, SeqCst));
     }
 
     /// The bytes that have gone to the server, and those that have come back.

@@ -2,14 +2,14 @@
 
 use super::turns::{Turn, Turns};
 use crate::error::{Error, Result};
-use crate::link::{Link, Local, Posted, Work};
-use crate::memory::{Allowance, Hold, Message, Raw, Span, hold_locked_memory};
+use crate::link::{Action, Link, Posted, Work};
+use crate::memory::{Allowance, Hold, Message, Raw, Span};
 use crate::session::content::Received;
 use crate::session::context::Context;
 use crate::session::in_flight::Posting;
 use crate::session::outbox::Step;
 use crate::wire::{
-    EAGER_BYTES, Frame, MAX_EXTENSION_BYTES, Malformed, Offer, Part, Reader, Serial, Slot, Target,
+    EAGER_BYTES, Extent, Frame, MAX_EXTENSION_BYTES, Malformed, Offer, Part, Reader, Serial, Slot,
 };
 use rustc_hash::FxHashMap;
 use std::time::Duration;
@@ -26,7 +26,6 @@ struct Reading {
     offered_bytes: usize,
     posted_bytes: usize,
     given_up: bool,
-    _locked: Option<Hold>,
 }
 
 enum Stage {
@@ -165,25 +164,17 @@ impl Receiver {
         let arriving = self.messages.get_mut(&slot).expect("only live messages wait");
         self.waiting.leave(&mut arriving.turn);
         let into = cx.settings.pool.scratch(arriving.bytes)?;
-        let locked = (!into.is_pooled()).then(|| hold_locked_memory(into.len()));
-        arriving.stage = match (&arriving.stage, locked) {
-            (&Stage::Waiting(Some((offer, ref rest))), locked @ (None | Some(Some(_))))
-                if cx.abilities.device_reads && link.register(&into).is_ok() =>
+        arriving.stage = match &arriving.stage {
+            &Stage::Waiting(Some((offer, ref rest)))
+                if cx.abilities.device_reads && into.is_pooled() && link.register(&into) =>
             {
-                let (offered_bytes, _locked) = (into.len() - rest.len(), locked.flatten());
+                let offered_bytes = into.len() - rest.len();
                 let (head, tail) = rest.split_at(offer.head_bytes as usize);
                 into.write(0, head.into())
                     .and(into.write(head.len() + offered_bytes, tail.into()))?;
                 self.to_read.join(slot, &mut arriving.turn);
                 let (posted_bytes, given_up) = (0, false);
-                Stage::Reading(Reading {
-                    into,
-                    offer,
-                    offered_bytes,
-                    posted_bytes,
-                    given_up,
-                    _locked,
-                })
+                Stage::Reading(Reading { into, offer, offered_bytes, posted_bytes, given_up })
             }
             _ => {
                 cx.outbox.send_control(Frame::Pull((self.part)(slot)));
@@ -195,7 +186,7 @@ impl Receiver {
 
     fn post_read(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         let Some(slot) = self.to_read.first() else { return Step::Idle };
-        if self.reads_in_flight == READS_IN_FLIGHT {
+        if self.reads_in_flight == READS_IN_FLIGHT || link.room_for_work(false) == 0 {
             return Step::Blocked;
         }
         let Some(Arriving { stage: Stage::Reading(reading), turn, .. }) =
@@ -205,11 +196,12 @@ impl Receiver {
         };
         let (Offer { addr, key, head_bytes }, offset) = (reading.offer, reading.posted_bytes);
         let len = (reading.offered_bytes - offset).min(cx.abilities.work_bytes);
-        let target = Target { region: Serial::NONE, addr: addr + offset as u64, key };
-        let offset = head_bytes as usize + offset;
-        let work = Work::Read { into: Local { span: &reading.into, offset, len } };
+        let (local, addr) = (head_bytes as usize + offset, addr + offset as u64);
+        let (action, extents) =
+            (Action::Read { into: &reading.into }, &[Extent { local, addr, key, len: len as u32 }]);
+        let work = Work { action, region: Serial::NONE, extents, of_list: false };
         // The span is registered, so posting cannot fail; a broken link shows at the next poll.
-        if !matches!(link.post(work, &target), Ok(Posted::Pending)) {
+        if !matches!(link.post(work), Ok(Posted::Pending)) {
             return Step::Blocked;
         }
         reading.posted_bytes += len;

@@ -2,7 +2,7 @@
 
 use super::turns::{Turn, Turns};
 use crate::link::Link;
-use crate::memory::{Body, Busy, Hold, Message, Parts, Raw, hold_locked_memory};
+use crate::memory::{Body, Busy, Message, Parts, Raw};
 use crate::session::content::Content;
 use crate::session::context::Context;
 use crate::session::outbox::Step;
@@ -16,7 +16,7 @@ struct Outgoing {
     /// Its frames leave without being asked for.
     eager: bool,
     /// It stays exposed until the receiver says that its reads have ended.
-    offered: Option<(Serial, Option<Hold>)>,
+    offered: Option<Serial>,
     /// Its call has ended early, and the receiver may still be reading it.
     busy: Option<Busy>,
 }
@@ -31,27 +31,22 @@ impl Outgoing {
 
     /// Exposes the body, and returns the payload of its announcement.
     fn offer(&mut self, cx: &mut Context, link: &mut dyn Link) -> Option<Vec<u8>> {
-        let span = self.content.parts.body.to_span(&cx.settings.pool).ok()?;
-        let stays_registered = span.is_pooled() || matches!(self.content.parts.body, Body::Span(_));
-        let locked = match stays_registered && cx.abilities.has_windows {
-            true => None,
-            false => Some(hold_locked_memory(span.len())?),
-        };
+        let span = self.content.parts.body.to_span(&cx.settings.pool)?;
         let region = cx.next_offer();
-        let keys = link.expose(region, &span, Access::READ).ok()?;
+        let keys = link.expose(region, &span, Access::READ).ok()?.unwrap_or_default();
         let [only] = keys[..] else {
-            cx.outbox.withdraw(region);
+            cx.outbox.withdraw(region, true);
             return None;
         };
-        self.offered = Some((region, locked));
+        self.offered = Some(region);
         let Parts { head, tail, .. } = &self.content.parts;
         let offer = Offer { addr: only.from, key: only.key, head_bytes: head.len() as u32 };
         Some([&offer.encode()[..], head, tail].concat())
     }
 
     fn withdraw(&mut self, cx: &mut Context) {
-        if let Some((region, _)) = self.offered.take() {
-            cx.outbox.withdraw(region);
+        if let Some(region) = self.offered.take() {
+            cx.outbox.withdraw(region, true);
         }
     }
 }

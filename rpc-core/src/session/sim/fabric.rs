@@ -3,13 +3,13 @@
 
 use crate::error::{CloseReason, Result};
 use crate::link::{
-    Abilities, Doorbell, Interests, Keys, Link, Local, Posted, Sink, Withdrawal, Work,
+    Abilities, Action, Doorbell, Interests, Keys, Link, Posted, Sink, Withdrawal, Work,
 };
 use crate::memory::{Budget, Payload, Pool, Raw, Span};
 use crate::session::{self, Arrival, Session, Side};
 use crate::settings::Settings;
 use crate::time::Clock;
-use crate::wire::{Access, Atomic, Frame, Head, Header, Key, Serial, Target};
+use crate::wire::{Access, Atomic, Extent, Frame, Head, Header, Key, Serial};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -23,6 +23,8 @@ pub(super) enum Plant {
     CorruptData,
     CompleteEarly,
     KeepKey,
+    /// A write completes before it lands, and so an abort could end too soon.
+    LandLate,
 }
 
 fn key_of(region: Serial) -> u32 {
@@ -37,7 +39,8 @@ enum Verb {
 
 enum Request {
     Frame(Vec<u8>),
-    Work(Verb, Target),
+    /// Only the last of a batch completes.
+    Work(Verb, Extent, bool),
     Invalidate(Serial),
 }
 
@@ -46,7 +49,7 @@ enum Event {
     Immediate(u32),
     Completed(u64),
     /// A read whose data has yet to be fetched. Later requests may overtake it.
-    Fetching(Span, Target),
+    Fetching(Span, Extent, bool),
     Withdrawn(Serial),
 }
 
@@ -80,7 +83,7 @@ impl Fabric {
         self.ports.iter().map(|port| port.keys.len()).sum()
     }
 
-    fn reach(&mut self, end: usize, grant: Target, len: usize) -> Option<Span> {
+    fn reach(&mut self, end: usize, grant: Extent, len: usize) -> Option<Span> {
         let span = self.ports[1 - end].keys.get(&grant.key);
         let part = span.and_then(|span| {
             let start = grant.addr.checked_sub(span.alias())? as usize;
@@ -103,11 +106,16 @@ impl Fabric {
         else {
             return false;
         };
-        let Event::Fetching(into, grant) = &self.ports[end].completions[at] else { return false };
-        let (into, grant) = (into.clone(), *grant);
+        let &Event::Fetching(ref into, grant, is_last) = &self.ports[end].completions[at] else {
+            return false;
+        };
+        let into = into.clone();
         if let Some(from) = self.reach(end, grant, into.len()) {
             into.write(0, from.raw()).unwrap();
-            self.ports[end].completions[at] = Event::Completed(0);
+            match is_last {
+                true => self.ports[end].completions[at] = Event::Completed(0),
+                false => drop(self.ports[end].completions.remove(at)),
+            }
         }
         true
     }
@@ -116,7 +124,7 @@ impl Fabric {
     pub fn next_bytes(&self, end: usize) -> usize {
         match self.ports[end].posted.front() {
             Some(Request::Frame(bytes)) => bytes.len(),
-            Some(Request::Work(Verb::Write(span, _) | Verb::Read(span), _)) => span.len(),
+            Some(Request::Work(Verb::Write(span, _) | Verb::Read(span), ..)) => span.len(),
             _ => 0,
         }
     }
@@ -136,18 +144,28 @@ impl Fabric {
                     .retain(|&key, _| key != key_of(region) || self.plant == Some(Plant::KeepKey));
                 Some(Event::Withdrawn(region))
             }
-            Request::Work(Verb::Read(_), _) if self.plant == Some(Plant::CompleteEarly) => {
+            Request::Work(Verb::Read(_), _, is_last)
+                if self.plant == Some(Plant::CompleteEarly) =>
+            {
+                is_last.then_some(Event::Completed(0))
+            }
+            Request::Work(Verb::Read(into), grant, is_last) => {
+                Some(Event::Fetching(into, grant, is_last))
+            }
+            Request::Work(write @ Verb::Write(_, None), grant, true)
+                if self.plant == Some(Plant::LandLate) =>
+            {
+                self.ports[end].posted.push_back(Request::Work(write, grant, false));
                 Some(Event::Completed(0))
             }
-            Request::Work(Verb::Read(into), grant) => Some(Event::Fetching(into, grant)),
-            Request::Work(Verb::Write(from, immediate), grant) => {
-                self.reach(end, grant, from.len()).map(|to| {
+            Request::Work(Verb::Write(from, immediate), grant, is_last) => {
+                self.reach(end, grant, from.len()).and_then(|to| {
                     to.write(0, from.raw()).unwrap();
                     self.ports[1 - end].received.extend(immediate.map(Event::Immediate));
-                    Event::Completed(0)
+                    is_last.then_some(Event::Completed(0))
                 })
             }
-            Request::Work(Verb::Atomic(update), grant) => self
+            Request::Work(Verb::Atomic(update), grant, _) => self
                 .reach(end, grant, 8)
                 .map(|word| Event::Completed(word.atomic(0, update).unwrap())),
         };
@@ -183,12 +201,7 @@ impl SimLink {
 impl Link for SimLink {
     fn abilities(&self) -> Abilities {
         let device = self.fabric.lock().has_device;
-        Abilities {
-            work_bytes: 16 << 10,
-            device_reads: device,
-            immediates: device,
-            ..Abilities::frames_only(16 << 10)
-        }
+        Abilities { work_bytes: 16 << 10, device_reads: device, ..Abilities::frames_only(16 << 10) }
     }
 
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
@@ -248,24 +261,34 @@ impl Link for SimLink {
         self.fabric.lock().has_device
     }
 
-    fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
-        if self.is_full() {
-            return Ok(Posted::Full);
+    fn room_for_work(&mut self, _: bool) -> usize {
+        if self.is_full() { 0 } else { 3 }
+    }
+
+    fn takes_immediate(&self) -> bool {
+        true
+    }
+
+    fn post(&mut self, Work { action, extents, .. }: Work<'_>) -> Result<Posted> {
+        for (index, extent) in extents.iter().enumerate() {
+            let is_last = index + 1 == extents.len();
+            let part = |span: &Span| span.slice(extent.local..extent.local + extent.len as usize);
+            let access = match action {
+                Action::Write { from, immediate } => {
+                    Verb::Write(part(from)?, immediate.filter(|_| is_last))
+                }
+                Action::Read { into } => Verb::Read(part(into)?),
+                Action::Atomic(update) => Verb::Atomic(update),
+            };
+            self.stage(Request::Work(access, *extent, is_last));
         }
-        let part = |local: Local<'_>| local.span.slice(local.offset..local.offset + local.len);
-        let access = match work {
-            Work::Write { from, immediate } => Verb::Write(part(from)?, immediate),
-            Work::Read { into } => Verb::Read(part(into)?),
-            Work::Atomic(update) => Verb::Atomic(update),
-        };
-        self.stage(Request::Work(access, *target));
         Ok(Posted::Pending)
     }
 
-    fn expose(&mut self, region: Serial, span: &Span, _: Access) -> Result<Keys> {
+    fn expose(&mut self, region: Serial, span: &Span, _: Access) -> Result<Option<Keys>> {
         let mut fabric = self.fabric.lock();
         if !fabric.has_device {
-            return Ok(Keys::new());
+            return Ok(Some(Keys::new()));
         }
         fabric.ports[self.end].keys.insert(key_of(region), span.clone());
         // Regions get several keys, as large ones do on a card.
@@ -276,10 +299,12 @@ impl Link for SimLink {
                 usize::MAX
             },
         );
-        Ok(starts.map(|start| Key { from: span.alias() + start, key: key_of(region) }).collect())
+        Ok(Some(
+            starts.map(|start| Key { from: span.alias() + start, key: key_of(region) }).collect(),
+        ))
     }
 
-    fn withdraw(&mut self, region: Serial) -> Withdrawal {
+    fn withdraw(&mut self, region: Serial, _: bool) -> Withdrawal {
         let has_device = self.fabric.lock().has_device;
         if has_device {
             self.stage(Request::Invalidate(region));
@@ -314,7 +339,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         session.welcome();
         let memory = crate::Memory::from(vec![0; 256]);
         let all = Access::READ | Access::WRITE | Access::ATOMIC;
-        let remote = session.expose(&mut link, &memory.0, all).unwrap().at(0);
+        let remote = session.expose(&mut link, &memory.0, all, true).unwrap().at(0);
         let kind = crate::wire::RequestKind { rpc: crate::Rpc::App(1), one_way: false };
         for len in [1, 20_000, 100_000] {
             session
@@ -327,7 +352,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
                 .unwrap();
         }
         for verb in [session::Verb::Read, session::Verb::Write] {
-            let pieces = [session::Piece { local: Some(memory.0.clone()), remote }].into();
+            let pieces = [session::Leg::single(Some(memory.0.clone()), remote)].into();
             session
                 .transfer(session::Transfer::new(verb, pieces, None, false), Default::default())
                 .unwrap();

@@ -7,6 +7,8 @@
 //!
 //! `COVERB_SIM_SEEDS=0..1000000 cargo test --release -p coverb-core sim` runs other seeds.
 
+#[cfg(test)]
+mod cache;
 mod fabric;
 #[cfg(test)]
 mod pattern;
@@ -72,7 +74,7 @@ mod tests {
                     (0..48).map(|_| random.u8(..3) * u8::from(random.u8(..12) == 0)).collect();
                 let payload_bytes = random.choice([0, 0, 12, 20]).unwrap();
                 frame[..8].copy_from_slice(&[
-                    random.u8(1..33),
+                    random.u8(1..36),
                     random.u8(..32),
                     random.u8(..2),
                     0,
@@ -92,7 +94,9 @@ mod tests {
     #[test]
     fn planted_bugs_are_caught() {
         use Plant::*;
-        for plant in [LoseCancel, RepeatRequest, LoseTaken, CorruptData, CompleteEarly, KeepKey] {
+        for plant in
+            [LoseCancel, RepeatRequest, LoseTaken, CorruptData, CompleteEarly, KeepKey, LandLate]
+        {
             let fails = |seed, plant| std::panic::catch_unwind(|| run(seed, plant)).is_err();
             let caught = (0..1500).any(|seed| fails(seed, Some(plant)) && !fails(seed, None));
             assert!(caught, "{plant:?} went unnoticed");

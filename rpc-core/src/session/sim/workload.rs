@@ -1,5 +1,6 @@
 //! What the two ends do, and what must be true of it.
 
+use super::cache::Request;
 use super::fabric::{Fabric, Plant, SimLink};
 use super::pattern::pattern;
 use super::stream::StreamEnd;
@@ -7,7 +8,7 @@ use crate::error::{CloseReason, ErrorKind, Result};
 use crate::link::{Doorbell, Gone, Link};
 use crate::memory::{Budget, Memory, Pool, Span};
 use crate::session::{
-    Arrival, Claim, Incoming, OpId, Output, Piece, Session, Side, StreamState, SubmitOptions,
+    Arrival, Claim, Incoming, Leg, OpId, Output, Session, Side, StreamState, SubmitOptions,
     Transfer, Verb,
 };
 use crate::settings::Settings;
@@ -74,6 +75,8 @@ struct World {
     now: Arc<AtomicU64>,
     fabric: Arc<Mutex<Fabric>>,
     ends: [End; 2],
+    requests: Vec<Request>,
+    ended_requests: Vec<Request>,
     pool: Pool,
     budget: Budget,
     calls: u32,
@@ -132,6 +135,8 @@ impl World {
             now,
             fabric,
             ends,
+            requests: Vec::new(),
+            ended_requests: Vec::new(),
             pool,
             budget,
             calls,
@@ -184,7 +189,7 @@ impl World {
         let Some(remote) = end.remote.map(|it| it.at(if local.is_some() { 8 } else { 0 })) else {
             return;
         };
-        let transfer = Transfer::new(verb, [Piece { local, remote }].into(), immediate, false);
+        let transfer = Transfer::new(verb, [Leg::single(local, remote)].into(), immediate, false);
         end.ops.extend(end.session.transfer(transfer, options).ok().map(|op| (op, expect)));
     }
 
@@ -216,6 +221,36 @@ impl World {
         batch.into_iter().for_each(|batch| self.ends[at].session.submit_batch(batch));
     }
 
+    /// The initiator's end, and the other.
+    fn pair(ends: &mut [End; 2], initiator: usize) -> [&mut End; 2] {
+        ends.get_disjoint_mut([initiator, 1 - initiator]).unwrap()
+    }
+
+    fn start_request(&mut self, at: usize) {
+        let options = self.options();
+        let [near, far] = World::pair(&mut self.ends, at);
+        self.requests.extend(Request::start(
+            &mut self.random,
+            at,
+            &mut near.session,
+            (&mut far.session, &mut *far.link),
+            options,
+        ));
+    }
+
+    fn abort_request(&mut self) {
+        let Some(request) = self.random.choice(&mut self.requests) else { return };
+        let [near, far] = World::pair(&mut self.ends, request.initiator);
+        request.abort(&mut self.random, &mut near.session, &mut far.session);
+    }
+
+    fn advance_requests(&mut self) {
+        self.ended_requests.extend(self.requests.extract_if(.., |request| {
+            let [near, far] = World::pair(&mut self.ends, request.initiator);
+            request.advance(&mut near.session, &mut far.session)
+        }));
+    }
+
     fn expose_or_revoke(&mut self, at: usize) {
         let end = &mut self.ends[at];
         if let Some(region) = end.exposed.take() {
@@ -228,7 +263,7 @@ impl World {
         let memory = Memory::from(vec![0; 8 + CELL]);
         // No two regions' counters meet, so no two fetch-adds may see the same value.
         memory.fetch_add(0, self.random.u64(..) << 16).unwrap();
-        end.exposed = end.session.expose(&mut *end.link, &memory.0, rights).ok();
+        end.exposed = end.session.expose(&mut *end.link, &memory.0, rights, true).ok();
         self.ends[1 - at].remote = self.ends[at].exposed;
     }
 
@@ -241,7 +276,7 @@ impl World {
             (Expect::Notified(number), Ok(_)) => _ = self.delivered.insert(number),
             (Expect::Cell(Some(number)), Ok(Output::Transfer(transfer))) => {
                 assert!(
-                    transfer.pieces[0].local.as_ref().unwrap().raw().to_vec()
+                    transfer.legs[0].local.as_ref().unwrap().raw().to_vec()
                         == pattern(number, CELL)
                 );
             }
@@ -315,6 +350,7 @@ impl World {
                 None => self.ends[at].ops.push((op, expect)),
             }
         }
+        self.advance_requests();
     }
 
     fn finish_handler(&mut self, at: usize) {
@@ -451,7 +487,9 @@ impl World {
                 end.streams.pop().into_iter().for_each(|it| it.drop_handle(&mut end.session));
             }
             253..270 => self.work_on_streams(at),
-            270..600 => self.fabric.lock().execute(at),
+            270..276 => self.start_request(at),
+            276..288 => self.abort_request(),
+            288..600 => self.fabric.lock().execute(at),
             600..660 => _ = self.fabric.lock().fetch(at),
             _ => {
                 let arrivals = self.random.usize(..3);
@@ -558,6 +596,12 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
         if world.ends[at].exposed.is_some() {
             world.expose_or_revoke(at);
         }
+    }
+    world.settle(true);
+    assert!(world.requests.is_empty(), "a list or an abort never ended");
+    for request in &world.ended_requests {
+        request.check();
+        request.close(&mut world.ends[1 - request.initiator].session);
     }
     world.settle(true);
 

@@ -1,38 +1,64 @@
 //! A link over a pair of rings. One-sided work on a region whose memory was passed to us is plain
 //! loads, stores and atomics; the peer's session serves the rest.
 
+use super::access::Mapping;
 use super::bell::Wish;
-use super::gate::GATES;
+use super::gate::{GATES, Gate, Peer};
 use super::ring::{Layout, Rings};
 use super::socket::Socket;
 use crate::error::{CloseReason, Error, Result};
 use crate::link::{Abilities, Interest, Interests, Keys, Link, Posted, Sink, Withdrawal, Work};
-use crate::memory::{Block, Raw, Span};
-use crate::wire::{Access, Head, Key, Malformed, Serial, ShmNotice, Target};
+use crate::memory::{Raw, Span, map_passed};
+use crate::wire::{Access, Head, Key, Malformed, Serial, ShmNotice};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How often a peer that was stopped in the middle of an access is looked at again.
 const STALLED_PEER_CHECK: Duration = Duration::from_millis(10);
+/// After this many checks, a peer that was leaving has finished its extent or is not running. They
+/// are counted, since time also passes while a whole virtual machine is paused.
+const LEAVING_CHECKS: u32 = 50;
+const EXTENTS_PER_POST: usize = 128;
 /// Regions past this are served instead, so a peer cannot use up our address space.
 const MAX_MAPPED_BYTES: u64 = 1 << 40;
 /// A peer that floods the socket must not hold the thread.
 const NOTICES_AT_ONCE: usize = 512;
 
+/// A region whose memory the peer was passed.
+struct Passed {
+    region: Serial,
+    span: Span,
+    /// How often the peer has been found leaving, and when that was last counted.
+    leaving: Option<(u32, Instant)>,
+}
+
+impl Passed {
+    /// Closes its gate, and says whether the peer is sure to make no more access.
+    fn close(&mut self, gate: &Gate) -> bool {
+        match (gate.close(), &mut self.leaving) {
+            (Peer::Leaving, None) => self.leaving = Some((0, Instant::now())),
+            (Peer::Leaving, Some((checks, last))) if last.elapsed() >= STALLED_PEER_CHECK / 2 => {
+                (*checks, *last) = (*checks + 1, Instant::now());
+                return *checks >= LEAVING_CHECKS;
+            }
+            (peer, _) => return peer == Peer::Outside,
+        }
+        false
+    }
+}
+
 pub(super) struct ShmLink {
     rings: Rings,
     layout: Layout,
     socket: Socket,
-    /// The peer's regions, each with its address.
-    mappings: FxHashMap<Serial, (Span, u64)>,
-    /// The regions that the peer was passed, by their gate.
-    passed: Slab<(Serial, Span)>,
+    mappings: FxHashMap<Serial, Mapping>,
+    /// By their gate.
+    passed: Slab<Passed>,
     /// It has closed its socket, so it makes no access any more.
     peer_gone: bool,
-    mapped_bytes: u64,
     /// Reported once the ring is empty.
     failure: Option<CloseReason>,
 }
@@ -46,7 +72,6 @@ impl ShmLink {
             mappings: FxHashMap::default(),
             passed: Slab::new(),
             peer_gone: false,
-            mapped_bytes: 0,
             failure: None,
         }
     }
@@ -96,15 +121,20 @@ impl ShmLink {
 
     fn map(&mut self, region: Serial, memfd: &OwnedFd, addr: u64, bytes: u64, writable: bool) {
         if self.mappings.len() == GATES
-            || bytes > MAX_MAPPED_BYTES - self.mapped_bytes
             || self.mappings.contains_key(&region)
+            || bytes > MAX_MAPPED_BYTES
         {
             return;
         }
-        if let Ok(span) = Block::passed(memfd.as_fd(), bytes as usize, writable).map(Span::whole) {
-            span.mark_shared();
-            self.mapped_bytes += bytes;
-            self.mappings.insert(region, (span, addr));
+        let Ok(span) = map_passed(memfd.as_fd(), bytes as usize, writable) else { return };
+        let mut others = Vec::from_iter(
+            self.mappings.values().map(|it| (it.span.start(), it.span.len() as u64)),
+        );
+        others.push((span.start(), bytes));
+        others.sort_unstable();
+        others.dedup();
+        if others.iter().map(|it| it.1).sum::<u64>() <= MAX_MAPPED_BYTES {
+            self.mappings.insert(region, Mapping { span, addr });
         }
     }
 
@@ -193,45 +223,41 @@ impl Link for ShmLink {
         if !self.mappings.contains_key(&region) {
             self.read_notices();
         }
-        let allows = |(span, _): &(Span, _)| !right.modifies() || span.block().is_writable();
+        let allows = |it: &Mapping| !right.modifies() || it.span.block().is_writable();
         self.mappings.get(&region).is_some_and(allows)
     }
 
-    fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
-        let (span, addr) = &self.mappings[&target.region];
-        let offset = target.addr.wrapping_sub(*addr) as usize;
-        let access = || match work {
-            Work::Write { from, .. } => span.write(offset, from.raw()).map(|()| 0),
-            Work::Read { into } => {
-                into.span.write(into.offset, span.read(offset, into.len)?).map(|()| 0)
-            }
-            Work::Atomic(update) => span.word(offset).map(|word| update.apply(word)),
-        };
-        let gate = self.rings.peer_gates().get(target.key as usize);
-        let outcome = gate.and_then(|gate| gate.pass(target.region, access));
-        outcome.unwrap_or_else(|| Err(Error::revoked())).map(Posted::Done)
+    fn room_for_work(&mut self, _: bool) -> usize {
+        EXTENTS_PER_POST
     }
 
-    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<Keys> {
+    fn post(&mut self, work: Work<'_>) -> Result<Posted> {
+        let gate =
+            self.rings.peer_gates().get(work.extents[0].key as usize).ok_or_else(Error::revoked)?;
+        self.mappings[&work.region].access(gate, work).map(Posted::Done)
+    }
+
+    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<Option<Keys>> {
         if self.passed.len() == GATES || self.pass(region, span, access).is_none() {
-            return Ok(Keys::new());
+            return Ok(Some(Keys::new()));
         }
-        let gate = self.passed.insert((region, span.clone()));
+        let gate = self.passed.insert(Passed { region, span: span.clone(), leaving: None });
         self.rings.own_gates()[gate].open(region);
-        Ok([Key { from: span.alias(), key: gate as u32 }].into())
+        Ok(Some([Key { from: span.alias(), key: gate as u32 }].into()))
     }
 
-    fn withdraw(&mut self, region: Serial) -> Withdrawal {
-        match self.passed.iter().find(|(_, it)| it.0 == region).map(|(gate, _)| gate) {
-            Some(gate) if !self.rings.own_gates()[gate].close() => return Withdrawal::InUse,
-            Some(gate) => drop(self.passed.remove(gate)),
-            None => {}
+    fn withdraw(&mut self, region: Serial, _: bool) -> Withdrawal {
+        if let Some((gate, passed)) = self.passed.iter_mut().find(|it| it.1.region == region) {
+            if !passed.close(&self.rings.own_gates()[gate]) {
+                return Withdrawal::InUse;
+            }
+            self.passed.remove(gate);
         }
         Withdrawal::Done
     }
 
     fn stop_access(&mut self) -> bool {
-        self.passed.retain(|gate, _| !self.rings.own_gates()[gate].close());
+        self.passed.retain(|gate, passed| !passed.close(&self.rings.own_gates()[gate]));
         if !self.passed.is_empty() {
             self.read_notices();
         }
@@ -243,7 +269,7 @@ impl Link for ShmLink {
             return;
         }
         // Without the thread, the memory stays busy for good.
-        let busy: Vec<_> = self.passed.iter().map(|(_, (_, span))| span.mark_busy()).collect();
+        let busy: Vec<_> = self.passed.iter().map(|(_, it)| it.span.mark_busy()).collect();
         let busy = std::mem::ManuallyDrop::new(busy);
         let watch = move || {
             while !self.stop_access() {
@@ -259,8 +285,6 @@ impl Link for ShmLink {
             // Its memfd may still be in the socket, and must not be mapped later.
             self.read_notices();
         }
-        if let Some((span, _)) = self.mappings.remove(&region) {
-            self.mapped_bytes -= span.block().len() as u64;
-        }
+        self.mappings.remove(&region);
     }
 }

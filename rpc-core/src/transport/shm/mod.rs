@@ -1,11 +1,13 @@
 //! Shared memory: the server passes a sealed memfd with two rings over a Unix socket.
 
+mod access;
 mod bell;
 mod gate;
 mod hints;
 #[cfg(test)]
 mod interleavings;
 mod link;
+mod restartable;
 mod ring;
 mod socket;
 mod socket_file;

@@ -1,6 +1,7 @@
 //! A connection's own registered memory, which no remote key covers: the results of atomics, a ring
 //! of packets to send, and the receive buffers. Those beyond the first window are not registered,
-//! and so not resident, until it is widened.
+//! and so not resident, until it is widened. Bulk data in frames gets more receive buffers, or a
+//! longer ring, in the same way.
 //!
 //! A packet that starts near the ring's end runs on into a margin instead of wrapping.
 #![allow(unsafe_code)]
@@ -10,7 +11,7 @@ use super::domain::Domain;
 use super::registrations::Registered;
 use super::sys;
 use crate::error::Result;
-use crate::memory::{Block, Pool, Raw, Span};
+use crate::memory::{Block, Hold, Pool, Raw, Span, hold_locked_memory};
 use crate::settings::Settings;
 use crate::wire::{HEADER_BYTES, Head, PACKET_HEADER_BYTES, packet_header};
 use std::ops::Range;
@@ -18,6 +19,10 @@ use std::sync::Arc;
 
 /// The ring holds this many full packets, and has a margin for one more.
 const PACKETS_IN_FLIGHT: usize = 3;
+/// 400 Gbit/s for 10 microseconds is 500,000 bytes. Credits return by half a window, so the bulk
+/// window is twice that.
+const BULK_RING_BYTES: usize = 640 << 10;
+const BULK_WINDOW_BYTES: usize = 1 << 20;
 const FIRST_RECEIVES: usize = FIRST_WINDOW as usize + RESERVED_RECEIVES;
 const LINE_BYTES: usize = 64;
 
@@ -25,6 +30,15 @@ const LINE_BYTES: usize = 64;
 #[inline]
 pub(super) fn packet_bytes(payload_bytes: usize) -> usize {
     PACKET_HEADER_BYTES + HEADER_BYTES + payload_bytes
+}
+
+fn stride(settings: &Settings) -> usize {
+    packet_bytes(settings.message_buffer_bytes).next_multiple_of(LINE_BYTES)
+}
+
+/// The receive buffers of a bulk window.
+pub(super) fn bulk_receives(settings: &Settings) -> usize {
+    (BULK_WINDOW_BYTES / stride(settings)).min(128)
 }
 
 /// A packet that is ready to post.
@@ -41,11 +55,16 @@ pub(super) struct Buffers {
     start: *mut u8,
     registrations: Vec<Registered>,
     lkey: u32,
-    /// For the receives beyond the first.
-    wide_lkey: u32,
+    ring_lkey: u32,
+    /// One for each receive buffer that is registered.
+    receive_lkeys: Vec<u32>,
+    /// What the bulk window and ring take of the locked memory.
+    holds: Vec<Hold>,
     stride: usize,
-    receives: usize,
+    /// The length of the results of atomics.
+    results_bytes: usize,
     receives_at: usize,
+    bulk_ring_at: usize,
     /// Where the ring starts in the block, and its length without the margin.
     packets_at: usize,
     ring_bytes: usize,
@@ -69,21 +88,25 @@ impl Buffers {
         sends: usize,
         receives: usize,
     ) -> Result<Buffers> {
-        let stride = packet_bytes(settings.message_buffer_bytes).next_multiple_of(LINE_BYTES);
+        let stride = stride(settings);
         let packets_at = (8 * sends).next_multiple_of(LINE_BYTES);
         let receives_at = packets_at + (PACKETS_IN_FLIGHT + 1) * stride;
-        let memory = Span::whole(Block::private(receives_at + receives * stride)?);
+        let bulk_ring_at = receives_at + receives * stride;
+        let memory = Span::whole(Block::private(bulk_ring_at + BULK_RING_BYTES + stride)?);
         let first = memory.slice(..receives_at + receives.min(FIRST_RECEIVES) * stride)?;
         let first = Registered::exactly(domain, first, 0, &settings.pool)?;
         Ok(Buffers {
             start: memory.start(),
             memory,
             lkey: first.mr.lkey,
-            wide_lkey: 0,
+            ring_lkey: first.mr.lkey,
+            receive_lkeys: vec![first.mr.lkey; receives.min(FIRST_RECEIVES)],
+            holds: Vec::new(),
             registrations: vec![first],
             stride,
-            receives,
+            results_bytes: packets_at,
             receives_at,
+            bulk_ring_at,
             packets_at,
             ring_bytes: PACKETS_IN_FLIGHT * stride,
             open_at: 0,
@@ -94,17 +117,47 @@ impl Buffers {
         })
     }
 
-    /// The receive buffers that can be posted from the start.
-    pub fn first_receives(&self) -> Range<usize> {
-        0..self.receives.min(FIRST_RECEIVES)
+    /// The receive buffers that are registered.
+    pub fn receives(&self) -> usize {
+        self.receive_lkeys.len()
     }
 
-    /// Registers the other receive buffers, and says which they are.
-    pub fn widen(&mut self, domain: &Arc<Domain>, pool: &Pool) -> Result<Range<usize>> {
-        let rest = self.memory.slice(self.receives_at + FIRST_RECEIVES * self.stride..)?;
-        let rest = self.registrations.push_mut(Registered::exactly(domain, rest, 0, pool)?);
-        self.wide_lkey = rest.mr.lkey;
-        Ok(FIRST_RECEIVES..self.receives)
+    fn register(&mut self, domain: &Arc<Domain>, pool: &Pool, range: Range<usize>) -> Result<u32> {
+        let part = Registered::exactly(domain, self.memory.slice(range)?, 0, pool)?;
+        Ok(self.registrations.push_mut(part).mr.lkey)
+    }
+
+    fn hold(&mut self, bytes: usize) -> bool {
+        hold_locked_memory(bytes).map(|hold| self.holds.push(hold)).is_some()
+    }
+
+    /// Registers the receive buffers up to `receives`, and says which are new. For `bulk` there may be none.
+    pub fn widen(
+        &mut self,
+        domain: &Arc<Domain>,
+        pool: &Pool,
+        receives: usize,
+        bulk: bool,
+    ) -> Result<Range<usize>> {
+        let new = self.receives()..receives;
+        if new.is_empty() || (bulk && !self.hold(new.len() * self.stride)) {
+            return Ok(0..0);
+        }
+        let [start, end] = [new.start, new.end].map(|index| self.receives_at + index * self.stride);
+        let lkey = self.register(domain, pool, start..end)?;
+        self.receive_lkeys.resize(receives, lkey);
+        Ok(new)
+    }
+
+    /// Moves on to the long ring, if that is longer and may be locked. No packet is open. Those in
+    /// flight count as if they lay in the new ring.
+    pub fn lengthen_ring(&mut self, domain: &Arc<Domain>, pool: &Pool) -> Result<()> {
+        if BULK_RING_BYTES > self.ring_bytes && self.hold(BULK_RING_BYTES + self.stride) {
+            self.ring_lkey = self.register(domain, pool, self.bulk_ring_at..self.memory.len())?;
+            (self.packets_at, self.open_offset, self.ring_bytes) =
+                (self.bulk_ring_at, self.bulk_ring_at, BULK_RING_BYTES);
+        }
+        Ok(())
     }
 
     /// Never frees the memory.
@@ -118,35 +171,34 @@ impl Buffers {
     }
 
     #[inline]
-    fn element(&self, offset: usize, bytes: usize) -> sys::ibv_sge {
+    fn element(&self, offset: usize, bytes: usize, lkey: u32) -> sys::ibv_sge {
         sys::ibv_sge {
             addr: self.at(offset).expose_provenance() as u64,
             length: bytes as u32,
-            lkey: self.lkey,
+            lkey,
         }
     }
 
     /// Where the result of the atomic in send slot `slot` goes.
     pub fn result_element(&self, slot: usize) -> sys::ibv_sge {
-        self.element(8 * slot, 8)
+        self.element(8 * slot, 8, self.lkey)
     }
 
     pub fn result(&self, slot: usize) -> u64 {
-        assert!(8 * slot < self.packets_at);
+        assert!(8 * slot < self.results_bytes);
         // SAFETY: the word is aligned and in the block.
         unsafe { self.at(8 * slot).cast::<u64>().read_volatile() }
     }
 
     #[inline]
     pub fn receive_element(&self, index: usize) -> sys::ibv_sge {
-        let lkey = if index < FIRST_RECEIVES { self.lkey } else { self.wide_lkey };
-        sys::ibv_sge { lkey, ..self.element(self.receives_at + index * self.stride, self.stride) }
+        self.element(self.receives_at + index * self.stride, self.stride, self.receive_lkeys[index])
     }
 
     #[inline]
     pub fn received(&self, index: usize, bytes: usize) -> Raw<'_> {
         let offset = self.receives_at + index * self.stride;
-        assert!(index < self.receives);
+        assert!(index < self.receives());
         // SAFETY: the bytes lie in one receive buffer of the block.
         unsafe { Raw::new(self.at(offset), bytes.min(self.stride)) }
     }
@@ -198,7 +250,7 @@ impl Buffers {
         if heavy {
             self.signalled_at = self.open_at;
         }
-        Packet { element: self.element(offset, bytes), end: self.open_at, heavy }
+        Packet { element: self.element(offset, bytes, self.ring_lkey), end: self.open_at, heavy }
     }
 
     #[inline]

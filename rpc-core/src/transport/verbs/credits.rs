@@ -5,7 +5,7 @@
 //! spend those credits before it has read that packet, so only one such packet is ever unread.
 //!
 //! A window starts narrow, so that a connection which is hardly used holds little memory. It is
-//! widened once, by returning credits that were never spent.
+//! widened by returning credits that were never spent.
 
 use crate::wire::Malformed;
 

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// What a device can do.
 pub(super) struct Limits {
@@ -80,6 +80,7 @@ pub(super) struct Context {
     /// See [`PLUG_ENTRIES`]. It may be null.
     plug: *mut sys::ibv_cq,
     is_removed: AtomicBool,
+    next_vector: AtomicU32,
     /// The largest message that any of its ports carries.
     pub message_bytes: usize,
 }
@@ -116,13 +117,22 @@ impl Context {
                 true => api().ibv_create_cq(raw.as_ptr(), PLUG_ENTRIES, user, channel, 0),
                 false => ptr::null_mut(),
             };
-            Ok(Context { raw, limits, keeper, plug, is_removed: false.into(), message_bytes })
+            // Processes with one connection each must not all start at the same vector.
+            let (is_removed, next_vector) = (false.into(), std::process::id().into());
+            Ok(Context { raw, limits, keeper, plug, is_removed, next_vector, message_bytes })
         }
     }
 
     pub fn operations(&self) -> &sys::ibv_context_ops {
         // SAFETY: the context is open, and its table of operations does not change.
         unsafe { &(*self.raw.as_ptr()).ops }
+    }
+
+    /// Completion queues take the device's interrupts in turn, which spreads those over the cores.
+    pub fn next_completion_vector(&self) -> i32 {
+        // SAFETY: the context is open, and the count does not change.
+        let count = unsafe { self.raw.as_ref().num_comp_vectors }.max(1);
+        (self.next_vector.fetch_add(1, Relaxed) % count as u32) as i32
     }
 
     /// Blocks until an asynchronous event may wait. It returns `false` once the device is removed.

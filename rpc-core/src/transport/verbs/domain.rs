@@ -69,6 +69,12 @@ impl Domain {
         access: u32,
         owner: Owner,
     ) -> Result<Mr> {
+        // Relaxed ordering lets the card's writes to memory pass each other, and is much faster on
+        // some hosts. Only a peer's writes are promised an order, and they may come through a window.
+        let peer_writes = sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_ATOMIC;
+        let writable_windows = sys::IBV_ACCESS_MW_BIND | sys::IBV_ACCESS_LOCAL_WRITE;
+        let is_ordered = access & peer_writes != 0 || access & writable_windows == writable_windows;
+        let access = if is_ordered { access } else { access | sys::IBV_ACCESS_RELAXED_ORDERING };
         // SAFETY: the domain is live, and the caller vouches for the range.
         let raw = unsafe { api().ibv_reg_mr(self.pd.as_ptr(), start.cast(), len, access as _) };
         let raw = created("ibv_reg_mr", raw)

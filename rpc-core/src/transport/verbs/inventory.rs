@@ -11,6 +11,7 @@ use crate::settings::Settings;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 /// An RDMA device, from [`devices`].
 #[derive(Clone, Debug)]
@@ -143,7 +144,8 @@ unsafe fn describe(context: NonNull<sys::ibv_context>, bindings: &[Binding]) -> 
         max_registrations: device.max_mr as usize,
         max_registration_bytes: device.max_mr_size,
         atomics: limits.has_atomics(),
-        windows: limits.windows && bindings.iter().all(|it| it.device != limits.name || it.windows),
+        windows: limits.windows
+            && bindings.iter().all(|it| it.device != limits.name || it.open.has_windows),
         name: limits.name,
     })
 }
@@ -152,8 +154,7 @@ struct Binding {
     address: IpAddr,
     device: String,
     port: u8,
-    /// A window could be allocated there.
-    windows: bool,
+    open: Arc<OpenDevice>,
 }
 
 /// Asks the connection manager where each local address leads, which holds for every link layer.
@@ -161,16 +162,19 @@ fn bindings() -> Vec<Binding> {
     let bind = |address: IpAddr| {
         let mut id = Id::new().ok()?;
         id.bind(SocketAddr::new(address, 0)).ok()?;
-        let device = OpenDevice::of(&id).ok()?;
-        Some(Binding {
-            address,
-            device: device.context.limits.name.clone(),
-            port: id.port(),
-            windows: device.has_windows,
-        })
+        let open = OpenDevice::of(&id).ok()?;
+        Some(Binding { address, device: open.context.limits.name.clone(), port: id.port(), open })
     };
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     interfaces.iter().filter(|it| !it.is_loopback()).filter_map(|it| bind(it.ip())).collect()
+}
+
+/// The devices that have an address, each once.
+pub(super) fn open_devices() -> Vec<Arc<OpenDevice>> {
+    let mut all = require_device().map(|()| bindings()).unwrap_or_default();
+    all.sort_by(|one, other| one.device.cmp(&other.device));
+    all.dedup_by(|one, other| one.device == other.device);
+    all.into_iter().map(|it| it.open).collect()
 }
 
 pub(super) fn addresses_note() -> String {

@@ -1,21 +1,23 @@
 //! The remote keys of one connection, which work on no other.
 //!
 //! In a device's shared domain a key is a type 2 window, which is tied to one queue pair and costs
-//! no registration. In a connection's own domain it is a registration.
+//! no registration. In a connection's own domain it is a registration, which regions of the same bytes
+//! and rights share.
 #![allow(unsafe_code)]
 
 use super::domain::{Domain, Mr, Scope};
 use super::library::{created, released};
-use super::registrations::{Registered, making_room};
+use super::registrations::{Registered, Whole, making_room};
 use super::sys;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link;
-use crate::memory::{Pool, Span};
+use crate::memory::{LARGE_BLOCK_BYTES, Pool, Span};
 use crate::wire::{Access, Key, Serial};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use std::collections::hash_map::Entry;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// Allocating a window is a slow command on hardware, so some are kept for reuse.
 const SPARE_WINDOWS: usize = 16;
@@ -92,12 +94,40 @@ pub(super) fn can_allocate(domain: &Arc<Domain>) -> bool {
 
 enum Opening {
     Windows { windows: SmallVec<[Window; 1]>, _memory: Registered },
-    Registration(Mr),
+    Registration(Rights),
+}
+
+/// A start, a length and the device's access flags.
+type Rights = (usize, usize, u32);
+
+struct Registration {
+    /// Another thread may have yet to set it.
+    mr: Arc<OnceLock<Result<Mr>>>,
+    regions: usize,
+}
+
+impl Registration {
+    fn start(domain: &Arc<Domain>, pool: &Pool, span: &Span, access: u32) -> Result<Registration> {
+        let (mr, is_large) = (Arc::<OnceLock<_>>::default(), span.len() >= LARGE_BLOCK_BYTES);
+        let (slot, domain, pool, span) =
+            (Arc::downgrade(&mr), domain.clone(), pool.clone(), span.clone());
+        let register = move || {
+            let outcome = making_room(Some(&pool), || domain.register(span.clone(), access));
+            drop(slot.upgrade().map(|slot| slot.set(outcome)));
+        };
+        if is_large {
+            drop(crate::spawn_thread("register", register)?)
+        } else {
+            register()
+        }
+        Ok(Registration { mr, regions: 0 })
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Keys {
     open: FxHashMap<Serial, Opening>,
+    registrations: FxHashMap<Rights, Registration>,
     spare: Vec<Window>,
 }
 
@@ -118,7 +148,8 @@ fn device_rights(access: Access) -> u32 {
 }
 
 impl Keys {
-    /// The keys for `span`, if it can have any, and the requests that make them valid.
+    /// The keys for `span`, if it can have any, and the requests that make them valid. There is
+    /// nothing yet while another thread registers it.
     pub fn open(
         &mut self,
         domain: &Arc<Domain>,
@@ -126,21 +157,35 @@ impl Keys {
         region: Serial,
         span: &Span,
         access: Access,
-    ) -> Result<(link::Keys, Requests)> {
+    ) -> Result<Option<(link::Keys, Requests)>> {
         let (mut keys, mut binds) = <(link::Keys, Requests)>::default();
         let (rights, mut from) = (device_rights(access), span.start().expose_provenance() as u64);
         if rights == 0 || span.len() == 0 {
-            return Ok((keys, binds));
+            return Ok(Some((keys, binds)));
         }
         if domain.scope == Scope::Connection {
             let writes = rights != sys::IBV_ACCESS_REMOTE_READ;
             let access = rights | (u32::from(writes) * sys::IBV_ACCESS_LOCAL_WRITE);
-            let mr = making_room(pool, || domain.register(span.clone(), access))?;
-            keys.push(Key { from, key: mr.rkey });
-            self.open.insert(region, Opening::Registration(mr));
-        } else if let Some(memory) =
-            Registered::whole(domain, span, pool)?.filter(|it| it.mr.takes_windows)
-        {
+            let wanted = (from as usize, span.len(), access);
+            let registration = match self.registrations.entry(wanted) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    entry.insert(Registration::start(domain, pool, span, access)?)
+                }
+            };
+            registration.regions +=
+                usize::from(self.open.insert(region, Opening::Registration(wanted)).is_none());
+            let Some(outcome) = registration.mr.get() else { return Ok(None) };
+            let key = outcome.as_ref().map(|mr| mr.rkey).map_err(Error::duplicate);
+            keys.push(Key { from, key: key.inspect_err(|_| drop(self.close(region, true)))? });
+            return Ok(Some((keys, binds)));
+        }
+        let memory = match Registered::whole(domain, span, Some(pool))? {
+            Whole::Later => return Ok(None),
+            Whole::Registered(memory) => Some(memory).filter(|it| it.mr.takes_windows),
+            Whole::Unkept => None,
+        };
+        if let Some(memory) = memory {
             let (end, mut windows) = (from + span.len() as u64, SmallVec::new());
             while from < end {
                 // No aligned word may lie in two windows.
@@ -153,17 +198,28 @@ impl Keys {
             }
             self.open.insert(region, Opening::Windows { windows, _memory: memory });
         }
-        Ok((keys, binds))
+        Ok(Some((keys, binds)))
     }
 
-    pub fn close(&mut self, region: Serial) -> Closing {
+    /// A key that other regions share goes on working, which does only if the peer has `confirmed`.
+    pub fn close(&mut self, region: Serial, confirmed: bool) -> Closing {
         if let Some(Opening::Windows { windows, .. }) = self.open.get(&region) {
             return Closing::After(windows.iter().map(Window::invalidate).collect());
         }
-        let Some(Opening::Registration(mr)) = self.open.remove(&region) else {
+        let Some(Opening::Registration(rights)) = self.open.remove(&region) else {
             return Closing::Done;
         };
-        if mr.release() { Closing::Done } else { Closing::Failed }
+        let Entry::Occupied(mut entry) = self.registrations.entry(rights) else {
+            return Closing::Done;
+        };
+        entry.get_mut().regions -= 1;
+        let has_ended = match entry.get().regions {
+            0 => Arc::into_inner(entry.remove().mr)
+                .and_then(OnceLock::into_inner)
+                .is_none_or(|mr| mr.map_or(true, Mr::release)),
+            _ => confirmed,
+        };
+        if has_ended { Closing::Done } else { Closing::Failed }
     }
 
     pub fn closed(&mut self, region: Serial) {

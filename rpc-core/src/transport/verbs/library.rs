@@ -154,15 +154,17 @@ pub(super) fn released(verb: &str, code: c_int) -> bool {
 fn failure(verb: &str, cause: io::Error) -> Error {
     let error = Error::os(verb, cause);
     match crate::memory::locked_memory_limit() {
-        Some(limit) if error.kind() == ErrorKind::OutOfMemory => Error::new(
-            ErrorKind::OutOfMemory,
-            format!(
-                "{error}; the locked-memory limit is {limit} bytes: raise it with `ulimit -l \
-                 unlimited`, memlock in /etc/security/limits.conf, or systemd's LimitMEMLOCK"
-            ),
-        ),
+        Some(limit) if error.kind() == ErrorKind::OutOfMemory => over_the_limit(error, limit),
         _ => error,
     }
+}
+
+pub(super) fn over_the_limit(what: impl std::fmt::Display, limit: usize) -> Error {
+    let fault = format!(
+        "{what}; the locked-memory limit is {limit} bytes: raise it with `ulimit -l unlimited`, \
+         memlock in /etc/security/limits.conf, or systemd's LimitMEMLOCK"
+    );
+    Error::new(ErrorKind::OutOfMemory, fault)
 }
 
 /// # Safety

@@ -1,27 +1,28 @@
 //! A link over one reliable queue pair. Frames that are queued together share a SEND.
 #![allow(unsafe_code)]
 
-use super::buffers::{Buffers, packet_bytes};
+use super::buffers::{Buffers, bulk_receives, packet_bytes};
 use super::cm::Id;
 use super::credits::{Credits, FIRST_WINDOW, RESERVED_RECEIVES};
+use super::device::Limits;
 use super::domain::Scope;
 use super::keys::{Closing, Keys};
 use super::library::{api, text};
 use super::probe::{Probe, Word};
 use super::queue::Queue;
-use super::registrations::{self, Registered};
+use super::registrations::{self, Registered, Whole};
 use super::registry::OpenDevice;
 use super::sender::{Purpose, Sender};
 use super::sys;
 use super::ticker::Ticker;
-use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::error::{CloseReason, Error, Result};
 use crate::link::{
-    self, Abilities, Atomics, Interests, Link, Local, Posted, Sink, Withdrawal, Work,
+    self, Abilities, Action, Atomics, Interests, Link, Posted, Sink, Withdrawal, Work,
 };
 use crate::memory::{CardId, Pool, Raw, Span};
 use crate::settings::Settings;
 use crate::wire::{
-    Access, Atomic, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial, Target,
+    Access, Atomic, Extent, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
     returned_credits,
 };
 use std::time::Duration;
@@ -32,6 +33,12 @@ const WORK_BYTES: usize = 1 << 20;
 const PATIENT_POLLS: usize = 16;
 /// The window is widened when the peer has used it up, or has sent this many packets with a payload.
 const NARROW_PACKETS: u32 = 64;
+/// An end takes the buffers for bulk data once this many packets, at least half full, have passed.
+const BULK_PACKETS: u32 = 32;
+const RECEIVE_QUEUE_DEPTH: usize = 8;
+/// 400 Gbit/s for 10 microseconds is 62 pieces of 8 KiB, and slots come back by batches. Soft-RoCE
+/// gains nothing from more than half, and rounds the depth plus one up to a power of two.
+const SEND_QUEUE_DEPTH: usize = 127;
 const NUDGE_PERIOD: Duration = Duration::from_millis(50);
 
 pub(super) struct VerbsLink {
@@ -51,6 +58,12 @@ pub(super) struct VerbsLink {
     failure: Option<CloseReason>,
     /// The packets until the window is widened, or 0 if it will not be.
     narrow_packets: u32,
+    /// The receives of the widened window, which is not yet the bulk one.
+    wide_receives: usize,
+    /// The full packets until the bulk window, and until the long ring, or 0 if those will not come.
+    until_bulk_window: u32,
+    until_long_ring: u32,
+    immediates: bool,
     /// See [`VerbsLink::nudge_until_heard`].
     nudge: Option<Ticker>,
     /// There is a failure to report, or a peer to nudge.
@@ -60,12 +73,18 @@ pub(super) struct VerbsLink {
 impl VerbsLink {
     /// Builds the queues and posts the receives. On failure the id comes back if it still exists.
     pub fn new(id: Id, settings: &Settings) -> Result<VerbsLink, (Option<Id>, Error)> {
+        let wide_receives =
+            settings.receive_queue_depth.unwrap_or(RECEIVE_QUEUE_DEPTH) + RESERVED_RECEIVES;
         let prepare = || {
             let device = OpenDevice::of(&id)?;
             let (domain, limits) = (device.domain_for_connection()?, &device.context.limits);
             let most = limits.attributes.max_qp_wr.min(limits.attributes.max_cqe / 2) as usize;
-            let sends = settings.send_queue_depth.min(most - Sender::spare_slots(limits.iwarp));
-            let receives = (settings.receive_queue_depth + RESERVED_RECEIVES).min(most);
+            let sends = settings
+                .send_queue_depth
+                .unwrap_or(SEND_QUEUE_DEPTH >> u8::from(limits.is_soft_roce()));
+            let sends = sends.min(most - Sender::spare_slots(limits.iwarp));
+            let bulk = if takes_bulk(settings, limits) { bulk_receives(settings) } else { 0 };
+            let receives = wide_receives.max(bulk + RESERVED_RECEIVES).min(most);
             let buffers = Buffers::new(&domain, settings, sends, receives)?;
             let probe = limits.iwarp.then(|| Probe::new(&domain, &settings.pool)).transpose()?;
             Ok((device, domain, sends, receives, buffers, probe))
@@ -74,7 +93,8 @@ impl VerbsLink {
             Ok(parts) => parts,
             Err(error) => return Err((Some(id), error)),
         };
-        let (limits, has_windows) = (&device.context.limits, domain.scope == Scope::Device);
+        let limits = &device.context.limits;
+        let bulk_packets = if takes_bulk(settings, limits) { BULK_PACKETS } else { 0 };
         let slots = sends + Sender::spare_slots(limits.iwarp);
         let queue = Queue::create(id, domain, device.clone(), slots, receives)
             .map_err(|(id, error)| (Some(id), error))?;
@@ -93,27 +113,28 @@ impl VerbsLink {
             own,
             abilities: Abilities {
                 work_bytes: WORK_BYTES.min(device.context.message_bytes),
-                // On iWARP each read needs a registration of its own, which costs more than a copy.
-                device_reads: !limits.iwarp,
+                device_reads: device.shares_a_domain(),
                 atomics: match limits.attributes.atomic_cap {
                     sys::IBV_ATOMIC_NONE => Atomics::None,
                     sys::IBV_ATOMIC_GLOB => Atomics::Coherent,
                     _ => Atomics::Card(CardId(device.context.raw.addr().get())),
                 },
-                has_windows,
                 software_device: limits.is_soft_roce() || limits.is_soft_iwarp(),
                 ..Abilities::frames_only(0)
             },
             promised: false,
             failure: None,
             narrow_packets: if own.credits > FIRST_WINDOW { NARROW_PACKETS } else { 0 },
+            wide_receives: wide_receives.min(receives),
+            until_bulk_window: bulk_packets,
+            until_long_ring: bulk_packets,
+            immediates: false,
             nudge: None,
             needs_attention: false,
             buffers,
             probe,
         };
-        link.buffers
-            .first_receives()
+        (0..link.buffers.receives())
             .try_for_each(|index| link.post_receive(index))
             .map_err(|error| (None, error))?;
         Ok(link)
@@ -133,7 +154,7 @@ impl VerbsLink {
         self.credits = Credits::new(self.own.credits, peer.credits);
         let payload_bytes = peer.message_buffer_bytes.min(self.own.message_buffer_bytes);
         (self.abilities.payload_bytes, self.abilities.chunk_bytes) = (payload_bytes, payload_bytes);
-        self.abilities.immediates = self.own.immediates && peer.immediates;
+        self.immediates = self.own.immediates && peer.immediates;
     }
 
     /// A Soft-iWARP server overlooks what arrives just behind its accept, until more comes. So a
@@ -225,68 +246,100 @@ impl VerbsLink {
         self.failure.clone().filter(|_| polled == 0).map_or(Ok(()), Err)
     }
 
+    /// The key to the local bytes of `extents`, what keeps it valid, and the flags of the last request.
     fn describe_transfer(
         &self,
-        local: Local<'_>,
+        span: &Span,
+        extents: &[Extent],
         reads: bool,
-    ) -> Result<(sys::ibv_sge, Purpose, u32)> {
-        let (domain, Local { span, offset, len }) = (&self.queue.domain, local);
-        let exactly = |rights| {
-            Registered::exactly(domain, span.slice(offset..offset + len)?, rights, &self.pool)
-        };
+    ) -> Result<Result<(u32, Purpose, u32), Posted>> {
+        let domain = &self.queue.domain;
         // An iWARP read arrives as a remote write, so its target gets that right for the time.
-        let memory = match reads && domain.context.limits.iwarp {
-            true => exactly(sys::IBV_ACCESS_REMOTE_WRITE)?,
-            false if !reads && len <= self.queue.inline_bytes => {
-                let purpose = Purpose::Inline { _span: span.clone() };
-                return Ok((element(local, 0), purpose, sys::IBV_SEND_INLINE));
+        let needs_own = reads && domain.context.limits.iwarp;
+        let whole = match extents {
+            [only] if !reads && only.len as usize <= self.queue.inline_bytes => {
+                return Ok(Ok((0, Purpose::Inline { _span: span.clone() }, sys::IBV_SEND_INLINE)));
             }
-            false => Registered::whole(domain, span, &self.pool)?.map_or_else(|| exactly(0), Ok)?,
+            _ if needs_own => Whole::Unkept,
+            _ => Registered::whole(domain, span, Some(&self.pool))?,
         };
-        Ok((element(local, memory.mr.lkey), Purpose::Transfer { _memory: memory, bytes: len }, 0))
+        let memory = match (whole, extents) {
+            (Whole::Registered(memory), _) => memory,
+            (Whole::Later, _) => return Ok(Err(Posted::Later)),
+            (Whole::Unkept, [only]) => {
+                let part = span.slice(only.local..only.local + only.len as usize)?;
+                Registered::exactly(
+                    domain,
+                    part,
+                    u32::from(needs_own) * sys::IBV_ACCESS_REMOTE_WRITE,
+                    &self.pool,
+                )?
+            }
+            (Whole::Unkept, _) => return Ok(Err(Posted::TooMany)),
+        };
+        Ok(Ok((memory.mr.lkey, Purpose::Transfer { _memory: memory }, 0)))
     }
 
     #[inline(always)]
     fn on_receive(&mut self, polled: usize, sink: &mut dyn Sink) -> Result<(), CloseReason> {
         let completion = self.queue.completion(polled);
         let index = (completion.wr_id & !RECEIVE) as usize;
-        let (took_credit, has_payload) = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+        let (took_credit, bytes) = if completion.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
             // SAFETY: this opcode makes `imm_data` the valid member.
             sink.immediate(u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data }))?;
-            (true, true)
+            (true, packet_bytes(1))
         } else {
             let packet = self.buffers.received(index, completion.byte_len as usize);
             let header: [u8; PACKET_HEADER_BYTES] =
                 packet.first().ok_or_else(|| Malformed::new("a packet has no header"))?;
             self.credits.regain(returned_credits(header))?;
             sink.packet(packet.skip(PACKET_HEADER_BYTES))?;
-            (packet.len() > PACKET_HEADER_BYTES, packet.len() > packet_bytes(0))
+            (packet.len() > PACKET_HEADER_BYTES, packet.len())
         };
         self.post_receive(index).map_err(lost)?;
         if took_credit {
             self.credits.owe()?;
         }
-        if self.narrow_packets > 0 {
-            self.widen_if_busy(has_payload)?;
+        if self.narrow_packets > 0 || bytes > self.abilities.payload_bytes / 2 {
+            self.widen_if_busy(bytes)?;
         }
         Ok(())
     }
 
-    #[cold]
-    fn widen_if_busy(&mut self, has_payload: bool) -> Result<(), CloseReason> {
-        self.narrow_packets -= u32::from(has_payload);
-        if self.narrow_packets > 0 && !self.credits.peer_has_none() {
-            return Ok(());
-        }
-        self.narrow_packets = 0;
-        match self.buffers.widen(&self.queue.domain, &self.pool) {
-            Ok(mut receives) => {
-                receives.try_for_each(|index| self.post_receive(index)).map_err(lost)?;
-                self.credits.widen(self.own.credits);
+    #[inline(never)]
+    fn widen_if_busy(&mut self, bytes: usize) -> Result<(), CloseReason> {
+        let bulk = self.narrow_packets == 0;
+        let receives = if bulk {
+            if !count_down(&mut self.until_bulk_window) {
+                return Ok(());
+            }
+            self.own.credits as usize + RESERVED_RECEIVES
+        } else {
+            let is_due = bytes > packet_bytes(0) && count_down(&mut self.narrow_packets);
+            if !is_due && !self.credits.peer_has_none() {
+                return Ok(());
+            }
+            self.narrow_packets = 0;
+            self.wide_receives
+        };
+        match self.buffers.widen(&self.queue.domain, &self.pool, receives, bulk) {
+            Ok(mut new) => {
+                new.try_for_each(|index| self.post_receive(index)).map_err(lost)?;
+                self.credits.widen((self.buffers.receives() - RESERVED_RECEIVES) as u32);
             }
             Err(error) => tracing::warn!("a connection keeps a narrow receive window: {error}"),
         }
         Ok(())
+    }
+
+    /// A large frame has found no room.
+    #[cold]
+    fn lengthen_ring_if_busy(&mut self) {
+        if count_down(&mut self.until_long_ring)
+            && let Err(error) = self.buffers.lengthen_ring(&self.queue.domain, &self.pool)
+        {
+            tracing::warn!("a connection keeps a short send ring: {error}");
+        }
     }
 
     #[inline(never)]
@@ -383,9 +436,14 @@ impl Drop for VerbsLink {
     }
 }
 
-fn element(local: Local<'_>, lkey: u32) -> sys::ibv_sge {
-    let addr = local.raw().as_ptr().expose_provenance() as u64;
-    sys::ibv_sge { addr, length: local.len as u32, lkey }
+/// Soft-RoCE is too slow to gain, and queues of that size would take a third more memory.
+fn takes_bulk(settings: &Settings, device: &Limits) -> bool {
+    settings.receive_queue_depth.is_none() && !device.is_soft_roce()
+}
+
+/// Says whether `left` has just reached 0.
+fn count_down(left: &mut u32) -> bool {
+    std::mem::replace(left, left.saturating_sub(1)) == 1
 }
 
 #[cold]
@@ -408,6 +466,9 @@ impl Link for VerbsLink {
         {
             self.close_packet();
             if !self.can_open(payload.len()) {
+                if payload.len() > self.abilities.payload_bytes / 2 {
+                    self.lengthen_ring_if_busy();
+                }
                 return false;
             }
             self.credits.spend();
@@ -487,28 +548,47 @@ impl Link for VerbsLink {
         }
     }
 
-    fn post(&mut self, work: Work<'_>, target: &Target) -> Result<Posted> {
+    fn room_for_work(&mut self, of_list: bool) -> usize {
         self.close_packet();
-        let signals = matches!(work, Work::Write { immediate: Some(_), .. });
-        if !self.sender.takes_work() || (signals && self.credits.available() == 0) {
-            return Ok(Posted::Full);
-        }
-        let (remote_addr, rkey) = (target.addr, target.key);
+        self.sender.room_for_work(of_list)
+    }
+
+    fn takes_immediate(&self) -> bool {
+        self.immediates && self.credits.available() > 0
+    }
+
+    fn post(&mut self, Work { action, extents, .. }: Work<'_>) -> Result<Posted> {
+        let (last, leaders) = extents.split_last().expect("work has an extent");
+        let (remote_addr, rkey) = (last.addr, last.key);
         let mut request = sys::ibv_send_wr::default();
         request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
         let (buffer, purpose);
-        (request.opcode, (buffer, purpose, request.send_flags)) = match work {
-            Work::Read { into } => (sys::IBV_WR_RDMA_READ, self.describe_transfer(into, true)?),
-            Work::Write { from, immediate: None } => {
-                (sys::IBV_WR_RDMA_WRITE, self.describe_transfer(from, false)?)
+        (request.opcode, (buffer, purpose, request.send_flags)) = match action {
+            Action::Read { into: span } | Action::Write { from: span, .. } => {
+                let reads = matches!(action, Action::Read { .. });
+                let (lkey, purpose, flags) = match self.describe_transfer(span, extents, reads)? {
+                    Ok(described) => described,
+                    Err(refusal) => return Ok(refusal),
+                };
+                let mut opcode = if reads { sys::IBV_WR_RDMA_READ } else { sys::IBV_WR_RDMA_WRITE };
+                let start = span.start().expose_provenance() as u64;
+                // SAFETY: the extents lie in the span, which the purpose holds.
+                unsafe { self.sender.stage_leaders(opcode, (start, lkey), leaders) };
+                if let Action::Write { immediate: Some(value), .. } = action {
+                    (opcode, request.__bindgen_anon_1.imm_data) =
+                        (sys::IBV_WR_RDMA_WRITE_WITH_IMM, value.to_be());
+                    self.credits.spend();
+                }
+                (
+                    opcode,
+                    (
+                        sys::ibv_sge { addr: start + last.local as u64, length: last.len, lkey },
+                        purpose,
+                        flags,
+                    ),
+                )
             }
-            Work::Write { from, immediate: Some(value) } => {
-                let described = self.describe_transfer(from, false)?;
-                request.__bindgen_anon_1.imm_data = value.to_be();
-                self.credits.spend();
-                (sys::IBV_WR_RDMA_WRITE_WITH_IMM, described)
-            }
-            Work::Atomic(update) => {
+            Action::Atomic(update) => {
                 let (opcode, compare_add, swap) = match update {
                     Atomic::FetchAdd(addend) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
                     Atomic::CompareSwap { expected, new } => {
@@ -525,10 +605,10 @@ impl Link for VerbsLink {
                 (opcode, (self.buffers.result_element(slot), Purpose::Atomic { slot }, 0))
             }
         };
-        let writes = matches!(work, Work::Write { .. });
+        let writes = matches!(action, Action::Write { .. });
         let probe = self.probe.as_ref().filter(|_| writes).and_then(Probe::read);
         // SAFETY: the purpose holds the local span, and all else lands in memory of the link's.
-        unsafe { self.sender.stage_work(request, buffer, purpose, probe) };
+        unsafe { self.sender.stage_work(request, buffer, purpose, probe, !leaders.is_empty()) };
         Ok(Posted::Pending)
     }
 
@@ -536,15 +616,24 @@ impl Link for VerbsLink {
         span.start().expose_provenance() as u64
     }
 
-    fn register(&mut self, span: &Span) -> Result<()> {
-        match Registered::whole(&self.queue.domain, span, &self.pool)? {
-            Some(_) => Ok(()),
-            None => Err(Error::new(ErrorKind::OutOfMemory, "no more registrations can be kept")),
-        }
+    fn register(&mut self, span: &Span) -> bool {
+        matches!(
+            Registered::whole(&self.queue.domain, span, Some(&self.pool)),
+            Ok(Whole::Registered(_))
+        )
     }
 
-    fn expose(&mut self, region: Serial, span: &Span, access: Access) -> Result<link::Keys> {
-        let (keys, binds) = self.keys.open(&self.queue.domain, &self.pool, region, span, access)?;
+    fn expose(
+        &mut self,
+        region: Serial,
+        span: &Span,
+        access: Access,
+    ) -> Result<Option<link::Keys>> {
+        let Some((keys, binds)) =
+            self.keys.open(&self.queue.domain, &self.pool, region, span, access)?
+        else {
+            return Ok(None);
+        };
         // When Soft-RoCE resends a lost packet it repeats the binds behind it, and a second bind
         // fails the queue pair.
         let alone = self.queue.device.context.limits.is_soft_roce();
@@ -553,11 +642,11 @@ impl Link for VerbsLink {
             // SAFETY: `keys` holds the window and its memory until the invalidation has completed.
             unsafe { self.sender.stage_bind(bind, alone) };
         }
-        Ok(keys)
+        Ok(Some(keys))
     }
 
-    fn withdraw(&mut self, region: Serial) -> Withdrawal {
-        match self.keys.close(region) {
+    fn withdraw(&mut self, region: Serial, confirmed: bool) -> Withdrawal {
+        match self.keys.close(region, confirmed) {
             Closing::Done => return Withdrawal::Done,
             Closing::After(invalidations) => {
                 self.close_packet();
@@ -566,7 +655,7 @@ impl Link for VerbsLink {
             }
             // The key works on this connection alone, so ending that ends the access.
             Closing::Failed => {
-                self.end(CloseReason::Lost("the RDMA device would not revoke a key".into()));
+                self.end(CloseReason::Lost("a key could not be revoked in any other way".into()));
                 self.queue.stop();
             }
         }

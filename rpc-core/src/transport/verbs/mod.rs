@@ -4,6 +4,7 @@
 //! thread holds it can drive it. On a device with type 2 windows one protection domain serves the
 //! whole process, so that memory is registered once. Elsewhere each connection has its own.
 
+mod ahead;
 mod buffers;
 mod cm;
 mod credits;
@@ -29,6 +30,7 @@ mod sys;
 mod ticker;
 pub mod timing;
 
+pub(crate) use ahead::Devices;
 pub(super) use dial::dial;
 pub use inventory::{Device, LinkLayer, Port, devices};
 pub(super) use listen::{listen, listen_beside};

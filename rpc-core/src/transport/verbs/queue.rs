@@ -133,7 +133,9 @@ impl Queue {
             unblock(channel.0.as_ref().fd)?;
             // Unsignalled sends complete too when they fail, so every slot needs an entry.
             let entries = (sends + receives) as _;
-            let cq = api().ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), 0);
+            let vector = domain.context.next_completion_vector();
+            let cq =
+                api().ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), vector);
             let cq = CompletionQueue(created("ibv_create_cq", cq)?);
             let mut outcome = Ok(0);
             for max_inline_data in INLINE_BYTES {

@@ -2,24 +2,31 @@
 //!
 //! A block has one for each domain that has used it, until the block or the domain ends. Every one
 //! counts against the locked-memory limit anew, so those of connections' own domains share a
-//! budget, and give way when anything else cannot be registered.
+//! budget, and give way when anything else cannot be registered. A large block is registered by a
+//! thread of its own.
 #![allow(unsafe_code)]
 
 use super::domain::{Domain, Mr, Scope};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Allowance, Block, Hold, Pool, Registration, Span, locked_memory_limit};
+use crate::memory::{
+    Allowance, Block, Hold, LARGE_BLOCK_BYTES, Pool, Registration, Span, locked_memory_limit,
+};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 /// Without a locked-memory limit, this keeps a card's page tables to about 512 MiB.
 const MOST_KEPT_BYTES: usize = 256 << 30;
 /// Counting each as at least this share of the budget bounds their number.
 const MOST_KEPT: usize = 1 << 15;
+
+/// Long enough for all who wait for a registration to learn of its failure.
+const FAILURE_KEPT: Duration = Duration::from_millis(500);
 
 static BUDGET: LazyLock<Allowance> = LazyLock::new(|| {
     Allowance::new(locked_memory_limit().map_or(usize::MAX, |all| all / 2).min(MOST_KEPT_BYTES))
@@ -32,10 +39,11 @@ fn address<T>(shared: &Arc<T>) -> usize {
     Arc::as_ptr(shared).addr()
 }
 
-struct Kept {
-    mr: Arc<Mr>,
-    /// Only in a connection's own domain.
-    budget: Option<Hold>,
+enum Kept {
+    /// It takes of the budget only in a connection's own domain.
+    Done(Arc<Mr>, Option<Hold>),
+    UnderWay,
+    Failed(Error, Instant),
 }
 
 #[derive(Default)]
@@ -74,10 +82,10 @@ fn for_each_block(change: impl Fn(&mut FxHashMap<usize, Kept>)) {
 }
 
 /// Runs `register`, and after a failure once more with idle registrations out of the way.
-pub(super) fn making_room<T>(pool: &Pool, register: impl Fn() -> Result<T>) -> Result<T> {
+pub(super) fn making_room<T>(pool: Option<&Pool>, register: impl Fn() -> Result<T>) -> Result<T> {
     register().or_else(|_| {
-        pool.trim();
-        for_each_block(|all| all.retain(|_, kept| kept.budget.is_none()));
+        pool.into_iter().for_each(Pool::trim);
+        for_each_block(|all| all.retain(|_, kept| !matches!(kept, Kept::Done(_, Some(_)))));
         register()
     })
 }
@@ -86,23 +94,13 @@ fn local_rights(block: &Block) -> u32 {
     if block.is_writable() { sys::IBV_ACCESS_LOCAL_WRITE } else { 0 }
 }
 
-fn keep(domain: &Arc<Domain>, block: &Block) -> Result<Option<Arc<Mr>>> {
-    let of_block = of_block(block)?;
-    let mut all = of_block.kept.lock();
-    if let Some(kept) = all.get(&address(domain)) {
-        return Ok(Some(kept.mr.clone()));
-    }
-    domain.has_kept.store(true, SeqCst);
-    let bytes = block.len().max(BUDGET.limit_bytes() / MOST_KEPT);
-    let budget = match domain.scope {
-        _ if domain.is_closed.load(SeqCst) => return Ok(None),
-        Scope::Device => None,
-        Scope::Connection if bytes > BUDGET.limit_bytes() => return Ok(None),
-        Scope::Connection => match BUDGET.try_hold(bytes) {
-            None => return Ok(None),
-            hold => hold,
-        },
-    };
+/// Registers the block, which its caller keeps alive, and notes the outcome unless the domain has closed.
+fn keep(
+    domain: &Arc<Domain>,
+    (block, of_block): (&Block, &OfBlock),
+    budget: Option<Hold>,
+    pool: Option<&Pool>,
+) {
     let (range, rights) = ((block.start(), block.len()), local_rights(block));
     // SAFETY: the block releases its entry before it frees its memory, and heeds a failure. Whoever
     // holds a clone of the registration holds a span of the block for longer.
@@ -110,12 +108,18 @@ fn keep(domain: &Arc<Domain>, block: &Block) -> Result<Option<Arc<Mr>>> {
     let mr = match domain.scope {
         Scope::Connection => register(rights),
         // Linux counts the right to bind windows as a right to write, which a read-only mapping lacks.
-        Scope::Device => register(rights | sys::IBV_ACCESS_MW_BIND)
-            .or_else(|error| if rights == 0 { register(0) } else { Err(error) }),
+        Scope::Device => making_room(pool, || {
+            register(rights | sys::IBV_ACCESS_MW_BIND)
+                .or_else(|error| if rights == 0 { register(0) } else { Err(error) })
+        }),
     };
-    let mr = Arc::new(mr?);
-    all.insert(address(domain), Kept { mr: mr.clone(), budget });
-    Ok(Some(mr))
+    let outcome = mr.map_or_else(
+        |error| Kept::Failed(error, Instant::now()),
+        |mr| Kept::Done(mr.into(), budget),
+    );
+    if let Some(kept @ Kept::UnderWay) = of_block.kept.lock().get_mut(&address(domain)) {
+        *kept = outcome;
+    }
 }
 
 /// A registration of local memory, with the span that must outlive it.
@@ -124,14 +128,65 @@ pub(super) struct Registered {
     _span: Span,
 }
 
+pub(super) enum Whole {
+    Registered(Registered),
+    /// Another thread is at it.
+    Later,
+    /// The block cannot keep a registration.
+    Unkept,
+}
+
 impl Registered {
-    /// The registration of the whole block of `span`, unless the block cannot keep one.
-    pub fn whole(domain: &Arc<Domain>, span: &Span, pool: &Pool) -> Result<Option<Registered>> {
-        let mr = match domain.scope {
-            Scope::Device => making_room(pool, || keep(domain, span.block()))?,
-            Scope::Connection => keep(domain, span.block()).unwrap_or(None),
-        };
-        Ok(mr.map(|mr| Registered { mr, _span: span.clone() }))
+    /// The registration of the whole block of `span`.
+    pub fn whole(domain: &Arc<Domain>, span: &Span, pool: Option<&Pool>) -> Result<Whole> {
+        let (block, is_shared) = (span.block(), domain.scope == Scope::Device);
+        let of_block = of_block(block)?;
+        let mut all = of_block.kept.lock();
+        match all.get(&address(domain)) {
+            Some(Kept::Done(mr, _)) => {
+                return Ok(Whole::Registered(Registered { mr: mr.clone(), _span: span.clone() }));
+            }
+            Some(Kept::UnderWay) => return Ok(Whole::Later),
+            Some(Kept::Failed(..)) if !is_shared => return Ok(Whole::Unkept),
+            Some(Kept::Failed(error, at)) if at.elapsed() < FAILURE_KEPT => {
+                return Err(error.duplicate());
+            }
+            _ => domain.has_kept.store(true, SeqCst),
+        }
+        let bytes = block.len().max(BUDGET.limit_bytes() / MOST_KEPT);
+        let budget =
+            (!is_shared && bytes <= BUDGET.limit_bytes()).then(|| BUDGET.try_hold(bytes)).flatten();
+        if domain.is_closed.load(SeqCst) || !(is_shared || budget.is_some()) {
+            return Ok(Whole::Unkept);
+        }
+        all.insert(address(domain), Kept::UnderWay);
+        drop(all);
+        if block.len() < LARGE_BLOCK_BYTES {
+            keep(domain, (block, &of_block), budget, pool);
+            // Trying again is cheap, so no failure is kept.
+            let failed = of_block
+                .kept
+                .lock()
+                .extract_if(|key, it| *key == address(domain) && matches!(it, Kept::Failed(..)))
+                .next();
+            return match failed {
+                Some((_, Kept::Failed(error, _))) => {
+                    if is_shared {
+                        Err(error)
+                    } else {
+                        Ok(Whole::Unkept)
+                    }
+                }
+                _ => Registered::whole(domain, span, pool),
+            };
+        }
+        let (own_domain, span, own, pool) =
+            (domain.clone(), span.clone(), of_block.clone(), pool.cloned());
+        let register = move || keep(&own_domain, (span.block(), &own), budget, pool.as_ref());
+        let started = crate::spawn_thread("register", register);
+        started
+            .inspect_err(|_| drop(of_block.kept.lock().remove(&address(domain))))
+            .map(|_| Whole::Later)
     }
 
     /// A registration of `span` alone, with these remote rights, that ends when this is dropped.
@@ -142,7 +197,7 @@ impl Registered {
         pool: &Pool,
     ) -> Result<Registered> {
         let access = local_rights(span.block()) | rights;
-        let mr = Arc::new(making_room(pool, || domain.register(span.clone(), access))?);
+        let mr = Arc::new(making_room(Some(pool), || domain.register(span.clone(), access))?);
         Ok(Registered { mr, _span: span })
     }
 }

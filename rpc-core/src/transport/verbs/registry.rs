@@ -43,10 +43,14 @@ impl OpenDevice {
         Ok(open.push_mut(device).clone())
     }
 
-    /// The domain for a new connection. Only windows can keep peers apart in a shared one, and an
-    /// iWARP read opens its target to the whole domain.
+    /// Only windows can keep peers apart in a shared domain, and an iWARP read opens its target to
+    /// the whole domain.
+    pub fn shares_a_domain(&self) -> bool {
+        self.has_windows && !self.context.limits.iwarp
+    }
+
     pub fn domain_for_connection(&self) -> Result<Arc<Domain>> {
-        match self.has_windows && !self.context.limits.iwarp {
+        match self.shares_a_domain() {
             true => Ok(self.shared_domain.clone()),
             false => Domain::allocate(&self.context, Scope::Connection),
         }

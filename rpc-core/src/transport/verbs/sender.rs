@@ -14,12 +14,10 @@ use super::registrations::Registered;
 use super::sys;
 use crate::error::Result;
 use crate::memory::Span;
-use crate::wire::Serial;
+use crate::wire::{Extent, Serial};
 use std::collections::VecDeque;
 
-/// Bounds how long a small call or a heartbeat queues behind bulk work.
-const BYTES_IN_FLIGHT: usize = 4 << 20;
-/// A transfer of this size frees enough to be worth a completion of its own.
+/// A batch, or a transfer of this size, frees enough to be worth a completion of its own.
 const HEAVY_BYTES: usize = 256 << 10;
 /// Soft-iWARP lends TCP the pages of an unsignalled SEND of this size, for longer than any
 /// completion shows. It copies a signalled one.
@@ -33,7 +31,6 @@ pub(super) enum Purpose {
     },
     Transfer {
         _memory: Registered,
-        bytes: usize,
     },
     /// A write whose bytes are copied when it is posted.
     Inline {
@@ -81,7 +78,6 @@ pub(super) struct Sender {
     last_work: Option<u64>,
     /// The last probe, if it is not needed once another transfer is staged behind it.
     last_probe: Option<u64>,
-    transfer_bytes: usize,
 }
 
 // SAFETY: the pointers in staged requests lead to memory and verbs objects that no thread owns.
@@ -111,7 +107,6 @@ impl Sender {
             after_bind: 0,
             last_work: None,
             last_probe: None,
-            transfer_bytes: 0,
         }
     }
 
@@ -120,8 +115,15 @@ impl Sender {
         self.next - self.retired < self.depth
     }
 
-    pub fn takes_work(&self) -> bool {
-        self.has_slot() && self.transfer_bytes < BYTES_IN_FLIGHT
+    /// The requests that the next batch may have. Several batches fit the queue, so that it never
+    /// runs dry, and those of a list leave some slots to everything else.
+    pub fn room_for_work(&self, of_list: bool) -> usize {
+        let (spared, full) = (
+            if of_list { self.depth.div_ceil(16).min(self.depth - 1) } else { 0 },
+            self.depth.div_ceil(6),
+        );
+        let free = (self.depth - spared).saturating_sub(self.next - self.retired);
+        if of_list && free < full { 0 } else { free.min(full) as usize }
     }
 
     /// A number below the depth that no other unfinished request shares with the next, if that
@@ -154,8 +156,38 @@ impl Sender {
         }
     }
 
-    /// Stages a transfer or an atomic, if it [`takes_work`](Self::takes_work), and for a write on
-    /// iWARP the READ that confirms it.
+    /// Stages all but the last request of a batch, with no signal.
+    ///
+    /// # Safety
+    /// [`Sender::stage_work`] follows at once, with a purpose that keeps the extents at `start` valid.
+    #[inline]
+    pub unsafe fn stage_leaders(
+        &mut self,
+        opcode: sys::ibv_wr_opcode,
+        (start, lkey): (u64, u32),
+        extents: &[Extent],
+    ) {
+        let numbered = extents.iter().zip(self.next..self.next + extents.len() as u64);
+        self.staged.extend(numbered.map(|(extent, wr_id)| {
+            let mut request = sys::ibv_send_wr { wr_id, opcode, num_sge: 1, ..Default::default() };
+            request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
+                remote_addr: extent.addr,
+                rkey: extent.key,
+            };
+            Staged {
+                request,
+                buffer: sys::ibv_sge {
+                    addr: start + extent.local as u64,
+                    length: extent.len,
+                    lkey,
+                },
+            }
+        }));
+        self.next += extents.len() as u64;
+    }
+
+    /// Stages a transfer or an atomic, if there is [room](Self::room_for_work), and for a write on
+    /// iWARP the READ that confirms it. It ends a batch if it `has_leaders`.
     ///
     /// # Safety
     /// `purpose`, or the link, keeps `buffer` valid until it is retired, and the link keeps what
@@ -166,16 +198,14 @@ impl Sender {
         buffer: sys::ibv_sge,
         purpose: Purpose,
         probe: Option<(sys::ibv_send_wr, sys::ibv_sge)>,
+        has_leaders: bool,
     ) {
-        if let Purpose::Transfer { bytes, .. } = purpose {
-            self.transfer_bytes += bytes;
-        }
         if self.last_probe.take().is_some_and(|it| it + 1 == self.next && it >= self.posted) {
             self.staged.pop();
             (self.next, self.last_work) = (self.next - 1, None);
         }
         self.purposes.push_back((self.next, purpose));
-        let heavy = buffer.length as usize >= HEAVY_BYTES;
+        let heavy = has_leaders || buffer.length as usize >= HEAVY_BYTES;
         // Hardware reads a length of zero as 2 GiB.
         request.num_sge = (buffer.length > 0).into();
         self.stage_awaited(request, buffer, heavy);
@@ -272,10 +302,8 @@ impl Sender {
             Purpose::Transfer { .. } | Purpose::Inline { .. } => *number < self.confirmed,
             _ => *number < self.completed,
         });
-        match finished {
-            Some((_, Purpose::Transfer { bytes, .. })) => self.transfer_bytes -= bytes,
-            Some(_) => {}
-            None => self.free_slots(),
+        if finished.is_none() {
+            self.free_slots();
         }
         finished.map(|(_, purpose)| purpose)
     }

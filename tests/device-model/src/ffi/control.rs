@@ -35,6 +35,29 @@ pub unsafe extern "C" fn coverb_model_memory(out: *mut [u64; 3]) {
     }
 }
 
+/// Writes what matters to a real card's speed: the most bytes that one send queue has held since
+/// the last call, and so far the fences, the relaxed registrations and the completion vectors used.
+///
+/// # Safety
+/// `out` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coverb_model_speed(out: *mut [u64; 4]) {
+    let counts = with_device(|device| {
+        let totals = &mut device.totals;
+        let most = std::mem::take(&mut totals.most_bytes_posted);
+        Ok([
+            most,
+            totals.fences,
+            totals.relaxed_registrations,
+            totals.vectors_used.count_ones().into(),
+        ])
+    });
+    if let Ok(counts) = counts {
+        // SAFETY: the caller vouches for `out`.
+        unsafe { out.write(counts) };
+    }
+}
+
 /// From now on `verb` gives `EBUSY` and releases nothing. It is `ibv_dereg_mr`, `ibv_dealloc_mw`
 /// or `ibv_destroy_qp`; any other text ends the failures.
 ///

@@ -180,7 +180,8 @@ pub extern "C" fn ibv_create_cq(
     comp_vector: c_int,
 ) -> *mut ibv_cq {
     null_or_object(with_device(|device| {
-        ensure(comp_vector == 0, libc::EINVAL)?;
+        ensure((0..crate::context::COMPLETION_VECTORS).contains(&comp_vector), libc::EINVAL)?;
+        device.totals.vectors_used |= 1 << comp_vector;
         device.create_cq(context, cqe, cq_context, channel)
     }))
 }

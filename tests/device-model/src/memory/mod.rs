@@ -177,7 +177,17 @@ impl Device {
         // Linux pins pages for writing if windows may be bound to them.
         ensure(writable || rights & IBV_ACCESS_MW_BIND == 0 || span.is_writable(), libc::EFAULT)?;
 
+        let is_relaxed = rights & IBV_ACCESS_RELAXED_ORDERING != 0;
+        let peer_writes =
+            rights & REMOTE_CHANGES != 0 || (writable && rights & IBV_ACCESS_MW_BIND != 0);
+        require!(
+            !(is_relaxed && peer_writes),
+            LocalRights,
+            "a peer's writes would lose their order"
+        );
+
         self.totals.registrations += 1;
+        self.totals.relaxed_registrations += u64::from(is_relaxed);
         let key = self.memory.keys.reserve();
         let public = ibv_mr { context, pd, addr, length, handle: 0, lkey: key, rkey: key };
         let region = Region { pd, key, span, rights, requests: 0, bound_windows: 0 };

@@ -59,8 +59,13 @@ impl Device {
 
         self.totals.send_requests += 1;
         self.totals.sends += u64::from(matches!(request.op, Op::Send { .. }));
+        self.totals.fences += u64::from(wr.send_flags & IBV_SEND_FENCE != 0);
         self.memory.hold(&request.buffers.regions);
         self.qps[qp].sends.push(request);
+        if self.pace != Pace::Instant {
+            let posted = self.qps[qp].sends.iter().map(|it| it.len as u64).sum();
+            self.totals.most_bytes_posted = self.totals.most_bytes_posted.max(posted);
+        }
         self.wake(qp, if in_error { Stage::Complete } else { Stage::Issue });
 
         let sends = &self.qps[qp].sends;

@@ -1,0 +1,274 @@
+//! One transfer over the rails.
+//!
+//! A write that was on a lost connection may still land there, long after another rail has repeated
+//! it and the pages have been given out again. So the job ends only once the server has fenced
+//! that connection off.
+
+use super::Rail;
+use super::chunks::chunks;
+use coverb_core::event_loop::sleep_until;
+use coverb_core::{
+    Connection, Error, ErrorKind, FenceToken, Memory, Op, RegionName, RemoteRegion, Result, Time,
+    TransferList,
+};
+use futures_lite::FutureExt;
+use futures_lite::future::Boxed;
+use std::collections::VecDeque;
+use std::iter::Peekable;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+/// One is leaving while the end of the other is reported.
+const CHUNKS_IN_FLIGHT: usize = 2;
+const FENCE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) type Start =
+    fn(&Connection, Memory, RemoteRegion, &TransferList, Option<u32>) -> Op<Memory>;
+
+pub(super) struct Plan {
+    pub start: Start,
+    pub local: Memory,
+    pub name: RegionName,
+    pub list: TransferList,
+    /// Until it has been sent.
+    pub immediate: Option<u32>,
+}
+
+struct Joined {
+    conn: Connection,
+    token: FenceToken,
+    region: RemoteRegion,
+}
+
+struct Flight {
+    chunk: TransferList,
+    immediate: Option<u32>,
+    op: Op<Memory>,
+}
+
+enum Lane {
+    Joining(Boxed<Result<Joined>>),
+    Working(Joined, VecDeque<Flight>),
+    /// The job has failed, and this rail is of no more use.
+    Out,
+}
+
+pub(super) struct Job {
+    rails: Arc<[Rail]>,
+    lanes: Vec<Lane>,
+    plan: Plan,
+    fresh: Peekable<Box<dyn Iterator<Item = TransferList> + Send>>,
+    again: Vec<TransferList>,
+    /// Of the first rail that joined.
+    server: Option<FenceToken>,
+    /// Lost connections on which bytes may still land, each with the fence that is on its way.
+    unfenced: Vec<(FenceToken, Option<Op<()>>)>,
+    deadline: Option<Boxed<Result<()>>>,
+    failure: Option<Error>,
+    has_started: bool,
+    /// A fence has failed.
+    may_land: bool,
+    waker: Waker,
+}
+
+fn is_cut(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Closed | ErrorKind::ShuttingDown)
+}
+
+fn join(rail: &Rail, name: &RegionName) -> Lane {
+    let (channel, name) = (rail.channel.clone(), name.clone());
+    Lane::Joining(Box::pin(async move {
+        loop {
+            let conn = channel.connection().await?;
+            let (token, region) = (conn.fence_token(), conn.open_region(name.clone()));
+            match futures_lite::future::try_zip(token, region).await {
+                Ok((token, region)) => return Ok(Joined { conn, token, region }),
+                Err(error) if is_cut(&error) => futures_lite::future::yield_now().await,
+                Err(error) => return Err(error),
+            }
+        }
+    }))
+}
+
+impl Job {
+    pub fn new(rails: Arc<[Rail]>, plan: Plan, timeout: Option<Duration>) -> Job {
+        let fresh: Box<dyn Iterator<Item = _> + Send> = Box::new(chunks(&plan.list, rails.len()));
+        Job {
+            lanes: rails.iter().map(|rail| join(rail, &plan.name)).collect(),
+            rails,
+            plan,
+            fresh: fresh.peekable(),
+            again: Vec::new(),
+            server: None,
+            unfenced: Vec::new(),
+            deadline: timeout.map(|it| sleep_until(Time::now().after(it), false).boxed()),
+            failure: None,
+            has_started: false,
+            may_land: false,
+            waker: Waker::noop().clone(),
+        }
+    }
+
+    /// Aborts what is in flight. The first `error` is the job's result.
+    pub fn fail(&mut self, error: Error) {
+        if self.failure.is_none() {
+            self.failure = Some(error);
+            self.waker.wake_by_ref();
+        }
+    }
+
+    pub fn discard(self) {
+        self.waker.wake_by_ref();
+    }
+
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.waker.clone_from(context.waker());
+        if let Some(Poll::Ready(slept)) = self.deadline.as_mut().map(|it| it.poll(context)) {
+            self.deadline = None;
+            self.fail(slept.err().unwrap_or_else(|| self.timed_out()));
+        }
+        for index in 0..self.lanes.len() {
+            let lane = std::mem::replace(&mut self.lanes[index], Lane::Out);
+            self.lanes[index] = self.advance(index, lane, context);
+        }
+        self.fence(context);
+        let is_moving = self
+            .lanes
+            .iter()
+            .any(|it| matches!(it, Lane::Working(_, flights) if !flights.is_empty()));
+        if is_moving || self.unfenced.iter().any(|it| it.1.is_some()) {
+            return Poll::Pending;
+        }
+        if let Some(error) = self.failure.take() {
+            let has_stopped = self.unfenced.is_empty() && !self.may_land;
+            return Poll::Ready(Err(error.having_run(self.has_started).stopped(has_stopped)));
+        }
+        if self.server.is_none()
+            || !self.unfenced.is_empty()
+            || !self.again.is_empty()
+            || self.fresh.peek().is_some()
+        {
+            return Poll::Pending;
+        }
+        let Some(immediate) = self.plan.immediate else { return Poll::Ready(Ok(())) };
+        if let Some(Lane::Working(joined, flights)) =
+            self.lanes.iter_mut().find(|it| matches!(it, Lane::Working(..)))
+        {
+            flights.push_back(self.plan.start(joined, TransferList::default(), Some(immediate)));
+            (self.plan.immediate, self.has_started) = (None, true);
+            context.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn timed_out(&self) -> Error {
+        let is_down = |lane: &&Lane| !matches!(lane, Lane::Working(..));
+        let (down, all) = (self.lanes.iter().filter(is_down).count(), self.lanes.len());
+        Error::new(
+            ErrorKind::DeadlineExceeded,
+            format!("the deadline passed, with {down} of {all} rails down"),
+        )
+    }
+
+    fn advance(&mut self, index: usize, lane: Lane, context: &mut Context<'_>) -> Lane {
+        let (joined, mut flights) = match lane {
+            Lane::Working(joined, flights) => (joined, flights),
+            Lane::Joining(mut joining) => match joining.poll(context).map(|it| self.admit(it?)) {
+                Poll::Pending => return Lane::Joining(joining),
+                Poll::Ready(Ok(joined)) => (joined, VecDeque::new()),
+                Poll::Ready(Err(error)) => {
+                    self.fail(error);
+                    return Lane::Out;
+                }
+            },
+            Lane::Out => return Lane::Out,
+        };
+        let is_up = joined.conn.close_reason().is_none();
+        while is_up && self.failure.is_none() && flights.len() < CHUNKS_IN_FLIGHT {
+            let Some(chunk) = self.again.pop().or_else(|| self.fresh.next()) else { break };
+            flights.push_back(self.plan.start(&joined, chunk, None));
+            self.has_started = true;
+        }
+        if self.failure.is_some() {
+            flights.iter_mut().for_each(|it| it.op.cancel());
+        }
+        match flights.front_mut().map(|it| it.op.poll(context)) {
+            Some(Poll::Ready(result)) => {
+                let flight = flights.pop_front().expect("it has just been polled");
+                self.end(index, joined.token, flight, result);
+                // The other rails get their turn first.
+                context.waker().wake_by_ref();
+            }
+            None if !is_up => {
+                context.waker().wake_by_ref();
+                return join(&self.rails[index], &self.plan.name);
+            }
+            _ => {}
+        }
+        Lane::Working(joined, flights)
+    }
+
+    fn admit(&mut self, joined: Joined) -> Result<Joined> {
+        if !self.server.get_or_insert(joined.token).has_server_of(&joined.token) {
+            let fault = "the rails lead to different servers, or their server has restarted";
+            return Err(Error::new(ErrorKind::InvalidInput, fault));
+        }
+        self.plan.list.check(self.plan.local.len(), joined.region.len()).map(|()| joined)
+    }
+
+    fn end(&mut self, index: usize, token: FenceToken, flight: Flight, result: Result<Memory>) {
+        let Err(error) = result else {
+            self.rails[index].bytes.fetch_add(flight.chunk.bytes(), Relaxed);
+            return;
+        };
+        if !error.has_stopped() && self.unfenced.iter().all(|it| it.0 != token) {
+            self.unfenced.push((token, None));
+        }
+        match flight.immediate {
+            None if is_cut(&error) => self.again.push(flight.chunk),
+            // A hook that may have run must not run again.
+            Some(_) if is_cut(&error) && !error.may_have_run() => {
+                self.plan.immediate = flight.immediate
+            }
+            _ => self.fail(error.without_piece()),
+        }
+    }
+
+    fn fence(&mut self, context: &mut Context<'_>) {
+        let working = self.lanes.iter().filter_map(|lane| match lane {
+            Lane::Working(joined, _) if joined.conn.close_reason().is_none() => Some(&joined.conn),
+            _ => None,
+        });
+        let (mut failure, mut working) = (None, working.cycle());
+        self.unfenced.retain_mut(|(token, fence)| {
+            if fence.is_none() {
+                *fence = working.next().map(|conn| conn.with_timeout(FENCE_TIMEOUT).fence(*token));
+            }
+            match fence.as_mut().map(|it| it.poll(context)) {
+                Some(Poll::Ready(Err(error))) if is_cut(&error) => {
+                    *fence = None;
+                    context.waker().wake_by_ref();
+                    true
+                }
+                Some(Poll::Ready(outcome)) => {
+                    failure = failure.take().or(outcome.err());
+                    false
+                }
+                _ => true,
+            }
+        });
+        if let Some(error) = failure {
+            self.may_land = true;
+            self.fail(error.context("fencing off a rail that was cut"));
+        }
+    }
+}
+
+impl Plan {
+    fn start(&self, joined: &Joined, chunk: TransferList, immediate: Option<u32>) -> Flight {
+        let op = (self.start)(&joined.conn, self.local.clone(), joined.region, &chunk, immediate);
+        Flight { chunk, immediate, op }
+    }
+}

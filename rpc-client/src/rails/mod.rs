@@ -1,0 +1,215 @@
+//! One transfer over several connections to one server. It uses only what an application could.
+
+mod chunks;
+mod job;
+
+use crate::{Channel, ChannelState, Client};
+use coverb_core::event_loop::{Handle, interruptible};
+use coverb_core::{
+    Address, Connection, Memory, Op, RegionName, RemoteRegion, Result, TransferList, check_range,
+};
+use job::{Job, Plan};
+use parking_lot::Mutex;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::Poll;
+use std::time::Duration;
+
+const MAX_RAILS: usize = 64;
+
+struct Rail {
+    channel: Channel,
+    bytes: AtomicU64,
+}
+
+/// Spreads each transfer over several connections to one server, as through several NICs. Work
+/// goes to whichever has room. What was on a rail that is cut goes to the others, and the rail is
+/// used again when it returns.
+///
+/// Clones share the connections. Transfers are not ordered among themselves.
+#[derive(Clone)]
+pub struct Rails {
+    all: Arc<[Rail]>,
+    timeout: Option<Duration>,
+}
+
+/// How one of the [`Rails`] stands.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RailStatus {
+    /// Where it leads.
+    pub address: Option<Address>,
+    /// Whether it is connected.
+    pub state: ChannelState,
+    /// The bytes that it has moved, in both directions.
+    pub bytes: u64,
+}
+
+impl Rails {
+    /// A rail to each of the 1 to 64 addresses of one server. They start to connect at their first use.
+    pub fn new(
+        client: &Client,
+        addresses: impl IntoIterator<Item = impl fmt::Display>,
+    ) -> Result<Rails> {
+        let channels = addresses
+            .into_iter()
+            .take(MAX_RAILS + 1)
+            .map(|it| Channel::builder(client, [it]).build());
+        Rails::from_channels(channels.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// A rail on each channel, for rails that need clients or settings of their own. The first
+    /// channel's timeout is that of the transfers.
+    pub fn from_channels(channels: impl IntoIterator<Item = Channel>) -> Result<Rails> {
+        let channels = Vec::from_iter(channels.into_iter().take(MAX_RAILS + 1));
+        check_range("the number of rails", channels.len(), 1..=MAX_RAILS)?;
+        let rail = |it: &Channel| Rail { channel: it.with_timeout(None), bytes: AtomicU64::new(0) };
+        Ok(Rails { all: channels.iter().map(rail).collect(), timeout: channels[0].timeout() })
+    }
+
+    /// A handle to the same rails whose transfers have this deadline, or none.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Rails {
+        Rails { timeout: timeout.into(), ..self.clone() }
+    }
+
+    /// Like [`Connection::write_list`], into the region that the server has published as `name`.
+    pub fn write_list(
+        &self,
+        from: &Memory,
+        name: impl Into<RegionName>,
+        list: &TransferList,
+    ) -> Op<()> {
+        self.transfer(write, from, name.into(), list, None)
+    }
+
+    /// Like [`Rails::write_list`], and the server's hook runs once, on one of the connections, when
+    /// every piece has landed.
+    pub fn write_list_with_imm(
+        &self,
+        from: &Memory,
+        name: impl Into<RegionName>,
+        list: &TransferList,
+        immediate: u32,
+    ) -> Op<()> {
+        self.transfer(write, from, name.into(), list, Some(immediate))
+    }
+
+    /// The counterpart of [`Rails::write_list`].
+    pub fn read_list(
+        &self,
+        into: &Memory,
+        name: impl Into<RegionName>,
+        list: &TransferList,
+    ) -> Op<()> {
+        self.transfer(read, into, name.into(), list, None)
+    }
+
+    /// The counterpart of [`Rails::write_list_with_imm`].
+    pub fn read_list_with_imm(
+        &self,
+        into: &Memory,
+        name: impl Into<RegionName>,
+        list: &TransferList,
+        immediate: u32,
+    ) -> Op<()> {
+        self.transfer(read, into, name.into(), list, Some(immediate))
+    }
+
+    /// The background thread runs the job, so that it goes on while nobody waits.
+    fn transfer(
+        &self,
+        start: job::Start,
+        local: &Memory,
+        name: RegionName,
+        list: &TransferList,
+        immediate: Option<u32>,
+    ) -> Op<()> {
+        /// Drops the job with the operation, so that its bytes are busy by the time that returns.
+        struct Running(Arc<Mutex<Option<Job>>>);
+        impl Drop for Running {
+            fn drop(&mut self) {
+                let job = self.0.lock().take();
+                job.into_iter().for_each(Job::discard);
+            }
+        }
+        let background = match Handle::background() {
+            Ok(background) => background,
+            Err(error) => return Op::ready(Err(error)),
+        };
+        let plan = Plan { start, local: local.clone(), name, list: list.clone(), immediate };
+        let running =
+            Running(Arc::new(Mutex::new(Some(Job::new(self.all.clone(), plan, self.timeout)))));
+        let (shared, (report, outcome)) = (running.0.clone(), async_channel::bounded(1));
+        let task = async move {
+            let ended = poll_fn(|context| {
+                shared.lock().as_mut().map_or(Poll::Ready(None), |job| job.poll(context).map(Some))
+            });
+            drop(ended.await.map(|result| report.try_send(result)));
+        };
+        background.run(|event_loop| event_loop.spawn(task));
+        Op::in_steps(|cancellation| async move {
+            let running = running;
+            let early = match cancellation.interrupt(interruptible(outcome.recv())).await {
+                Ok(result) => return result.expect("a job that is kept reports"),
+                Err(early) => early,
+            };
+            if let Some(job) = &mut *running.0.lock() {
+                job.fail(early);
+            }
+            outcome.recv().await.expect("a job that is kept reports")
+        })
+    }
+
+    /// How each rail stands, in their order.
+    pub fn status(&self) -> Vec<RailStatus> {
+        let status = |Rail { channel, bytes }: &Rail| RailStatus {
+            address: channel.endpoints().into_iter().next().map(|it| it.address),
+            state: channel.state(),
+            bytes: bytes.load(Relaxed),
+        };
+        self.all.iter().map(status).collect()
+    }
+
+    /// Closes every rail, as [`Channel::close`] does.
+    pub fn close(&self) -> Op<()> {
+        let closes = futures_util::future::try_join_all(
+            self.all.iter().map(|it| it.channel.close()).collect::<Vec<_>>(),
+        );
+        Op::from_future(async { closes.await.map(drop) })
+    }
+}
+
+fn write(
+    conn: &Connection,
+    from: Memory,
+    region: RemoteRegion,
+    list: &TransferList,
+    immediate: Option<u32>,
+) -> Op<Memory> {
+    match immediate {
+        Some(value) => conn.write_list_with_imm(from, region, list, value),
+        None => conn.write_list(from, region, list),
+    }
+}
+
+fn read(
+    conn: &Connection,
+    into: Memory,
+    region: RemoteRegion,
+    list: &TransferList,
+    immediate: Option<u32>,
+) -> Op<Memory> {
+    match immediate {
+        Some(value) => conn.read_list_with_imm(into, region, list, value),
+        None => conn.read_list(into, region, list),
+    }
+}
+
+impl fmt::Debug for Rails {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Rails").field(&self.status()).finish()
+    }
+}

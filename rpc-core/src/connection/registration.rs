@@ -1,0 +1,57 @@
+//! Registering memory ahead of its first use.
+
+use super::Op;
+use crate::error::{Error, ErrorKind, Result};
+use crate::event_loop::interruptible;
+use crate::memory::{LARGE_BLOCK_BYTES, Memory};
+use crate::session::REGISTRATION_RETRY;
+use crate::transport::verbs::Devices;
+
+enum News {
+    Resident(usize),
+    Done(Result<()>),
+}
+
+impl Memory {
+    /// Makes the whole allocation resident, and registers it with every RDMA device that shares
+    /// registrations between connections, so that its first use waits for neither. A thread of its
+    /// own does the work, and [`Op::on_progress`] follows it.
+    ///
+    /// It fails if the locked-memory limit is too low. Without an RDMA device, that does not apply.
+    pub fn register(&self) -> Op<()> {
+        let (span, (news, progress)) = (self.0.clone(), async_channel::bounded(1));
+        let len = span.block().len();
+        let work = move || {
+            let devices = Devices::all();
+            let outcome = devices.check_limit(&span).and_then(|()| {
+                for start in (0..len).step_by(LARGE_BLOCK_BYTES) {
+                    if news.force_send(News::Resident(start)).is_err() {
+                        return Ok(());
+                    }
+                    span.block().populate(start..len.min(start + LARGE_BLOCK_BYTES));
+                }
+                while !devices.start_to_register(&span)? {
+                    std::thread::sleep(REGISTRATION_RETRY);
+                }
+                Ok(())
+            });
+            drop(span);
+            let _ = news.force_send(News::Done(outcome));
+        };
+        if let Err(error) = crate::spawn_thread("register", work) {
+            return Op::ready(Err(error));
+        }
+        Op::reporting(|reporter| async move {
+            loop {
+                match interruptible(progress.recv()).await? {
+                    Ok(News::Resident(0)) => {}
+                    Ok(News::Resident(bytes)) => reporter.report(bytes as u64),
+                    Ok(News::Done(outcome)) => {
+                        return outcome.inspect(|()| reporter.report(len as u64));
+                    }
+                    Err(_) => return Err(Error::new(ErrorKind::Io, "registering has panicked")),
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! Registering memory with devices before any connection uses it.
+
+use super::cm::Id;
+use super::inventory::open_devices;
+use super::library::over_the_limit;
+use super::registrations::{Registered, Whole};
+use super::registry::OpenDevice;
+use crate::address::{Address, Transport};
+use crate::error::Result;
+use crate::memory::{Span, locked_memory_limit};
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+
+/// Some RDMA devices. None is kept from being removed.
+#[derive(Default)]
+pub(crate) struct Devices {
+    certain: Vec<Weak<OpenDevice>>,
+    /// Peers may come through some device, even if that is not among the others.
+    any: bool,
+}
+
+impl Devices {
+    /// Every device that has an address.
+    pub fn all() -> Devices {
+        let certain = Vec::from_iter(open_devices().iter().map(Arc::downgrade));
+        Devices { any: !certain.is_empty(), certain }
+    }
+
+    /// Those of a server's addresses. A wildcard stands for the only device, if there is just one.
+    pub fn of(addresses: &[Address]) -> Devices {
+        let rdma = addresses.iter().filter(|it| it.transport() == Some(Transport::Rdma));
+        let mut devices = Devices::default();
+        for ip in rdma.filter_map(Address::socket_addr).map(|it| it.ip()) {
+            let bound =
+                |mut id: Id| id.bind(SocketAddr::new(ip, 0)).and_then(|()| OpenDevice::of(&id));
+            let found = if ip.is_unspecified() {
+                open_devices()
+            } else {
+                Vec::from_iter(Id::new().and_then(bound))
+            };
+            devices.any |= !found.is_empty();
+            if let [only] = &found[..] {
+                devices.certain.push(Arc::downgrade(only));
+            }
+        }
+        devices
+    }
+
+    /// Fails if no device could register `span`, even with nothing else locked.
+    pub fn check_limit(&self, span: &Span) -> Result<()> {
+        match locked_memory_limit().filter(|&limit| self.any && span.len() > limit) {
+            Some(limit) => {
+                Err(over_the_limit(format_args!("cannot register {} bytes", span.len()), limit))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Says whether `span` is registered wherever connections share registrations. If not, another
+    /// thread is at it.
+    pub fn start_to_register(&self, span: &Span) -> Result<bool> {
+        let devices = self.certain.iter().filter_map(Weak::upgrade);
+        devices.filter(|it| it.shares_a_domain() && span.len() > 0).try_fold(
+            true,
+            |done, device| {
+                Registered::whole(&device.shared_domain, span, None)
+                    .map(|it| done && !matches!(it, Whole::Later))
+            },
+        )
+    }
+}

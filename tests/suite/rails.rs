@@ -1,0 +1,173 @@
+//! One transfer over several connections.
+
+use crate::support::process::shell;
+use crate::support::{Events, Net, PAGE, Pages, Relay, eventually, fails, noise};
+use coverb::{Access, Channel, ChannelState, ErrorKind, Memory, Rails, Server, TransferList};
+use std::sync::Arc;
+use std::time::Duration;
+
+tests![
+    rails_share_a_transfer_and_the_hook_runs_once,
+    bad_transfers_are_refused,
+    abort_by_either_end_holds_on_every_rail,
+    faster_rail_takes_more[Tcp],
+    cut_rail_loses_nothing_lands_nothing_late_and_comes_back[Tcp],
+    cut_wire_loses_nothing_and_comes_back[Rdma, Wire, Alone],
+];
+
+fn serve(net: Net, server: coverb::ServerBuilder, pages: &Pages) -> Server {
+    server.handle().publish("pages", pages.target.clone(), Access::READ | Access::WRITE).unwrap();
+    server.listen_all([net.address(), net.address()]).unwrap()
+}
+
+fn rails_to(net: Net, server: &Server) -> Rails {
+    Rails::new(&net.client().build().unwrap(), server.local_addrs()).unwrap()
+}
+
+fn bytes(rails: &Rails) -> Vec<u64> {
+    rails.status().iter().map(|it| it.bytes).collect()
+}
+
+fn rails_share_a_transfer_and_the_hook_runs_once(net: Net) {
+    let (pages, landed) = (Arc::new(Pages::new(512)), Events::new());
+    let (own, report) = (pages.clone(), landed.clone());
+    let server = serve(
+        net,
+        net.server().on_write_imm(move |_, value| report.send((value, own.has_landed(&own.list)))),
+        &pages,
+    );
+    let rails = rails_to(net, &server);
+    // It goes on while nobody waits for it.
+    let write = rails.write_list_with_imm(&pages.source, "pages", &pages.list, 7);
+    assert_eq!(landed.next(), (7, true));
+    write.wait().unwrap();
+    assert_eq!(bytes(&rails).iter().sum::<u64>(), pages.list.bytes());
+
+    let whole = TransferList::new([(0, 0, 512 * PAGE)]).unwrap();
+    eventually("both rails have been used", || {
+        let back = Memory::from(vec![0; 512 * PAGE]);
+        rails.read_list(&back, "pages", &whole).wait().unwrap();
+        assert!(back.to_vec() == pages.target.to_vec());
+        !bytes(&rails).contains(&0)
+    });
+    assert!(landed.is_empty());
+    rails.close().wait().unwrap();
+    fails(rails.write_list(&pages.source, "pages", &whole).wait(), ErrorKind::Closed, "");
+}
+
+fn bad_transfers_are_refused(net: Net) {
+    let (pages, client) = (Pages::new(64), net.client().build().unwrap());
+    let servers = [(); 2].map(|()| serve(net, net.server(), &pages));
+    let rails = rails_to(net, &servers[0]);
+    let bad = TransferList::new(pages.list.iter().chain([(0, 64 * PAGE, 1)])).unwrap();
+    let error = fails(
+        rails.write_list(&pages.source, "pages", &bad).wait(),
+        ErrorKind::BadAccess,
+        "piece 64",
+    );
+    assert!(!error.may_have_run() && pages.target.to_vec() == [0; 64 * PAGE]);
+    fails(rails.write_list(&pages.source, "none", &pages.list).wait(), ErrorKind::NotFound, "none");
+    fails(Rails::new(&client, [""; 0]), ErrorKind::InvalidInput, "the number of rails is 0");
+
+    let astray = Rails::new(&client, servers.iter().map(Server::local_addr)).unwrap();
+    let write = || astray.write_list(&pages.source, "pages", &pages.list).wait();
+    fails(
+        std::iter::repeat_with(write).find(Result::is_err).unwrap(),
+        ErrorKind::InvalidInput,
+        "different servers",
+    );
+    let nowhere = Rails::new(&client, [net.vacant_address()])
+        .unwrap()
+        .with_timeout(Duration::from_millis(50));
+    fails(
+        nowhere.write_list(&pages.source, "pages", &pages.list).wait(),
+        ErrorKind::DeadlineExceeded,
+        "1 of 1 rails down",
+    );
+}
+
+fn abort_by_either_end_holds_on_every_rail(net: Net) {
+    let pages = Pages::new(128);
+    let server = serve(net, net.server(), &pages);
+    let rails = rails_to(net, &server);
+    let endless =
+        TransferList::new(Vec::from_iter(pages.list.iter()).into_iter().cycle().take(1 << 20))
+            .unwrap();
+    for by_owner in [false, true] {
+        let write = rails.write_list(&pages.source, "pages", &endless);
+        eventually("every page lands", || pages.has_landed(&pages.list));
+        if by_owner {
+            server.handle().withdraw("pages").wait().unwrap();
+            pages.reuse(128 * PAGE);
+            assert!(write.wait().unwrap_err().has_stopped());
+        } else {
+            write.abort().wait().unwrap();
+            pages.reuse(128 * PAGE);
+            rails
+                .read_list(&Memory::from(vec![0; 128 * PAGE]), "pages", &pages.list)
+                .wait()
+                .unwrap();
+        }
+        pages.assert_reused(128 * PAGE);
+    }
+}
+
+fn faster_rail_takes_more(net: Net) {
+    let pages = Pages::new(1024);
+    let server = serve(net, net.server(), &pages);
+    let relays = [1e6, 30e6].map(|rate| Relay::slow(&server, rate));
+    let rails =
+        Rails::new(&net.client().build().unwrap(), relays.iter().map(|it| &it.address)).unwrap();
+    rails.write_list(&pages.source, "pages", &pages.list).wait().unwrap();
+    assert!(pages.has_landed(&pages.list) && bytes(&rails)[0] < bytes(&rails)[1], "{rails:?}");
+}
+
+/// `cut` cuts the first rail, or mends it.
+fn survives_a_cut(rails: &Rails, pages: &Pages, cut: impl Fn(bool)) {
+    let len = pages.target.len();
+    let write = rails.write_list(&pages.source, "pages", &pages.list);
+    eventually("the first rail works", || bytes(rails)[0] > 0);
+    cut(true);
+    write.wait().unwrap();
+    assert!(pages.has_landed(&pages.list) && rails.status()[0].state != ChannelState::Connected);
+
+    pages.reuse(len);
+    cut(false);
+    eventually("the rail is back", || rails.status()[0].state == ChannelState::Connected);
+    pages.assert_reused(len);
+    let before = bytes(rails)[0];
+    pages.source.copy_in(0, &noise(3, len)).unwrap();
+    rails.write_list(&pages.source, "pages", &pages.list).wait().unwrap();
+    assert!(pages.has_landed(&pages.list) && bytes(rails)[0] > before, "{rails:?}");
+}
+
+fn cut_rail_loses_nothing_lands_nothing_late_and_comes_back(net: Net) {
+    let pages = Pages::new(512);
+    let server = serve(net, net.server(), &pages);
+    let relays = [(); 2].map(|()| Relay::slow(&server, 2e6));
+    let client = net.client().silence_limit(Duration::from_secs(2)).build().unwrap();
+    let rails = Rails::new(&client, relays.iter().map(|it| &it.address)).unwrap();
+    survives_a_cut(&rails, &pages, |is_cut| relays[0].stall(is_cut));
+}
+
+fn cut_wire_loses_nothing_and_comes_back(net: Net) {
+    let (pages, server) = (Pages::new(512), net.server());
+    server.handle().publish("pages", pages.target.clone(), Access::WRITE).unwrap();
+    let addresses = ["B", "D"]
+        .map(|end| format!("rdma://{}:0", std::env::var(format!("RDMA_ADDR_{end}")).unwrap()));
+    let server = server.listen_all(addresses).unwrap();
+    let channel = |(device, address)| {
+        let client =
+            net.client().device(device).silence_limit(Duration::from_secs(4)).build().unwrap();
+        Channel::builder(&client, [address]).build().unwrap()
+    };
+    let rails =
+        Rails::from_channels(["rxa", "rxc"].into_iter().zip(server.local_addrs()).map(channel))
+            .unwrap();
+    let shape = |end, how| shell(&format!("tc qdisc replace dev {end} root netem {how}"));
+    ["va", "vc"].into_iter().for_each(|end| shape(end, "rate 16mbit"));
+    survives_a_cut(&rails, &pages, |is_cut| {
+        shape("va", if is_cut { "loss 100%" } else { "rate 16mbit loss 0%" })
+    });
+    shell("tc qdisc del dev va root; tc qdisc del dev vc root");
+}
