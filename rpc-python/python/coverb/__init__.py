@@ -1,0 +1,74 @@
+"""RPC and one-sided transfers over RDMA, shared memory and TCP.
+
+Start a `Server`, and open a `Connection` to it with `connect`. Whatever takes time returns an `Op`,
+to wait for or to await. The manual is `docs/python.md` in coverb's repository.
+"""
+
+from . import _native
+from ._channel import Channel, Endpoint
+from ._client import Client, connect
+from ._connection import Connection
+from ._errors import (
+    AddressInUse,
+    BadAccess,
+    Cancelled,
+    Closed,
+    DeadlineExceeded,
+    Error,
+    HandlerError,
+    InvalidInput,
+    NotFound,
+    OutOfMemory,
+    Overloaded,
+    Refused,
+    ShuttingDown,
+    Status,
+    TooLarge,
+    UnknownRpc,
+    Unreachable,
+    Unsupported,
+)
+from ._memory import Access, Memory, Region, RemoteRegion
+from ._op import Op
+from ._server import Server
+from ._service import Call
+from ._transfer import TransferList
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Access",
+    "AddressInUse",
+    "BadAccess",
+    "Call",
+    "Cancelled",
+    "Channel",
+    "Client",
+    "Closed",
+    "Connection",
+    "DeadlineExceeded",
+    "Endpoint",
+    "Error",
+    "HandlerError",
+    "InvalidInput",
+    "Memory",
+    "NotFound",
+    "Op",
+    "OutOfMemory",
+    "Overloaded",
+    "Refused",
+    "Region",
+    "RemoteRegion",
+    "Server",
+    "ShuttingDown",
+    "Status",
+    "TooLarge",
+    "TransferList",
+    "UnknownRpc",
+    "Unreachable",
+    "Unsupported",
+    "connect",
+]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,90 @@
+"""Calls to any of several servers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import _native
+from ._client import Client
+from ._closing import Closing
+from ._connection import Connection
+from ._dispatch import Dispatcher
+from ._memory import Data, payload_of
+from ._op import Op
+from ._service import connect_hook
+from ._settings import ChannelSettings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Endpoint(NamedTuple):
+    """How one of a channel's addresses stands."""
+
+    address: str
+    state: str
+    """As for `Channel.state`."""
+    connections: int
+    """How many it has had."""
+    last_error: str | None
+
+
+def address_list(addresses: str | Iterable[str]) -> list[str]:
+    return [addresses] if isinstance(addresses, str) else list(addresses)
+
+
+class Channel(Closing):
+    """Calls any of up to 1,024 equivalent servers, and reconnects to those that it loses.
+
+    It starts to connect at its first use, with the settings and handlers of `client`.
+    `on_connect(conn)` runs for each new connection before any call goes there.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Iterable[str],
+        *,
+        client: Client | None = None,
+        on_connect: Callable[[Connection], object] | None = None,
+        **settings: Unpack[ChannelSettings],
+    ) -> None:
+        dispatcher = Dispatcher([] if on_connect is None else [connect_hook(on_connect)], 4)
+        jobs = next((jobs for _, jobs in dispatcher.queues()), None)
+        native_client = (client or Client())._started()
+        self._native = _native.Channel(native_client, address_list(addresses), settings, jobs)
+        dispatcher.start()
+
+    def call(self, id: int, request: Data = b"", *, idempotent: bool = False) -> Op[bytes]:
+        """Like `Connection.call`. It is tried again only if it certainly did not run.
+
+        An `idempotent` call is also tried again if its connection ends before the reply.
+        """
+        return Op(self._native.call(id, payload_of(request), idempotent))
+
+    def connection(self) -> Op[Connection]:
+        """The connection whose turn it is, for one-sided operations. Those are not tried again."""
+        return Op(self._native.connection(), Connection)
+
+    def with_timeout(self, timeout: float | None) -> Channel:
+        """A handle whose calls have this deadline in seconds for all their attempts, or none."""
+        return self._handle(self._native.with_timeout(timeout))
+
+    def _handle(self, native: _native.Channel) -> Channel:
+        channel = copy.copy(self)
+        channel._native = native
+        return channel
+
+    @property
+    def state(self) -> str:
+        """The best of any address: `Ready`, `Connecting`, `BackingOff`, `Idle` or `Closed`."""
+        return self._native.state()
+
+    def endpoints(self) -> list[Endpoint]:
+        """How each address stands."""
+        return [Endpoint(*row) for row in self._native.endpoints()]
+
+    def close(self) -> Op[None]:
+        """Closes the channel for all its handles, whether or not you wait for that."""
+        return Op(self._native.close(), attended=True)

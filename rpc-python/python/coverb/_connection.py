@@ -1,0 +1,194 @@
+"""One end of a connection."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from . import _native
+from ._closing import Closing
+from ._memory import Access, Data, Region, RemoteRegion, memory_of, payload_of, region_of
+from ._op import Op
+from ._transfer import Integers, TransferList
+
+
+class Connection(Closing):
+    """One end of a connection, for any number of threads and tasks.
+
+    Both ends can do everything. It never reconnects; a `Channel` does. `with` and `async with`
+    close it, and on a client so does dropping it. Handles to one connection are equal.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Connection) -> None:
+        self._native = native
+
+    def with_timeout(self, timeout: float | None) -> Connection:
+        """A handle whose operations have this deadline in seconds, or none. The default is 30."""
+        return Connection(self._native.with_timeout(timeout))
+
+    def call(self, id: int, request: Data = b"") -> Op[bytes]:
+        """Calls the peer's function `id`, a 32-bit number. The result is its reply.
+
+        `request` is bytes or any buffer, which is copied, or a `Memory`, which is not.
+        """
+        return Op(self._native.call(id, payload_of(request)))
+
+    def notify(self, id: int, request: Data = b"") -> Op[None]:
+        """Calls one way. The operation ends when the request is sure to run."""
+        return Op(self._native.notify(id, payload_of(request)))
+
+    def call_lending(
+        self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
+    ) -> Op[bytes]:
+        """Like `call`, and the handler can reach up to 4,096 memories as `Call.lent` meanwhile."""
+        memories = [(memory_of(memory), access) for memory, access in lent]
+        return Op(self._native.call_lending(id, payload_of(request), memories))
+
+    def open_region(self, name: str | int) -> Op[RemoteRegion]:
+        """Opens what the server has published as `name`, or fails with `NotFound`."""
+        return Op(self._native.open_region(name, False), RemoteRegion)
+
+    def wait_for_region(self, name: str | int) -> Op[RemoteRegion]:
+        """Like `open_region`, but waits until the deadline for it to be published."""
+        return Op(self._native.open_region(name, True), RemoteRegion)
+
+    def expose(self, memory: Data, access: Access) -> Region:
+        """Lets this peer reach `memory` until the region is dropped or revoked."""
+        return Region(self._native.expose(memory_of(memory), access))
+
+    def write(
+        self, source: Data, region: RemoteRegion, offset: int = 0, *, imm: int | None = None
+    ) -> Op[None]:
+        """Writes all of `source` at byte `offset` of `region`. Leave it unchanged until the end.
+
+        With `imm`, a 32-bit number, the peer's `on_write_imm` hook runs once the bytes are there.
+        """
+        return Op(self._native.write(memory_of(source), region_of(region), offset, imm))
+
+    def read(self, into: Data, region: RemoteRegion, offset: int = 0) -> Op[None]:
+        """Fills all of `into` from byte `offset` of `region`."""
+        return Op(self._native.read(memory_of(into), region_of(region), offset))
+
+    def write_many(
+        self,
+        source: Data,
+        local: Integers,
+        region: RemoteRegion,
+        remote: Integers,
+        length: SupportsIndex | Integers,
+        *,
+        imm: int | None = None,
+    ) -> Op[None]:
+        """`write_list` with `TransferList(local, remote, length)`."""
+        return self.write_list(source, region, TransferList(local, remote, length), imm=imm)
+
+    def read_many(
+        self,
+        into: Data,
+        local: Integers,
+        region: RemoteRegion,
+        remote: Integers,
+        length: SupportsIndex | Integers,
+        *,
+        imm: int | None = None,
+    ) -> Op[None]:
+        """`read_list` with `TransferList(local, remote, length)`."""
+        return self.read_list(into, region, TransferList(local, remote, length), imm=imm)
+
+    def write_list(
+        self, source: Data, region: RemoteRegion, pieces: TransferList, *, imm: int | None = None
+    ) -> Op[None]:
+        """Writes the pieces as one operation. Nothing moves unless all are in bounds.
+
+        With `imm`, the peer's `on_write_imm` hook runs once the last has landed.
+        """
+        return Op(
+            self._native.transfer(True, memory_of(source), region_of(region), pieces._native, imm)
+        )
+
+    def read_list(
+        self, into: Data, region: RemoteRegion, pieces: TransferList, *, imm: int | None = None
+    ) -> Op[None]:
+        """The counterpart of `write_list`."""
+        return Op(
+            self._native.transfer(False, memory_of(into), region_of(region), pieces._native, imm)
+        )
+
+    def fetch_add(self, region: RemoteRegion, offset: int, addend: int) -> Op[int]:
+        """Adds to the aligned, unsigned 8-byte word at `offset`, wrapping. Gives its old value."""
+        return Op(self._native.fetch_add(region_of(region), offset, addend))
+
+    def compare_swap(self, region: RemoteRegion, offset: int, expected: int, new: int) -> Op[int]:
+        """Sets the word at `offset` to `new` if it is `expected`. Gives its old value."""
+        return Op(self._native.compare_swap(region_of(region), offset, expected, new))
+
+    def close(self) -> Op[None]:
+        """Closes the connection for all its handles, whether or not you wait for that.
+
+        Calls in flight fail. The operation fails if a write or notification may not have arrived.
+        """
+        return Op(self._native.close(), attended=True)
+
+    def closed(self) -> Op[str]:
+        """Ends when the connection has, with the reason."""
+        return Op(self._native.closed())
+
+    @property
+    def close_reason(self) -> str | None:
+        """Why the connection has ended, or `None` while it is open."""
+        return self._native.close_reason()
+
+    @property
+    def context(self) -> dict[Any, Any]:
+        """The application's own values, kept until the last handler and hook have finished."""
+        return self._native.context()
+
+    @property
+    def id(self) -> int:
+        """A number that no other connection of this process has."""
+        return self._native.id
+
+    @property
+    def shared_id(self) -> int:
+        """A random number that both ends have."""
+        return self._native.shared_id()
+
+    @property
+    def transport(self) -> str:
+        """What carries the connection, as in the scheme of an address."""
+        return self._native.transport()
+
+    @property
+    def peer_address(self) -> str:
+        """The other end's address."""
+        return self._native.peer_address()
+
+    @property
+    def local_address(self) -> str:
+        """This end's address."""
+        return self._native.local_address()
+
+    @property
+    def credential(self) -> bytes:
+        """On the server, the client's `credential` setting."""
+        return self._native.credential()
+
+    def stats(self) -> dict[str, Any]:
+        """This end's counters."""
+        return dict(json.loads(self._native.stats()))
+
+    def server_stats(self) -> Op[dict[str, Any]]:
+        """The peer's `Server.stats`, if it has `serve_stats=True`."""
+        return Op(self._native.server_stats(), json.loads)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Connection) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<coverb.Connection {self.id}>"

@@ -1,0 +1,109 @@
+"""The exceptions. The native module makes them by `__new__`, and sets their attributes."""
+
+from . import _native
+
+
+class Error(Exception):
+    """The base of coverb's exceptions."""
+
+    may_have_run: bool = False
+    """False if the operation certainly had no effect at the peer, so that a retry is safe."""
+
+    bytes_done: int = 0
+    """For a transfer, the bytes that are known to be done, counted from its first piece."""
+
+
+class Status(Error):
+    """A failure of the application's own. A handler raises it, and the caller catches it.
+
+    `code` has 32 bits, and the caller gets the first 900 bytes of `message`.
+    """
+
+    may_have_run = True
+
+    def __init__(self, code: int, message: str = "") -> None:
+        if not isinstance(code, int) or not isinstance(message, str):
+            raise TypeError("a Status takes an int and a str")
+        if not 0 <= code < 1 << 32:
+            raise InvalidInput(f"a status's code is {code}; it must be from 0 to {(1 << 32) - 1}")
+        super().__init__(f"status {code}: {message!r}")
+        self.code = code
+        self.message = message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
+
+class HandlerError(Error):
+    """The handler raised something other than a `Status`. The cause is in the log at its end."""
+
+
+class UnknownRpc(Error):
+    """The peer has no handler for that id."""
+
+
+class NotFound(Error):
+    """No region is published under that name."""
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """The deadline passed."""
+
+
+class Cancelled(Error):
+    """The operation was cancelled."""
+
+
+class Closed(Error, ConnectionError):
+    """The connection or channel has ended."""
+
+
+class Unreachable(Error, ConnectionError):
+    """Nothing answered at that address."""
+
+
+class Refused(Error, ConnectionRefusedError):
+    """The peer answered, and turned the connection down."""
+
+
+class ShuttingDown(Error, ConnectionError):
+    """The server is shutting down. Try another."""
+
+
+class Overloaded(Error):
+    """The peer or a local queue is at a limit. Try again later."""
+
+
+class TooLarge(Error):
+    """A message is over `max_message_size`."""
+
+
+class BadAccess(Error):
+    """An access is out of bounds, misaligned, without rights, or to a revoked region."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The pool is exhausted, or the system refused to allocate or lock memory."""
+
+
+class AddressInUse(Error, OSError):
+    """Something else already listens on that address."""
+
+
+class Unsupported(Error):
+    """This machine or device cannot do that."""
+
+
+class InvalidInput(Error, ValueError):
+    """An argument or a setting is wrong."""
+
+
+_native.set_errors(
+    {
+        **{kind.__name__: kind for kind in Error.__subclasses__()},
+        "": Error,
+        "AddrInUse": AddressInUse,
+        "Application": Status,
+        "Handler": HandlerError,
+    }
+)

@@ -1,0 +1,174 @@
+"""Local memory, and the regions that peers reach it by."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from typing import Any, TypeAlias
+
+from . import _events, _native
+from ._foreign import native_memory, refuse_objects
+from ._native import release
+from ._op import Op
+
+Data: TypeAlias = Any
+"""A `Memory`, or anything with the buffer protocol or DLPack. No type of Python 3.10 says that."""
+
+
+class Access(enum.IntFlag):
+    """The rights that a peer has over a region. Combine them with `|`."""
+
+    READ = 1
+    WRITE = 2
+    ATOMIC = 4
+    """`fetch_add` and `compare_swap`. On RDMA the card does them, so the owner cannot join in."""
+    HOST_ATOMIC = 12
+    """Like `ATOMIC`, but the owner's CPU does them, so they mix with all others."""
+
+
+class Memory:
+    """The bytes of a numpy array, torch tensor, `mmap`, `bytearray` or the like, uncopied.
+
+    `source` has the buffer protocol or DLPack, lies in host memory, and is C-contiguous. It stays
+    alive for as long as a peer or a card can touch it. RDMA registers a `Memory` at its first use,
+    so make it once and keep it. Offsets and lengths count bytes, whatever the source's items are.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, source: Data) -> None:
+        _events.start()
+        self._native: _native.Memory = (
+            source._native if isinstance(source, Memory) else native_memory(source)
+        )
+
+    @classmethod
+    def _wrap(cls, native: _native.Memory) -> Memory:
+        memory = cls.__new__(cls)
+        memory._native = native
+        return memory
+
+    @classmethod
+    def alloc(cls, size: int) -> Memory:
+        """`size` zeroed bytes that a peer on shm maps, and so reaches fastest. See `view`."""
+        return cls._wrap(_native.Memory.alloc(size))
+
+    def view(self) -> memoryview:
+        """The bytes themselves, as for `numpy.frombuffer` or `torch.frombuffer`."""
+        array: Any = (ctypes.c_ubyte * len(self)).from_address(self._native.address())
+        array.owner = self
+        view = memoryview(array).cast("B")
+        return view.toreadonly() if self.read_only else view
+
+    @property
+    def read_only(self) -> bool:
+        """Whether it can only be sent, and published for reading."""
+        return self._native.read_only
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def __getitem__(self, part: slice) -> Memory:
+        """A part of the same bytes. Unlike a list's, a slice that is out of bounds is an error."""
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise TypeError("a Memory takes only a slice with no step; `view` gives its bytes")
+        start = 0 if part.start is None else part.start
+        stop = len(self) if part.stop is None else part.stop
+        return self._wrap(self._native.slice(start, stop))
+
+    def settled(self) -> Op[None]:
+        """Ends once no card or peer can touch these bytes for an operation that has failed.
+
+        After a timeout or a cancellation, wait for this before you use the bytes again.
+        """
+        return Op(self._native.settled())
+
+    def fetch_add(self, offset: int, addend: int) -> int:
+        """The owner's `Connection.fetch_add`, which is atomic against those of its peers."""
+        return self._native.fetch_add(offset, addend)
+
+    def compare_swap(self, offset: int, expected: int, new: int) -> int:
+        """The owner's `Connection.compare_swap`, which is atomic against those of its peers."""
+        return self._native.compare_swap(offset, expected, new)
+
+    def __del__(self, release: Any = release) -> None:
+        # If this was its last user, the source can be resized or closed straight away.
+        if hasattr(self, "_native"):
+            del self._native
+            release()
+
+
+def memory_of(source: Data) -> _native.Memory:
+    return (source if isinstance(source, Memory) else Memory(source))._native
+
+
+def payload_of(message: Data) -> bytes | _native.Memory:
+    """A request or a reply. Only a `Memory` is sent from where it lies."""
+    if isinstance(message, bytes):
+        return message
+    if isinstance(message, Memory):
+        return message._native
+    try:
+        view = memoryview(message)
+    except (TypeError, ValueError):
+        if not hasattr(message, "__dlpack__"):
+            raise TypeError(
+                f"a message must be bytes, a buffer or a Memory, not {type(message).__name__}"
+            ) from None
+        view = Memory(message).view()
+    with view:
+        refuse_objects(view)
+        return view.tobytes()
+
+
+class RemoteRegion:
+    """The descriptor of memory at the peer. It is valid on one connection.
+
+    `bytes(region)` has 32 bytes that can be sent, and `RemoteRegion(those)` reads them.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, descriptor: bytes | _native.RemoteRegion) -> None:
+        if not isinstance(descriptor, _native.RemoteRegion):
+            descriptor = _native.RemoteRegion(descriptor)
+        self._native = descriptor
+
+    @property
+    def access(self) -> Access:
+        """The rights that this side has."""
+        return Access(self._native.access())
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def __bytes__(self) -> bytes:
+        return self._native.to_bytes()
+
+    def __repr__(self) -> str:
+        return f"<coverb.RemoteRegion of {len(self)} bytes, {self.access!r}>"
+
+
+def region_of(region: RemoteRegion) -> _native.RemoteRegion:
+    if not isinstance(region, RemoteRegion):
+        hint = "; wait for the operation first" if isinstance(region, Op) else ""
+        raise TypeError(f"region must be a RemoteRegion, not {type(region).__name__}{hint}")
+    return region._native
+
+
+class Region:
+    """Memory that one peer can reach, from `Connection.expose`. Dropping it revokes the access."""
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Region) -> None:
+        self._native = native
+
+    @property
+    def remote(self) -> RemoteRegion:
+        """The descriptor to send to the peer."""
+        return RemoteRegion(self._native.remote())
+
+    def revoke(self) -> Op[None]:
+        """Ends the peer's access. Once the operation has ended, no byte of the peer's lands."""
+        return Op(self._native.revoke(), attended=True)

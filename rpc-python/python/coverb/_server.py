@@ -1,0 +1,108 @@
+"""The server."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _native
+from ._connection import Connection
+from ._errors import InvalidInput
+from ._memory import Access, Data, memory_of
+from ._op import Op
+from ._service import Service, connect_hook
+from ._settings import ServerSettings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+ConnectHook = TypeVar("ConnectHook", bound=Callable[[Connection], object])
+
+
+class Server(Service):
+    """Serves calls and memory. Register its handlers and hooks, and then `listen`.
+
+    `with` and `async with` shut it down, and so does dropping it. The settings are those of the
+    manual's configuration page, with times in seconds.
+    """
+
+    def __init__(self, *, handler_threads: int = 8, **settings: Unpack[ServerSettings]) -> None:
+        super().__init__(handler_threads)
+        self._native = _native.Server(settings)
+        self.addresses: list[str] = []
+        """Where the server listens, with the ports that it got."""
+
+    def on_connect(self, hook: ConnectHook) -> ConnectHook:
+        """Runs `hook(conn)` for each client before its calls. An exception refuses the client.
+
+        That is shown only the message of a `Status`. It answers nothing until the hook returns.
+        """
+        self._add(connect_hook(hook))
+        return hook
+
+    def listen(self, *addresses: str) -> None:
+        """Starts to serve on `rdma://host:port`, `shm://name` or `tcp://host:port`, and returns.
+
+        Port 0 picks a free port. A server can try this only once.
+        """
+        self.addresses = self._start(lambda queues: self._native.listen(addresses, queues))
+
+    @property
+    def address(self) -> str:
+        """The first of `addresses`."""
+        if not self.addresses:
+            raise InvalidInput("the server has no address before `listen`")
+        return self.addresses[0]
+
+    def publish(self, name: str | int, memory: Data, access: Access) -> None:
+        """Lets every client open `memory` as `name`, a number or a text of up to 255 bytes."""
+        self._native.publish(name, memory_of(memory), access)
+
+    def withdraw(self, name: str | int) -> Op[None]:
+        """Withdraws a region. Once the operation has ended, no byte of any client's lands."""
+        return Op(self._native.withdraw(name), attended=True)
+
+    def replace(self, name: str | int, memory: Data, access: Access) -> Op[None]:
+        """Publishes `memory` in place of the region `name`, and withdraws that."""
+        return Op(self._native.replace(name, memory_of(memory), access))
+
+    def connections(self) -> list[Connection]:
+        """The connections that are open, oldest first."""
+        return list(map(Connection, self._native.connections()))
+
+    def stats(self) -> dict[str, Any]:
+        """A snapshot of the counters, with the fields of `coverb stats --json`."""
+        return dict(json.loads(self._native.stats()))
+
+    def stop(self) -> Op[None]:
+        """Asks the server to stop. Calls in flight get until `drain_timeout` to finish."""
+        return Op(self._native.stopped(True), attended=True)
+
+    def stopped(self) -> Op[None]:
+        """Ends when the server has stopped, so `server.stopped().wait()` serves until then."""
+        return Op(self._native.stopped(False))
+
+    def shutdown(self) -> None:
+        """Stops the server, waits for that, and lets go of its memory.
+
+        In one of its plain handlers it does not wait. On an event loop, await `stop` first.
+        """
+        stopping = self.stop()
+        if self._dispatcher is None or not self._dispatcher.is_serving_here():
+            stopping.wait()
+            self._native.finish()
+            _native.release()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Server:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+        self.shutdown()

@@ -1,0 +1,53 @@
+"""The keyword settings, for type checkers. The manual has their defaults and ranges.
+
+Times are seconds, and sizes are bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+
+class Settings(TypedDict, total=False):
+    poll_mode: Literal["adaptive", "spin", "sleep"]
+    timeout: float | None
+    handshake_timeout: float
+    silence_limit: float
+    message_buffer_size: int
+    max_message_size: int
+    message_budget: int
+    max_calls_per_connection: int
+    max_handlers: int
+    pool_size: int
+    shared_key: bytes
+    allow_other_users: bool
+    traffic_class: int
+    pin_to: Sequence[int]
+    device: str
+    device_port: int
+    send_queue_depth: int
+    receive_queue_depth: int
+    read_depth: int
+    retry_count: int
+    rnr_retry_count: int
+    ack_timeout_exponent: int
+
+
+class ServerSettings(Settings, total=False):
+    recv_threads: int
+    max_connections: int
+    max_handshakes: int
+    serve_stats: bool
+    drain_timeout: float
+
+
+class ClientSettings(Settings, total=False):
+    background_threads: int
+    source: str
+    resolve_timeout: float
+    credential: bytes
+
+
+class ChannelSettings(TypedDict, total=False):
+    max_attempts: int
+    max_waiting_calls: int
+    backoff: tuple[float, float]

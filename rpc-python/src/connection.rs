@@ -1,0 +1,198 @@
+//! One end of a connection.
+
+use crate::error::{Outcome, unsigned};
+use crate::events::Held;
+use crate::memory::{self, Memory, Region, RemoteRegion, payload, region_name, sized};
+use crate::op::{Op, json};
+use crate::process::Local;
+use crate::settings::Setting;
+use crate::transfer::TransferList;
+use coverb::RemoteAddr;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Connection {
+    inner: Local<coverb::Connection>,
+    #[pyo3(get)]
+    id: u64,
+}
+
+impl From<coverb::Connection> for Connection {
+    fn from(conn: coverb::Connection) -> Connection {
+        Connection { id: conn.id(), inner: Local::new(conn) }
+    }
+}
+
+impl Connection {
+    pub fn inner(&self) -> Outcome<&coverb::Connection> {
+        self.inner.get()
+    }
+}
+
+fn at(region: &RemoteRegion, offset: &Bound<'_, PyAny>) -> Outcome<RemoteAddr> {
+    Ok(region.0.at(unsigned("offset", offset)?))
+}
+
+pub fn immediate(value: Option<&Bound<'_, PyAny>>) -> Outcome<Option<u32>> {
+    value.map(|it| unsigned("imm", it)).transpose()
+}
+
+#[pymethods]
+impl Connection {
+    fn with_timeout(&self, timeout: &Bound<'_, PyAny>) -> Outcome<Connection> {
+        Ok(self.inner()?.with_timeout(Setting("timeout", timeout).seconds_or_none()?).into())
+    }
+
+    fn call(&self, id: &Bound<'_, PyAny>, request: &Bound<'_, PyAny>) -> Outcome<Op> {
+        let (py, conn, id, request) =
+            (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
+        Ok(sized(py, request.len(), || conn.call(id, request)).into())
+    }
+
+    fn notify(&self, id: &Bound<'_, PyAny>, request: &Bound<'_, PyAny>) -> Outcome<Op> {
+        let (py, conn, id, request) =
+            (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
+        Ok(sized(py, request.len(), || conn.notify(id, request)).into())
+    }
+
+    fn call_lending(
+        &self,
+        id: &Bound<'_, PyAny>,
+        request: &Bound<'_, PyAny>,
+        lent: Vec<(Bound<'_, Memory>, Bound<'_, PyAny>)>,
+    ) -> Outcome<Op> {
+        let (py, conn, id, request) =
+            (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
+        let lent = lent.iter().map(|it| Ok((it.0.get().inner()?.clone(), memory::access(&it.1)?)));
+        let lent = lent.collect::<Outcome<Vec<_>>>()?;
+        Ok(py.detach(|| conn.call_lending(id, request, lent)).into())
+    }
+
+    fn open_region(&self, name: &Bound<'_, PyAny>, wait: bool) -> Outcome<Op> {
+        let (conn, name) = (self.inner()?, region_name(name)?);
+        Ok(if wait { conn.wait_for_region(name) } else { conn.open_region(name) }.into())
+    }
+
+    fn expose(&self, memory: &Memory, access: &Bound<'_, PyAny>) -> Outcome<Region> {
+        let (py, conn, memory, access) =
+            (access.py(), self.inner()?, memory.inner()?.clone(), memory::access(access)?);
+        Ok(py.detach(|| conn.expose(memory, access))?.into())
+    }
+
+    fn write(
+        &self,
+        source: &Memory,
+        region: &RemoteRegion,
+        offset: &Bound<'_, PyAny>,
+        imm: Option<&Bound<'_, PyAny>>,
+    ) -> Outcome<Op> {
+        let (conn, source, to, imm) =
+            (self.inner()?, source.inner()?.clone(), at(region, offset)?, immediate(imm)?);
+        let op = offset.py().detach(|| match imm {
+            Some(imm) => conn.write_with_imm(source, to, imm),
+            None => conn.write(source, to),
+        });
+        Ok(op.into())
+    }
+
+    fn read(&self, into: &Memory, region: &RemoteRegion, offset: &Bound<'_, PyAny>) -> Outcome<Op> {
+        let (conn, into, from) = (self.inner()?, into.inner()?.clone(), at(region, offset)?);
+        Ok(offset.py().detach(|| conn.read(into, from)).into())
+    }
+
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        writes: bool,
+        memory: &Memory,
+        region: &RemoteRegion,
+        list: &TransferList,
+        imm: Option<&Bound<'_, PyAny>>,
+    ) -> Outcome<Op> {
+        let (conn, memory, imm) = (self.inner()?, memory.inner()?, immediate(imm)?);
+        py.detach(|| {
+            let piece = |&(local, remote, len): &(usize, usize, usize)| {
+                Ok((memory.slice(local..local + len)?, region.0.at(remote)))
+            };
+            let pieces = list.0.iter().map(piece).collect::<Outcome<Vec<_>>>()?;
+            Ok(match (writes, imm) {
+                (true, None) => conn.write_many(pieces),
+                (true, Some(imm)) => conn.write_many_with_imm(pieces, imm),
+                (false, None) => conn.read_many(pieces),
+                (false, Some(imm)) => conn.read_many_with_imm(pieces, imm),
+            }
+            .into())
+        })
+    }
+
+    fn fetch_add(
+        &self,
+        region: &RemoteRegion,
+        offset: &Bound<'_, PyAny>,
+        addend: &Bound<'_, PyAny>,
+    ) -> Outcome<Op> {
+        Ok(self.inner()?.fetch_add(at(region, offset)?, unsigned("addend", addend)?).into())
+    }
+
+    fn compare_swap(
+        &self,
+        region: &RemoteRegion,
+        offset: &Bound<'_, PyAny>,
+        expected: &Bound<'_, PyAny>,
+        new: &Bound<'_, PyAny>,
+    ) -> Outcome<Op> {
+        let (expected, new) = (unsigned("expected", expected)?, unsigned("new", new)?);
+        Ok(self.inner()?.compare_swap(at(region, offset)?, expected, new).into())
+    }
+
+    fn close(&self) -> Outcome<Op> {
+        Ok(self.inner()?.close().into())
+    }
+
+    fn closed(&self) -> Outcome<Op> {
+        Ok(self.inner()?.closed().into())
+    }
+
+    fn close_reason(&self) -> Outcome<Option<String>> {
+        Ok(self.inner()?.close_reason().map(|it| it.to_string()))
+    }
+
+    fn context(&self, py: Python<'_>) -> Outcome<Option<Py<PyAny>>> {
+        let conn = self.inner()?;
+        if let Some(held) = conn.context::<Held>() {
+            return Ok(held.get(py));
+        }
+        let context = PyDict::new(py).into_any();
+        conn.set_context(Held::new(&context));
+        Ok(Some(context.unbind()))
+    }
+
+    fn shared_id(&self) -> Outcome<u64> {
+        Ok(self.inner()?.shared_id())
+    }
+
+    fn transport(&self) -> Outcome<String> {
+        Ok(self.inner()?.transport().to_string())
+    }
+
+    fn peer_address(&self) -> Outcome<String> {
+        Ok(self.inner()?.peer_addr().to_string())
+    }
+
+    fn local_address(&self) -> Outcome<String> {
+        Ok(self.inner()?.local_addr().to_string())
+    }
+
+    fn credential<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &self.inner()?.credential()))
+    }
+
+    fn stats(&self) -> Outcome<String> {
+        Ok(json(&self.inner()?.stats()))
+    }
+
+    fn server_stats(&self) -> Outcome<Op> {
+        Ok(self.inner()?.server_stats().into())
+    }
+}

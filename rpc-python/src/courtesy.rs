@@ -1,0 +1,30 @@
+//! How a thread that spins lets a Python thread have its core.
+//!
+//! A call to a Python handler involves three threads, of which two spin. Where they outnumber the
+//! cores, the kernel leaves the handler's thread waiting until a spin has run out.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+/// A thread that keeps the core for this long is busy with other work, and is not ours.
+const LONG: Duration = Duration::from_millis(1);
+/// A long absence ends the offers for this many times its length, so those take a small share.
+const PAUSE_FACTOR: u32 = 20;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static PAUSED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Lets any thread that is ready on this core run first.
+pub fn offer_core() {
+    let began = Instant::now();
+    if PAUSED_UNTIL.get().is_some_and(|until| began < until) {
+        return;
+    }
+    std::thread::yield_now();
+    let absence = began.elapsed();
+    if absence > LONG {
+        PAUSED_UNTIL.set(Some(began + LONGEST_PAUSE.min(absence * PAUSE_FACTOR)));
+    }
+}

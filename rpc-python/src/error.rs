@@ -1,0 +1,88 @@
+//! coverb's errors as Python exceptions, and arguments that are out of range.
+
+use coverb::{Error, ErrorKind};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyInt};
+use std::sync::OnceLock;
+
+/// The exception classes by the names of their kinds, and the base class under `""`.
+static CLASSES: OnceLock<Py<PyDict>> = OnceLock::new();
+
+#[pyfunction]
+pub fn set_errors(classes: Py<PyDict>) {
+    CLASSES.get_or_init(|| classes);
+}
+
+/// An error that can be made without the GIL.
+pub enum Failure {
+    Coverb(Error),
+    Python(PyErr),
+}
+
+pub type Outcome<T> = Result<T, Failure>;
+
+pub fn invalid(message: impl Into<String>) -> Failure {
+    Error::new(ErrorKind::InvalidInput, message).into()
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        Failure::Coverb(error)
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Failure {
+        Failure::Python(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> PyErr {
+        match failure {
+            // This runs as a method returns, on a thread that has the GIL.
+            Failure::Coverb(error) => Python::attach(|py| exception(py, &error)),
+            Failure::Python(error) => error,
+        }
+    }
+}
+
+pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    let build = || {
+        let classes = CLASSES.get().expect("the package sets them on import").bind(py);
+        let class = classes.get_item(format!("{:?}", error.kind()))?;
+        let class = class.map_or_else(|| classes.as_any().get_item(""), Ok)?;
+        // `__init__` may be Python code, and `__new__` is not.
+        let value = class.call_method1("__new__", (&class, error.to_string()))?;
+        value.setattr("args", (error.to_string(),))?;
+        value.setattr("may_have_run", error.may_have_run())?;
+        value.setattr("bytes_done", error.bytes_done())?;
+        if let Some(status) = error.status() {
+            value.setattr("code", status.code())?;
+            value.setattr("message", status.message())?;
+        }
+        Ok(PyErr::from_value(value))
+    };
+    build().unwrap_or_else(|fault| fault)
+}
+
+/// The argument called `name` as an unsigned integer.
+pub fn unsigned<T: TryFrom<u64>>(name: &str, value: &Bound<'_, PyAny>) -> Outcome<T> {
+    let out_of_range = || {
+        let most = u64::MAX >> (64 - 8 * size_of::<T>());
+        let shown = value.cast::<PyInt>().ok().and_then(|it| it.extract::<i128>().ok());
+        let shown = shown.map_or("out of range".into(), |it| it.to_string());
+        invalid(format!("{name} is {shown}; it must be from 0 to {most}"))
+    };
+    match value.extract::<u64>() {
+        Ok(number) => T::try_from(number).map_err(|_| out_of_range()),
+        Err(fault) if fault.is_instance_of::<PyOverflowError>(value.py()) => Err(out_of_range()),
+        Err(_) => Err(wrong_type(name, "an integer", value)),
+    }
+}
+
+pub fn wrong_type(name: &str, wanted: &str, value: &Bound<'_, PyAny>) -> Failure {
+    let found = value.get_type().name().map_or("that".into(), |it| it.to_string());
+    PyTypeError::new_err(format!("{name} must be {wanted}, not {found}")).into()
+}

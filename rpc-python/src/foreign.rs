@@ -1,0 +1,151 @@
+//! The bytes of a Python object as a `Memory`, by the buffer protocol or DLPack.
+#![allow(unsafe_code)]
+
+use crate::error::{Outcome, invalid};
+use crate::events::Held;
+use coverb::Memory;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyMemoryView};
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+/// `Py_buffer`. It joined the stable ABI in 3.11, with the layout that it has in 3.10.
+#[repr(C)]
+struct View {
+    start: *mut u8,
+    object: *mut PyObject,
+    len: isize,
+    item_bytes: isize,
+    read_only: c_int,
+    dimensions: c_int,
+    rest: [*mut c_void; 5],
+}
+
+unsafe extern "C" {
+    fn PyObject_GetBuffer(object: *mut PyObject, view: *mut View, flags: c_int) -> c_int;
+    fn PyBuffer_Release(view: *mut View);
+}
+
+/// `PyBUF_SIMPLE`, which only contiguous bytes satisfy.
+const SIMPLE: c_int = 0;
+
+/// # Safety
+/// `owner` keeps `len` bytes at `start` in place, and they can be written unless `read_only`.
+unsafe fn wrap(start: *mut u8, len: usize, read_only: bool, owner: &Bound<'_, PyAny>) -> Memory {
+    let (start, len) = NonNull::new(start).map_or((NonNull::dangling(), 0), |it| (it, len));
+    // SAFETY: the caller vouches for the range, and this crate makes no reference into it.
+    unsafe {
+        match read_only {
+            true => Memory::from_read_only_parts(start, len, Held::new(owner)),
+            false => Memory::from_raw_parts(start, len, Held::new(owner)),
+        }
+    }
+}
+
+/// The bytes behind `view`, and whether they are read-only.
+pub fn of_buffer(view: &Bound<'_, PyMemoryView>) -> Outcome<(Memory, bool)> {
+    // Nobody else has this one, so nobody can release it.
+    let own = PyMemoryView::from(view)?;
+    let mut found = std::mem::MaybeUninit::<View>::uninit();
+    // SAFETY: we have the GIL, and `found` is read only once it has been filled. `own` holds an
+    // export of its own, which keeps the bytes in place after this one is released.
+    unsafe {
+        if PyObject_GetBuffer(own.as_ptr(), found.as_mut_ptr(), SIMPLE) != 0 {
+            return Err(PyErr::fetch(view.py()).into());
+        }
+        let &View { start, len, read_only, .. } = found.assume_init_ref();
+        PyBuffer_Release(found.as_mut_ptr());
+        Ok((wrap(start, len as usize, read_only != 0, &own), read_only != 0))
+    }
+}
+
+/// `DLTensor`, with which a `DLManagedTensor` starts.
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    type_code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: [*mut c_void; 2],
+    flags: u64,
+    tensor: Tensor,
+}
+
+const READ_ONLY: u64 = 1;
+const COPIED: u64 = 2;
+/// The CPU's memory, and that which CUDA and ROCm have pinned.
+const HOST_DEVICES: [i32; 3] = [1, 3, 11];
+
+/// Like [`of_buffer`]. The capsule stays unconsumed, so its own destructor frees the tensor.
+pub fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<(Memory, bool)> {
+    // SAFETY: we have the GIL, and a pointer is asked for only under the name that it has. By
+    // DLPack, a capsule of that name points to that struct for as long as it lives.
+    let (tensor, flags) = unsafe {
+        let find = |name: &std::ffi::CStr| {
+            let is_valid = ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) != 0;
+            is_valid.then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
+        };
+        match (find(c"dltensor_versioned").map(<*mut _>::cast::<Versioned>), find(c"dltensor")) {
+            (Some(managed), _) if (*managed).major == 1 => (&(*managed).tensor, (*managed).flags),
+            (_, Some(managed)) => (&*managed.cast::<Tensor>(), 0),
+            _ => return Err(invalid("__dlpack__ gave no unused tensor of DLPack 0 or 1")),
+        }
+    };
+    if !HOST_DEVICES.contains(&tensor.device_type) {
+        return Err(invalid("the tensor is on a GPU or another device, and not in host memory"));
+    }
+    if flags & COPIED != 0 {
+        return Err(invalid("__dlpack__ gave a copy of the tensor, and not its own memory"));
+    }
+    let numbers = |start: *const i64| match usize::try_from(tensor.dimensions) {
+        // SAFETY: by DLPack, the shape and the strides have a number for each dimension.
+        Ok(count @ 1..) if !start.is_null() => unsafe { std::slice::from_raw_parts(start, count) },
+        _ => &[],
+    };
+    let item_bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    let len = count_items(numbers(tensor.shape), numbers(tensor.strides))?.checked_mul(item_bits);
+    let len = len.ok_or_else(bad_shape)?.div_ceil(8);
+    if tensor.data.is_null() && len > 0 {
+        return Err(invalid("the tensor has no storage"));
+    }
+    let (start, read_only) =
+        (tensor.data.wrapping_add(tensor.byte_offset as usize), flags & READ_ONLY != 0);
+    // SAFETY: the capsule keeps the tensor, whose items lie in the host's memory with no gaps.
+    Ok((unsafe { wrap(start, len, read_only, capsule) }, read_only))
+}
+
+fn bad_shape() -> crate::error::Failure {
+    invalid("the tensor's shape is negative or too large")
+}
+
+/// Refuses a tensor unless it is contiguous in C's order, which no strides at all also means.
+fn count_items(shape: &[i64], strides: &[i64]) -> Outcome<usize> {
+    if shape.contains(&0) {
+        return Ok(0);
+    }
+    let mut items = 1i64;
+    for (axis, &extent) in shape.iter().enumerate().rev() {
+        if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != items) {
+            return Err(invalid(format!(
+                "the tensor is strided, with shape {shape:?} and strides {strides:?}; \
+                 pass a contiguous one, or its base with offsets"
+            )));
+        }
+        items = items.checked_mul(extent).filter(|&it| it > 0).ok_or_else(bad_shape)?;
+    }
+    Ok(items as usize)
+}

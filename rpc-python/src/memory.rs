@@ -1,0 +1,162 @@
+//! Local memory, and the regions that peers reach it by.
+
+use crate::error::{Outcome, invalid, unsigned, wrong_type};
+use crate::foreign;
+use crate::op::Op;
+use crate::process::Local;
+use coverb::{Access, Payload, RegionName};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyCapsule, PyMemoryView, PyString};
+use std::sync::Mutex;
+
+/// In the order of the bits of `coverb.Access`.
+const RIGHTS: [Access; 4] = [Access::READ, Access::WRITE, Access::ATOMIC, Access::HOST_ATOMIC];
+
+pub fn access(value: &Bound<'_, PyAny>) -> Outcome<Access> {
+    let bits: u8 = unsigned("access", value)?;
+    let held = (0..).zip(RIGHTS).filter(|(bit, _)| bits >> bit & 1 == 1).map(|it| it.1);
+    let all = held.reduce(|all, right| all | right).filter(|_| bits >> RIGHTS.len() == 0);
+    all.ok_or_else(|| invalid("access must be one or more of the rights in coverb.Access"))
+}
+
+pub fn region_name(name: &Bound<'_, PyAny>) -> Outcome<RegionName> {
+    match name.cast::<PyString>() {
+        Ok(text) => Ok(text.to_str()?.into()),
+        Err(_) => Ok(unsigned::<u64>("a region's name that is not a str", name)?.into()),
+    }
+}
+
+/// A request or a reply. Those are `bytes` or a [`Memory`] by now.
+pub fn payload<'a>(value: &'a Bound<'_, PyAny>) -> Outcome<Payload<'a>> {
+    if let Ok(bytes) = value.cast::<PyBytes>() {
+        return Ok(bytes.as_bytes().into());
+    }
+    let memory = value.cast::<Memory>().map_err(|_| wrong_type("a message", "bytes", value))?;
+    Ok(memory.get().inner()?.clone().into())
+}
+
+/// Runs `work` on `bytes` of data, and lets other threads have the GIL if that may take long.
+pub fn sized<R: Send>(py: Python<'_>, bytes: usize, work: impl FnOnce() -> R + Send) -> R {
+    if bytes > 64 << 10 { py.detach(work) } else { work() }
+}
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Memory {
+    inner: Local<coverb::Memory>,
+    #[pyo3(get)]
+    read_only: bool,
+}
+
+impl Memory {
+    fn new((memory, read_only): (coverb::Memory, bool)) -> Memory {
+        Memory { inner: Local::new(memory), read_only }
+    }
+
+    pub fn inner(&self) -> Outcome<&coverb::Memory> {
+        self.inner.get()
+    }
+}
+
+#[pymethods]
+impl Memory {
+    #[staticmethod]
+    fn of_buffer(view: &Bound<'_, PyMemoryView>) -> Outcome<Memory> {
+        foreign::of_buffer(view).map(Memory::new)
+    }
+
+    #[staticmethod]
+    fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<Memory> {
+        foreign::of_dlpack(capsule).map(Memory::new)
+    }
+
+    #[staticmethod]
+    fn alloc(size: &Bound<'_, PyAny>) -> Outcome<Memory> {
+        Ok(Memory::new((coverb::Memory::alloc(unsigned("size", size)?)?, false)))
+    }
+
+    fn size(&self) -> Outcome<usize> {
+        Ok(self.inner()?.len())
+    }
+
+    fn address(&self) -> Outcome<usize> {
+        Ok(self.inner()?.as_ptr().expose_provenance())
+    }
+
+    fn slice(&self, start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<Memory> {
+        let range = unsigned::<usize>("start", start)?..unsigned("stop", stop)?;
+        Ok(Memory::new((self.inner()?.slice(range)?, self.read_only)))
+    }
+
+    fn settled(&self) -> Outcome<Op> {
+        Ok(self.inner()?.settled().into())
+    }
+
+    fn fetch_add(
+        &self,
+        py: Python<'_>,
+        offset: &Bound<'_, PyAny>,
+        addend: &Bound<'_, PyAny>,
+    ) -> Outcome<u64> {
+        let (memory, offset, addend) =
+            (self.inner()?, unsigned("offset", offset)?, unsigned("addend", addend)?);
+        Ok(py.detach(|| memory.fetch_add(offset, addend))?)
+    }
+
+    fn compare_swap(
+        &self,
+        offset: &Bound<'_, PyAny>,
+        expected: &Bound<'_, PyAny>,
+        new: &Bound<'_, PyAny>,
+    ) -> Outcome<u64> {
+        let (py, memory, offset) = (offset.py(), self.inner()?, unsigned("offset", offset)?);
+        let (expected, new) = (unsigned("expected", expected)?, unsigned("new", new)?);
+        Ok(py.detach(|| memory.compare_swap(offset, expected, new))?)
+    }
+}
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct RemoteRegion(pub coverb::RemoteRegion);
+
+#[pymethods]
+impl RemoteRegion {
+    #[new]
+    fn new(descriptor: &[u8]) -> Outcome<RemoteRegion> {
+        Ok(RemoteRegion(coverb::RemoteRegion::from_bytes(descriptor)?))
+    }
+
+    fn to_bytes<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+        PyBytes::new(py, &self.0.to_bytes())
+    }
+
+    fn size(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn access(&self) -> u8 {
+        (0..).zip(RIGHTS).map(|(bit, right)| u8::from(self.0.access().contains(right)) << bit).sum()
+    }
+}
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Region {
+    region: Local<Mutex<Option<coverb::Region>>>,
+    remote: coverb::RemoteRegion,
+}
+
+impl From<coverb::Region> for Region {
+    fn from(region: coverb::Region) -> Region {
+        Region { remote: region.remote(), region: Local::new(Mutex::new(Some(region))) }
+    }
+}
+
+#[pymethods]
+impl Region {
+    fn remote(&self) -> RemoteRegion {
+        RemoteRegion(self.remote)
+    }
+
+    fn revoke(&self) -> Outcome<Op> {
+        let region = self.region.get()?.lock().expect("no holder panics").take();
+        Ok(region.ok_or_else(|| invalid("the region has been revoked already"))?.revoke().into())
+    }
+}

@@ -1,0 +1,240 @@
+//! Operations of any result, which threads wait for and event loops poll.
+
+use crate::connection::Connection;
+use crate::courtesy::offer_core;
+use crate::error::{Failure, Outcome, exception, invalid};
+use crate::memory::RemoteRegion;
+use crate::process::Local;
+use crate::queue::Queue;
+use coverb::{Error, ErrorKind, Message, Result};
+use parking_lot::{Mutex, MutexGuard};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+/// What an operation ends with.
+pub enum Value {
+    Nothing,
+    Reply(Message),
+    Word(u64),
+    Text(String),
+    Connection(coverb::Connection),
+    Region(coverb::RemoteRegion),
+}
+
+macro_rules! values {
+    ($($type:ty, $it:pat => $value:expr;)*) => {$(
+        impl From<$type> for Value {
+            fn from($it: $type) -> Value {
+                $value
+            }
+        }
+    )*};
+}
+
+values! {
+    (), () => Value::Nothing;
+    coverb::Memory, _ => Value::Nothing;
+    Vec<coverb::Memory>, _ => Value::Nothing;
+    Message, reply => Value::Reply(reply);
+    coverb::Lent<coverb::Memory>, lent => Value::Reply(lent.reply);
+    u64, word => Value::Word(word);
+    coverb::CloseReason, reason => Value::Text(reason.to_string());
+    coverb::ServerStats, stats => Value::Text(json(&stats));
+    coverb::Connection, conn => Value::Connection(conn);
+    coverb::RemoteRegion, region => Value::Region(region);
+}
+
+/// Counters cross as JSON, so that Python has whatever fields they have.
+pub fn json(counters: &impl serde::Serialize) -> String {
+    serde_json::to_string(counters).expect("counters are numbers and text")
+}
+
+/// A `coverb::Op` of any type.
+trait Running: Send {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Value>>;
+    fn wait_at_most(&mut self, most: Duration) -> Poll<Result<Value>>;
+    fn cancel(&mut self);
+    fn detach(self: Box<Self>) -> Result<()>;
+}
+
+impl<T: Into<Value> + Send + 'static> Running for coverb::Op<T> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Value>> {
+        Pin::new(self).poll(&mut Context::from_waker(waker)).map_ok(T::into)
+    }
+
+    fn wait_at_most(&mut self, most: Duration) -> Poll<Result<Value>> {
+        coverb::Op::wait_at_most(self, most, offer_core).map_ok(T::into)
+    }
+
+    fn cancel(&mut self) {
+        coverb::Op::cancel(self);
+    }
+
+    fn detach(self: Box<Self>) -> Result<()> {
+        coverb::Op::detach(*self)
+    }
+}
+
+type Slot = Option<Box<dyn Running>>;
+
+struct State {
+    /// Empty once there is a result. A waiter holds this, and never asks for the GIL meanwhile.
+    running: Mutex<Slot>,
+    result: OnceLock<Result<Value>>,
+    /// For the waiter that has the operation.
+    cancel_asked: AtomicBool,
+    /// The operation wakes only whoever polled it last. These are woken when that may be nobody.
+    tasks: Mutex<Vec<Arc<Task>>>,
+}
+
+impl State {
+    /// Takes one step with the operation, and says whether it has ended.
+    fn advance(
+        &self,
+        running: Option<MutexGuard<'_, Slot>>,
+        step: impl FnOnce(&mut dyn Running) -> Poll<Result<Value>>,
+    ) -> bool {
+        if let Some(mut running) = running
+            && let Some(op) = running.as_deref_mut()
+        {
+            if self.cancel_asked.swap(false, SeqCst) {
+                op.cancel();
+            }
+            if let Poll::Ready(result) = step(op) {
+                self.result.get_or_init(|| result);
+                *running = None;
+            }
+        }
+        self.result.get().is_some()
+    }
+
+    fn wake_tasks(&self) {
+        let tasks = std::mem::take(&mut *self.tasks.lock());
+        tasks.into_iter().for_each(Wake::wake);
+    }
+}
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Op(Local<State>);
+
+impl<T: Into<Value> + Send + 'static> From<coverb::Op<T>> for Op {
+    fn from(op: coverb::Op<T>) -> Op {
+        let (result, cancel_asked, tasks) = Default::default();
+        Op(Local::new(State {
+            running: Mutex::new(Some(Box::new(op))),
+            result,
+            cancel_asked,
+            tasks,
+        }))
+    }
+}
+
+#[pymethods]
+impl Op {
+    /// Waits for up to `seconds`, and says whether the operation has ended.
+    fn wait(&self, py: Python<'_>, seconds: f64) -> Outcome<bool> {
+        let (state, most) =
+            (self.0.get()?, Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        Ok(state.result.get().is_some()
+            || py.detach(|| {
+                let ended = state.advance(state.running.try_lock_for(most), |op| match most {
+                    Duration::ZERO => op.poll(Waker::noop()),
+                    _ => op.wait_at_most(most),
+                });
+                state.wake_tasks();
+                ended
+            }))
+    }
+
+    /// Says whether the operation has ended. If not, `wakeups` gets `token` when it is worth asking
+    /// again. The list has the tokens that have come meanwhile.
+    fn poll(&self, py: Python<'_>, wakeups: &Wakeups, token: u64) -> Outcome<(bool, Vec<u64>)> {
+        let (state, queue) = (self.0.get()?, wakeups.0.get()?);
+        if state.result.get().is_some() {
+            return Ok((true, Vec::new()));
+        }
+        let is_this = |task: &Arc<Task>| task.token == token;
+        let known = state.tasks.lock().iter().find(|it| is_this(it)).cloned();
+        let task = known.unwrap_or_else(|| {
+            state.tasks.lock().push_mut(Arc::new(Task { queue: queue.clone(), token })).clone()
+        });
+        Ok(py.detach(|| {
+            queue.collecting(|| {
+                let ended = state.advance(state.running.try_lock(), |op| op.poll(&task.into()));
+                if ended {
+                    state.tasks.lock().retain(|it| !is_this(it));
+                    state.wake_tasks();
+                }
+                ended
+            })
+        }))
+    }
+
+    fn result(&self, py: Python<'_>) -> Outcome<Py<PyAny>> {
+        let result = self.0.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))?;
+        Ok(match result.as_ref().map_err(|error| Failure::from(exception(py, error)))? {
+            Value::Nothing => Ok(py.None()),
+            Value::Reply(reply) => PyBytes::new(py, reply).into_py_any(py),
+            Value::Word(word) => word.into_py_any(py),
+            Value::Text(text) => text.into_py_any(py),
+            Value::Connection(conn) => Connection::from(conn.clone()).into_py_any(py),
+            Value::Region(region) => RemoteRegion(*region).into_py_any(py),
+        }?)
+    }
+
+    fn cancel(&self, py: Python<'_>) -> Outcome<()> {
+        self.0.get()?.cancel_asked.store(true, SeqCst);
+        self.wait(py, 0.0).map(drop)
+    }
+
+    fn detach(&self, py: Python<'_>) -> Outcome<()> {
+        let state = self.0.get()?;
+        let running = state.running.try_lock().map(|mut it| it.take());
+        let Some(op) = running.ok_or_else(|| invalid("a thread is waiting for the operation"))?
+        else {
+            return self.result(py).map(drop);
+        };
+        let none = Error::new(ErrorKind::InvalidInput, "a detached operation has no result");
+        state.result.get_or_init(|| Err(none));
+        state.wake_tasks();
+        Ok(py.detach(|| op.detach())?)
+    }
+}
+
+/// One `await` of an operation.
+struct Task {
+    queue: Arc<Queue<u64>>,
+    token: u64,
+}
+
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {
+        self.queue.push(self.token);
+    }
+}
+
+/// The tokens of the awaits that one event loop should resume.
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Wakeups(Local<Arc<Queue<u64>>>);
+
+#[pymethods]
+impl Wakeups {
+    #[new]
+    fn new() -> Outcome<Wakeups> {
+        Ok(Wakeups(Local::new(Arc::new(Queue::for_event_loop()?))))
+    }
+
+    fn fileno(&self) -> Outcome<Option<i32>> {
+        Ok(self.0.get()?.descriptor())
+    }
+
+    fn take(&self) -> Outcome<Vec<u64>> {
+        Ok(self.0.get()?.answer_bell().0)
+    }
+}

@@ -1,0 +1,36 @@
+//! Values that belong to the process that made them.
+
+use crate::error::{Failure, Outcome};
+use coverb::{CloseReason, Error};
+use coverb_core::{forks, forks_so_far};
+
+/// A value that a forked child neither uses nor drops. Its locks may have been held, at the fork, by
+/// threads that the child does not have.
+pub struct Local<T> {
+    value: Option<T>,
+    forks: u32,
+}
+
+impl<T> Local<T> {
+    pub fn new(value: T) -> Local<T> {
+        Local { value: Some(value), forks: forks_so_far() }
+    }
+
+    pub fn get(&self) -> Outcome<&T> {
+        self.value.as_ref().filter(|_| self.forks == forks()).ok_or_else(inherited)
+    }
+}
+
+#[cold]
+fn inherited() -> Failure {
+    let cause = "this object belongs to the parent of this forked process; make a new one here";
+    Error::closed(&CloseReason::Lost(cause.into())).into()
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if self.forks != forks() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Keyword settings and Python functions, applied to the builders of servers and clients.
+
+use crate::error::{Failure, Outcome, invalid, unsigned, wrong_type};
+use crate::job::{Function, Input, Jobs};
+use coverb::{ClientBuilder, PollMode, Pool, ServerBuilder};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// One keyword argument.
+pub struct Setting<'a, 'py>(pub &'a str, pub &'a Bound<'py, PyAny>);
+
+impl<'py> Setting<'_, 'py> {
+    pub fn number<T: TryFrom<u64>>(&self) -> Outcome<T> {
+        unsigned(self.0, self.1)
+    }
+
+    fn typed<T: FromPyObjectOwned<'py>>(&self, wanted: &str) -> Outcome<T> {
+        self.1.extract().map_err(|_| wrong_type(self.0, wanted, self.1))
+    }
+
+    pub fn flag(&self) -> Outcome<bool> {
+        self.typed("a bool")
+    }
+
+    pub fn text(&self) -> Outcome<String> {
+        self.typed("a str")
+    }
+
+    pub fn bytes(&self) -> Outcome<Vec<u8>> {
+        let bytes = self.1.cast::<PyBytes>().map_err(|_| wrong_type(self.0, "bytes", self.1))?;
+        Ok(bytes.as_bytes().to_vec())
+    }
+
+    pub fn seconds(&self) -> Outcome<Duration> {
+        const MOST: f64 = 1e9;
+        match self.typed::<f64>("a number of seconds")? {
+            seconds @ 0.0..=MOST => Ok(Duration::from_secs_f64(seconds)),
+            other => {
+                Err(invalid(format!("{} is {other}; it must be from 0 to {MOST} seconds", self.0)))
+            }
+        }
+    }
+
+    pub fn seconds_or_none(&self) -> Outcome<Option<Duration>> {
+        (!self.1.is_none()).then(|| self.seconds()).transpose()
+    }
+
+    pub fn pair(&self) -> Outcome<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+        self.typed("a tuple of two numbers")
+    }
+
+    fn cores(&self) -> Outcome<Vec<usize>> {
+        self.typed("a list of core numbers")
+    }
+
+    fn ip_address(&self) -> Outcome<IpAddr> {
+        let text = self.text()?;
+        text.parse().map_err(|_| invalid(format!("{} is {text:?}, which is no IP address", self.0)))
+    }
+
+    fn poll_mode(&self) -> Outcome<PollMode> {
+        match &*self.text()? {
+            "adaptive" => Ok(PollMode::Adaptive),
+            "spin" => Ok(PollMode::Spin),
+            "sleep" => Ok(PollMode::Sleep),
+            other => {
+                Err(invalid(format!("poll_mode is {other:?}; it must be adaptive, spin or sleep")))
+            }
+        }
+    }
+
+    pub fn unknown(&self, owner: &str) -> Failure {
+        PyTypeError::new_err(format!("{owner} has no setting {:?}", self.0)).into()
+    }
+}
+
+/// Passes each keyword argument to `set`.
+pub fn apply<B>(
+    builder: B,
+    settings: &Bound<'_, PyDict>,
+    set: impl Fn(B, Setting<'_, '_>) -> Outcome<B>,
+) -> Outcome<B> {
+    settings.iter().try_fold(builder, |builder, (name, value)| {
+        set(builder, Setting(&name.extract::<String>()?, &value))
+    })
+}
+
+/// A match on the names that both ends have and on those given, each with the way to read it.
+macro_rules! setters {
+    ($builder:ident, $setting:ident, $owner:literal, $($own:ident: $read_own:ident),*) => {
+        setters!(@ $builder, $setting, $owner, $($own: $read_own,)*
+            poll_mode: poll_mode, timeout: seconds_or_none, handshake_timeout: seconds,
+            silence_limit: seconds, message_buffer_size: number, max_message_size: number,
+            message_budget: number, max_calls_per_connection: number, max_handlers: number,
+            shared_key: bytes, allow_other_users: flag, traffic_class: number, pin_to: cores,
+            device: text, device_port: number, send_queue_depth: number,
+            receive_queue_depth: number, read_depth: number, retry_count: number,
+            rnr_retry_count: number, ack_timeout_exponent: number,)
+    };
+    (@ $builder:ident, $setting:ident, $owner:literal, $($name:ident: $read:ident,)*) => {
+        Ok(match $setting.0 {
+            $(stringify!($name) => $builder.$name($setting.$read()?),)*
+            "pool_size" => $builder.pool(Pool::new($setting.number()?)),
+            _ => return Err($setting.unknown($owner)),
+        })
+    };
+}
+
+pub fn of_server(builder: ServerBuilder, setting: Setting<'_, '_>) -> Outcome<ServerBuilder> {
+    setters!(builder, setting, "a server", recv_threads: number, max_connections: number,
+        max_handshakes: number, serve_stats: flag, drain_timeout: seconds)
+}
+
+pub fn of_client(builder: ClientBuilder, setting: Setting<'_, '_>) -> Outcome<ClientBuilder> {
+    setters!(builder, setting, "a client", background_threads: number, source: ip_address,
+        resolve_timeout: seconds, credential: bytes)
+}
+
+/// What a function is registered for: an RPC's id, or the name of a hook.
+#[derive(FromPyObject)]
+pub enum Role {
+    Rpc(u32),
+    Hook(String),
+}
+
+/// The functions of a server or client, in the order of Python's list, each with its queue.
+pub type Functions<'py> = Vec<(Role, Bound<'py, Jobs>)>;
+
+macro_rules! registrar {
+    ($name:ident, $builder:ty, $connect:expr) => {
+        pub fn $name(mut builder: $builder, functions: Functions<'_>) -> Outcome<$builder> {
+            for (index, (role, jobs)) in functions.into_iter().enumerate() {
+                let function = jobs.get().function(index)?;
+                builder = match role {
+                    Role::Rpc(id) => builder
+                        .register_async_rpc_func(id, async move |call| function.serve(call).await),
+                    Role::Hook(name) if name == "on_write_imm" => {
+                        builder.on_write_imm(move |conn, value| {
+                            drop(function.run_hook(conn, Input::Immediate(value)))
+                        })
+                    }
+                    Role::Hook(name) if name == "on_disconnect" => {
+                        builder.on_disconnect(move |conn, reason| {
+                            drop(function.run_hook(conn, Input::Disconnect(reason.to_string())))
+                        })
+                    }
+                    Role::Hook(_) => $connect(builder, function)?,
+                };
+            }
+            Ok(builder)
+        }
+    };
+}
+
+registrar!(register_on_server, ServerBuilder, on_connect);
+registrar!(register_on_client, ClientBuilder, |_, _| Err(invalid("a client has no such hook")));
+
+fn on_connect(builder: ServerBuilder, function: Function) -> Outcome<ServerBuilder> {
+    Ok(builder.on_connect(move |conn| function.run_hook(conn, Input::Connect)))
+}

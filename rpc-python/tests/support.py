@@ -1,0 +1,55 @@
+"""What several files of tests use."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import coverb
+
+ECHO, OTHER = 2, 7
+LOOPBACK = "tcp://127.0.0.1:0"
+READ_WRITE = coverb.Access.READ | coverb.Access.WRITE
+PATIENCE = 30
+"""The seconds after which something that must happen has not."""
+
+
+def connected(server: coverb.Server, address: str, **settings: Any) -> coverb.Connection:
+    server.listen(address)
+    return coverb.connect(server.address, **settings)
+
+
+class Gate:
+    """A handler that blocks its thread until it is let through."""
+
+    def __init__(self) -> None:
+        self.entered, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, call: coverb.Call) -> bytes:
+        self.call = call
+        self.entered.set()
+        assert self.opened.wait(PATIENCE)
+        return b"through"
+
+
+@contextmanager
+def program(source: str, *arguments: str) -> Iterator[subprocess.Popen[str]]:
+    """Another Python process, with pipes."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *arguments]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(source: str, *arguments: str) -> str:
+    """What a program prints. It must succeed, and say nothing on standard error."""
+    with program(source, *arguments) as process:
+        output, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, errors) == (0, ""), f"status {process.returncode}: {errors}"
+    return output

@@ -1,0 +1,308 @@
+"""Calls, handlers, deadlines and errors."""
+
+import logging
+import pickle
+import queue
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import coverb
+import numpy as np
+import pytest
+from support import ECHO, LOOPBACK, OTHER, PATIENCE, READ_WRITE, Gate, connected
+
+
+def test_messages_of_every_size_and_form_come_back(server: coverb.Server, address: str) -> None:
+    with connected(server, address) as conn:
+        assert conn.transport == address.split(":")[0]
+        for size in (0, 32, 9000, 300_000):
+            message = random.Random(size).randbytes(size)
+            for form in (bytes, bytearray, memoryview, coverb.Memory):
+                assert conn.call(ECHO, form(message)).wait() == message
+        assert conn.call(ECHO, np.arange(6, dtype=np.uint8)[::2]).wait() == b"\0\2\4"
+
+
+def test_threads_share_a_connection(server: coverb.Server, address: str) -> None:
+    requests = [b"%d" % number for number in range(200)]
+    with connected(server, address) as conn, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda it: conn.call(ECHO, it).wait(), requests)) == requests
+
+
+def test_one_handler_thread_runs_notifications_in_order(address: str) -> None:
+    seen: list[bytes] = []
+    with coverb.Server(handler_threads=1) as server:
+        server.register_rpc_func(OTHER, lambda call: seen.append(call.request))
+        with connected(server, address) as conn:
+            for number in range(100):
+                conn.notify(OTHER, bytes([number])).detach()
+            assert conn.call(OTHER, b"last").wait() == b""
+    assert seen == [*(bytes([number]) for number in range(100)), b"last"]
+
+
+def test_a_blocked_handler_holds_up_nothing_else(server: coverb.Server, address: str) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    server.publish("page", bytearray(8), READ_WRITE)
+    with connected(server, address) as conn:
+        blocked = conn.call(OTHER)
+        assert gate.entered.wait(PATIENCE)
+        assert conn.call(ECHO, b"past").wait() == b"past"
+        conn.write(b"12345678", conn.open_region("page").wait()).wait()
+        assert not blocked.done()
+        gate.opened.set()
+        assert blocked.wait() == b"through"
+
+
+def test_a_deadline_reaches_both_ends(server: coverb.Server, address: str) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    with connected(server, address) as conn:
+        with pytest.raises(TimeoutError) as caught:
+            conn.with_timeout(0.3).call(OTHER).wait()
+        assert isinstance(caught.value, coverb.DeadlineExceeded)
+        assert caught.value.may_have_run
+        assert gate.entered.wait(PATIENCE)
+        assert 0 <= gate.call.time_left < 0.3
+        gate.opened.set()
+
+
+def test_a_wait_that_times_out_leaves_the_call_running(server: coverb.Server) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    call = connected(server, LOOPBACK).with_timeout(None).call(OTHER)
+    with pytest.raises(coverb.DeadlineExceeded):
+        call.wait(0.03)
+    gate.opened.set()
+    assert call.wait() == call.wait() == b"through"
+    assert gate.call.time_left is None
+
+
+def test_another_thread_can_cancel_a_wait(server: coverb.Server, address: str) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    with connected(server, address) as conn, ThreadPoolExecutor(2) as pool:
+        call = conn.call(OTHER)
+        waits = [pool.submit(call.wait) for _ in range(2)]
+        assert gate.entered.wait(PATIENCE)
+        assert not gate.call.cancelled
+        call.cancel()
+        assert [type(wait.exception()) for wait in waits] == [coverb.Cancelled] * 2
+        conn.call(ECHO).wait()
+        conn.call(ECHO).wait()
+        assert gate.call.cancelled
+        gate.opened.set()
+
+
+def test_calls_that_are_cancelled_in_the_queue_never_run() -> None:
+    gate, seen = Gate(), []
+    with coverb.Server(handler_threads=1) as server:
+        server.register_rpc_func(OTHER, gate)
+        server.register_rpc_func(ECHO, lambda call: seen.append(call.request))
+        server.publish("mark", b"", coverb.Access.READ)
+        conn = connected(server, LOOPBACK)
+        blocked = conn.call(OTHER)
+        for _ in range(3):
+            queued = [conn.call(ECHO, b"stale") for _ in range(500)]
+            conn.open_region("mark").wait()
+            for call in queued:
+                call.cancel()
+        while server.stats()["threads"][0]["live_handlers"] > 1:
+            conn.open_region("mark").wait()
+        gate.opened.set()
+        assert (blocked.wait(), conn.call(ECHO, b"fresh").wait()) == (b"through", b"")
+    assert seen == [b"fresh"]
+
+
+def test_calls_past_max_handlers_are_turned_away() -> None:
+    gate = Gate()
+    with coverb.Server(max_handlers=1) as server:
+        server.register_rpc_func(OTHER, gate)
+        conn = connected(server, LOOPBACK)
+        first = conn.call(OTHER)
+        with pytest.raises(coverb.Overloaded) as caught:
+            conn.call(OTHER).wait()
+        gate.opened.set()
+        assert (first.wait(), caught.value.may_have_run) == (b"through", False)
+
+
+def test_a_status_reaches_the_caller(server: coverb.Server, address: str) -> None:
+    def refuse(call: coverb.Call) -> None:
+        raise coverb.Status(404, "no such\npage")
+
+    server.register_rpc_func(OTHER, refuse)
+    with connected(server, address) as conn, pytest.raises(coverb.Status) as caught:
+        conn.call(OTHER).wait()
+    for status in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (status.code, status.message, status.may_have_run) == (404, "no such\npage", True)
+        assert str(status) == r"status 404: no such\npage"
+
+
+@pytest.mark.parametrize("kind", [ValueError, SystemExit])
+def test_an_exception_fails_the_call_and_is_logged_as_text(
+    server: coverb.Server, kind: type[BaseException], caplog: pytest.LogCaptureFixture
+) -> None:
+    def explode(call: coverb.Call) -> None:
+        raise kind(call.request.decode())
+
+    server.register_rpc_func(OTHER, explode)
+    conn = connected(server, LOOPBACK)
+    with pytest.raises(coverb.HandlerError) as caught:
+        conn.call(OTHER, b"secret\nforged").wait()
+    assert caught.value.may_have_run
+    assert "secret" not in str(caught.value)
+    assert r"secret\nforged" in caplog.text
+    assert "in explode" in caplog.text
+    assert conn.call(ECHO, b"alive").wait() == b"alive"
+
+
+def test_a_reply_of_the_wrong_type_names_it(
+    server: coverb.Server, caplog: pytest.LogCaptureFixture
+) -> None:
+    server.register_rpc_func(OTHER, lambda call: "text")
+    with pytest.raises(coverb.HandlerError):
+        connected(server, LOOPBACK).call(OTHER).wait()
+    assert "not str" in caplog.text
+
+
+def test_errors_say_that_nothing_ran(server: coverb.Server, address: str) -> None:
+    conn = connected(server, address, max_message_size=1024)
+    failing = {
+        coverb.UnknownRpc: conn.call(99),
+        coverb.TooLarge: conn.call(ECHO, bytes(2000)),
+        coverb.NotFound: conn.open_region("none"),
+    }
+    for kind, op in failing.items():
+        with pytest.raises(kind) as caught:
+            op.wait()
+        assert not caught.value.may_have_run
+    conn.close().wait()
+    with pytest.raises(ConnectionError, match="closed by this side") as closed:
+        conn.call(ECHO).wait()
+    copy = pickle.loads(pickle.dumps(closed.value))
+    assert (type(copy), str(copy), copy.may_have_run) == (coverb.Closed, str(closed.value), False)
+
+
+def test_connecting_and_listening_fail_by_kind(server: coverb.Server) -> None:
+    server.listen(LOOPBACK)
+    with pytest.raises(coverb.AddressInUse):
+        coverb.Server().listen(server.address)
+    server.shutdown()
+    with pytest.raises(coverb.Unreachable):
+        coverb.connect(server.address)
+    with pytest.raises(ValueError, match="ftp"):
+        coverb.connect("ftp://127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "text"),
+    [
+        ({"timeuot": 1}, TypeError, "no setting .timeuot"),
+        ({"timeout": float("nan")}, coverb.InvalidInput, "timeout is NaN"),
+        ({"timeout": "1"}, TypeError, "timeout must be a number of seconds, not str"),
+        ({"retry_count": -1}, coverb.InvalidInput, "retry_count is -1"),
+        ({"retry_count": 8}, coverb.InvalidInput, "retry_count is 8; it must be from 0 to 7"),
+        ({"poll_mode": "busy"}, coverb.InvalidInput, "adaptive, spin or sleep"),
+        ({"handler_threads": 0}, coverb.InvalidInput, "from 1 to 1024"),
+    ],
+)
+def test_a_bad_setting_is_named(settings: dict[str, Any], kind: type[Exception], text: str) -> None:
+    with pytest.raises(kind, match=text):
+        coverb.Client(**settings)
+
+
+def test_misuse_is_named(server: coverb.Server) -> None:
+    with pytest.raises(coverb.InvalidInput, match="RPC 2 is registered twice"):
+        server.register_rpc_func(ECHO, print)
+    conn = connected(server, LOOPBACK)
+    with pytest.raises(coverb.InvalidInput, match="too late"):
+        server.register_rpc_func(OTHER, print)
+    with pytest.raises(coverb.InvalidInput, match="id is 4294967296"):
+        conn.call(1 << 32)
+    with pytest.raises(TypeError, match="not str"):
+        conn.call(ECHO, "text")
+    with pytest.warns(RuntimeWarning, match="dropped, which cancels it"):
+        conn.call(ECHO)
+
+
+def test_hooks_admit_keep_context_and_see_the_end(server: coverb.Server, address: str) -> None:
+    ended: queue.Queue[tuple[bytes, str]] = queue.Queue()
+
+    @server.on_connect
+    def admit(conn: coverb.Connection) -> None:
+        if conn.credential != b"ann":
+            raise coverb.Status(403, "who are you?")
+        conn.context["user"] = conn.credential
+
+    server.on_disconnect(lambda conn, reason: ended.put((conn.context["user"], reason)))
+    server.register_rpc_func(OTHER, lambda call: call.conn.context["user"])
+    with connected(server, address, credential=b"ann") as conn:
+        assert conn.call(OTHER).wait() == b"ann"
+        assert [it.shared_id for it in server.connections()] == [conn.shared_id]
+        with pytest.raises(coverb.Refused, match="who are you"):
+            coverb.connect(server.address, credential=b"bob")
+    assert ended.get(timeout=PATIENCE) == (b"ann", "closed by the peer")
+
+
+def test_a_server_calls_its_client(server: coverb.Server, address: str) -> None:
+    server.register_rpc_func(OTHER, lambda call: call.conn.call(1, call.request).wait())
+    server.listen(address)
+    client = coverb.Client()
+    client.register_rpc_func(1, lambda call: call.request.upper())
+    conn = client.connect(server.address).wait()
+    del client
+    assert conn.call(OTHER, b"back").wait() == b"BACK"
+
+
+def test_a_handler_can_shut_its_server_down(server: coverb.Server, address: str) -> None:
+    server.register_rpc_func(OTHER, lambda call: server.shutdown())
+    conn = connected(server, address)
+    assert conn.call(OTHER).wait() == b""
+    server.stopped().wait()
+    assert conn.closed().wait() == "the server shut down"
+
+
+def test_a_dropped_server_stops_and_its_threads_end() -> None:
+    before = set(threading.enumerate())
+    server = coverb.Server()
+    server.register_rpc_func(ECHO, lambda call: None)
+    server.on_disconnect(lambda conn, reason: None)
+    conn = connected(server, LOOPBACK)
+    threads = [it for it in set(threading.enumerate()) - before if it.name == "coverb-handler"]
+    del server
+    assert conn.closed().wait() == "the server shut down"
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert [thread.is_alive() for thread in threads] == [False] * 8
+
+
+def test_counters_count_python_handlers(address: str) -> None:
+    with coverb.Server(serve_stats=True) as server:
+        server.register_rpc_func(OTHER, lambda call: bytes(1 // len(call.request)))
+        conn = connected(server, address)
+        conn.call(OTHER, b"x").wait()
+        with pytest.raises(coverb.HandlerError):
+            conn.call(OTHER).wait()
+        for stats in (server.stats(), conn.server_stats().wait()):
+            assert [(it["calls"], it["errors"]) for it in stats["rpcs"] if it["id"] == OTHER] == [
+                (2, 1)
+            ]
+        assert conn.stats()["bytes_sent"] > 0
+
+
+def test_the_native_log_goes_to_logging(
+    server: coverb.Server, caplog: pytest.LogCaptureFixture
+) -> None:
+    logged = threading.Event()
+
+    def note(record: logging.LogRecord) -> bool:
+        if "no handler for RPC 99" in record.getMessage() and record.levelno == logging.WARNING:
+            logged.set()
+        return True
+
+    caplog.handler.addFilter(note)
+    with pytest.raises(coverb.UnknownRpc):
+        connected(server, LOOPBACK).notify(99).wait()
+    assert logged.wait(PATIENCE)
+    caplog.handler.removeFilter(note)
