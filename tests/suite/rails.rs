@@ -129,11 +129,11 @@ fn survives_a_cut(rails: &Rails, pages: &Pages, cut: impl Fn(bool)) {
     eventually("the first rail works", || bytes(rails)[0] > 0);
     cut(true);
     write.wait().unwrap();
-    assert!(pages.has_landed(&pages.list) && rails.status()[0].state != ChannelState::Connected);
+    assert!(pages.has_landed(&pages.list) && rails.status()[0].state != ChannelState::Ready);
 
     pages.reuse(len);
     cut(false);
-    eventually("the rail is back", || rails.status()[0].state == ChannelState::Connected);
+    eventually("the rail is back", || rails.status()[0].state == ChannelState::Ready);
     pages.assert_reused(len);
     let before = bytes(rails)[0];
     pages.source.copy_in(0, &noise(3, len)).unwrap();

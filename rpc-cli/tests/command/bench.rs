@@ -18,7 +18,7 @@ pub fn reports(address: &str, flags: &str) -> Vec<Value> {
             number("errors") == 0.0 && number("ops") >= 1.0 && number("ops_per_sec") > 0.0,
             "{report}"
         );
-        let bytes_per_sec = number("ops_per_sec") * number("size");
+        let bytes_per_sec = number("ops_per_sec") * number("size") * number("pieces");
         assert!(
             (number("bytes_per_sec") - bytes_per_sec).abs() <= bytes_per_sec * 1e-9,
             "{report}"
@@ -50,11 +50,21 @@ pub fn runs_every_operation(address: &str) {
     reports(address, "--op echo,write,read --size 1M --depth 2 --duration 10ms");
 }
 
+pub fn runs_lists(place: &str) {
+    let (_server, address) = serve(&format!("{place} --publish 2M"));
+    let all =
+        reports(&address, "--op write-list,read-list --size 0,100,8k --pieces 100 --duration 10ms");
+    assert!(all.len() == 6 && all.iter().all(|it| it["pieces"] == 100));
+    run(&format!("bench {address} --op write-list --size 8k --pieces 200"))
+        .fails(1, "--publish 3268608 or more");
+}
+
 #[test]
 fn every_operation_runs_on_shm_and_tcp() {
     for place in places() {
         let (_server, address) = serve(&place);
         runs_every_operation(&address);
+        runs_lists(&place);
     }
 }
 
