@@ -2,6 +2,7 @@
 //! The others are refused, so that a peer never reports a figure for work it did not do.
 
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -30,6 +31,13 @@ pub struct Common {
     /// In bytes, for peers that have such a limit.
     #[arg(long, default_value_t = 64 << 20)]
     pub max_message_size: usize,
+    /// PEM files, for peers that speak tls://.
+    #[arg(long)]
+    pub tls_cert: Option<PathBuf>,
+    #[arg(long)]
+    pub tls_key: Option<PathBuf>,
+    #[arg(long)]
+    pub tls_ca: Option<PathBuf>,
 }
 
 impl Common {
@@ -50,6 +58,9 @@ pub struct Bench {
     /// Payload bytes.
     #[arg(long, default_value_t = 32)]
     pub size: usize,
+    /// Of that size, for write-list.
+    #[arg(long, default_value_t = 1)]
+    pub pieces: usize,
     /// The most calls in flight.
     #[arg(long, default_value = "1")]
     pub depth: NonZeroUsize,
@@ -79,6 +90,7 @@ pub enum Op {
     Channel,
     Sleep,
     Write,
+    WriteList,
     Read,
     Connect,
 }

@@ -22,7 +22,7 @@ pub fn ucx(
 ) -> Result<Sample, Gap> {
     let (transports, device) = match trial.transport {
         Transport::Shm => ("sm", None),
-        Transport::Tcp => ("tcp", Some("lo")),
+        Transport::Tcp | Transport::Tls => ("tcp", Some("lo")),
         Transport::Verbs => ("rc", runner.options.ucx_device.as_deref()),
     };
     let mut environment = vec!["env".to_owned(), format!("UCX_TLS={transports}")];
@@ -90,7 +90,7 @@ pub fn cmtime(runner: &Runner, tool: Invocation, trial: &Trial) -> Result<Sample
 fn iterations(runner: &Runner, trial: &Trial, previous: Option<&Sample>) -> u64 {
     let (seconds_each, bytes_per_sec) = match trial.transport {
         Transport::Shm => (0.5e-6, 4e9),
-        Transport::Tcp => (20e-6, 1e9),
+        Transport::Tcp | Transport::Tls => (20e-6, 1e9),
         Transport::Verbs => (200e-6, 50e6),
     };
     let guess = 1.0 / (seconds_each + trial.size as f64 / bytes_per_sec);

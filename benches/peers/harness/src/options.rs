@@ -27,7 +27,7 @@ pub struct Options {
     /// Lists the rows and plots, and runs nothing.
     #[arg(long)]
     pub list: bool,
-    /// Prints the packages that the chosen rows and plots need, and `ucx` if they need that.
+    /// Prints the packages that the chosen rows and plots need, and `ucx` or `engines` if they need those.
     #[arg(long, hide = true)]
     pub needs: bool,
     /// The coverb command to measure.

@@ -42,6 +42,11 @@ impl Programs {
                 .ucx
                 .clone()
                 .ok_or(Gap::Missing("ucx_perftest is not on PATH or in UCX_PREFIX".into())),
+            Program::Nixl | Program::Mooncake => {
+                Some(self.harness.with_file_name("engines/engines.py"))
+                    .filter(|it| it.exists())
+                    .ok_or(Gap::Missing("the engines are not installed".into()))
+            }
             Program::Cmtime => on_path("cmtime"),
             Program::Perftest => {
                 let verb = match trial.op {

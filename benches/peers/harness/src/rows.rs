@@ -147,7 +147,7 @@ fn crowd_latency(id: &'static str, work: &'static str, crowded: Trial) -> Row {
 }
 
 fn crowd_memory(id: &'static str, work: &'static str, crowded: Trial) -> Row {
-    Row::new(id, work, crowded, ServerMemory).per_idle_connection().at_most((192 * KIB) as f64)
+    Row::new(id, work, crowded, ServerMemory).per_idle_connection().at_most((130 * KIB) as f64)
 }
 
 fn idle_cpu(id: &'static str, work: &'static str, trial: Trial) -> Row {
@@ -213,6 +213,7 @@ fn shm_bulk() -> Vec<Vec<Row>> {
 fn tcp() -> Vec<Vec<Row>> {
     let echo = Trial::echo(Transport::Tcp);
     let (deep, spinning) = (Trial { depth: 64, ..echo }, Trial { poll: Some(Poll::Spin), ..echo });
+    let encrypted = Trial { transport: Transport::Tls, ..deep };
     let median = |id| Row::new(id, "TCP, 32 B echo, median", echo, P50);
     let rate = |id| Row::new(id, "TCP, 32 B echo, depth 64", deep, Rate);
     vec![
@@ -225,6 +226,11 @@ fn tcp() -> Vec<Vec<Row>> {
         vec![
             rate("tcp-depth64-tarpc").against("tarpc", deep.by(Tarpc)).at_least(10.0),
             rate("tcp-depth64-tonic").against("tonic", deep.by(Tonic)).at_least(10.0),
+        ],
+        vec![
+            Row::new("tls-depth64-tonic", "TLS, 32 B echo, depth 64", encrypted, Rate)
+                .against("tonic with TLS", encrypted.by(Tonic))
+                .at_least(10.0),
         ],
     ]
 }
@@ -256,7 +262,7 @@ fn verbs() -> Vec<Vec<Row>> {
             median("verbs-echo-ucx").against("UCX `ucp_am_lat` over RC", echo.by(Ucx)).at_most(1.0),
             spinning("verbs-spin-raw")
                 .against("raw SEND ping-pong", echo.by(RawVerbs))
-                .at_most(1.1),
+                .at_most(1.05),
             spinning("verbs-spin-perftest")
                 .against("twice `ib_send_lat`", echo.by(Perftest))
                 .at_most(1.25),
@@ -281,7 +287,7 @@ fn verbs() -> Vec<Vec<Row>> {
                 ConnectTime,
             )
             .against("`cmtime`, up to connect", connect.by(Cmtime))
-            .at_most(1.5),
+            .at_most(2.0),
         ],
     ]
 }

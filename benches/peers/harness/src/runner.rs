@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use peer_common::{READY, Report};
+use peer_common::{Op, READY, Report};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::machine::Cores;
@@ -14,7 +14,7 @@ use crate::process::{Ended, Invocation, PATIENCE, Process};
 use crate::programs::Programs;
 use crate::rounds::Measure;
 use crate::trial::{Gap, Program, Sample, Transport, Trial};
-use crate::{foreign, idle};
+use crate::{foreign, idle, transfers};
 
 /// Payloads from this size up might exceed a program's default limit on messages.
 const LARGE_BYTES: u64 = 32 << 20;
@@ -33,6 +33,7 @@ impl Measure for Runner<'_> {
             Program::Ucx | Program::UcxCopying => foreign::ucx(self, program, trial, previous),
             Program::Perftest => foreign::perftest(self, program, trial, previous),
             Program::Cmtime => foreign::cmtime(self, program, trial),
+            Program::Nixl | Program::Mooncake => transfers::engine(self, program, trial),
             _ => self.serve_and_bench(program, trial),
         }
     }
@@ -49,6 +50,7 @@ impl<'a> Runner<'a> {
     /// How long to measure. Soft-RoCE needs longer to complete enough operations, above all large ones.
     pub fn duration(&self, trial: &Trial) -> Duration {
         match trial.transport {
+            _ if trial.op == Op::WriteList => self.options.duration * 5,
             Transport::Verbs if trial.size >= 1 << 20 => self.options.duration * 5,
             Transport::Verbs => self.options.duration * 2,
             _ => self.options.duration,
@@ -92,9 +94,21 @@ impl<'a> Runner<'a> {
         let address = match trial.transport {
             Transport::Shm => format!("shm://compare-{}", std::process::id()),
             Transport::Tcp => format!("tcp://{}", self.server_address(trial, 0)),
+            Transport::Tls => format!("tls://{}", self.server_address(trial, 0)),
             Transport::Verbs => format!("rdma://{}", self.server_address(trial, 0)),
         };
-        let mut server = self.start_server(trial, &side("serve", &address, self.cores.server))?;
+        let keys = (trial.transport == Transport::Tls).then(certificate).transpose()?;
+        let pem = |name| keys.as_ref().map(|folder| folder.path().join(name).display().to_string());
+        let is_list = trial.op == Op::WriteList;
+        let server = side("serve", &address, self.cores.server)
+            .flag_if("--tls-cert", pem("cert.pem"))
+            .flag_if("--tls-key", pem("key.pem"))
+            .flag_if(
+                "--publish",
+                (is_list && trial.program == Program::Coverb)
+                    .then_some(2 * trial.size * trial.pieces),
+            );
+        let mut server = self.start_server(trial, &server)?;
         let address = await_address(&mut server)?;
 
         let other_than = |usual, value| (value != usual).then_some(value);
@@ -107,6 +121,8 @@ impl<'a> Runner<'a> {
             .flag_if("--connections", other_than(1, trial.connections))
             .flag_if("--idle-connections", other_than(0, trial.idle_connections))
             .flag_if("--runtime", trial.runtime.map(spelling))
+            .flag_if("--pieces", is_list.then_some(trial.pieces))
+            .flag_if("--tls-ca", pem("cert.pem"))
             .flag_if("--rate", trial.rate)
             .arg("--json");
         if trial.idle_server {
@@ -129,6 +145,15 @@ impl<'a> Runner<'a> {
             server_cpu_share: None,
         })
     }
+}
+
+/// A folder with a self-signed `cert.pem` for the loopback address, and its `key.pem`.
+fn certificate() -> Result<tempfile::TempDir> {
+    let (folder, made) =
+        (tempfile::tempdir()?, rcgen::generate_simple_self_signed(["127.0.0.1".into()])?);
+    std::fs::write(folder.path().join("cert.pem"), made.cert.pem())?;
+    std::fs::write(folder.path().join("key.pem"), made.signing_key.serialize_pem())?;
+    Ok(folder)
 }
 
 /// What a client printed, provided that all its calls succeeded.

@@ -91,7 +91,7 @@ impl Sweep {
         programs.extend_from_slice(match self.transport {
             Transport::Shm => &[(Iceoryx2, "iceoryx2")],
             Transport::Tcp => &[(Tarpc, "tarpc"), (Tonic, "tonic")],
-            Transport::Verbs => &[],
+            Transport::Tls | Transport::Verbs => &[],
         });
         // UCX and perftest have no open loop, and above depth 1 they send one way only.
         let (ucx, perftest) = match self.axis {

@@ -18,6 +18,8 @@ pub enum Program {
     UcxCopying,
     Perftest,
     Cmtime,
+    Nixl,
+    Mooncake,
 }
 
 impl Program {
@@ -29,7 +31,7 @@ impl Program {
             Self::Tonic => Some("peer-tonic"),
             Self::RawVerbs => Some("peer-raw-verbs"),
             Self::Floors => Some("peer-floors"),
-            Self::Coverb | Self::Ucx | Self::UcxCopying | Self::Perftest | Self::Cmtime => None,
+            _ => None,
         }
     }
 }
@@ -46,6 +48,7 @@ pub enum Runtime {
 pub enum Transport {
     Shm,
     Tcp,
+    Tls,
     Verbs,
 }
 
@@ -54,6 +57,7 @@ impl Transport {
         match self {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Tls => "tls",
             Self::Verbs => "verbs",
         }
     }
@@ -66,6 +70,8 @@ pub struct Trial {
     pub op: Op,
     pub size: u64,
     pub depth: u64,
+    /// In one operation, each of `size`.
+    pub pieces: u64,
     pub threads: u64,
     pub connections: u64,
     pub idle_connections: u64,
@@ -88,6 +94,7 @@ impl Trial {
             op: Op::Echo,
             size: 32,
             depth: 1,
+            pieces: 1,
             threads: 1,
             connections: 1,
             idle_connections: 0,
@@ -160,7 +167,7 @@ pub enum Metric {
 
 impl Metric {
     pub fn read(self, trial: &Trial, sample: &Sample) -> Option<f64> {
-        let size = trial.size as f64;
+        let size = (trial.size * trial.pieces) as f64;
         let value = match self {
             Self::P50 => sample.p50_ns?,
             Self::P99 => sample.p99_ns?,
