@@ -10,6 +10,9 @@ use crate::wire::{Access, Atomic, Extent, Head, Key, Malformed, Serial};
 use smallvec::SmallVec;
 use std::os::fd::RawFd;
 
+/// The most frames that [`Link::send_some`] is given.
+pub(crate) const GATHERED_FRAMES: usize = 32;
+
 /// What a link can do. It does not change.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Abilities {
@@ -164,6 +167,11 @@ pub(crate) trait Link: Send {
         let sent = self.send(head, payload);
         self.flush();
         sent
+    }
+
+    /// Queues the first of `frames`, as many as there is room for, and says how many.
+    fn send_some(&mut self, frames: &[(Head, Raw<'_>)]) -> usize {
+        frames.iter().take_while(|(head, payload)| self.send(head, *payload)).count()
     }
 
     /// Whether a frame with this payload is sure to be taken next, even after a [`Link::expose`].

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 tests![
+    shields_of_may_coroutines_stay_apart[Shm],
     async_handlers_yield_fail_and_panic_like_the_others,
     blocking_wait_on_a_receiver_thread_is_an_error,
     coroutine_waits_for_a_future_that_another_thread_wakes,
@@ -329,4 +330,26 @@ fn cancellation_reaches_every_branch_of_a_fan_out(net: Net) {
 pub fn may_executor(max_handlers: usize) -> Executor {
     // SAFETY: the suite's handlers keep no thread-local across a wait, and need little stack.
     unsafe { Executor::may(max_handlers) }.unwrap()
+}
+
+#[allow(unsafe_code)]
+fn shields_of_may_coroutines_stay_apart(net: Net) {
+    /// In a process of its own, where no handler has run on `may`.
+    fn interleave(net: Net, _: &str) {
+        may::config().set_workers(1).set_stack_size(1 << 15);
+        let (_server, conn) = net.pair(net.server());
+        let start = |_| {
+            let conn = conn.clone();
+            let work = move || {
+                for _ in 0..20 {
+                    coverb::shield(|| Net::echoes(&conn));
+                    Net::echoes(&conn);
+                }
+            };
+            // SAFETY: the coroutine uses no thread-local, and its stack is ample.
+            unsafe { may::coroutine::spawn(work) }
+        };
+        Vec::from_iter((0..8).map(start)).into_iter().for_each(|it| it.join().unwrap());
+    }
+    crate::support::process::Process::start(net, interleave, "").succeeds();
 }

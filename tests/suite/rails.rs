@@ -1,7 +1,7 @@
 //! One transfer over several connections.
 
 use crate::support::process::shell;
-use crate::support::{Events, Net, PAGE, Pages, Relay, eventually, fails, noise};
+use crate::support::{Counter, Events, Gate, Net, PAGE, Pages, Relay, eventually, fails, noise};
 use coverb::{Access, Channel, ChannelState, ErrorKind, Memory, Rails, Server, TransferList};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,8 @@ tests![
     rails_share_a_transfer_and_the_hook_runs_once,
     bad_transfers_are_refused,
     abort_by_either_end_holds_on_every_rail,
+    pages_that_are_taken_back_get_no_later_part,
+    region_that_changed_while_the_rails_were_down_is_not_used,
     faster_rail_takes_more[Tcp],
     cut_rail_loses_nothing_lands_nothing_late_and_comes_back[Tcp],
     cut_wire_loses_nothing_and_comes_back[Rdma, Wire, Alone],
@@ -110,6 +112,47 @@ fn abort_by_either_end_holds_on_every_rail(net: Net) {
         }
         pages.assert_reused(128 * PAGE);
     }
+}
+
+/// The first 128 pages over and over, and in the end page 128.
+fn long_list() -> TransferList {
+    let pages = || (0..128).cycle().take((1 << 20) - 1).chain([128]);
+    TransferList::pages(pages(), pages(), PAGE).unwrap()
+}
+
+fn pages_that_are_taken_back_get_no_later_part(net: Net) {
+    let pages = Pages::new(130);
+    let server = serve(net, net.server(), &pages);
+    let (rails, owner) = (rails_to(net, &server), server.handle());
+    let mut write = rails.write_list(&pages.source, "pages", &long_list());
+    eventually("both rails work", || !bytes(&rails).contains(&0));
+    for (page, is_hit) in [(129, false), (128, true)] {
+        owner.take_back("pages", page * PAGE..(page + 1) * PAGE).wait().unwrap();
+        owner.give_back("pages", ..).unwrap();
+        let before = bytes(&rails);
+        eventually("it goes on or ends", || {
+            write.has_ended() || (!is_hit && bytes(&rails) != before)
+        });
+        assert_eq!(write.has_ended(), is_hit);
+    }
+    assert!(fails(write.wait(), ErrorKind::BadAccess, "taken these bytes back").has_stopped());
+}
+
+fn region_that_changed_while_the_rails_were_down_is_not_used(net: Net) {
+    let (pages, gate, visits) = (Pages::new(130), Gate::new(), Counter::default());
+    let own = gate.clone();
+    let server =
+        net.server().on_connect(move |_| if visits.add() == 0 { Ok(()) } else { own.pass() });
+    let server = serve(net, server, &pages);
+    let rails = Rails::new(&net.client().build().unwrap(), [server.local_addr()]).unwrap();
+    let write = rails.write_list(&pages.source, "pages", &long_list());
+    eventually("the rail works", || bytes(&rails) != [0]);
+    drop(server.handle().connections()[0].close().wait());
+    let fresh = Memory::alloc(130 * PAGE).unwrap();
+    server.handle().replace("pages", fresh.clone(), Access::WRITE).wait().unwrap();
+    gate.open();
+    fails(write.wait(), ErrorKind::BadAccess, "");
+    assert!(fresh.to_vec() == [0; 130 * PAGE]);
 }
 
 fn faster_rail_takes_more(net: Net) {

@@ -29,7 +29,7 @@ tests![
     both_ends_share_an_id,
     replaced_region_is_revoked_and_its_name_stays,
     own_threads_have_the_cores_that_the_process_began_with[Tcp],
-    forked_child_connects_and_leaves_the_parents_connection_alone[Shm, Tcp],
+    forked_child_connects_and_leaves_the_parents_connection_alone[Processes, Clear],
 ];
 
 fn tasks_of_one_runtime_share_a_connection(net: Net) {

@@ -3,6 +3,9 @@
 //! A write that was on a lost connection may still land there, long after another rail has repeated
 //! it and the pages have been given out again. So the job ends only once the server has fenced
 //! that connection off.
+//!
+//! Pages that are taken back and given out again must get no later chunk either. So each rail watches
+//! the whole list, and one that may have missed such news is not used.
 
 use super::Rail;
 use super::chunks::chunks;
@@ -22,7 +25,6 @@ use std::time::Duration;
 
 /// One is leaving while the end of the other is reported.
 const CHUNKS_IN_FLIGHT: usize = 2;
-const FENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) type Start =
     fn(&Connection, Memory, RemoteRegion, &TransferList, Option<u32>) -> Op<Memory>;
@@ -40,6 +42,8 @@ struct Joined {
     conn: Connection,
     token: FenceToken,
     region: RemoteRegion,
+    version: u64,
+    watch: Op<()>,
 }
 
 struct Flight {
@@ -51,7 +55,7 @@ struct Flight {
 enum Lane {
     Joining(Boxed<Result<Joined>>),
     Working(Joined, VecDeque<Flight>),
-    /// The job has failed, and this rail is of no more use.
+    /// It is of no more use to this job.
     Out,
 }
 
@@ -62,7 +66,7 @@ pub(super) struct Job {
     fresh: Peekable<Box<dyn Iterator<Item = TransferList> + Send>>,
     again: Vec<TransferList>,
     /// Of the first rail that joined.
-    server: Option<FenceToken>,
+    first: Option<(FenceToken, u64)>,
     /// Lost connections on which bytes may still land, each with the fence that is on its way.
     unfenced: Vec<(FenceToken, Option<Op<()>>)>,
     deadline: Option<Boxed<Result<()>>>,
@@ -77,14 +81,22 @@ fn is_cut(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Closed | ErrorKind::ShuttingDown)
 }
 
-fn join(rail: &Rail, name: &RegionName) -> Lane {
-    let (channel, name) = (rail.channel.clone(), name.clone());
+fn join(rail: &Rail, plan: &Plan) -> Lane {
+    let (channel, name, list) = (rail.channel.clone(), plan.name.clone(), plan.list.clone());
     Lane::Joining(Box::pin(async move {
         loop {
             let conn = channel.connection().await?;
-            let (token, region) = (conn.fence_token(), conn.open_region(name.clone()));
+            let (token, region) = (conn.fence_token(), conn.open_region_with_version(name.clone()));
             match futures_lite::future::try_zip(token, region).await {
-                Ok((token, region)) => return Ok(Joined { conn, token, region }),
+                Ok((token, (region, version))) => {
+                    return Ok(Joined {
+                        watch: conn.watch_list(region, &list),
+                        conn,
+                        token,
+                        region,
+                        version,
+                    });
+                }
                 Err(error) if is_cut(&error) => futures_lite::future::yield_now().await,
                 Err(error) => return Err(error),
             }
@@ -96,12 +108,12 @@ impl Job {
     pub fn new(rails: Arc<[Rail]>, plan: Plan, timeout: Option<Duration>) -> Job {
         let fresh: Box<dyn Iterator<Item = _> + Send> = Box::new(chunks(&plan.list, rails.len()));
         Job {
-            lanes: rails.iter().map(|rail| join(rail, &plan.name)).collect(),
+            lanes: rails.iter().map(|rail| join(rail, &plan)).collect(),
             rails,
             plan,
             fresh: fresh.peekable(),
             again: Vec::new(),
-            server: None,
+            first: None,
             unfenced: Vec::new(),
             deadline: timeout.map(|it| sleep_until(Time::now().after(it), false).boxed()),
             failure: None,
@@ -134,6 +146,11 @@ impl Job {
             self.lanes[index] = self.advance(index, lane, context);
         }
         self.fence(context);
+        if self.lanes.iter().all(|it| matches!(it, Lane::Out)) {
+            let fault =
+                "the region was replaced, or a part of it taken back, while the rails were down";
+            self.fail(Error::new(ErrorKind::BadAccess, fault));
+        }
         let is_moving = self
             .lanes
             .iter()
@@ -145,7 +162,7 @@ impl Job {
             let has_stopped = self.unfenced.is_empty() && !self.may_land;
             return Poll::Ready(Err(error.having_run(self.has_started).stopped(has_stopped)));
         }
-        if self.server.is_none()
+        if self.first.is_none()
             || !self.unfenced.is_empty()
             || !self.again.is_empty()
             || self.fresh.peek().is_some()
@@ -173,11 +190,12 @@ impl Job {
     }
 
     fn advance(&mut self, index: usize, lane: Lane, context: &mut Context<'_>) -> Lane {
-        let (joined, mut flights) = match lane {
+        let (mut joined, mut flights) = match lane {
             Lane::Working(joined, flights) => (joined, flights),
             Lane::Joining(mut joining) => match joining.poll(context).map(|it| self.admit(it?)) {
                 Poll::Pending => return Lane::Joining(joining),
-                Poll::Ready(Ok(joined)) => (joined, VecDeque::new()),
+                Poll::Ready(Ok(Some(joined))) => (joined, VecDeque::new()),
+                Poll::Ready(Ok(None)) => return Lane::Out,
                 Poll::Ready(Err(error)) => {
                     self.fail(error);
                     return Lane::Out;
@@ -185,10 +203,17 @@ impl Job {
             },
             Lane::Out => return Lane::Out,
         };
-        let is_up = joined.conn.close_reason().is_none();
+        let mut is_up = joined.conn.close_reason().is_none();
+        if let Poll::Ready(Err(error)) = joined.watch.poll(context) {
+            is_up &= !is_cut(&error);
+            if !is_cut(&error) {
+                self.fail(error);
+            }
+            joined.watch = Op::from_future(std::future::pending());
+        }
         while is_up && self.failure.is_none() && flights.len() < CHUNKS_IN_FLIGHT {
             let Some(chunk) = self.again.pop().or_else(|| self.fresh.next()) else { break };
-            flights.push_back(self.plan.start(&joined, chunk, None));
+            flights.push_back(self.plan.start(&mut joined, chunk, None));
             self.has_started = true;
         }
         if self.failure.is_some() {
@@ -203,19 +228,21 @@ impl Job {
             }
             None if !is_up => {
                 context.waker().wake_by_ref();
-                return join(&self.rails[index], &self.plan.name);
+                return join(&self.rails[index], &self.plan);
             }
             _ => {}
         }
         Lane::Working(joined, flights)
     }
 
-    fn admit(&mut self, joined: Joined) -> Result<Joined> {
-        if !self.server.get_or_insert(joined.token).has_server_of(&joined.token) {
+    fn admit(&mut self, joined: Joined) -> Result<Option<Joined>> {
+        let (token, version) = *self.first.get_or_insert((joined.token, joined.version));
+        if !token.has_server_of(&joined.token) {
             let fault = "the rails lead to different servers, or their server has restarted";
             return Err(Error::new(ErrorKind::InvalidInput, fault));
         }
-        self.plan.list.check(self.plan.local.len(), joined.region.len()).map(|()| joined)
+        self.plan.list.check(self.plan.local.len(), joined.region.len())?;
+        Ok(Some(joined).filter(|it| it.version == version))
     }
 
     fn end(&mut self, index: usize, token: FenceToken, flight: Flight, result: Result<Memory>) {
@@ -237,14 +264,15 @@ impl Job {
     }
 
     fn fence(&mut self, context: &mut Context<'_>) {
+        // One that has just been cut fails the fence at once, which brings about another round.
         let working = self.lanes.iter().filter_map(|lane| match lane {
-            Lane::Working(joined, _) if joined.conn.close_reason().is_none() => Some(&joined.conn),
+            Lane::Working(joined, _) => Some(&joined.conn),
             _ => None,
         });
         let (mut failure, mut working) = (None, working.cycle());
         self.unfenced.retain_mut(|(token, fence)| {
             if fence.is_none() {
-                *fence = working.next().map(|conn| conn.with_timeout(FENCE_TIMEOUT).fence(*token));
+                *fence = working.next().map(|conn| conn.fence(*token));
             }
             match fence.as_mut().map(|it| it.poll(context)) {
                 Some(Poll::Ready(Err(error))) if is_cut(&error) => {
@@ -267,8 +295,15 @@ impl Job {
 }
 
 impl Plan {
-    fn start(&self, joined: &Joined, chunk: TransferList, immediate: Option<u32>) -> Flight {
-        let op = (self.start)(&joined.conn, self.local.clone(), joined.region, &chunk, immediate);
+    fn start(&self, joined: &mut Joined, chunk: TransferList, immediate: Option<u32>) -> Flight {
+        // In a batch nothing leaves yet, and from here on a take-back fails the chunk itself.
+        let op = joined.conn.batch(|conn| {
+            let op = (self.start)(conn, self.local.clone(), joined.region, &chunk, immediate);
+            match joined.watch.has_ended() {
+                true => Op::ready(Err(Error::new(ErrorKind::Closed, "the rail has stopped"))),
+                false => op,
+            }
+        });
         Flight { chunk, immediate, op }
     }
 }

@@ -47,7 +47,7 @@ impl Connection {
     }
 
     /// Has the server end the connection of `token`, and ends once nothing that was sent on that
-    /// can land or start there. This settles a write whose link was cut. It fails with
+    /// can land there. This settles a write whose link was cut. It fails with
     /// [`NotFound`](crate::ErrorKind::NotFound) if the token is another server's.
     pub fn fence(&self, token: FenceToken) -> Op<()> {
         self.call_as((FENCE, None), token.encode().into(), Vec::new()).then(|reply| async {

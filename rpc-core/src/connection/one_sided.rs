@@ -3,7 +3,7 @@
 use super::op::Convert;
 use super::{Connection, Op, within};
 use crate::error::Result;
-use crate::memory::{Destination, Piece, Source, Span, TransferList, from_span};
+use crate::memory::{Destination, Source, Span, TransferList, from_span};
 use crate::session::{Leg, Legs, Output, Transfer, Verb};
 use crate::wire::{Atomic, RemoteAddr, RemoteRegion};
 
@@ -151,11 +151,10 @@ impl Connection {
         immediate: Option<u32>,
     ) -> Op<S> {
         let (local, is_ordered) = (local.into_span(), self.options.batch.is_some());
-        let part = |it: &Piece| local.slice(it.local..it.local.saturating_add(it.len)).ok();
-        let busy: Vec<_> = match verb {
-            Verb::Read if local.is_busy() => {
-                list.pieces().iter().filter_map(part).filter(Span::is_busy).collect()
-            }
+        let busy = match verb {
+            Verb::Read => local.busy_parts(
+                list.pieces().iter().map(|it| it.local..it.local.saturating_add(it.len)),
+            ),
             _ => Vec::new(),
         };
         let legs = [Leg::list(local, region, list.clone())].into();

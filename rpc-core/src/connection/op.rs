@@ -423,7 +423,7 @@ impl<T: Send + 'static> Op<T> {
             steps => {
                 let mut steps = Op(steps);
                 let mut poll = move |context: &mut Context<'_>| {
-                    scope::enter(&scope::Detached, || Pin::new(&mut steps).poll(context))
+                    scope::enter_anywhere(&scope::Detached, || Pin::new(&mut steps).poll(context))
                 };
                 // Its first step must lose the inherited deadline before that passes.
                 if let Poll::Ready(result) = poll(&mut Context::from_waker(LOOK)) {

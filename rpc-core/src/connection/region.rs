@@ -1,10 +1,13 @@
 //! Memory that this side opens to the peer: for a time, for one call, or by the peer's asking.
 
 use super::copy::copy_methods;
+use super::op::Convert;
 use super::{Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, ErrorKind, Result};
-use crate::event_loop::blocker;
-use crate::memory::{Buffer, LARGE_BLOCK_BYTES, Memory, Message, Payload, Source, Span, from_span};
+use crate::event_loop::{blocker, shield};
+use crate::memory::{
+    Buffer, LARGE_BLOCK_BYTES, Memory, Message, Payload, Source, Span, TransferList, from_span,
+};
 use crate::wire::{Access, OPEN_REGION, OpenRegion, RegionName, RegionPart, RemoteRegion, Rpc};
 use std::fmt;
 use std::marker::PhantomData;
@@ -169,8 +172,11 @@ impl Connection {
         let region = self.start_to_expose(span, access, waits)?;
         match waits.then(|| region.opened()).flatten().map_or(Ok(()), Op::wait) {
             Ok(()) => Ok(region),
-            // The peer has no descriptor, so it cannot be using the bytes.
-            Err(error) => Err((error, region.span.clone())),
+            Err(error) => {
+                let span = region.span.clone();
+                drop(shield(|| region.revoke().wait()));
+                Err((error, span))
+            }
         }
     }
 
@@ -257,15 +263,32 @@ impl Connection {
     /// Opens the region that the server has published as `name`, a number or a string. It fails
     /// with [`ErrorKind::NotFound`] if there is none.
     pub fn open_region(&self, name: impl Into<RegionName>) -> Op<RemoteRegion> {
-        self.ask_for_region(OpenRegion { name: name.into(), wait: false })
+        self.ask_for_region(OpenRegion { name: name.into(), wait: false }, |it| it.0)
+    }
+
+    /// Like [`Connection::open_region`], with a number that is the same on every connection, and
+    /// changes when the region is replaced or a part of it is taken back.
+    pub fn open_region_with_version(&self, name: impl Into<RegionName>) -> Op<(RemoteRegion, u64)> {
+        self.ask_for_region(OpenRegion { name: name.into(), wait: false }, |it| it)
+    }
+
+    /// Moves nothing, and fails as a transfer of `list` would once one of its pieces is taken back,
+    /// or when the connection ends. It has no deadline, and is for those who move a list in parts.
+    pub fn watch_list(&self, region: RemoteRegion, list: &TransferList) -> Op<()> {
+        let id = self.inner.submit(|session, _| session.watch_list(region.serial, list.clone()));
+        Op::submitted(&self.inner, id, Convert::Output(drop))
     }
 
     /// Like [`Connection::open_region`], but waits until the deadline for it to be published.
     pub fn wait_for_region(&self, name: impl Into<RegionName>) -> Op<RemoteRegion> {
-        self.ask_for_region(OpenRegion { name: name.into(), wait: true })
+        self.ask_for_region(OpenRegion { name: name.into(), wait: true }, |it| it.0)
     }
 
-    fn ask_for_region(&self, request: OpenRegion) -> Op<RemoteRegion> {
+    fn ask_for_region<T: 'static>(
+        &self,
+        request: OpenRegion,
+        pick: fn((RemoteRegion, u64)) -> T,
+    ) -> Op<T> {
         if let Err(error) = request.name.check() {
             return Op::ready(Err(error));
         }
@@ -278,7 +301,14 @@ impl Connection {
                         ErrorKind::NotFound,
                         format!("no region {} is published", request.name),
                     )),
-                    reply => RemoteRegion::from_bytes(&reply),
+                    reply => {
+                        let (descriptor, version) =
+                            reply.split_last_chunk().unwrap_or((&[], &[0; 8]));
+                        Ok(pick((
+                            RemoteRegion::from_bytes(descriptor)?,
+                            u64::from_le_bytes(*version),
+                        )))
+                    }
                 }
             },
         )

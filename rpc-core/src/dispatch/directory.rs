@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::ops::{Range, RangeBounds};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 struct Published {
@@ -23,6 +24,14 @@ struct Published {
     /// By connection id.
     opened: HashMap<u64, Region>,
     taken_back: RangeSet<usize>,
+    version: u64,
+}
+
+struct Opening {
+    descriptor: RemoteRegion,
+    version: u64,
+    /// What to wait for before the peer gets the descriptor.
+    opened: Option<Op<()>>,
 }
 
 /// The published regions of one server.
@@ -31,6 +40,7 @@ pub struct Directory {
     // Names come from peers, so the hash is keyed.
     regions: DashMap<RegionName, Published>,
     changed: Event,
+    last_version: AtomicU64,
     /// Those that the server listens on, once it does.
     devices: OnceLock<Devices>,
 }
@@ -68,8 +78,11 @@ impl Directory {
                 memory.settled().await?;
             }
             match self.open(call.conn(), &request.name).map_err(Error::for_caller)? {
-                Some((descriptor, None)) => return call.reply(&descriptor.to_bytes()),
-                Some((descriptor, Some(opened))) => match opened.await {
+                Some(Opening { descriptor, version, opened: None }) => {
+                    return call
+                        .reply([&descriptor.to_bytes()[..], &version.to_le_bytes()].concat());
+                }
+                Some(Opening { descriptor, opened: Some(opened), .. }) => match opened.await {
                     // It has been withdrawn or replaced meanwhile, unless it could not be registered.
                     Err(error) if error.kind() != ErrorKind::BadAccess => {
                         if scope::interruption(None).is_none() {
@@ -95,12 +108,7 @@ impl Directory {
         drop(region);
     }
 
-    /// The descriptor, and what to wait for before the peer gets it.
-    fn open(
-        self: &Arc<Self>,
-        conn: &Connection,
-        name: &RegionName,
-    ) -> Result<Option<(RemoteRegion, Option<Op<()>>)>> {
+    fn open(self: &Arc<Self>, conn: &Connection, name: &RegionName) -> Result<Option<Opening>> {
         let record = || Opened {
             directory: Arc::downgrade(self),
             connection: conn.id(),
@@ -109,10 +117,15 @@ impl Directory {
         let opened =
             conn.inner.contexts.get_or_insert(record).expect("a running handler keeps the context");
         let Some(mut published) = self.regions.get_mut(name) else { return Ok(None) };
-        let Published { memory, access, opened: keys, taken_back } = &mut *published;
+        let Published { memory, access, opened: keys, taken_back, version } = &mut *published;
+        let opening = |region: &Region| Opening {
+            descriptor: region.remote(),
+            version: *version,
+            opened: region.opened(),
+        };
         let region = match keys.entry(conn.id()) {
             Entry::Occupied(entry) => {
-                return Ok(Some((entry.get().remote(), entry.get().opened())));
+                return Ok(Some(opening(entry.get())));
             }
             Entry::Vacant(entry) => {
                 let region =
@@ -121,8 +134,7 @@ impl Directory {
                     // The peer hears of these before it has the descriptor.
                     drop(region.start_to_take_back(range.clone())?);
                 }
-                let region = entry.insert(region);
-                (region.remote(), region.opened())
+                opening(entry.insert(region))
             }
         };
         drop(published);
@@ -162,13 +174,23 @@ impl Directory {
         }
     }
 
+    fn next_version(&self) -> u64 {
+        self.last_version.fetch_add(1, Relaxed) + 1
+    }
+
     fn checked(&self, name: &RegionName, memory: Memory, access: Access) -> Result<Published> {
         name.check()?;
         if access.modifies() {
             memory.0.check_writable()?;
         }
         self.register(name, &memory)?;
-        Ok(Published { memory, access, opened: HashMap::new(), taken_back: RangeSet::new() })
+        Ok(Published {
+            memory,
+            access,
+            opened: HashMap::new(),
+            taken_back: RangeSet::new(),
+            version: self.next_version(),
+        })
     }
 
     /// Publishes `memory`, unless the name is taken.
@@ -208,6 +230,7 @@ impl Directory {
                 return Err(Error::new(ErrorKind::Overloaded, fault));
             }
             it.taken_back.insert(range.clone());
+            it.version = self.next_version();
             Ok(Vec::from_iter(it.opened.values().map(|region| region.take_back(range.clone()))))
         };
         let started = self.with_part(&name, range, start);

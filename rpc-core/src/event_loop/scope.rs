@@ -85,7 +85,7 @@ pub(crate) fn is_detached() -> bool {
 /// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as
 /// cleaning up must. Its operations have their connection's own timeout, and a shutdown still ends them.
 pub fn shield<R>(work: impl FnOnce() -> R) -> R {
-    enter(&Shield(current()), work)
+    enter_anywhere(&Shield(current()), work)
 }
 
 /// Like [`shield`], for `async` code. Start the operations inside `work`.
@@ -112,7 +112,7 @@ thread_local! {
 #[cfg(feature = "may")]
 may::coroutine_local!(static OF_COROUTINE: Cell<Current> = Cell::new(Current(None)));
 
-/// Set once a handler may run on `may`, so that other programs skip the question.
+/// Set once a scope may be entered on `may`, so that other programs skip the question.
 #[cfg(feature = "may")]
 pub(crate) static MAY_HANDLERS: std::sync::atomic::AtomicBool =
     std::sync::atomic::AtomicBool::new(false);
@@ -156,6 +156,15 @@ pub(crate) fn enter<'a, R>(scope: &'a (dyn Scope + 'a), body: impl FnOnce() -> R
     let erased =
         unsafe { std::mem::transmute::<NonNull<dyn Scope + 'a>, NonNull<dyn Scope>>(scope.into()) };
     within(Current(Some(erased)), body)
+}
+
+/// Like [`enter`], where the caller may be a `may` coroutine of the application's.
+pub(crate) fn enter_anywhere<'a, R>(scope: &'a (dyn Scope + 'a), body: impl FnOnce() -> R) -> R {
+    #[cfg(feature = "may")]
+    if may::coroutine::is_coroutine() {
+        MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+    enter(scope, body)
 }
 
 /// Runs `body` on nobody's behalf.

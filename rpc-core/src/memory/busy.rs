@@ -5,6 +5,7 @@
 use super::Span;
 use event_listener::Event;
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use slab::Slab;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -47,6 +48,21 @@ impl Span {
     pub(crate) fn is_busy(&self) -> bool {
         self.may_be_busy()
             && self.claims().busy.ranges.lock().iter().any(|(_, it)| overlap(it, &self.range()))
+    }
+
+    /// Those of the span's `ranges` that have busy bytes.
+    pub(crate) fn busy_parts(&self, ranges: impl Iterator<Item = Range<usize>>) -> Vec<Span> {
+        if !self.may_be_busy() {
+            return Vec::new();
+        }
+        let (own, all) = (self.range(), self.claims().busy.ranges.lock());
+        let within = all.iter().map(|it| it.1).filter(|it| overlap(it, &own));
+        let busy = RangeSet::from_iter(
+            within.map(|it| it.start.max(own.start) - own.start..it.end.min(own.end) - own.start),
+        );
+        drop(all);
+        let met = RangeSet::from_iter(ranges.filter(|it| !it.is_empty() && busy.overlaps(it)));
+        met.into_iter().filter_map(|range| self.slice(range).ok()).collect()
     }
 
     /// Waits until no byte of the span is busy.

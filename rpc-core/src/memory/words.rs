@@ -147,7 +147,7 @@ unsafe fn shifted(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Each copy here moves whole blocks to a destination that is aligned to a cache line, and returns
+/// Each copy here moves whole blocks or words to a destination that is aligned to a cache line, and returns
 /// their bytes.
 #[cfg(target_arch = "x86_64")]
 mod wide {
@@ -156,6 +156,8 @@ mod wide {
 
     /// From this size the copy would only flush the caches, so it goes round them.
     const STREAM_BYTES: usize = 16 << 20;
+    /// From this size the string instruction wins, since it does not first load the lines that it fills.
+    const STRING_BYTES: usize = 4 << 10;
     const BLOCK_BYTES: usize = size_of::<[__m256i; 4]>();
 
     #[inline]
@@ -165,6 +167,16 @@ mod wide {
 
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> usize {
+        if (STRING_BYTES..STREAM_BYTES).contains(&len)
+            && from.addr().is_multiple_of(8)
+            && is_x86_feature_detected!("ermsb")
+        {
+            // SAFETY: the caller vouches for the ranges. Each word is moved once and whole.
+            unsafe {
+                std::arch::asm!("rep movsq", inout("rcx") len / 8 => _, inout("rsi") from => _, inout("rdi") to => _, options(nostack, preserves_flags));
+            }
+            return len - len % 8;
+        }
         // SAFETY: the caller owes the same.
         unsafe { map(from, to, len, |vector| vector) }
     }

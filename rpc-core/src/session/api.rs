@@ -16,7 +16,7 @@ use super::transfer::{Transfer, Verb};
 use super::wakers::Wakers;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Payload, Span};
+use crate::memory::{Payload, Span, TransferList};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Access, Extension, Failure, Metadata, RegionPart, RemoteRegion, RequestKind, Serial, StreamKey,
@@ -158,6 +158,12 @@ impl Session {
         checked.map_err(|error| transfer.explain(error))?;
         let one_way = !transfer.fetches();
         Ok(self.submit(State::Transfer(Box::new(transfer)), options, one_way))
+    }
+
+    pub fn watch_list(&mut self, region: Serial, list: TransferList) -> Result<OpId> {
+        self.check_start(SubmitOptions::default())?;
+        self.one_sided.check_not_taken(region, &list)?;
+        Ok(self.cx.ops.insert(Time::NEVER, State::Watch((region, list).into())))
     }
 
     /// The bytes that a transfer is known to have done. From now on, progress wakes its task.

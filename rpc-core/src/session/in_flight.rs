@@ -1,6 +1,6 @@
 //! This side's one-sided work that has left and not finished, and what must wait for it.
 
-use super::ops::{OpId, Ops};
+use super::ops::OpId;
 use super::pace::Pace;
 use super::transfer::{Cursor, Transfer, Verb};
 use crate::memory::{Busy, overlap};
@@ -13,6 +13,7 @@ use std::ops::Range;
 const LIST_WINDOW: usize = SERVED_WINDOW * 7 / 8;
 
 /// One post or frame of a transfer.
+#[derive(Clone)]
 pub(super) struct Flight {
     pub op: OpId,
     pub verb: Verb,
@@ -77,6 +78,7 @@ pub(super) struct InFlight {
     /// The ordered reads and atomics among both.
     fetches: usize,
     asked_in_order: usize,
+    completed: u64,
     pub pace: Pace,
 }
 
@@ -98,9 +100,9 @@ impl InFlight {
         self.posted().chain(writes).any(|it| it.op == op)
     }
 
-    /// Whether the card still has work of an operation that has failed.
-    pub fn has_strays(&self, ops: &mut Ops) -> bool {
-        self.posted().any(|it| ops.transfer(it.op).is_none_or(|it| it.failure.is_some()))
+    /// The posts so far that have completed, and all of them.
+    pub fn posts(&self) -> Range<u64> {
+        self.completed..self.completed + self.posted.len() as u64
     }
 
     /// Whether posted work could overtake an access that the peer's session has yet to serve.
@@ -108,8 +110,8 @@ impl InFlight {
         self.asked_in_order > 0
     }
 
-    pub fn may_ask(&self, of_list: bool) -> bool {
-        self.asked.len() < if of_list { LIST_WINDOW } else { SERVED_WINDOW }
+    pub fn room_to_ask(&self, of_list: bool) -> usize {
+        (if of_list { LIST_WINDOW } else { SERVED_WINDOW }).saturating_sub(self.asked.len())
     }
 
     pub fn is_fetching(&self) -> bool {
@@ -142,6 +144,7 @@ impl InFlight {
 
     pub fn complete(&mut self, clock: &Clock) -> Option<Posting> {
         let posting = self.posted.pop_front()?;
+        self.completed += 1;
         if let Posting::Transfer(flight, _) = &posting {
             self.fetches -= usize::from(flight.fetches());
             self.pace.complete(flight.bytes, flight.posted_at.map(|at| clock.now().since(at)));

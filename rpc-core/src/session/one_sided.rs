@@ -14,9 +14,13 @@ use super::parts::Parts;
 use super::peer_regions::{Keyring, PeerRegions};
 use super::transfer::{Leg, Room, Transfer, Verb, Way};
 use crate::error::{Error, Result};
-use crate::link::{Action, Link, Posted, Work};
+use crate::link::{Action, GATHERED_FRAMES, Link, Posted, Work};
 use crate::memory::{Piece, Raw, Span, TransferList, damaged_file, taken_by_a_card};
-use crate::wire::{Denial, Extent, Frame, Key, MAX_TAKEN_BACK, Malformed, RegionPart, Serial};
+use crate::wire::{
+    Denial, Extent, Frame, HEADER_BYTES, Head, Key, MAX_TAKEN_BACK, Malformed, RegionPart, Serial,
+};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
 
 #[derive(Default)]
 pub(super) struct OneSided {
@@ -25,8 +29,10 @@ pub(super) struct OneSided {
     to_confirm: Vec<Serial>,
     /// Taken back since the transfers were last looked through.
     newly_taken: Parts,
-    /// The `TakeBack` frames that wait for an answer.
+    /// The `TakeBack` frames among those.
     unconfirmed_parts: u32,
+    /// Those that have been acted on: for how many each answer is, and the post that it waits for.
+    answers: VecDeque<(u32, u64)>,
     /// Immediates whose hooks the peer has not reported finished.
     open_immediates: usize,
     /// Those of the batch that is leaving.
@@ -91,7 +97,7 @@ impl OneSided {
         cx.outbox.note_backlog();
         self.unconfirmed_parts += 1;
         let is_revoked = self.peer_regions.check_not_revoked(part.region).is_err();
-        let fits = self.unconfirmed_parts as usize <= MAX_TAKEN_BACK
+        let fits = self.unconfirmed_parts as usize + self.answers.len() <= MAX_TAKEN_BACK
             && self.newly_taken.insert(part)
             && (is_revoked || self.peer_regions.taken_back.insert(part));
         fits.then_some(()).ok_or_else(too_many_parts)
@@ -108,26 +114,37 @@ impl OneSided {
             cx.outbox.send_control(Frame::Revoked(region));
         }
         if self.unconfirmed_parts > 0 {
-            self.confirm_parts(cx);
+            self.fail_what_is_taken(cx);
         }
-        if !self.to_confirm.is_empty() || self.unconfirmed_parts > 0 {
+        while let Some((count, _)) =
+            self.answers.pop_front_if(|it| it.1 <= cx.in_flight.posts().start)
+        {
+            cx.outbox.send_control(Frame::TakenBack(count));
+        }
+        if !(self.to_confirm.is_empty() && self.answers.is_empty()) {
             cx.outbox.note_backlog();
         }
     }
 
     #[cold]
-    fn confirm_parts(&mut self, cx: &mut Context) {
+    fn fail_what_is_taken(&mut self, cx: &mut Context) {
         let parts = std::mem::take(&mut self.newly_taken);
-        let is_hit = |state: &State| matches!(state, State::Transfer(it) if first_within(it, &parts).is_some());
-        if !parts.is_empty() {
-            for op in cx.ops.select(|it| is_hit(it.state())) {
-                fail(cx, op, Error::taken_back());
-            }
+        for op in cx.ops.select(
+            |it| matches!(it.state(), State::Transfer(it) if first_within(it, &parts).is_some()),
+        ) {
+            fail(cx, op, Error::taken_back());
+        }
+        for op in cx.ops.select(|it| matches!(it.state(), State::Watch(it) if parts.first_of(it.0, it.1.pieces()).is_some())) {
+            cx.ops.finish(op, Err(Error::taken_back()));
         }
         // The answer follows our frames on the link, but not what the card has yet to do.
-        if !cx.in_flight.has_strays(&mut cx.ops) {
-            cx.outbox.send_control(Frame::TakenBack(std::mem::take(&mut self.unconfirmed_parts)));
-        }
+        self.answers
+            .push_back((std::mem::take(&mut self.unconfirmed_parts), cx.in_flight.posts().end));
+    }
+
+    pub fn check_not_taken(&self, region: Serial, list: &TransferList) -> Result<()> {
+        let taken = self.peer_regions.taken_back.first_of(region, list.pieces());
+        taken.map_or(Ok(()), |index| Err(Error::taken_back().of_piece(index)))
     }
 
     /// Whether the next immediate must wait for the peer's hooks.
@@ -187,13 +204,15 @@ impl OneSided {
                     cx.abilities.work_bytes.min(cx.in_flight.pace.room()),
                 )
             }
-            None => (cx.in_flight.may_ask(of_list).into(), cx.abilities.chunk_bytes),
+            None => {
+                (cx.in_flight.room_to_ask(of_list).min(GATHERED_FRAMES), cx.abilities.chunk_bytes)
+            }
         };
         if extents == 0 || bytes == 0 {
             return Ok(Step::Blocked);
         }
         let room = Room { extents, bytes, merges: transfer.waits_to_stop || transfer.fetches() };
-        let batch =
+        let mut batch =
             leg.cut(transfer.next, room, keys.unwrap_or(Keyring::One(0)), &mut self.extents);
         let start = leg.local.as_ref().map_or(0, |it| it.start().addr());
         let mut flight = Flight {
@@ -236,7 +255,7 @@ impl OneSided {
                     return Ok(Step::Blocked);
                 }
                 Ok(Posted::TooMany) => {
-                    transfer.way = if of_list { Way::Frames } else { Way::Singly };
+                    transfer.way = if transfer.waits_to_stop { Way::Frames } else { Way::Singly };
                     return Ok(Step::Moved);
                 }
                 Ok(Posted::Done(value)) => {
@@ -262,13 +281,22 @@ impl OneSided {
                 _ => cx.outbox.count_sent(batch.bytes),
             }
         } else {
-            if !ask(&mut cx.outbox, link, &flight, self.extents[0], leg.local.as_ref())? {
+            let asked = ask(&mut cx.outbox, link, &flight, &self.extents, leg.local.as_ref())?;
+            if asked == 0 {
                 return Ok(Step::Blocked);
+            } else if asked < self.extents.len() {
+                let room = Room { extents: asked, ..room };
+                batch = leg.cut(transfer.next, room, Keyring::One(0), &mut self.extents);
             }
-            cx.in_flight.ask(flight);
-            transfer.in_flight += 1;
-            transfer.write_frames =
-                transfer.write_frames.saturating_add((!transfer.fetches()).into());
+            for &Extent { local, addr, len, .. } in &self.extents {
+                let (bytes, remote) = (len as usize, addr..addr + u64::from(len));
+                let local = start + local..start + local + bytes;
+                cx.in_flight.ask(Flight { bytes, remote, local, ..flight.clone() });
+            }
+            transfer.in_flight += asked;
+            if !transfer.fetches() {
+                transfer.write_frames = transfer.write_frames.saturating_add(asked as u32);
+            }
         }
         (transfer.started, transfer.next) = (true, batch.next);
         Ok(if transfer.is_all_sent() { Step::Idle } else { Step::Moved })
@@ -276,7 +304,7 @@ impl OneSided {
 
     /// Sends the immediate of a transfer whose pieces have all left.
     fn signal(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId) -> Step {
-        let may_signal = !self.awaits_hooks(cx) && cx.in_flight.may_ask(false);
+        let may_signal = !self.awaits_hooks(cx) && cx.in_flight.room_to_ask(false) > 0;
         let Some(transfer) = cx.ops.transfer(op) else { return Step::Idle };
         let Some(value) = transfer.immediate else { return Step::Idle };
         // The hook may reuse the memory, so reads must have ended. Other frames come between those
@@ -409,26 +437,53 @@ pub(super) fn on_read_data(cx: &mut Context, data: Raw<'_>) -> Result<(), Malfor
     Ok(())
 }
 
-/// Asks the peer's session for an access, and says whether there was room for the frame.
+/// Asks the peer's session for accesses, and says for how many there was room.
 fn ask(
     outbox: &mut Outbox,
     link: &mut dyn Link,
     flight: &Flight,
-    extent: Extent,
+    extents: &[Extent],
     local: Option<&Span>,
-) -> Result<bool> {
-    let (region, Extent { local: offset, addr, len: bytes, .. }) = (flight.region, extent);
-    Ok(match (flight.verb, local) {
-        (Verb::Atomic(update), _) => {
-            outbox.emit(link, Frame::Atomic { region, addr }, Raw::from(&update.encode()[..]))
+) -> Result<usize> {
+    let (region, mut spare, operands) = (
+        flight.region,
+        Vec::new(),
+        match flight.verb {
+            Verb::Atomic(update) => update.encode(),
+            _ => Default::default(),
+        },
+    );
+    let mut frames = SmallVec::<[_; GATHERED_FRAMES]>::new();
+    match (flight.verb, local, extents[0]) {
+        (Verb::Atomic(_), _, Extent { addr, .. }) => {
+            frames.push(framed(Frame::Atomic { region, addr }, operands[..].into()))
         }
-        (Verb::Write, Some(from)) => outbox.emit(
-            link,
-            Frame::Write { region, addr },
-            from.read_checked(offset, bytes as usize, &mut Vec::new())?,
+        // Reading a file can fail, which a frame that has left could not tell.
+        (Verb::Write, Some(file), Extent { local, addr, len, .. }) if file.block().is_file() => {
+            frames.push(framed(
+                Frame::Write { region, addr },
+                file.read_checked(local, len as usize, &mut spare)?,
+            ));
+        }
+        (Verb::Write, Some(from), _) => frames.extend(extents.iter().map(|it| {
+            framed(
+                Frame::Write { region, addr: it.addr },
+                from.raw().slice(it.local, it.len as usize),
+            )
+        })),
+        _ => frames.extend(
+            extents
+                .iter()
+                .map(|it| framed(Frame::Read { region, addr: it.addr, bytes: it.len }, Raw::EMPTY)),
         ),
-        _ => outbox.emit(link, Frame::Read { region, addr, bytes }, Raw::EMPTY),
-    })
+    }
+    let sent = link.send_some(&frames);
+    outbox.count_sent(frames[..sent].iter().map(|it| HEADER_BYTES + it.1.len()).sum());
+    Ok(sent)
+}
+
+fn framed(frame: Frame, payload: Raw<'_>) -> (Head, Raw<'_>) {
+    (frame.encode(payload.len()), payload)
 }
 
 fn unasked() -> Malformed {

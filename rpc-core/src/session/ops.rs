@@ -5,9 +5,9 @@ use super::stats::ConnectionStats;
 use super::transfer::Transfer;
 use super::wakers::Wakers;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Message;
+use crate::memory::{Message, TransferList};
 use crate::time::{Clock, Time, Timeout};
-use crate::wire::{RequestKind, Slot};
+use crate::wire::{RequestKind, Serial, Slot};
 use std::num::NonZeroU64;
 use std::task::Waker;
 
@@ -82,6 +82,8 @@ pub(super) enum State {
     Sent(Slot),
     /// Boxed, so that a call's entry is small enough to move in registers.
     Transfer(Box<Transfer>),
+    /// Fails once a piece of the list is taken back.
+    Watch(Box<(Serial, TransferList)>),
     /// Ends at the milestone at the latest. A revocation ends sooner.
     Until(Milestone),
     /// Its state has been taken out, to be put back or finished.

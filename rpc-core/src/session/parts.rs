@@ -1,5 +1,6 @@
 //! A set of parts of regions: those that their owner has taken back.
 
+use crate::memory::Piece;
 use crate::wire::{MAX_TAKEN_BACK, RegionPart, Serial};
 use rangemap::RangeSet;
 use std::ops::Range;
@@ -31,6 +32,12 @@ impl Parts {
 
     pub fn touches(&self, region: Serial) -> bool {
         self.overlaps(region, 0, usize::MAX)
+    }
+
+    /// The index of the first of `pieces` that reaches into the set.
+    pub fn first_of(&self, region: Serial, pieces: &[Piece]) -> Option<usize> {
+        self.touches(region)
+            .then(|| pieces.iter().position(|it| self.overlaps(region, it.remote, it.len)))?
     }
 
     /// Says whether there was room.

@@ -4,6 +4,7 @@ use super::peer_regions::Keyring;
 use crate::error::Error;
 use crate::memory::{Buffer, Piece, Span, TransferList};
 use crate::wire::{Access, Atomic, Extent, RemoteAddr, RemoteRegion};
+use rangemap::RangeSet;
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -145,15 +146,17 @@ impl Leg {
         }
     }
 
-    /// The local parts of the `bytes` from `at` on.
+    /// The local parts of the `bytes` from `at` on. Adjacent ones are joined.
     pub(super) fn parts(&self, at: Cursor, mut bytes: usize) -> impl Iterator<Item = Span> {
         let mut skipped = at.offset;
-        self.pieces()[at.piece..].iter().map_while(move |piece| {
+        let ranges = self.pieces()[at.piece..].iter().map_while(|piece| {
             let (start, len) = (piece.local + skipped, (piece.len - skipped).min(bytes));
-            let local = self.local.as_ref().filter(|_| bytes > 0)?;
+            let range = (bytes > 0).then_some(start..start + len);
             (skipped, bytes) = (0, bytes - len);
-            local.slice(start..start + len).ok()
-        })
+            range
+        });
+        let joined = RangeSet::from_iter(ranges.filter(|it| !it.is_empty()));
+        joined.into_iter().filter_map(|range| self.local.as_ref()?.slice(range).ok())
     }
 }
 

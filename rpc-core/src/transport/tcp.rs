@@ -5,12 +5,13 @@ use super::{
 };
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, Result};
-use crate::link::{Abilities, Interest, Interests, Link, Sink};
+use crate::link::{Abilities, GATHERED_FRAMES, Interest, Interests, Link, Sink};
 use crate::memory::Raw;
 use crate::settings::Settings;
 use crate::wire::{Head, MESSAGE_BUFFER_BYTES};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use smallvec::SmallVec;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -45,33 +46,39 @@ pub(super) struct TcpLink {
 }
 
 impl TcpLink {
-    /// Writes the queued output and then `payload`, and queues what the kernel does not take.
+    /// Writes the queued output and then `more`, and queues what the kernel does not take.
     #[allow(unsafe_code)]
-    fn write(&mut self, payload: Raw<'_>) {
+    fn write<'a>(&mut self, more: impl Iterator<Item = Raw<'a>> + Clone) {
         let part = |raw: Raw<'_>| libc::iovec { iov_base: raw.as_ptr() as _, iov_len: raw.len() };
-        let (mut parts, socket) =
-            ([part(self.output[..].into()), part(payload)], self.socket.as_raw_fd());
-        // SAFETY: zero is a valid `msghdr`, and both parts stay readable during the call.
+        let mut parts = SmallVec::<[_; 1 + 2 * GATHERED_FRAMES]>::new();
+        parts.push(part(self.output[..].into()));
+        parts.extend(more.clone().map(part));
+        let socket = self.socket.as_raw_fd();
+        // SAFETY: zero is a valid `msghdr`, and the parts stay readable during the call.
         let written = unsafe {
-            if payload.len() == 0 {
-                libc::send(socket, parts[0].iov_base, parts[0].iov_len, libc::MSG_NOSIGNAL)
+            if let [only] = parts[..] {
+                libc::send(socket, only.iov_base, only.iov_len, libc::MSG_NOSIGNAL)
             } else {
                 let mut message: libc::msghdr = std::mem::zeroed();
-                (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+                (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
                 libc::sendmsg(socket, &message, libc::MSG_NOSIGNAL)
             }
         };
-        let written =
+        let mut written =
             usize::try_from(written).unwrap_or_else(|_| match io::Error::last_os_error() {
                 error if is_passing(&error) => 0,
                 error => {
                     self.write_failure = Some(error);
-                    self.output.len() + payload.len()
+                    usize::MAX
                 }
             });
-        let of_output = written.min(self.output.len());
-        self.output.drain(..of_output);
-        payload.skip(written - of_output).append_to(&mut self.output);
+        let mut taken_of = |len: usize| {
+            let taken = written.min(len);
+            written -= taken;
+            taken
+        };
+        self.output.drain(..taken_of(self.output.len()));
+        more.for_each(|raw| raw.skip(taken_of(raw.len())).append_to(&mut self.output));
     }
 
     /// Gives what has come to `take`, which returns how much of it that has used.
@@ -137,9 +144,21 @@ impl Link for TcpLink {
                 payload.append_to(&mut self.output);
                 self.flush();
             }
-            _ => self.write(payload),
+            _ => self.write([payload].into_iter()),
         }
         true
+    }
+
+    fn send_some(&mut self, frames: &[(Head, Raw<'_>)]) -> usize {
+        let bytes = frames.iter().map(|it| it.1.len()).sum();
+        if bytes < DIRECT_BYTES || frames.iter().any(|it| it.1.is_shared()) {
+            return frames.iter().take_while(|(head, payload)| self.send(head, *payload)).count();
+        }
+        if !self.has_room(bytes) {
+            return 0;
+        }
+        self.write(frames.iter().flat_map(|(head, payload)| [head[..].into(), *payload]));
+        frames.len()
     }
 
     fn has_room(&mut self, payload_bytes: usize) -> bool {
@@ -154,7 +173,7 @@ impl Link for TcpLink {
 
     fn flush(&mut self) {
         if !self.output.is_empty() {
-            self.write(Raw::EMPTY);
+            self.write(std::iter::empty());
         }
     }
 

@@ -8,7 +8,7 @@ use std::fmt;
 /// Nothing handles it, so its refusal shows that the peer's thread is at work.
 pub(crate) const PING: Rpc = Rpc::System(0);
 
-/// The reply is the region's descriptor, or empty if there is none.
+/// The reply is the region's descriptor and version, or empty if there is none.
 pub(crate) const OPEN_REGION: Rpc = Rpc::System(1);
 
 /// The reply is the JSON that `coverb stats --json` prints.

@@ -24,6 +24,8 @@ const GREETING: Greeting = Greeting {
 };
 const GREETING_HEX: &str = "01020304 00200000 00000004 10270000 0004 0100";
 
+const PART: RegionPart =
+    RegionPart { region: Serial(9), start: 1 << 40 | 5, end: 0x1122_3344_5566 };
 const REGION: RemoteRegion = RemoteRegion {
     owner: Tag(0x0403_0201),
     serial: Serial(7 << 32 | 9),
@@ -104,6 +106,9 @@ fn every_frame_has_its_bytes() {
         ),
         (Frame::ImmediatesDone(2), "14 00 0000 05000000 02000000 00000000 0000000000000000"),
         (Frame::Revoke(region), "15 00 0000 05000000 09000000 00000000 0000000000000000"),
+        (Frame::TakeBack(PART), "21 00 0000 05000000 09000000 44332211 0500000000016655"),
+        (Frame::TakenBack(2), "22 00 0000 05000000 02000000 00000000 0000000000000000"),
+        (Frame::GiveBack(PART), "23 00 0000 05000000 09000000 44332211 0500000000016655"),
         (Frame::Revoked(region), "16 00 0000 05000000 09000000 00000000 0000000000000000"),
         (
             Frame::Key(Serial(7 << 32 | 9), Key { from: addr, key: 3 }),

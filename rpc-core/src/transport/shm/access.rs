@@ -74,11 +74,12 @@ impl Mapping {
         )
     }
 
-    /// The means to write `extents` restartably, if they are whole aligned words within the mapping.
+    /// The means to write `extents` restartably, if they lie within the mapping. A source that peers
+    /// may write must be read by whole words too, so those of both sides must line up.
     fn restartable(&self, from: &Span, extents: &[Extent]) -> Option<Restartable> {
         let fits = |it: &Extent| {
             let (offset, len) = (self.offset(it), it.len as usize);
-            ((from.start().addr() + it.local) | offset | len).is_multiple_of(8)
+            (!from.raw().is_shared() || (from.start().addr() + it.local) % 8 == offset % 8)
                 && self.span.check(offset, len).is_ok()
         };
         Restartable::get()

@@ -1,7 +1,7 @@
 //! A copy that stops for good once a word has changed, even if its thread is frozen halfway.
 //!
 //! It is one of Linux's restartable sequences: whenever the thread loses its core or gets a signal
-//! inside it, the kernel has it start over, with a look at the word. `rep movsq` keeps its place in
+//! inside it, the kernel has it start over, with a look at the word. `rep movs` keeps its place in
 //! registers, so no word is stored twice.
 #![allow(unsafe_code)]
 
@@ -32,8 +32,7 @@ impl Restartable {
     /// Copies `from` for as long as `word` is `expected`, and says whether it has copied all.
     ///
     /// # Safety
-    /// As many bytes are writable at `to`. Both ranges are whole aligned words, and do not overlap.
-    #[inline(never)]
+    /// As many bytes are writable at `to`. The ranges do not overlap.
     pub unsafe fn copy_while(
         self,
         word: &AtomicU64,
@@ -41,7 +40,26 @@ impl Restartable {
         from: Raw<'_>,
         to: *mut u8,
     ) -> bool {
-        let mut words_left = from.len() / 8;
+        let head = (to.addr().wrapping_neg() % 8).min(from.len());
+        let (words, tail) = ((from.len() - head) / 8, (from.len() - head) % 8);
+        let rest = |skipped: usize| (from.as_ptr().wrapping_add(skipped), to.wrapping_add(skipped));
+        // SAFETY: the three parts make up the caller's ranges.
+        unsafe {
+            (head == 0 || self.repeat::<1>(word, expected, rest(0), head))
+                && self.repeat::<8>(word, expected, rest(head), words)
+                && (tail == 0 || self.repeat::<1>(word, expected, rest(from.len() - tail), tail))
+        }
+    }
+
+    /// Moves `count` items of 1 or 8 bytes.
+    #[inline(never)]
+    unsafe fn repeat<const BYTES: usize>(
+        self,
+        word: &AtomicU64,
+        expected: u64,
+        (from, to): (*const u8, *mut u8),
+        mut count: usize,
+    ) -> bool {
         // SAFETY: the caller vouches for the ranges. The offset leads to this thread's `rseq_cs`
         // field, and the descriptor and the signature before the abort address are as Linux and
         // glibc define them.
@@ -55,22 +73,23 @@ impl Restartable {
                 "mov qword ptr fs:[{area} + 8], {descriptor}",
                 "4: cmp qword ptr [{word}], {expected}",
                 "jne 5f",
-                "rep movsq",
+                ".if {bytes} == 8", "rep movsq", ".else", "rep movsb", ".endif",
                 "5: jmp 7f",
                 ".long 0x53053053",
                 "6: jmp 3b",
                 "7: mov qword ptr fs:[{area} + 8], 0",
+                bytes = const BYTES,
                 descriptor = out(reg) _,
                 area = in(reg) self.0,
                 word = in(reg) word.as_ptr(),
                 expected = in(reg) expected,
-                inout("rcx") words_left,
-                inout("rsi") from.as_ptr() => _,
+                inout("rcx") count,
+                inout("rsi") from => _,
                 inout("rdi") to => _,
                 options(nostack),
             );
         }
-        words_left == 0
+        count == 0
     }
 }
 

@@ -8,6 +8,7 @@ use super::library::{api, created, released};
 use super::sys;
 use crate::error::Result;
 use crate::memory::Span;
+use crate::thread::{forks, forks_so_far};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,6 +30,8 @@ pub(super) struct Domain {
     pub has_kept: AtomicBool,
     /// No block may keep one any more.
     pub is_closed: AtomicBool,
+    /// The count of forks when it was made. A child shares it with its parent, and must leave it alone.
+    forks: u32,
 }
 
 // SAFETY: libibverbs is thread-safe, and the pointer does not change.
@@ -41,7 +44,14 @@ impl Domain {
         // SAFETY: the context is open.
         let pd = created("ibv_alloc_pd", unsafe { api().ibv_alloc_pd(context.raw.as_ptr()) })?;
         let (has_kept, is_closed) = Default::default();
-        Ok(Arc::new(Domain { pd, context: context.clone(), scope, has_kept, is_closed }))
+        Ok(Arc::new(Domain {
+            pd,
+            context: context.clone(),
+            scope,
+            has_kept,
+            is_closed,
+            forks: forks_so_far(),
+        }))
     }
 
     /// Registers exactly `span`, which the registration keeps alive.
@@ -89,7 +99,9 @@ impl Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: whatever is created on a domain holds it.
-        if !released("ibv_dealloc_pd", unsafe { api().ibv_dealloc_pd(self.pd.as_ptr()) }) {
+        if self.forks != forks()
+            || !released("ibv_dealloc_pd", unsafe { api().ibv_dealloc_pd(self.pd.as_ptr()) })
+        {
             std::mem::forget(self.context.clone());
         }
     }
@@ -122,7 +134,7 @@ impl Mr {
     }
 
     fn deregister(&mut self) -> bool {
-        let Some(held) = self.held.take() else { return true };
+        let Some(held) = self.held.take().filter(|it| it.0.forks == forks()) else { return true };
         // SAFETY: work requests and windows hold what they use, so none uses this any more.
         let ended = released("ibv_dereg_mr", unsafe { api().ibv_dereg_mr(self.raw.as_ptr()) });
         if !ended {

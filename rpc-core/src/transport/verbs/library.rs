@@ -3,15 +3,29 @@
 
 use super::sys::{self, Api};
 use crate::error::{Error, ErrorKind, Result};
+use crate::thread::forks_so_far;
 use rustix::fs::Access;
 use std::ffi::{CStr, c_char, c_int};
+use std::fs::File;
 use std::io;
+use std::os::fd::IntoRawFd;
 use std::path::Path;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-static API: OnceLock<Api> = OnceLock::new();
+/// The newest that was loaded. None is ever freed.
+static API: AtomicPtr<Loaded> = AtomicPtr::new(std::ptr::null_mut());
+
+struct Loaded {
+    api: Api,
+    /// The count of forks at that time.
+    forks: u32,
+}
+
+fn loaded() -> Option<&'static Loaded> {
+    // SAFETY: the pointer is null or comes from a leaked box.
+    unsafe { API.load(Ordering::Acquire).as_ref() }
+}
 
 fn unsupported(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unsupported, cause)
@@ -20,29 +34,57 @@ fn unsupported(cause: impl Into<String>) -> Error {
 /// The functions of both libraries. Every verbs object proves that [`load`] has succeeded.
 #[inline]
 pub(super) fn api() -> &'static Api {
-    API.get().expect("rdma-core was loaded before its first object was made")
+    &loaded().expect("rdma-core was loaded before its first object was made").api
 }
 
 pub(super) fn load() -> Result<&'static Api> {
-    static LOADED: LazyLock<Result<&Api, String>> = LazyLock::new(|| {
-        // SAFETY: librdmacm's initialisers are harmless, and the bindings match its stable ABI.
-        // It links libibverbs, so one handle finds the functions of both.
-        let loaded = unsafe { Api::new("librdmacm.so.1") };
-        loaded.map(|api| API.get_or_init(|| api)).map_err(|cause| cause.to_string())
-    });
-    LOADED.clone().map_err(|cause| {
+    let (earlier, forks) = (loaded(), forks_so_far());
+    let library = match earlier {
+        Some(own) if own.forks == forks => return Ok(&own.api),
+        Some(parents) => copy_of(&parents.api)
+            .map_err(|it| Error::os("cannot load librdmacm anew after a fork", it))?,
+        None => "librdmacm.so.1".into(),
+    };
+    // SAFETY: librdmacm's initialisers are harmless, and the bindings match its stable ABI.
+    // It links libibverbs, so one handle finds the functions of both.
+    let api = unsafe { Api::new(library) }.map_err(|cause| {
         unsupported(format!(
             "rdma-core is not installed ({cause}); install librdmacm1 and ibverbs-providers \
              (Debian) or librdmacm and libibverbs (RHEL), or use shm:// or tcp://"
         ))
-    })
+    })?;
+    let (earlier, new) =
+        (earlier.map_or(std::ptr::null(), std::ptr::from_ref), Box::new(Loaded { api, forks }));
+    // If another thread was first, all use its library.
+    let _ = API.compare_exchange(
+        earlier.cast_mut(),
+        Box::leak(new),
+        Ordering::AcqRel,
+        Ordering::Acquire,
+    );
+    load()
+}
+
+/// The path of a copy of librdmacm, which loads as another library. The first one keeps its devices
+/// open, and a forked child that used those would mix its events with its parent's.
+fn copy_of(api: &Api) -> io::Result<String> {
+    // SAFETY: zero is a valid `Dl_info`, and the name in it is that of a library which stays loaded.
+    let path = unsafe {
+        let mut about: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(api.rdma_create_id as *const _, &mut about);
+        text(about.dli_fname)
+    };
+    let mut copy =
+        File::from(rustix::fs::memfd_create("librdmacm", rustix::fs::MemfdFlags::CLOEXEC)?);
+    io::copy(&mut File::open(path)?, &mut copy)?;
+    Ok(format!("/proc/self/fd/{}", copy.into_raw_fd()))
 }
 
 /// Succeeds if this process can use at least one device.
 pub(super) fn require_device() -> Result<()> {
     static SEEN: AtomicBool = AtomicBool::new(false);
+    load()?;
     if !SEEN.load(Ordering::Relaxed) {
-        load()?;
         check_permission()?;
         DeviceList::discover();
         if DeviceList::get().devices().is_empty() {

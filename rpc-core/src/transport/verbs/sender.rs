@@ -200,7 +200,10 @@ impl Sender {
         probe: Option<(sys::ibv_send_wr, sys::ibv_sge)>,
         has_leaders: bool,
     ) {
-        if self.last_probe.take().is_some_and(|it| it + 1 == self.next && it >= self.posted) {
+        // An atomic's completion confirms no write.
+        let last_probe =
+            self.last_probe.take().filter(|_| !matches!(purpose, Purpose::Atomic { .. }));
+        if last_probe.is_some_and(|it| it + 1 == self.next && it >= self.posted) {
             self.staged.pop();
             (self.next, self.last_work) = (self.next - 1, None);
         }
