@@ -281,7 +281,9 @@ fn backtrace_fits_the_default_stack_and_a_larger_one_can_be_set(net: Net) {
     let (_server, conn) = net.pair(net.server().register_rpc_func(1, |call| {
         call.reply(std::backtrace::Backtrace::force_capture().to_string())
     }));
-    assert!(String::from_utf8_lossy(&conn.call(1, &[]).wait().unwrap()).contains("executors.rs"));
+    assert!(
+        String::from_utf8_lossy(&conn.call(1, &[]).wait().unwrap()).contains("suite::executors::")
+    );
     let (_server, conn) = net.pair(net.server().stack_size(4 << 20).register_rpc_func(1, |call| {
         let large = [call.request()[0]; 1 << 20];
         call.reply(&std::hint::black_box(&large)[1 << 19..][..1])

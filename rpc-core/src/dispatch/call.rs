@@ -6,7 +6,7 @@ use crate::error::{Error, Result, escape, panicked};
 use crate::event_loop::scope::{self, Scope};
 use crate::event_loop::{is_stopping, wait};
 use crate::memory::{Message, Payload};
-use crate::meters::{CallTimer, Served};
+use crate::meters::Served;
 use crate::session::{Claim, Request};
 use crate::time::Time;
 use crate::wire::{EAGER_BYTES, Failure, Metadata, RemoteRegion, Rpc, Verdict};
@@ -56,9 +56,9 @@ impl Claim {
         let Some(meter) = conn.inner.meters.of(Served::Call(self.rpc)) else { return false };
         conn.inner.with(|engine| {
             let Some(extras) = engine.session.extras(self.ticket) else { return false };
-            match extras.timer.as_mut().and_then(|it| it.downcast_mut::<CallTimer>()) {
+            match &mut extras.timer {
                 Some(timer) => timer.is_sample = false,
-                None => extras.timer = Some(Box::new(meter.timer(start, is_sample))),
+                None => extras.timer = Some(meter.timer(start, is_sample)),
             }
             true
         })

@@ -5,6 +5,7 @@
 //! some are timed, and stand for the rest. Every call that waits or is slow is timed.
 
 use super::snapshot::{LatencyBucket, RpcStats, ServerStats, ThreadStats};
+use crate::session::{CallTimer, LatencyMeter};
 use crate::time::{COARSE_LAG, Time, nanos};
 use crate::wire::Rpc;
 use std::sync::Arc;
@@ -43,25 +44,17 @@ pub(crate) struct RpcMeter {
     latency: [AtomicU64; BUCKETS],
 }
 
-/// A timed call. It is recorded when this is dropped.
-pub(crate) struct CallTimer {
-    meter: Arc<RpcMeter>,
-    start: Time,
-    /// It stands for the untimed calls before it, unless it turns out to be slow.
-    pub is_sample: bool,
-}
-
-impl Drop for CallTimer {
-    fn drop(&mut self) {
-        let (meter, took) = (&*self.meter, Time::now().since(self.start));
-        let (calls, took_ns) = (meter.calls.load(Relaxed), nanos(took).max(1));
-        let weight = match self.is_sample && took < SLOW {
-            true => 1 + calls.saturating_sub(meter.accounted.fetch_max(calls, Relaxed)),
+impl LatencyMeter for RpcMeter {
+    fn record(&self, start: Time, is_sample: bool) {
+        let took = Time::now().since(start);
+        let (calls, took_ns) = (self.calls.load(Relaxed), nanos(took).max(1));
+        let weight = match is_sample && took < SLOW {
+            true => 1 + calls.saturating_sub(self.accounted.fetch_max(calls, Relaxed)),
             false => 1,
         };
         let bucket = took_ns.next_power_of_two().ilog2().saturating_sub(FIRST_BUCKET_LOG) as usize;
-        meter.latency[bucket.min(BUCKETS - 1)].fetch_add(weight, Relaxed);
-        meter.latency_sum_ns.fetch_add(took_ns.wrapping_mul(weight), Relaxed);
+        self.latency[bucket.min(BUCKETS - 1)].fetch_add(weight, Relaxed);
+        self.latency_sum_ns.fetch_add(took_ns.wrapping_mul(weight), Relaxed);
     }
 }
 

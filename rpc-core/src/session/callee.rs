@@ -9,15 +9,15 @@ use super::large::{Outcome, Receiver};
 use super::ops::{cancelled, timed_out};
 use super::outbox::Step;
 use super::replies::{Replies, Reply};
+use super::stats::CallTimer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Budget, Busy, Message, Parts, Payload, Raw};
+use crate::memory::{Budget, Busy, Message, Parts, Payload, Raw, Reuse, Reused, Spares};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Extension, Failure, Frame, Layout, Malformed, Metadata, Part, ReplyHead, RequestHead, Rpc,
     Slot, Verdict,
 };
-use std::any::Any;
 use std::collections::VecDeque;
 use std::task::Waker;
 
@@ -37,15 +37,28 @@ enum Ending {
     Expired,
 }
 
-/// What few calls have. It is dropped, outside the connection's lock, once the call is answered.
+/// What few calls have. It is dropped once the call is answered; with an observer, outside the
+/// connection's lock.
 #[derive(Default)]
 pub(crate) struct Extras {
     pub reply_metadata: Metadata,
-    /// The dispatcher's record of the time that the call takes.
-    pub timer: Option<Box<dyn Any + Send + Sync>>,
+    pub timer: Option<CallTimer>,
     /// Gets the metadata that was sent, in an error if the call failed.
     pub observer: Option<async_channel::Sender<Result<Metadata>>>,
     failure: Option<Failure>,
+}
+
+thread_local! {
+    static SPARE_EXTRAS: Spares<Extras> = const { Spares::new() };
+}
+
+impl Reuse for Extras {
+    const SPARES: &'static std::thread::LocalKey<Spares<Self>> = &SPARE_EXTRAS;
+
+    fn reset(&mut self) -> usize {
+        *self = Extras::default();
+        0
+    }
 }
 
 impl Drop for Extras {
@@ -70,7 +83,7 @@ struct Call {
     deadline: Time,
     /// One for the handler, or one for each of the futures that it waits for at once.
     waiters: Vec<Waker>,
-    extras: Option<Box<Extras>>,
+    extras: Option<Reused<Extras>>,
 }
 
 pub(super) struct Callee {
@@ -633,7 +646,7 @@ impl Call {
     #[cold]
     fn release_waiters(&mut self, cx: &mut Context) {
         let wakers = cx.ops.wakers();
-        wakers.release(self.extras.take());
+        wakers.release(self.extras.take().filter(|it| it.observer.is_some()));
         match std::mem::take(&mut self.paused) {
             true => self.waiters.drain(..).for_each(|it| wakers.wake(it)),
             false => self.waiters.drain(..).for_each(|it| wakers.discard(it)),

@@ -54,6 +54,7 @@ pub(crate) use ops::{
 };
 pub(crate) use router::Session;
 pub use stats::ConnectionStats;
+pub(crate) use stats::{CallTimer, LatencyMeter};
 pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
 pub(crate) use transfer::{Leg, Legs, Transfer, Verb};
 pub(crate) use wakers::{Released, Wakers};

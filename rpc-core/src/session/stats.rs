@@ -1,4 +1,26 @@
-//! What a connection counts.
+//! What a connection counts, and how it times a call for whoever counts those.
+
+use crate::time::Time;
+use std::sync::Arc;
+
+pub(crate) trait LatencyMeter: Send + Sync {
+    /// Takes in a call that has just been answered. It runs under the connection's lock.
+    fn record(&self, start: Time, is_sample: bool);
+}
+
+/// A timed call. It is recorded when this is dropped.
+pub(crate) struct CallTimer {
+    pub meter: Arc<dyn LatencyMeter>,
+    pub start: Time,
+    /// It stands for the untimed calls before it, unless it turns out to be slow.
+    pub is_sample: bool,
+}
+
+impl Drop for CallTimer {
+    fn drop(&mut self) {
+        self.meter.record(self.start, self.is_sample);
+    }
+}
 
 /// Defines the counters, which add up over connections and time, and the gauges.
 macro_rules! stats {
