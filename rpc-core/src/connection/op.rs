@@ -453,12 +453,7 @@ impl<T: Send + 'static> Op<T> {
     /// been sent to it may then still land there, and this fails. So does the abort of a call that
     /// may have started.
     pub fn abort(mut self) -> Op<()> {
-        match self.anchor() {
-            Anchor { inner: Some(inner), id: Some(id), .. } => {
-                inner.submit(|session, _| session.abort(id))
-            }
-            _ => self.cancel(),
-        }
+        self.start_to_abort();
         self.then(|op| async {
             match op.await {
                 Err(error) if !error.has_stopped() => {
@@ -467,6 +462,17 @@ impl<T: Send + 'static> Op<T> {
                 _ => Ok(()),
             }
         })
+    }
+
+    /// Like [`Op::abort`], and leaves the operation's own result to wait for.
+    #[doc(hidden)]
+    pub fn start_to_abort(&mut self) {
+        match self.anchor() {
+            Anchor { inner: Some(inner), id: Some(id), .. } => {
+                inner.submit(|session, _| session.abort(id))
+            }
+            _ => self.cancel(),
+        }
     }
 
     /// For a typed call: its result, with the metadata of its reply. Other operations have none,
