@@ -2,6 +2,7 @@
 """Compares coverb's Python package with its peers over TCP, between two processes.
 
     pip install ./rpc-python numpy pyzmq grpcio && pip install --no-deps nixl-cu12
+    cargo install --path rpc-cli      # for the side `rust`; or name it in COVERB_COMMAND
     benches/python/compare.py [--rounds 7] [--seconds 0.6] [--only echo]
 
 NIXL listens on every address, so this runs in a network namespace of its own, by `unshare`.
@@ -19,7 +20,7 @@ SIDES = [sys.executable, str(Path(__file__).with_name("sides.py"))]
 ROWS = {
     "echo": ("µs", ["coverb_echo", "pyzmq", "grpcio"]),
     "tasks": ("calls/s", ["coverb_tasks", "grpc_aio"]),
-    "pieces": ("pieces/s", ["coverb_pieces", "nixl"]),
+    "pieces": ("pieces/s", ["coverb_pieces", "nixl", "rust"]),
 }
 
 

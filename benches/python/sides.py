@@ -4,8 +4,10 @@ A server prints its address, and serves until it is killed. A client prints its 
 """
 
 import asyncio
+import json
 import os
 import statistics
+import subprocess
 import sys
 import threading
 import time
@@ -153,6 +155,17 @@ def coverb_pieces(address: str | None, seconds: float) -> float:
     conn.read(memory, pages).wait()
     assert (cache == 7).sum() == PIECES * PIECE_BYTES
     return PIECES / took
+
+
+def rust(address: str | None, seconds: float) -> float:
+    """The command at both ends. Its server prints `listening on ADDRESS`."""
+    command = os.environ.get("COVERB_COMMAND", "coverb")
+    if address is None:
+        size = 2 * PIECES * PIECE_BYTES
+        os.execvp(command, [command, "serve", "tcp://127.0.0.1:0", "--publish", str(size)])
+    case = f"--op write-list --size {PIECE_BYTES} --pieces {PIECES} --duration {seconds}s --json"
+    report = subprocess.check_output([command, "bench", address.split()[-1], *case.split()])
+    return PIECES / (1e-6 * json.loads(report)["p50_us"])
 
 
 def nixl(address: str | None, seconds: float) -> float:

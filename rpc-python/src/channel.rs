@@ -1,13 +1,14 @@
 //! Calls to any of several servers.
 
 use crate::client::Client;
-use crate::error::{Outcome, unsigned};
+use crate::error::{Outcome, invalid, unsigned};
 use crate::job::{Input, Jobs};
-use crate::memory::{payload, sized};
+use crate::memory::{self, Loans, payload, sized};
+use crate::metadata::{self, Pairs};
 use crate::op::Op;
 use crate::process::Local;
 use crate::settings::{self, Setting};
-use coverb::ChannelBuilder;
+use coverb::{Balance, ChannelBuilder};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -15,22 +16,40 @@ fn set(builder: ChannelBuilder, setting: Setting<'_, '_>) -> Outcome<ChannelBuil
     Ok(match setting.0 {
         "max_attempts" => builder.max_attempts(setting.number()?),
         "max_waiting_calls" => builder.max_waiting_calls(setting.number()?),
+        "balance" => builder.balance(match &*setting.text()? {
+            "in_turn" => Balance::InTurn,
+            "least_load" => Balance::LeastLoad,
+            other => {
+                return Err(invalid(format!(
+                    "balance is {other:?}; it must be in_turn or least_load"
+                )));
+            }
+        }),
+        "attempt_timeout" => builder.attempt_timeout(setting.seconds()?),
+        "hedge_after" => builder.hedge_after(setting.seconds()?),
+        "resolve_interval" => builder.resolve_interval(setting.seconds()?),
         "backoff" => {
             let (first, longest) = setting.pair()?;
-            builder.backoff(
-                Setting("backoff", &first).seconds()?,
-                Setting("backoff", &longest).seconds()?,
-            )
+            builder.backoff(setting.part(&first).seconds()?, setting.part(&longest).seconds()?)
+        }
+        "eject_after" => {
+            let (failures, pause) = setting.pair()?;
+            builder.eject_after(setting.part(&failures).number()?, setting.part(&pause).seconds()?)
+        }
+        "retry_budget" => {
+            let (share, burst) = setting.pair()?;
+            let share = setting.part(&share).typed("a number")?;
+            builder.retry_budget(share, setting.part(&burst).number()?)
         }
         _ => return Err(setting.unknown("a channel")),
     })
 }
 
-/// An address, its state, its connections so far and its last error.
-type Endpoint = (String, String, u64, Option<String>);
+/// The fields of `coverb.Endpoint`.
+type Endpoint = (String, Option<String>, String, u64, u64, u64, Option<String>);
 
 #[pyclass(frozen, module = "coverb._native")]
-pub struct Channel(Local<coverb::Channel>);
+pub struct Channel(pub Local<coverb::Channel>);
 
 #[pymethods]
 impl Channel {
@@ -56,6 +75,18 @@ impl Channel {
         )))
     }
 
+    fn with_key(&self, key: &[u8]) -> Outcome<Channel> {
+        Ok(Channel(Local::new(self.0.get()?.with_key(key))))
+    }
+
+    fn with_metadata(&self, pairs: Pairs<'_>) -> Outcome<Channel> {
+        Ok(Channel(Local::new(self.0.get()?.with_metadata(metadata::of_pairs(&pairs)?))))
+    }
+
+    fn set_addresses(&self, addresses: Vec<String>) -> Outcome<()> {
+        Ok(self.0.get()?.set_addresses(addresses)?)
+    }
+
     fn call(
         &self,
         id: &Bound<'_, PyAny>,
@@ -71,6 +102,18 @@ impl Channel {
         Ok(op.into())
     }
 
+    fn call_lending(
+        &self,
+        id: &Bound<'_, PyAny>,
+        request: &Bound<'_, PyAny>,
+        lent: Loans<'_>,
+    ) -> Outcome<Op> {
+        let (py, channel, id, request) =
+            (id.py(), self.0.get()?, unsigned("id", id)?, payload(request)?);
+        let lent = memory::loans(&lent)?;
+        Ok(py.detach(|| channel.call_lending(id, request, lent)).into())
+    }
+
     fn connection(&self) -> Outcome<Op> {
         Ok(self.0.get()?.connection().into())
     }
@@ -82,7 +125,9 @@ impl Channel {
     fn endpoints(&self) -> Outcome<Vec<Endpoint>> {
         let row = |it: coverb::EndpointStatus| {
             let error = it.last_error().map(ToString::to_string);
-            (it.address.to_string(), format!("{:?}", it.state), it.connections, error)
+            let (address, host) = (it.address.to_string(), it.host.map(|it| it.to_string()));
+            let state = format!("{:?}", it.state);
+            (address, host, state, it.connections, it.attempts, it.ejections, error)
         };
         Ok(self.0.get()?.endpoints().into_iter().map(row).collect())
     }

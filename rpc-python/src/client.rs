@@ -1,7 +1,7 @@
 //! The settings and handlers of outgoing connections.
 
 use crate::error::Outcome;
-use crate::op::Op;
+use crate::op::{Op, json};
 use crate::process::Local;
 use crate::settings::{self, Functions};
 use pyo3::prelude::*;
@@ -21,5 +21,9 @@ impl Client {
     fn connect(&self, py: Python<'_>, address: &str) -> Outcome<Op> {
         let client = self.0.get()?;
         Ok(py.detach(|| client.connect(address)).into())
+    }
+
+    fn stats(&self) -> Outcome<String> {
+        Ok(json(&self.0.get()?.stats()))
     }
 }

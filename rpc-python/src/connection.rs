@@ -2,7 +2,8 @@
 
 use crate::error::{Outcome, unsigned};
 use crate::events::Held;
-use crate::memory::{self, Memory, Region, RemoteRegion, payload, region_name, sized};
+use crate::memory::{self, Loans, Memory, Region, RemoteRegion, payload, region_name, sized};
+use crate::metadata::{self, Pairs};
 use crate::op::{Op, json};
 use crate::process::Local;
 use crate::settings::Setting;
@@ -10,6 +11,9 @@ use crate::transfer::TransferList;
 use coverb::RemoteAddr;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
+
+/// The fields of `coverb.PeerCertificate`.
+type Certificate = (Option<String>, Vec<String>, Vec<u8>);
 
 #[pyclass(frozen, module = "coverb._native")]
 pub struct Connection {
@@ -44,6 +48,10 @@ impl Connection {
         Ok(self.inner()?.with_timeout(Setting("timeout", timeout).seconds_or_none()?).into())
     }
 
+    fn with_metadata(&self, pairs: Pairs<'_>) -> Outcome<Connection> {
+        Ok(self.inner()?.with_metadata(metadata::of_pairs(&pairs)?).into())
+    }
+
     fn call(&self, id: &Bound<'_, PyAny>, request: &Bound<'_, PyAny>) -> Outcome<Op> {
         let (py, conn, id, request) =
             (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
@@ -60,12 +68,11 @@ impl Connection {
         &self,
         id: &Bound<'_, PyAny>,
         request: &Bound<'_, PyAny>,
-        lent: Vec<(Bound<'_, Memory>, Bound<'_, PyAny>)>,
+        lent: Loans<'_>,
     ) -> Outcome<Op> {
         let (py, conn, id, request) =
             (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
-        let lent = lent.iter().map(|it| Ok((it.0.get().inner()?.clone(), memory::access(&it.1)?)));
-        let lent = lent.collect::<Outcome<Vec<_>>>()?;
+        let lent = memory::loans(&lent)?;
         Ok(py.detach(|| conn.call_lending(id, request, lent)).into())
     }
 
@@ -98,7 +105,17 @@ impl Connection {
 
     fn read(&self, into: &Memory, region: &RemoteRegion, offset: &Bound<'_, PyAny>) -> Outcome<Op> {
         let (conn, into, from) = (self.inner()?, into.inner()?.clone(), at(region, offset)?);
-        Ok(offset.py().detach(|| conn.read(into, from)).into())
+        let read = offset.py().detach(|| conn.read(into.clone(), from));
+        // Python's own stores do not wait for a card, so a read that fails does.
+        let settled = read.then(|read| async move {
+            let result = read.await;
+            if result.as_ref().is_err_and(|it| !it.has_stopped()) {
+                into.settled().await?;
+                return result.map_err(|it| it.stopped(true));
+            }
+            result
+        });
+        Ok(settled.into())
     }
 
     fn transfer(
@@ -110,20 +127,15 @@ impl Connection {
         list: &TransferList,
         imm: Option<&Bound<'_, PyAny>>,
     ) -> Outcome<Op> {
-        let (conn, memory, imm) = (self.inner()?, memory.inner()?, immediate(imm)?);
-        py.detach(|| {
-            let piece = |&(local, remote, len): &(usize, usize, usize)| {
-                Ok((memory.slice(local..local + len)?, region.0.at(remote)))
-            };
-            let pieces = list.0.iter().map(piece).collect::<Outcome<Vec<_>>>()?;
-            Ok(match (writes, imm) {
-                (true, None) => conn.write_many(pieces),
-                (true, Some(imm)) => conn.write_many_with_imm(pieces, imm),
-                (false, None) => conn.read_many(pieces),
-                (false, Some(imm)) => conn.read_many_with_imm(pieces, imm),
-            }
-            .into())
-        })
+        let (conn, memory, imm) = (self.inner()?, memory.inner()?.clone(), immediate(imm)?);
+        let (region, list) = (region.0, &list.0);
+        let op = py.detach(|| match (writes, imm) {
+            (true, None) => conn.write_list(memory, region, list),
+            (true, Some(imm)) => conn.write_list_with_imm(memory, region, list, imm),
+            (false, None) => conn.read_list(memory, region, list),
+            (false, Some(imm)) => conn.read_list_with_imm(memory, region, list, imm),
+        });
+        Ok(op.into())
     }
 
     fn fetch_add(
@@ -152,6 +164,20 @@ impl Connection {
 
     fn closed(&self) -> Outcome<Op> {
         Ok(self.inner()?.closed().into())
+    }
+
+    fn is_shutting_down(&self) -> Outcome<bool> {
+        Ok(self.inner()?.is_shutting_down())
+    }
+
+    fn shutting_down(&self) -> Outcome<Op> {
+        Ok(self.inner()?.shutting_down().into())
+    }
+
+    fn peer_certificate(&self) -> Outcome<Option<Certificate>> {
+        Ok(self.inner()?.peer_certificate().map(|it| {
+            (it.common_name().map(str::to_owned), it.names().to_vec(), it.der().to_vec())
+        }))
     }
 
     fn close_reason(&self) -> Outcome<Option<String>> {

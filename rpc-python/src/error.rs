@@ -58,6 +58,9 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         value.setattr("args", (error.to_string(),))?;
         value.setattr("may_have_run", error.may_have_run())?;
         value.setattr("bytes_done", error.bytes_done())?;
+        value.setattr("has_stopped", error.has_stopped())?;
+        value.setattr("piece", error.piece())?;
+        value.setattr("metadata", crate::metadata::to_dict(py, error.metadata())?)?;
         if let Some(status) = error.status() {
             value.setattr("code", status.code())?;
             value.setattr("message", status.message())?;

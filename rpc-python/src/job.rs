@@ -5,14 +5,16 @@
 
 use crate::connection::Connection;
 use crate::courtesy::offer_core;
-use crate::error::{Outcome, unsigned};
+use crate::error::{Outcome, invalid, unsigned};
 use crate::memory::{RemoteRegion, payload, sized};
+use crate::metadata::to_dict;
 use crate::process::Local;
 use crate::queue::Queue;
-use coverb::{Call, Error, ErrorKind, Message, Payload, Result, Status};
+use coverb::{Call, Error, ErrorKind, Message, Metadata, Payload, Result, Status};
+use coverb_core::event_loop::forwarded;
 use futures_lite::future::yield_now;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -24,7 +26,12 @@ const OFFERS: usize = 3;
 
 /// What a handler or hook is given besides the connection.
 pub enum Input {
-    Call { deadline: Option<Instant>, lent: Vec<coverb::RemoteRegion> },
+    Call {
+        deadline: Option<Instant>,
+        lent: Vec<coverb::RemoteRegion>,
+        metadata: Metadata,
+        forwarded: Metadata,
+    },
     Connect,
     Disconnect(String),
     Immediate(u32),
@@ -44,7 +51,9 @@ struct Run {
 struct Progress {
     request: Message,
     started: bool,
+    answered: bool,
     answer: Option<Answer>,
+    reply_metadata: Metadata,
     waker: Option<Waker>,
     cancelled: bool,
 }
@@ -56,7 +65,7 @@ impl Run {
 
     fn answer(&self, answer: Answer) {
         let mut progress = self.progress();
-        progress.answer = Some(answer);
+        (progress.answer, progress.answered) = (Some(answer), true);
         let waker = progress.waker.take();
         drop(progress);
         waker.into_iter().for_each(Waker::wake);
@@ -114,7 +123,12 @@ impl Function {
     }
 
     pub async fn serve(&self, call: &mut Call<'_>) -> Result<()> {
-        let input = Input::Call { deadline: call.deadline(), lent: call.lent().to_vec() };
+        let input = Input::Call {
+            deadline: call.deadline(),
+            lent: call.lent().to_vec(),
+            metadata: call.metadata().clone(),
+            forwarded: forwarded(),
+        };
         let run = self.start(call.conn(), input, call.request_owned());
         let guard = CancelGuard(&self.sender, &run);
         // The calls that came with this one join it first, and share one wake-up.
@@ -124,6 +138,8 @@ impl Function {
         }
         let answer = answered(&run).await;
         std::mem::forget(guard);
+        let metadata = std::mem::take(&mut run.progress().reply_metadata);
+        metadata.iter().try_for_each(|(key, value)| call.set_reply_metadata(key, value))?;
         call.reply(answer?)
     }
 
@@ -234,6 +250,27 @@ impl Job {
         Ok(lent.iter().copied().map(RemoteRegion).collect())
     }
 
+    fn metadata<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
+        let Input::Call { metadata, .. } = &self.run.get()?.input else {
+            return Ok(PyDict::new(py));
+        };
+        Ok(to_dict(py, metadata)?)
+    }
+
+    /// The pairs that pass on to the handler's own calls, if there are any.
+    fn forwarded<'py>(&self, py: Python<'py>) -> Outcome<Option<Bound<'py, PyDict>>> {
+        let Input::Call { forwarded, .. } = &self.run.get()?.input else { return Ok(None) };
+        Ok((!forwarded.is_empty()).then(|| to_dict(py, forwarded)).transpose()?)
+    }
+
+    fn set_reply_metadata(&self, key: &str, value: &[u8]) -> Outcome<()> {
+        let mut progress = self.run.get()?.progress();
+        if progress.answered {
+            return Err(invalid("the call has been answered already"));
+        }
+        Ok(progress.reply_metadata.insert(key, value)?)
+    }
+
     fn is_cancelled(&self) -> Outcome<bool> {
         Ok(self.run.get()?.progress().cancelled)
     }
@@ -248,6 +285,11 @@ impl Job {
         self.run
             .get()?
             .answer(Err(Status::new(unsigned("a status's code", code)?, message).into()));
+        Ok(())
+    }
+
+    fn decline(&self, message: String) -> Outcome<()> {
+        self.run.get()?.answer(Err(Error::unavailable(message)));
         Ok(())
     }
 

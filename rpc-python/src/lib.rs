@@ -17,9 +17,11 @@ mod events;
 mod foreign;
 mod job;
 mod memory;
+mod metadata;
 mod op;
 mod process;
 mod queue;
+mod rails;
 mod server;
 mod settings;
 mod transfer;
@@ -38,6 +40,7 @@ mod native {
         job::{Job, Jobs},
         memory::{Memory, Region, RemoteRegion},
         op::{Op, Wakeups},
+        rails::Rails,
         server::Server,
         transfer::TransferList,
     };

@@ -1,13 +1,14 @@
 //! Local memory, and the regions that peers reach it by.
 
-use crate::error::{Outcome, invalid, unsigned, wrong_type};
+use crate::error::{Failure, Outcome, invalid, unsigned, wrong_type};
 use crate::foreign;
 use crate::op::Op;
 use crate::process::Local;
 use coverb::{Access, Payload, RegionName};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule, PyMemoryView, PyString};
-use std::sync::Mutex;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
 
 /// In the order of the bits of `coverb.Access`.
 const RIGHTS: [Access; 4] = [Access::READ, Access::WRITE, Access::ATOMIC, Access::HOST_ATOMIC];
@@ -24,6 +25,17 @@ pub fn region_name(name: &Bound<'_, PyAny>) -> Outcome<RegionName> {
         Ok(text) => Ok(text.to_str()?.into()),
         Err(_) => Ok(unsigned::<u64>("a region's name that is not a str", name)?.into()),
     }
+}
+
+pub fn range(start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<Range<usize>> {
+    Ok(unsigned("start", start)?..unsigned("stop", stop)?)
+}
+
+/// Memories to lend, each with its access.
+pub type Loans<'py> = Vec<(Bound<'py, Memory>, Bound<'py, PyAny>)>;
+
+pub fn loans(lent: &Loans<'_>) -> Outcome<Vec<(coverb::Memory, Access)>> {
+    lent.iter().map(|it| Ok((it.0.get().inner()?.clone(), access(&it.1)?))).collect()
 }
 
 /// A request or a reply. Those are `bytes` or a [`Memory`] by now.
@@ -83,8 +95,11 @@ impl Memory {
     }
 
     fn slice(&self, start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<Memory> {
-        let range = unsigned::<usize>("start", start)?..unsigned("stop", stop)?;
-        Ok(Memory::new((self.inner()?.slice(range)?, self.read_only)))
+        Ok(Memory::new((self.inner()?.slice(range(start, stop)?)?, self.read_only)))
+    }
+
+    fn register(&self) -> Outcome<Op> {
+        Ok(Op::with_progress(self.inner()?.register()))
     }
 
     fn settled(&self) -> Outcome<Op> {
@@ -149,6 +164,16 @@ impl From<coverb::Region> for Region {
     }
 }
 
+impl Region {
+    fn lock(&self) -> Outcome<MutexGuard<'_, Option<coverb::Region>>> {
+        Ok(self.region.get()?.lock().expect("no holder panics"))
+    }
+}
+
+fn revoked() -> Failure {
+    invalid("the region has been revoked already")
+}
+
 #[pymethods]
 impl Region {
     fn remote(&self) -> RemoteRegion {
@@ -156,7 +181,16 @@ impl Region {
     }
 
     fn revoke(&self) -> Outcome<Op> {
-        let region = self.region.get()?.lock().expect("no holder panics").take();
-        Ok(region.ok_or_else(|| invalid("the region has been revoked already"))?.revoke().into())
+        Ok(self.lock()?.take().ok_or_else(revoked)?.revoke().into())
+    }
+
+    fn take_back(&self, start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<Op> {
+        let range = range(start, stop)?;
+        Ok(self.lock()?.as_ref().ok_or_else(revoked)?.take_back(range).into())
+    }
+
+    fn give_back(&self, start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<()> {
+        let range = range(start, stop)?;
+        Ok(self.lock()?.as_ref().ok_or_else(revoked)?.give_back(range)?)
     }
 }

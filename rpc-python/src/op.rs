@@ -4,15 +4,16 @@ use crate::connection::Connection;
 use crate::courtesy::offer_core;
 use crate::error::{Failure, Outcome, exception, invalid};
 use crate::memory::RemoteRegion;
+use crate::metadata::to_dict;
 use crate::process::Local;
 use crate::queue::Queue;
 use coverb::{Error, ErrorKind, Message, Result};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
@@ -40,7 +41,6 @@ macro_rules! values {
 values! {
     (), () => Value::Nothing;
     coverb::Memory, _ => Value::Nothing;
-    Vec<coverb::Memory>, _ => Value::Nothing;
     Message, reply => Value::Reply(reply);
     coverb::Lent<coverb::Memory>, lent => Value::Reply(lent.reply);
     u64, word => Value::Word(word);
@@ -73,7 +73,7 @@ impl<T: Into<Value> + Send + 'static> Running for coverb::Op<T> {
     }
 
     fn cancel(&mut self) {
-        coverb::Op::cancel(self);
+        self.start_to_abort();
     }
 
     fn detach(self: Box<Self>) -> Result<()> {
@@ -121,17 +121,22 @@ impl State {
 }
 
 #[pyclass(frozen, module = "coverb._native")]
-pub struct Op(Local<State>);
+pub struct Op(Local<State>, Option<Arc<AtomicU64>>);
+
+impl Op {
+    /// An operation that keeps count of the bytes that it has done.
+    pub fn with_progress(op: coverb::Op<()>) -> Op {
+        let done = Arc::<AtomicU64>::default();
+        let own = done.clone();
+        Op(Op::from(op.on_progress(move |bytes| own.store(bytes, SeqCst))).0, Some(done))
+    }
+}
 
 impl<T: Into<Value> + Send + 'static> From<coverb::Op<T>> for Op {
     fn from(op: coverb::Op<T>) -> Op {
         let (result, cancel_asked, tasks) = Default::default();
-        Op(Local::new(State {
-            running: Mutex::new(Some(Box::new(op))),
-            result,
-            cancel_asked,
-            tasks,
-        }))
+        let state = State { running: Mutex::new(Some(Box::new(op))), result, cancel_asked, tasks };
+        Op(Local::new(state), None)
     }
 }
 
@@ -188,6 +193,18 @@ impl Op {
         }?)
     }
 
+    fn metadata<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
+        Ok(match self.0.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))? {
+            Ok(Value::Reply(reply)) => to_dict(py, reply.metadata())?,
+            Ok(_) => PyDict::new(py),
+            Err(error) => to_dict(py, error.metadata())?,
+        })
+    }
+
+    fn progress(&self) -> u64 {
+        self.1.as_ref().map_or(0, |it| it.load(SeqCst))
+    }
+
     fn cancel(&self, py: Python<'_>) -> Outcome<()> {
         self.0.get()?.cancel_asked.store(true, SeqCst);
         self.wait(py, 0.0).map(drop)
@@ -201,7 +218,7 @@ impl Op {
             return self.result(py).map(drop);
         };
         let none = Error::new(ErrorKind::InvalidInput, "a detached operation has no result");
-        state.result.get_or_init(|| Err(none));
+        state.result.get_or_init(|| Err(none.having_run(true)));
         state.wake_tasks();
         Ok(py.detach(|| op.detach())?)
     }

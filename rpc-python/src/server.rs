@@ -88,7 +88,30 @@ impl Server {
     }
 
     fn withdraw(&self, name: &Bound<'_, PyAny>) -> Outcome<Op> {
-        Ok(self.handle()?.withdraw(region_name(name)?).into())
+        let (py, handle, name) = (name.py(), self.handle()?, region_name(name)?);
+        Ok(py.detach(|| handle.withdraw(name)).into())
+    }
+
+    fn take_back(
+        &self,
+        name: &Bound<'_, PyAny>,
+        start: &Bound<'_, PyAny>,
+        stop: &Bound<'_, PyAny>,
+    ) -> Outcome<Op> {
+        let (py, handle, name) = (name.py(), self.handle()?, region_name(name)?);
+        let range = memory::range(start, stop)?;
+        Ok(py.detach(|| handle.take_back(name, range)).into())
+    }
+
+    fn give_back(
+        &self,
+        name: &Bound<'_, PyAny>,
+        start: &Bound<'_, PyAny>,
+        stop: &Bound<'_, PyAny>,
+    ) -> Outcome<()> {
+        let (py, handle, name) = (name.py(), self.handle()?, region_name(name)?);
+        let range = memory::range(start, stop)?;
+        Ok(py.detach(|| handle.give_back(name, range))?)
     }
 
     fn stats(&self) -> Outcome<String> {

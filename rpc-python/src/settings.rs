@@ -2,10 +2,11 @@
 
 use crate::error::{Failure, Outcome, invalid, unsigned, wrong_type};
 use crate::job::{Function, Input, Jobs};
-use coverb::{ClientBuilder, PollMode, Pool, ServerBuilder};
+use coverb::{ClientBuilder, PollMode, Pool, ServerBuilder, Tls};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -17,7 +18,12 @@ impl<'py> Setting<'_, 'py> {
         unsigned(self.0, self.1)
     }
 
-    fn typed<T: FromPyObjectOwned<'py>>(&self, wanted: &str) -> Outcome<T> {
+    /// One item of a tuple.
+    pub fn part<'b>(&'b self, value: &'b Bound<'py, PyAny>) -> Setting<'b, 'py> {
+        Setting(self.0, value)
+    }
+
+    pub fn typed<T: FromPyObjectOwned<'py>>(&self, wanted: &str) -> Outcome<T> {
         self.1.extract().map_err(|_| wrong_type(self.0, wanted, self.1))
     }
 
@@ -54,6 +60,21 @@ impl<'py> Setting<'_, 'py> {
 
     fn cores(&self) -> Outcome<Vec<usize>> {
         self.typed("a list of core numbers")
+    }
+
+    fn keys(&self) -> Outcome<Vec<String>> {
+        self.typed("a list of str")
+    }
+
+    fn tls(&self) -> Outcome<Tls> {
+        type Parts = (Option<(OsString, OsString)>, Option<OsString>, bool, Option<String>);
+        let parts = self.1.getattr("_parts").and_then(|it| it.extract::<Parts>());
+        let (identity, authority, allows_anonymous, server_name) =
+            parts.map_err(|_| wrong_type(self.0, "a coverb.Tls", self.1))?;
+        let tls = identity.into_iter().fold(Tls::new(), |tls, it| tls.identity(it.0, it.1));
+        let tls = authority.into_iter().fold(tls, Tls::authority);
+        let tls = server_name.into_iter().fold(tls, Tls::server_name);
+        Ok(if allows_anonymous { tls.allow_anonymous_clients() } else { tls })
     }
 
     fn ip_address(&self) -> Outcome<IpAddr> {
@@ -98,7 +119,8 @@ macro_rules! setters {
             shared_key: bytes, allow_other_users: flag, traffic_class: number, pin_to: cores,
             device: text, device_port: number, send_queue_depth: number,
             receive_queue_depth: number, read_depth: number, retry_count: number,
-            rnr_retry_count: number, ack_timeout_exponent: number,)
+            rnr_retry_count: number, ack_timeout_exponent: number, tls: tls, name: text,
+            forward_metadata: keys,)
     };
     (@ $builder:ident, $setting:ident, $owner:literal, $($name:ident: $read:ident,)*) => {
         Ok(match $setting.0 {

@@ -1,47 +1,58 @@
 //! Lists of scattered pieces.
 
-use crate::error::{Outcome, invalid};
+use crate::error::{Outcome, exception, invalid};
+use coverb::{Error, ErrorKind};
 use pyo3::prelude::*;
 
-/// Native 64-bit integers, as Python has packed them.
-struct Column<'a>(&'a str, &'a [[u8; 8]]);
-
-impl Column<'_> {
-    /// A column of one number has it in every row.
-    fn get(&self, index: usize) -> Outcome<usize> {
-        let number = i64::from_ne_bytes(self.1[index.min(self.1.len() - 1)]);
-        usize::try_from(number).map_err(|_| {
-            invalid(format!(
-                "piece {index}: its {} is {number}; it must be from 0 to {}",
-                self.0,
-                i64::MAX
-            ))
-        })
-    }
+/// Native 64-bit integers, as Python has packed them. None may be negative.
+fn column<'a>(
+    py: Python<'_>,
+    name: &str,
+    packed: &'a [u8],
+) -> Outcome<impl ExactSizeIterator<Item = usize> + Clone + use<'a>> {
+    let numbers = packed.as_chunks().0.iter().map(|it| i64::from_ne_bytes(*it));
+    let Some((index, number)) = numbers.clone().enumerate().find(|it| it.1 < 0) else {
+        return Ok(numbers.map(|it| usize::try_from(it).unwrap_or(usize::MAX)));
+    };
+    let fault = format!("piece {index}: {name} has {number}; it must be from 0 to {}", i64::MAX);
+    let error = exception(py, &Error::new(ErrorKind::InvalidInput, fault));
+    error.value(py).setattr("piece", index)?;
+    Err(error.into())
 }
 
 #[pyclass(frozen, module = "coverb._native")]
-pub struct TransferList(pub Vec<(usize, usize, usize)>);
+pub struct TransferList(pub coverb::TransferList);
 
 #[pymethods]
 impl TransferList {
+    /// The offsets count `unit` bytes. One length alone is that of every piece.
     #[new]
-    fn new(local: &[u8], remote: &[u8], lengths: &[u8]) -> Outcome<TransferList> {
-        let local = Column("local offset", local.as_chunks().0);
-        let remote = Column("remote offset", remote.as_chunks().0);
-        let lengths = Column("length", lengths.as_chunks().0);
-        let count = local.1.len();
-        if remote.1.len() != count || ![1, count].contains(&lengths.1.len()) {
-            let (remote, lengths) = (remote.1.len(), lengths.1.len());
+    fn new(
+        py: Python<'_>,
+        local: &[u8],
+        remote: &[u8],
+        lengths: &[u8],
+        unit: usize,
+    ) -> Outcome<TransferList> {
+        let (local, remote) = (column(py, "local", local)?, column(py, "remote", remote)?);
+        let (count, lengths) = (local.len(), column(py, "length", lengths)?);
+        if remote.len() != count || ![1, count].contains(&lengths.len()) {
+            let (remote, lengths) = (remote.len(), lengths.len());
             return Err(invalid(format!(
                 "the lists differ in length: {count} local, {remote} remote and {lengths} lengths"
             )));
         }
-        let piece = |index| Ok((local.get(index)?, remote.get(index)?, lengths.get(index)?));
-        Ok(TransferList((0..count).map(piece).collect::<Outcome<_>>()?))
+        let pieces = local.zip(remote).zip(lengths.cycle()).map(|((local, remote), len)| {
+            (local.saturating_mul(unit), remote.saturating_mul(unit), len)
+        });
+        Ok(TransferList(coverb::TransferList::new(pieces)?))
     }
 
     fn __len__(&self) -> usize {
         self.0.len()
+    }
+
+    fn nbytes(&self) -> u64 {
+        self.0.bytes()
     }
 }

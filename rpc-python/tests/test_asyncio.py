@@ -138,3 +138,27 @@ def test_a_closed_loop_leaves_no_descriptor(server: coverb.Server) -> None:
     before = len(os.listdir("/proc/self/fd"))
     assert {asyncio.run(main()) for _ in range(50)} == {b"again"}
     assert len(os.listdir("/proc/self/fd")) < before + 5
+
+
+def test_handlers_move_to_another_loop_when_theirs_closes(server: coverb.Server) -> None:
+    loop, started = asyncio.new_event_loop(), asyncio.Event()
+
+    async def handler(call: coverb.Call) -> bytes:
+        if call.request:
+            started.set()
+            await asyncio.Future()
+        return threading.current_thread().name.encode()
+
+    async def main() -> tuple[coverb.Connection, coverb.Op[bytes]]:
+        server.register_rpc_func(OTHER, handler)
+        conn = connected(server, LOOPBACK)
+        stranded = conn.call(OTHER, b"wait")
+        await started.wait()
+        return conn, stranded
+
+    conn, stranded = loop.run_until_complete(main())
+    queued = conn.call(OTHER)
+    loop.close()
+    with pytest.raises(coverb.HandlerError):
+        stranded.wait()
+    assert queued.wait() == conn.call(OTHER).wait() == b"coverb-loop"

@@ -4,6 +4,7 @@ import logging
 import pickle
 import queue
 import random
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -263,6 +264,53 @@ def test_a_handler_can_shut_its_server_down(server: coverb.Server, address: str)
     assert conn.closed().wait() == "the server shut down"
 
 
+def test_a_handler_learns_that_a_shutdown_has_begun() -> None:
+    waiting = threading.Event()
+
+    def subscribe(call: coverb.Call) -> bytes:
+        before = call.conn.is_shutting_down
+        waiting.set()
+        call.conn.shutting_down().wait()
+        return bytes([before, call.conn.is_shutting_down])
+
+    with coverb.Server(drain_timeout=600) as server:
+        server.register_rpc_func(OTHER, subscribe)
+        call = connected(server, LOOPBACK).call(OTHER)
+        assert waiting.wait(PATIENCE)
+    assert call.wait() == b"\0\1"
+
+
+def test_a_client_can_be_dropped_while_its_hooks_are_due(server: coverb.Server) -> None:
+    ended: queue.Queue[str] = queue.Queue()
+    server.listen(LOOPBACK)
+    for _ in range(20):
+        client = coverb.Client(handler_threads=1)
+        client.on_disconnect(lambda conn, reason: ended.put(reason))
+        conn = client.connect(server.address).wait()
+        conn.close()
+        del conn, client
+        assert ended.get(timeout=PATIENCE) == "closed by this side"
+
+
+def test_a_long_wait_sleeps_and_can_be_cancelled(server: coverb.Server) -> None:
+    conn = connected(server, LOOPBACK)
+    closed = conn.closed()
+
+    def sleeps_in(seconds: float) -> int:
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        with pytest.raises(coverb.DeadlineExceeded):
+            closed.wait(seconds)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
+
+    with ThreadPoolExecutor(1) as pool:
+        # Slices of 20 ms all the way would be 100.
+        assert sleeps_in(2) < 40
+        waiter = pool.submit(closed.wait)
+        sleeps_in(0.4)
+        closed.cancel()
+        assert isinstance(waiter.exception(PATIENCE), coverb.Cancelled)
+
+
 def test_a_dropped_server_stops_and_its_threads_end() -> None:
     before = set(threading.enumerate())
     server = coverb.Server()
@@ -280,7 +328,9 @@ def test_a_dropped_server_stops_and_its_threads_end() -> None:
 def test_counters_count_python_handlers(address: str) -> None:
     with coverb.Server(serve_stats=True) as server:
         server.register_rpc_func(OTHER, lambda call: bytes(1 // len(call.request)))
-        conn = connected(server, address)
+        server.listen(address)
+        client = coverb.Client(name="front")
+        conn = client.connect(server.address).wait()
         conn.call(OTHER, b"x").wait()
         with pytest.raises(coverb.HandlerError):
             conn.call(OTHER).wait()
@@ -289,6 +339,7 @@ def test_counters_count_python_handlers(address: str) -> None:
                 (2, 1)
             ]
         assert conn.stats()["bytes_sent"] > 0
+        assert (client.stats()["name"], len(client.stats()["connections"])) == ("front", 1)
 
 
 def test_the_native_log_goes_to_logging(

@@ -2,10 +2,11 @@
 
 import asyncio
 import queue
+from typing import Any
 
 import coverb
 import pytest
-from support import ECHO, LOOPBACK, PATIENCE
+from support import ECHO, LOOPBACK, OTHER, PATIENCE, Gate
 
 
 def named(name: bytes, address: str) -> coverb.Server:
@@ -30,7 +31,7 @@ def test_calls_go_on_when_a_server_stops(address: str) -> None:
         first.shutdown()
         assert {channel.call(ECHO, idempotent=True).wait() for _ in range(10)} == {b"b"}
         assert channel.connection().wait().peer_address == second.address
-        assert channel.endpoints()[1] == (second.address, "Ready", 1, None)
+        assert channel.endpoints()[1][:4] == (second.address, None, "Ready", 1)
     assert channel.state == "Closed"
 
 
@@ -48,3 +49,72 @@ def test_a_call_waits_for_its_server_until_the_deadline() -> None:
                 return await call
 
     assert asyncio.run(main()) == b"back"
+
+
+def test_a_key_keeps_its_server_and_addresses_can_change() -> None:
+    with named(b"a", LOOPBACK) as first, named(b"b", LOOPBACK) as second:
+        channel = coverb.Channel([first.address, second.address], balance="least_load")
+        owners = [
+            {channel.with_key(str(key)).call(ECHO).wait() for _ in range(3)} for key in range(64)
+        ]
+        assert set(map(frozenset, owners)) == {frozenset([b"a"]), frozenset([b"b"])}
+        channel.set_addresses(second.address)
+        assert {channel.with_key(b"%d" % key).call(ECHO).wait() for key in range(64)} == {b"b"}
+
+
+def test_an_unavailable_server_is_passed_over_and_ejected(server: coverb.Server) -> None:
+    def decline(call: coverb.Call) -> None:
+        raise coverb.Unavailable("catching up")
+
+    server.register_rpc_func(OTHER, decline)
+    server.register_rpc_func(3, lambda call: direct.call(OTHER).wait())
+    server.listen(LOOPBACK)
+    direct = coverb.connect(server.address)
+    with pytest.raises(coverb.Unavailable, match="catching up") as caught:
+        direct.call(OTHER).wait()
+    assert not caught.value.may_have_run
+    with pytest.raises(coverb.HandlerError):
+        direct.call(3).wait()
+    with coverb.Server() as healthy:
+        healthy.register_rpc_func(OTHER, lambda call: b"served")
+        healthy.listen(LOOPBACK)
+        addresses = server.address, healthy.address
+        channel = coverb.Channel(addresses, eject_after=(2, 600), retry_budget=(1, 10))
+        while channel.endpoints()[0].ejections == 0:
+            assert channel.call(OTHER).wait() == b"served"
+        assert channel.endpoints()[0].attempts == 2
+
+
+@pytest.mark.parametrize("setting", ["hedge_after", "attempt_timeout"])
+def test_an_idempotent_call_leaves_a_stuck_server(server: coverb.Server, setting: str) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    server.listen(LOOPBACK)
+    with coverb.Server() as healthy:
+        healthy.register_rpc_func(OTHER, lambda call: b"served")
+        healthy.listen(LOOPBACK)
+        channel = coverb.Channel([server.address, healthy.address], **{setting: 0.1})
+        while not gate.entered.is_set():
+            assert channel.call(OTHER, idempotent=True).wait() == b"served"
+    gate.opened.set()
+
+
+def test_a_channel_lends_memory(server: coverb.Server, address: str) -> None:
+    server.register_rpc_func(OTHER, lambda call: call.conn.write(b"full", call.lent[0]).wait())
+    server.listen(address)
+    lent = bytearray(4)
+    coverb.Channel(server.address).call_lending(OTHER, b"", [(lent, coverb.Access.WRITE)]).wait()
+    assert lent == b"full"
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "text"),
+    [
+        ({"balance": "random"}, coverb.InvalidInput, "in_turn or least_load"),
+        ({"eject_after": 5}, TypeError, "eject_after must be a tuple"),
+        ({"resolve_interval": 0}, coverb.InvalidInput, "resolve_interval"),
+    ],
+)
+def test_a_bad_setting_is_named(settings: dict[str, Any], kind: type[Exception], text: str) -> None:
+    with pytest.raises(kind, match=text):
+        coverb.Channel("shm://unused", **settings)

@@ -18,7 +18,7 @@ def test_scattered_pages_go_there_and_back(server: coverb.Server, address: str) 
     with connected(server, address) as conn:
         pages = conn.open_region("pages").wait()
         conn.write_many(source, local * size, pages, remote * size, size).wait()
-        conn.read_list(back, pages, coverb.TransferList(local * size, remote * size, size)).wait()
+        conn.read_list(back, pages, coverb.TransferList.pages(local, remote, size)).wait()
     assert (target[remote] == source[local]).all()
     assert not np.delete(target, remote, 0).any()
     assert (back == source).all()
@@ -59,8 +59,10 @@ def test_offsets_and_lengths_are_lists_or_arrays(server: coverb.Server, form: An
     ],
 )
 def test_bad_offsets_are_named(local: Any, kind: type[Exception], text: str) -> None:
-    with pytest.raises(kind, match=text):
-        coverb.TransferList(local, [0, 1], 1)
+    for make in (coverb.TransferList, coverb.TransferList.pages):
+        with pytest.raises(kind, match=text) as caught:
+            make(local, [0, 1], 1)
+        assert getattr(caught.value, "piece", None) == (1 if "piece 1" in text else None)
 
 
 def test_nothing_moves_if_a_piece_is_out_of_bounds(server: coverb.Server, address: str) -> None:
@@ -71,7 +73,7 @@ def test_nothing_moves_if_a_piece_is_out_of_bounds(server: coverb.Server, addres
         for local, remote in ([0, 4], [0, 5]), ([0, 5], [0, 4]):
             with pytest.raises(coverb.BadAccess, match="out of bounds") as caught:
                 conn.write_many(b"12345678", local, page, remote, 4).wait()
-            assert not caught.value.may_have_run
+            assert (caught.value.may_have_run, caught.value.piece) == (False, 1)
     assert target == bytes(8)
 
 

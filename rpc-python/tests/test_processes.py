@@ -20,11 +20,14 @@ def test_import_needs_no_other_library_and_starts_no_thread() -> None:
     assert {"py.typed", "_native.pyi"} <= {it.name for it in Path(coverb.__file__).parent.iterdir()}
 
 
+@pytest.mark.parametrize("after_seconds", [0.1, 0.4])
 @pytest.mark.parametrize(
     "wait",
     ["conn.call(7).wait()", "conn.closed().wait()", "asyncio.run(call())", "own.stopped().wait()"],
 )
-def test_ctrl_c_ends_a_wait_that_has_no_deadline(server: coverb.Server, wait: str) -> None:
+def test_ctrl_c_ends_a_wait_that_has_no_deadline(
+    server: coverb.Server, wait: str, after_seconds: float
+) -> None:
     gate = Gate()
     server.register_rpc_func(OTHER, gate)
     server.listen(LOOPBACK)
@@ -38,7 +41,7 @@ def test_ctrl_c_ends_a_wait_that_has_no_deadline(server: coverb.Server, wait: st
         # The timer runs only if the wait has let go of the GIL.
         sys.setswitchinterval(1000)
         try:
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer({after_seconds}, os.kill, (os.getpid(), signal.SIGINT)).start()
             {wait}
         except KeyboardInterrupt:
             print(conn.call(2, b"interrupted").wait().decode())

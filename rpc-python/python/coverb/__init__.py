@@ -24,14 +24,17 @@ from ._errors import (
     ShuttingDown,
     Status,
     TooLarge,
+    Unavailable,
     UnknownRpc,
     Unreachable,
     Unsupported,
 )
 from ._memory import Access, Memory, Region, RemoteRegion
 from ._op import Op
+from ._rails import Rails, RailStatus
 from ._server import Server
 from ._service import Call
+from ._tls import PeerCertificate, Tls
 from ._transfer import TransferList
 
 __version__ = _native.VERSION
@@ -56,14 +59,19 @@ __all__ = [
     "Op",
     "OutOfMemory",
     "Overloaded",
+    "PeerCertificate",
+    "RailStatus",
+    "Rails",
     "Refused",
     "Region",
     "RemoteRegion",
     "Server",
     "ShuttingDown",
     "Status",
+    "Tls",
     "TooLarge",
     "TransferList",
+    "Unavailable",
     "UnknownRpc",
     "Unreachable",
     "Unsupported",

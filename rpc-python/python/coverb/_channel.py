@@ -11,8 +11,9 @@ from ._client import Client
 from ._closing import Closing
 from ._connection import Connection
 from ._dispatch import Dispatcher
-from ._memory import Data, payload_of
-from ._op import Op
+from ._memory import Access, Data, memory_of, payload_of
+from ._metadata import Metadata, Pairs, bytes_of, forwarding, pairs_of
+from ._op import Op, Read
 from ._service import connect_hook
 from ._settings import ChannelSettings
 
@@ -21,13 +22,17 @@ if TYPE_CHECKING:
 
 
 class Endpoint(NamedTuple):
-    """How one of a channel's addresses stands."""
+    """How one of a channel's servers stands."""
 
     address: str
+    host: str | None
+    """If the address has a name: which of its IP addresses this is."""
     state: str
     """As for `Channel.state`."""
     connections: int
     """How many it has had."""
+    attempts: int
+    ejections: int
     last_error: str | None
 
 
@@ -54,22 +59,46 @@ class Channel(Closing):
         jobs = next((jobs for _, jobs in dispatcher.queues()), None)
         native_client = (client or Client())._started()
         self._native = _native.Channel(native_client, address_list(addresses), settings, jobs)
+        self._pairs: Pairs = []
         dispatcher.start()
 
     def call(self, id: int, request: Data = b"", *, idempotent: bool = False) -> Op[bytes]:
         """Like `Connection.call`. It is tried again only if it certainly did not run.
 
-        An `idempotent` call is also tried again if its connection ends before the reply.
+        An `idempotent` call is also tried again after a lost connection or a timeout, and hedged.
         """
-        return Op(self._native.call(id, payload_of(request), idempotent))
+        return Op(forwarding(self._native, self._pairs).call(id, payload_of(request), idempotent))
+
+    def call_lending(
+        self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
+    ) -> Op[bytes]:
+        """Like `Connection.call_lending`. The memories are lent to one server at a time."""
+        memories = [(memory_of(memory), access) for memory, access in lent]
+        sender = forwarding(self._native, self._pairs)
+        return Read(sender.call_lending(id, payload_of(request), memories))
 
     def connection(self) -> Op[Connection]:
         """The connection whose turn it is, for one-sided operations. Those are not tried again."""
-        return Op(self._native.connection(), Connection)
+        return Op(self._native.connection(), lambda native: Connection(native, self._pairs))
 
     def with_timeout(self, timeout: float | None) -> Channel:
         """A handle whose calls have this deadline in seconds for all their attempts, or none."""
         return self._handle(self._native.with_timeout(timeout))
+
+    def with_key(self, key: str | bytes) -> Channel:
+        """A handle whose calls go to the server that `key` hashes to, or else to the key's next."""
+        return self._handle(self._native.with_key(bytes_of("key", key)))
+
+    def with_metadata(self, metadata: Metadata) -> Channel:
+        """Like `Connection.with_metadata`."""
+        pairs = pairs_of(metadata)
+        channel = self._handle(self._native.with_metadata(pairs))
+        channel._pairs = pairs
+        return channel
+
+    def set_addresses(self, addresses: str | Iterable[str]) -> None:
+        """Replaces the addresses. One that stays keeps its connection."""
+        self._native.set_addresses(address_list(addresses))
 
     def _handle(self, native: _native.Channel) -> Channel:
         channel = copy.copy(self)
@@ -78,11 +107,11 @@ class Channel(Closing):
 
     @property
     def state(self) -> str:
-        """The best of any address: `Ready`, `Connecting`, `BackingOff`, `Idle` or `Closed`."""
+        """The best of any: `Ready`, `Ejected`, `Connecting`, `BackingOff`, `Idle` or `Closed`."""
         return self._native.state()
 
     def endpoints(self) -> list[Endpoint]:
-        """How each address stands."""
+        """How each server stands."""
         return [Endpoint(*row) for row in self._native.endpoints()]
 
     def close(self) -> Op[None]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._connection import Connection
@@ -29,8 +30,12 @@ class Client(Service):
         self._starting = threading.Lock()
 
     def connect(self, address: str) -> Op[Connection]:
-        """Connects to `rdma://host:port`, `shm://name` or `tcp://host:port`."""
+        """Connects to `rdma://`, `tcp://` or `tls://host:port`, or to `shm://name`."""
         return Op(self._started().connect(address), Connection)
+
+    def stats(self) -> dict[str, Any]:
+        """A snapshot of the counters of its connections."""
+        return dict(json.loads(self._native.stats()))
 
     def _started(self) -> _native.Client:
         with self._starting:

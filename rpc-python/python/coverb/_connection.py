@@ -9,8 +9,10 @@ from typing import Any, SupportsIndex
 from . import _native
 from ._closing import Closing
 from ._memory import Access, Data, Region, RemoteRegion, memory_of, payload_of, region_of
-from ._op import Op
-from ._transfer import Integers, TransferList
+from ._metadata import Metadata, Pairs, forwarding, pairs_of
+from ._op import Op, Read, Write
+from ._tls import PeerCertificate
+from ._transfer import Integers, TransferList, list_of
 
 
 class Connection(Closing):
@@ -20,32 +22,39 @@ class Connection(Closing):
     close it, and on a client so does dropping it. Handles to one connection are equal.
     """
 
-    __slots__ = ("_native",)
+    __slots__ = ("_native", "_pairs")
 
-    def __init__(self, native: _native.Connection) -> None:
+    def __init__(self, native: _native.Connection, pairs: Pairs | None = None) -> None:
         self._native = native
+        self._pairs = pairs or []
 
     def with_timeout(self, timeout: float | None) -> Connection:
         """A handle whose operations have this deadline in seconds, or none. The default is 30."""
-        return Connection(self._native.with_timeout(timeout))
+        return Connection(self._native.with_timeout(timeout), self._pairs)
+
+    def with_metadata(self, metadata: Metadata) -> Connection:
+        """A handle whose calls carry up to 128 pairs, of 8 KiB in all, in place of this one's."""
+        pairs = pairs_of(metadata)
+        return Connection(self._native.with_metadata(pairs), pairs)
 
     def call(self, id: int, request: Data = b"") -> Op[bytes]:
         """Calls the peer's function `id`, a 32-bit number. The result is its reply.
 
         `request` is bytes or any buffer, which is copied, or a `Memory`, which is not.
         """
-        return Op(self._native.call(id, payload_of(request)))
+        return Op(forwarding(self._native, self._pairs).call(id, payload_of(request)))
 
     def notify(self, id: int, request: Data = b"") -> Op[None]:
         """Calls one way. The operation ends when the request is sure to run."""
-        return Op(self._native.notify(id, payload_of(request)))
+        return Op(forwarding(self._native, self._pairs).notify(id, payload_of(request)))
 
     def call_lending(
         self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
     ) -> Op[bytes]:
         """Like `call`, and the handler can reach up to 4,096 memories as `Call.lent` meanwhile."""
         memories = [(memory_of(memory), access) for memory, access in lent]
-        return Op(self._native.call_lending(id, payload_of(request), memories))
+        sender = forwarding(self._native, self._pairs)
+        return Read(sender.call_lending(id, payload_of(request), memories))
 
     def open_region(self, name: str | int) -> Op[RemoteRegion]:
         """Opens what the server has published as `name`, or fails with `NotFound`."""
@@ -56,7 +65,10 @@ class Connection(Closing):
         return Op(self._native.open_region(name, True), RemoteRegion)
 
     def expose(self, memory: Data, access: Access) -> Region:
-        """Lets this peer reach `memory` until the region is dropped or revoked."""
+        """Lets this peer reach `memory` until the region is dropped or revoked.
+
+        On RDMA this blocks, without the GIL, while it registers the memory: see `Memory.register`.
+        """
         return Region(self._native.expose(memory_of(memory), access))
 
     def write(
@@ -66,11 +78,11 @@ class Connection(Closing):
 
         With `imm`, a 32-bit number, the peer's `on_write_imm` hook runs once the bytes are there.
         """
-        return Op(self._native.write(memory_of(source), region_of(region), offset, imm))
+        return Write(self._native.write(memory_of(source), region_of(region), offset, imm))
 
     def read(self, into: Data, region: RemoteRegion, offset: int = 0) -> Op[None]:
         """Fills all of `into` from byte `offset` of `region`."""
-        return Op(self._native.read(memory_of(into), region_of(region), offset))
+        return Read(self._native.read(memory_of(into), region_of(region), offset))
 
     def write_many(
         self,
@@ -103,18 +115,19 @@ class Connection(Closing):
     ) -> Op[None]:
         """Writes the pieces as one operation. Nothing moves unless all are in bounds.
 
-        With `imm`, the peer's `on_write_imm` hook runs once the last has landed.
+        They land in any order, and later calls pass them, so wait before you announce them. Or
+        give `imm`: the peer's `on_write_imm` hook then runs once all have landed.
         """
-        return Op(
-            self._native.transfer(True, memory_of(source), region_of(region), pieces._native, imm)
+        return Write(
+            self._native.transfer(True, memory_of(source), region_of(region), list_of(pieces), imm)
         )
 
     def read_list(
         self, into: Data, region: RemoteRegion, pieces: TransferList, *, imm: int | None = None
     ) -> Op[None]:
         """The counterpart of `write_list`."""
-        return Op(
-            self._native.transfer(False, memory_of(into), region_of(region), pieces._native, imm)
+        return Read(
+            self._native.transfer(False, memory_of(into), region_of(region), list_of(pieces), imm)
         )
 
     def fetch_add(self, region: RemoteRegion, offset: int, addend: int) -> Op[int]:
@@ -135,6 +148,21 @@ class Connection(Closing):
     def closed(self) -> Op[str]:
         """Ends when the connection has, with the reason."""
         return Op(self._native.closed())
+
+    def shutting_down(self) -> Op[None]:
+        """Ends when this side's server begins to shut down. Fails if the connection ends first."""
+        return Op(self._native.shutting_down())
+
+    @property
+    def is_shutting_down(self) -> bool:
+        """Whether this side's server has begun to shut down."""
+        return self._native.is_shutting_down()
+
+    @property
+    def peer_certificate(self) -> PeerCertificate | None:
+        """On TLS, the peer's certificate, if it has shown one."""
+        fields = self._native.peer_certificate()
+        return None if fields is None else PeerCertificate(*fields)
 
     @property
     def close_reason(self) -> str | None:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
+import os
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import Status
+from ._errors import Status, Unavailable
 from ._events import log
 from ._memory import payload_of
+from ._metadata import forwarded
 
 # Its `jobs` is the queue that this thread serves.
 _this_thread = threading.local()
@@ -39,9 +43,12 @@ class Function(NamedTuple):
             job.reply(b"" if reply is None or isinstance(self.role, str) else payload_of(reply))
 
     def fail(self, job: _native.Job, error: BaseException) -> None:
-        if isinstance(error, Status) and self.role not in ("on_disconnect", "on_write_imm"):
-            job.refuse(error.code, error.message.encode(errors="replace").decode())
-            return
+        if self.role not in ("on_disconnect", "on_write_imm"):
+            if isinstance(error, Status):
+                return job.refuse(error.code, error.message.encode(errors="replace").decode())
+            # One that a nested call has raised does not say that this handler has done nothing.
+            if isinstance(error, Unavailable) and "may_have_run" not in vars(error):
+                return job.decline(str(error).encode(errors="replace").decode())
         # The error may quote a peer, so it is escaped. The frames are only this program's code.
         name = self.role if isinstance(self.role, str) else f"the handler of RPC {self.role}"
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
@@ -58,7 +65,7 @@ class Dispatcher:
         self._threads = threads
         self._plain = _native.Jobs(False)
         self._async = _native.Jobs(True) if any(map(Function.is_async, functions)) else None
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._tasks: dict[int, tuple[asyncio.Task[None], _native.Job]] = {}
 
     def queues(self) -> list[tuple[int | str, _native.Jobs]]:
         """Each function's role and queue, for the native side."""
@@ -76,10 +83,21 @@ class Dispatcher:
         try:
             self._listen(self._async, asyncio.get_running_loop(), lambda: None)
         except RuntimeError:
-            main = self._serve_on_own_loop(self._async)
-            threading.Thread(
-                target=asyncio.run, args=(main,), name="coverb-loop", daemon=True
-            ).start()
+            self._start_own_loop(self._async)
+
+    def _start_own_loop(self, jobs: _native.Jobs) -> None:
+        threading.Thread(
+            target=lambda: asyncio.run(self._serve_on_own_loop(jobs)),
+            name="coverb-loop",
+            daemon=True,
+        ).start()
+
+    def _on_loop_closed(self, jobs: _native.Jobs, process: int) -> None:
+        if process == os.getpid():
+            while self._tasks:
+                self._tasks.popitem()[1][1].fail("its event loop was closed")
+            with contextlib.suppress(RuntimeError):  # The interpreter is ending.
+                self._start_own_loop(jobs)
 
     def is_serving_here(self) -> bool:
         """Whether this is one of the pool's threads."""
@@ -93,6 +111,7 @@ class Dispatcher:
     def _run(self, job: _native.Job | None) -> bool:
         if job is not None and (request := job.start()) is not None:
             function = self._functions[job.function]
+            forwarded.set(job.forwarded())
             try:
                 function.reply(job, function.body(*function.arguments(job, request)))
             except BaseException as error:
@@ -111,17 +130,22 @@ class Dispatcher:
             taken, is_open = jobs.take()
             for job in taken:
                 if (request := job.start()) is not None:
-                    self._tasks[job.key] = loop.create_task(self._run_async(job, request))
-                elif task := self._tasks.pop(job.key, None):
-                    task.cancel()
+                    self._tasks[job.key] = loop.create_task(self._run_async(job, request)), job
+                elif running := self._tasks.pop(job.key, None):
+                    running[0].cancel()
             if not is_open:
+                watch.detach()
                 loop.remove_reader(jobs.fileno())
                 on_close()
 
         loop.add_reader(jobs.fileno(), on_readable)
+        # A loop tells nobody that it closes, but it drops its readers.
+        watch = weakref.finalize(on_readable, self._on_loop_closed, jobs, os.getpid())
+        watch.atexit = False
 
     async def _run_async(self, job: _native.Job, request: bytes) -> None:
         function = self._functions[job.function]
+        forwarded.set(job.forwarded())
         try:
             function.reply(job, await function.body(*function.arguments(job, request)))
         except Exception as error:

@@ -1,5 +1,8 @@
 """The exceptions. The native module makes them by `__new__`, and sets their attributes."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from . import _native
 
 
@@ -8,6 +11,15 @@ class Error(Exception):
 
     may_have_run: bool = False
     """False if the operation certainly had no effect at the peer, so that a retry is safe."""
+
+    has_stopped: bool = True
+    """Whether the operation is sure to have no further effect, so that no byte of it can land."""
+
+    piece: int | None = None
+    """For a list that was refused because of one piece, its index."""
+
+    metadata: Mapping[str, bytes] = MappingProxyType({})
+    """What the handler sent along with this failure."""
 
     bytes_done: int = 0
     """For a transfer, the bytes that are known to be done, counted from its first piece."""
@@ -36,6 +48,10 @@ class Status(Error):
 
 class HandlerError(Error):
     """The handler raised something other than a `Status`. The cause is in the log at its end."""
+
+
+class Unavailable(Error):
+    """A handler raises this to say that it has done nothing, so a channel tries another server."""
 
 
 class UnknownRpc(Error):

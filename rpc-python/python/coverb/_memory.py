@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import enum
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from . import _events, _native
 from ._foreign import native_memory, refuse_objects
 from ._native import release
-from ._op import Op
+from ._op import Op, Reporting
 
 Data: TypeAlias = Any
 """A `Memory`, or anything with the buffer protocol or DLPack. No type of Python 3.10 says that."""
@@ -76,10 +77,21 @@ class Memory:
         stop = len(self) if part.stop is None else part.stop
         return self._wrap(self._native.slice(start, stop))
 
+    def register(self, progress: Callable[[int], object] | None = None) -> Op[None]:
+        """Makes the bytes resident and registers them with the RDMA devices, ahead of their use.
+
+        Whoever waits for that calls `progress` with the bytes that are done, as that grows.
+        """
+        if progress is None:
+            return Op(self._native.register())
+        if not callable(progress):
+            raise TypeError(f"progress must be a function, not {type(progress).__name__}")
+        return Reporting(self._native.register(), progress)
+
     def settled(self) -> Op[None]:
         """Ends once no card or peer can touch these bytes for an operation that has failed.
 
-        After a timeout or a cancellation, wait for this before you use the bytes again.
+        Wait for this before you change the source of a write or a call that has failed.
         """
         return Op(self._native.settled())
 
@@ -172,3 +184,14 @@ class Region:
     def revoke(self) -> Op[None]:
         """Ends the peer's access. Once the operation has ended, no byte of the peer's lands."""
         return Op(self._native.revoke(), attended=True)
+
+    def take_back(self, start: int, stop: int) -> Op[None]:
+        """Ends the peer's access to these bytes, and ends once none of its own can land there.
+
+        Transfers that touch them fail with `BadAccess`, and the others go on.
+        """
+        return Op(self._native.take_back(start, stop), attended=True)
+
+    def give_back(self, start: int, stop: int) -> None:
+        """Lets the peer reach these bytes again, once taking them back has ended."""
+        self._native.give_back(start, stop)

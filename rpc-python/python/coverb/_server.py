@@ -42,7 +42,7 @@ class Server(Service):
         return hook
 
     def listen(self, *addresses: str) -> None:
-        """Starts to serve on `rdma://host:port`, `shm://name` or `tcp://host:port`, and returns.
+        """Starts to serve on `rdma://`, `tcp://` or `tls://host:port`, or `shm://name`.
 
         Port 0 picks a free port. A server can try this only once.
         """
@@ -56,7 +56,10 @@ class Server(Service):
         return self.addresses[0]
 
     def publish(self, name: str | int, memory: Data, access: Access) -> None:
-        """Lets every client open `memory` as `name`, a number or a text of up to 255 bytes."""
+        """Lets every client open `memory` as `name`, a number or a text of up to 255 bytes.
+
+        On RDMA this blocks, without the GIL, while it registers the memory: see `Memory.register`.
+        """
         self._native.publish(name, memory_of(memory), access)
 
     def withdraw(self, name: str | int) -> Op[None]:
@@ -66,6 +69,14 @@ class Server(Service):
     def replace(self, name: str | int, memory: Data, access: Access) -> Op[None]:
         """Publishes `memory` in place of the region `name`, and withdraws that."""
         return Op(self._native.replace(name, memory_of(memory), access))
+
+    def take_back(self, name: str | int, start: int, stop: int) -> Op[None]:
+        """Like `Region.take_back`, for every client that has opened `name` or does so later."""
+        return Op(self._native.take_back(name, start, stop), attended=True)
+
+    def give_back(self, name: str | int, start: int, stop: int) -> None:
+        """Lets clients reach these bytes again, once taking them back has ended."""
+        self._native.give_back(name, start, stop)
 
     def connections(self) -> list[Connection]:
         """The connections that are open, oldest first."""

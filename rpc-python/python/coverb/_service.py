@@ -11,6 +11,7 @@ from ._connection import Connection
 from ._dispatch import Dispatcher, Function
 from ._errors import InvalidInput
 from ._memory import RemoteRegion
+from ._metadata import bytes_of
 
 DisconnectHook = TypeVar("DisconnectHook", bound=Callable[[Connection, str], object])
 ImmediateHook = TypeVar("ImmediateHook", bound=Callable[[Connection, int], object])
@@ -34,6 +35,15 @@ class Call:
     def conn(self) -> Connection:
         """The connection that the call came on."""
         return Connection(self._job.conn())
+
+    @property
+    def metadata(self) -> dict[str, bytes]:
+        """The request's metadata, with its keys in lower case."""
+        return self._job.metadata()
+
+    def set_reply_metadata(self, key: str, value: str | bytes) -> None:
+        """Sends a pair along with the reply, or with the failure."""
+        self._job.set_reply_metadata(key, bytes_of("the value", value))
 
     @property
     def time_left(self) -> float | None:
@@ -76,8 +86,8 @@ class Service:
         """Has `handler(call)` answer the calls to `id`, a 32-bit number.
 
         It returns the reply: bytes, any buffer, a `Memory`, or `None` for an empty one. If it
-        raises a `Status`, so does the caller. Any other exception is logged here, and is a
-        `HandlerError` there. An `async def` is cancelled when its call is.
+        raises a `Status` or `Unavailable`, so does the caller. Any other exception is logged here,
+        and is a `HandlerError` there. An `async def` is cancelled when its call is.
         """
         id = operator.index(id)
         if not 0 <= id < 1 << 32:

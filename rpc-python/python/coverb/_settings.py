@@ -6,6 +6,8 @@ Times are seconds, and sizes are bytes.
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
+from ._tls import Tls
+
 
 class Settings(TypedDict, total=False):
     poll_mode: Literal["adaptive", "spin", "sleep"]
@@ -19,6 +21,9 @@ class Settings(TypedDict, total=False):
     max_handlers: int
     pool_size: int
     shared_key: bytes
+    tls: Tls
+    forward_metadata: Sequence[str]
+    name: str
     allow_other_users: bool
     traffic_class: int
     pin_to: Sequence[int]
@@ -51,3 +56,9 @@ class ChannelSettings(TypedDict, total=False):
     max_attempts: int
     max_waiting_calls: int
     backoff: tuple[float, float]
+    balance: Literal["in_turn", "least_load"]
+    attempt_timeout: float
+    hedge_after: float
+    eject_after: tuple[int, float]
+    retry_budget: tuple[float, int]
+    resolve_interval: float

@@ -45,7 +45,9 @@ def _packed(name: str, numbers: Any) -> bytes:
         found = type(numbers[len(packed)]).__name__
         raise TypeError(f"piece {len(packed)}: {name} must hold integers, not {found}") from None
     except OverflowError:
-        raise InvalidInput(f"piece {len(packed)}: {name} has a number past 63 bits") from None
+        error = InvalidInput(f"piece {len(packed)}: {name} has a number past 63 bits")
+        error.piece = len(packed)
+        raise error from None
     return packed.tobytes()
 
 
@@ -65,7 +67,29 @@ class TransferList:
             _packed("local", local),
             _packed("remote", remote),
             _packed("length", [operator.index(one)] if is_scalar else length),
+            1,
         )
+
+    @classmethod
+    def pages(cls, local: Integers, remote: Integers, page_bytes: SupportsIndex) -> TransferList:
+        """A list that pairs the local and the remote page numbers, in order."""
+        pages, size = cls.__new__(cls), operator.index(page_bytes)
+        if not 0 <= size < 1 << 63:
+            raise InvalidInput(f"page_bytes is {size}; it must be from 0 to {(1 << 63) - 1}")
+        columns = _packed("local", local), _packed("remote", remote), _packed("length", [size])
+        pages._native = _native.TransferList(*columns, size)
+        return pages
+
+    @property
+    def nbytes(self) -> int:
+        """The length of all pieces together."""
+        return self._native.nbytes()
 
     def __len__(self) -> int:
         return len(self._native)
+
+
+def list_of(pieces: TransferList) -> _native.TransferList:
+    if not isinstance(pieces, TransferList):
+        raise TypeError(f"pieces must be a TransferList, not {type(pieces).__name__}")
+    return pieces._native

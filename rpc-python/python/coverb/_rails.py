@@ -1,0 +1,66 @@
+"""Transfers over several connections to one server."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from . import _native
+from ._channel import Channel
+from ._client import Client
+from ._closing import Closing
+from ._memory import Data, memory_of
+from ._op import Op, Read, Write
+from ._transfer import TransferList, list_of
+
+
+class RailStatus(NamedTuple):
+    """How one rail stands."""
+
+    address: str | None
+    state: str
+    """As for `Channel.state`."""
+    bytes: int
+    """How many it has moved, in both directions."""
+
+
+class Rails(Closing):
+    """Spreads each transfer over 1 to 64 connections to one server, as through several NICs.
+
+    A rail is an address, which `client` connects to, or a `Channel` with settings of its own. What
+    was on a rail that is cut goes to the others. Transfers are not ordered among themselves.
+    """
+
+    def __init__(
+        self, rails: str | Iterable[str | Channel], *, client: Client | None = None
+    ) -> None:
+        client, rails = client or Client(), [rails] if isinstance(rails, str) else rails
+        channels = (it if isinstance(it, Channel) else Channel([it], client=client) for it in rails)
+        self._native = _native.Rails([it._native for it in channels])
+
+    def with_timeout(self, timeout: float | None) -> Rails:
+        """A handle whose transfers have this deadline in seconds, or none."""
+        rails = copy.copy(self)
+        rails._native = self._native.with_timeout(timeout)
+        return rails
+
+    def write_list(
+        self, source: Data, name: str | int, pieces: TransferList, *, imm: int | None = None
+    ) -> Op[None]:
+        """Like `Connection.write_list`, into what the server has published as `name`."""
+        return Write(self._native.transfer(True, memory_of(source), name, list_of(pieces), imm))
+
+    def read_list(
+        self, into: Data, name: str | int, pieces: TransferList, *, imm: int | None = None
+    ) -> Op[None]:
+        """The counterpart of `write_list`."""
+        return Read(self._native.transfer(False, memory_of(into), name, list_of(pieces), imm))
+
+    def status(self) -> list[RailStatus]:
+        """How each rail stands, in their order."""
+        return [RailStatus(*row) for row in self._native.status()]
+
+    def close(self) -> Op[None]:
+        """Closes every rail, whether or not you wait for that."""
+        return Op(self._native.close(), attended=True)

@@ -1,0 +1,17 @@
+//! Metadata, which comes from Python as a list of pairs and goes there as a dictionary.
+
+use crate::error::Outcome;
+use coverb::Metadata;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyBytes, PyDict};
+
+pub type Pairs<'py> = Vec<(String, Bound<'py, PyBytes>)>;
+
+pub fn of_pairs(pairs: &Pairs<'_>) -> Outcome<Metadata> {
+    Ok(Metadata::from_pairs(pairs.iter().map(|(key, value)| (key, value.as_bytes())))?)
+}
+
+/// A key's case does not count, which a dictionary cannot know.
+pub fn to_dict<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bound<'py, PyDict>> {
+    metadata.iter().map(|(key, value)| (key.to_ascii_lowercase(), value)).into_py_dict(py)
+}

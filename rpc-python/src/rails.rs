@@ -1,0 +1,58 @@
+//! Transfers over several connections to one server.
+
+use crate::channel::Channel;
+use crate::connection::immediate;
+use crate::error::Outcome;
+use crate::memory::{Memory, region_name};
+use crate::op::Op;
+use crate::process::Local;
+use crate::settings::Setting;
+use crate::transfer::TransferList;
+use pyo3::prelude::*;
+
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Rails(Local<coverb::Rails>);
+
+#[pymethods]
+impl Rails {
+    #[new]
+    fn new(channels: Vec<Bound<'_, Channel>>) -> Outcome<Rails> {
+        let channels = channels.iter().map(|it| it.get().0.get().cloned());
+        Ok(Rails(Local::new(coverb::Rails::from_channels(channels.collect::<Outcome<Vec<_>>>()?)?)))
+    }
+
+    fn with_timeout(&self, timeout: &Bound<'_, PyAny>) -> Outcome<Rails> {
+        let timeout = Setting("timeout", timeout).seconds_or_none()?;
+        Ok(Rails(Local::new(self.0.get()?.with_timeout(timeout))))
+    }
+
+    fn transfer(
+        &self,
+        writes: bool,
+        memory: &Memory,
+        name: &Bound<'_, PyAny>,
+        list: &TransferList,
+        imm: Option<&Bound<'_, PyAny>>,
+    ) -> Outcome<Op> {
+        let (py, rails, memory) = (name.py(), self.0.get()?, memory.inner()?);
+        let (name, list, imm) = (region_name(name)?, &list.0, immediate(imm)?);
+        let op = py.detach(|| match (writes, imm) {
+            (true, None) => rails.write_list(memory, name, list),
+            (true, Some(imm)) => rails.write_list_with_imm(memory, name, list, imm),
+            (false, None) => rails.read_list(memory, name, list),
+            (false, Some(imm)) => rails.read_list_with_imm(memory, name, list, imm),
+        });
+        Ok(op.into())
+    }
+
+    fn status(&self) -> Outcome<Vec<(Option<String>, String, u64)>> {
+        let row = |it: coverb::RailStatus| {
+            (it.address.map(|it| it.to_string()), format!("{:?}", it.state), it.bytes)
+        };
+        Ok(self.0.get()?.status().into_iter().map(row).collect())
+    }
+
+    fn close(&self) -> Outcome<Op> {
+        Ok(self.0.get()?.close().into())
+    }
+}

@@ -1,0 +1,185 @@
+"""Transfers that are given up, parts that are taken back, registration and rails."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import signal
+import threading
+from collections.abc import Iterator
+
+import coverb
+import numpy as np
+import pytest
+from support import LOOPBACK, PATIENCE, READ_WRITE, connected, program
+
+PAGES, PAGE_BYTES = 1024, 8192
+SIZE = PAGES * PAGE_BYTES
+SCATTERED = coverb.TransferList.pages(range(PAGES), np.arange(PAGES) * 7 % PAGES, PAGE_BYTES)
+
+
+@contextlib.contextmanager
+def frozen(process: int) -> Iterator[None]:
+    os.kill(process, signal.SIGSTOP)
+    os.waitpid(process, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        os.kill(process, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def owner_of_sevens(address: str) -> Iterator[tuple[int, coverb.Connection, coverb.RemoteRegion]]:
+    source = f"""
+        import coverb, sys
+        server = coverb.Server()
+        server.publish(0, bytearray([7]) * {SIZE}, coverb.Access.READ | coverb.Access.WRITE)
+        server.listen(sys.argv[1])
+        print(server.address, flush=True)
+        server.stopped().wait()
+    """
+    with program(source, address) as peer:
+        conn = coverb.connect(peer.stdout.readline().strip())
+        yield peer.pid, conn, conn.open_region(0).wait()
+
+
+def test_no_byte_lands_after_a_read_is_given_up(address: str) -> None:
+    """On TCP and shm the peer serves the read after the array has been reused. A card is at work
+    on it all along."""
+    array = np.zeros(SIZE, np.uint8)
+    memory = coverb.Memory(array)
+
+    def dropped(op: coverb.Op[None]) -> None:
+        op.done()
+
+    def aborted(op: coverb.Op[None]) -> None:
+        kept.append(op)
+        op.abort().wait()
+
+    def ended(op: coverb.Op[None]) -> None:
+        kept.append(op)
+        with contextlib.suppress(coverb.Cancelled, coverb.DeadlineExceeded):
+            op.wait()
+
+    def cancelled(op: coverb.Op[None]) -> None:
+        op.cancel()
+        ended(op)
+
+    def interrupted(op: coverb.Op[None]) -> None:
+        kept.append(op)
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1))
+        with pytest.raises(KeyboardInterrupt):
+            (timer.start(), op.wait(), conn.closed().wait())
+
+    def outwaited(op: coverb.Op[None]) -> None:
+        async def main() -> None:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(op, 0.001)
+
+        kept.append(op)
+        asyncio.run(main())
+
+    kept: list[coverb.Op[None]] = []
+    with owner_of_sevens(address) as (process, conn, region):
+        conn.read(memory[:1], region).wait()
+        for give_up in (dropped, aborted, cancelled, ended, interrupted, outwaited):
+            for is_list in (True, False):
+                handle = conn.with_timeout(0.002 if give_up is ended else PATIENCE)
+                with frozen(process):
+                    give_up(
+                        handle.read_list(memory, region, SCATTERED)
+                        if is_list
+                        else handle.read(memory, region)
+                    )
+                    array[:] = 1
+                # Whatever was under way has come before this has.
+                conn.read(bytearray(1), region).wait()
+                assert array.max() == 1, (give_up, is_list)
+
+
+def test_an_abort_of_a_write_waits_for_the_peer() -> None:
+    with owner_of_sevens(LOOPBACK) as (process, conn, region):
+        with frozen(process):
+            write = conn.write(b"late", region)
+            with pytest.raises(coverb.DeadlineExceeded, match="goes on") as caught:
+                write.wait(0)
+            abort = write.abort()
+            assert (caught.value.has_stopped, abort.done()) == (False, False)
+        assert abort.wait() is None
+        with pytest.raises(coverb.Cancelled) as caught:
+            write.wait()
+        assert caught.value.has_stopped
+        with frozen(process):
+            abort = conn.write(b"lost", region).abort()
+            os.kill(process, signal.SIGKILL)
+        with pytest.raises(coverb.Closed, match="not confirmed") as caught:
+            abort.wait()
+        assert not caught.value.has_stopped
+
+
+def test_no_byte_lands_at_the_peer_after_an_abort(server: coverb.Server, address: str) -> None:
+    target = np.zeros(SIZE, np.uint8)
+    server.publish(0, target, READ_WRITE)
+    conn = connected(server, address)
+    region = conn.open_region(0).wait()
+    conn.write_list(np.full(SIZE, 7, np.uint8), region, SCATTERED).abort().wait()
+    target[:] = 1
+    conn.close().wait()
+    assert target.max() == 1
+
+
+@pytest.mark.parametrize("owner", ["server", "region"])
+def test_a_part_is_taken_back_and_given_back(
+    server: coverb.Server, address: str, owner: str
+) -> None:
+    target, conn = bytearray(b"........"), connected(server, address)
+    if owner == "server":
+        server.publish("text", target, READ_WRITE)
+        region, holder, part = conn.open_region("text").wait(), server, ("text", 0, 4)
+    else:
+        holder, part = server.connections()[0].expose(target, READ_WRITE), (0, 4)
+        region = holder.remote
+    holder.take_back(*part).wait()
+    with pytest.raises(coverb.BadAccess, match="taken these bytes back"):
+        conn.write_many(b"no", [0], region, [3], 2).wait()
+    conn.write(b"rest", region, 4).wait()
+    assert target == b"....rest"
+    holder.give_back(*part)
+    conn.call(2).wait()
+    conn.write(b"the ", region).wait()
+    assert target == b"the rest"
+    with pytest.raises(coverb.BadAccess, match="out of bounds"):
+        holder.take_back(*part[:-1], 9).wait()
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_registering_reports_its_progress(address: str, awaited: bool) -> None:
+    size, steps = 40 << 20, []
+    registering = coverb.Memory.alloc(size).register(steps.append)
+
+    async def main() -> None:
+        await registering
+
+    asyncio.run(main()) if awaited else registering.wait()
+    assert (steps, steps[-1]) == (sorted(set(steps)), size)
+
+
+def test_rails_share_a_transfer(server: coverb.Server, address: str) -> None:
+    source = np.random.default_rng(1).integers(0, 256, (PAGES, PAGE_BYTES), np.uint8)
+    target, back, landed = np.zeros_like(source), np.zeros_like(source), queue.Queue()
+    server.publish("pages", target, READ_WRITE)
+    server.on_write_imm(lambda conn, imm: landed.put(imm))
+    server.listen(address, LOOPBACK)
+    with coverb.Rails([server.addresses[0], coverb.Channel(server.addresses[1])]) as rails:
+        rails.write_list(source, "pages", SCATTERED, imm=5).wait()
+        assert landed.get(timeout=PATIENCE) == 5
+        rails.with_timeout(None).read_list(back, "pages", SCATTERED).wait()
+        assert [it.address for it in rails.status()] == server.addresses
+        assert sum(it.bytes for it in rails.status()) == 2 * SCATTERED.nbytes == 2 * SIZE
+        with pytest.raises(coverb.NotFound):
+            rails.write_list(source, "none", SCATTERED).wait()
+    assert (target[np.arange(PAGES) * 7 % PAGES] == source).all()
+    assert (back == source).all()
+    with pytest.raises(coverb.InvalidInput, match="number of rails"):
+        coverb.Rails([])

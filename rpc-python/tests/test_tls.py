@@ -1,0 +1,56 @@
+"""TLS, with certificates that openssl makes."""
+
+import ssl
+import subprocess
+from pathlib import Path
+
+import coverb
+import pytest
+from support import OTHER, connected
+
+ADDRESS = "tls://127.0.0.1:0"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    folder = tmp_path_factory.mktemp("certificates")
+    for name in ("ca", "server", "ann"):
+        line = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        line += f" -subj /CN={name} -out {name}.pem -keyout {name}.key"
+        if name != "ca":
+            line += " -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+            line += f" -addext subjectAltName=IP:127.0.0.1,DNS:{name}.test"
+        subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def tls(files: Path, name: str, **more: object) -> coverb.Tls:
+    certificate, key = files / f"{name}.pem", files / f"{name}.key"
+    return coverb.Tls(certificate=certificate, key=key, authority=files / "ca.pem", **more)
+
+
+def test_each_end_sees_the_others_certificate(files: Path) -> None:
+    with coverb.Server(tls=tls(files, "server", allow_anonymous_clients=True)) as server:
+        server.register_rpc_func(OTHER, lambda call: b"%r" % (call.conn.peer_certificate,))
+        conn = connected(server, ADDRESS, tls=tls(files, "ann", server_name="server.test"))
+        der = ssl.PEM_cert_to_DER_cert((files / "server.pem").read_text())
+        assert conn.peer_certificate == ("server", ["127.0.0.1", "server.test"], der)
+        assert b"common_name='ann'" in conn.call(OTHER).wait()
+        anonymous = coverb.connect(server.address, tls=coverb.Tls(authority=files / "ca.pem"))
+        assert (anonymous.transport, anonymous.call(OTHER).wait()) == ("tls", b"None")
+
+
+def test_a_refusal_names_its_cause(files: Path) -> None:
+    with coverb.Server(tls=tls(files, "server")) as server:
+        server.listen(ADDRESS)
+        for text, settings in {
+            "demands a client certificate": coverb.Tls(authority=files / "ca.pem"),
+            "another name": tls(files, "ann", server_name="other.test"),
+            "unknown authority": coverb.Tls(authority=files / "ann.pem"),
+        }.items():
+            with pytest.raises(coverb.Refused, match=text):
+                coverb.connect(server.address, tls=settings)
+    with pytest.raises(coverb.Error, match=r"missing\.pem"):
+        coverb.Client(tls=coverb.Tls(authority=files / "missing.pem"))
+    with pytest.raises(TypeError, match=r"tls must be a coverb\.Tls, not bool"):
+        coverb.Client(tls=True)
