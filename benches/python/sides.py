@@ -165,7 +165,7 @@ def rust(address: str | None, seconds: float) -> float:
         os.execvp(command, [command, "serve", "tcp://127.0.0.1:0", "--publish", str(size)])
     case = f"--op write-list --size {PIECE_BYTES} --pieces {PIECES} --duration {seconds}s --json"
     report = subprocess.check_output([command, "bench", address.split()[-1], *case.split()])
-    return PIECES / (1e-6 * json.loads(report)["p50_us"])
+    return PIECES / (1e-9 * json.loads(report)["p50_ns"])
 
 
 def nixl(address: str | None, seconds: float) -> float:

@@ -28,5 +28,7 @@ def pairs_of(metadata: Metadata) -> Pairs:
 
 def forwarding(sender: Sender, own: Pairs) -> Sender:
     """The handle for a call that is made now. Its `own` pairs replace forwarded ones."""
-    inherited: dict[str, bytes] | None = forwarded.get()
-    return sender if inherited is None else sender.with_metadata([*inherited.items(), *own])
+    inherited = forwarded.get()
+    if inherited is None:
+        return sender
+    return sender.with_metadata([*inherited.items(), *own])
