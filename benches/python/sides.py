@@ -162,6 +162,7 @@ def rust(address: str | None, seconds: float) -> float:
     command = os.environ.get("COVERB_COMMAND", "coverb")
     if address is None:
         size = 2 * PIECES * PIECE_BYTES
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # It logs each connection.
         os.execvp(command, [command, "serve", "tcp://127.0.0.1:0", "--publish", str(size)])
     case = f"--op write-list --size {PIECE_BYTES} --pieces {PIECES} --duration {seconds}s --json"
     report = subprocess.check_output([command, "bench", address.split()[-1], *case.split()])

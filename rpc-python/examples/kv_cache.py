@@ -61,7 +61,7 @@ class PagedCache:
 @torch.no_grad()
 def step(model: torch.nn.Module, tokens: list[int], cache: DynamicCache) -> int:
     """Adds `tokens` to the cache, and gives the likeliest next one."""
-    return int(model(torch.tensor([tokens]), past_key_values=cache).logits[0, -1].argmax())
+    return int(model(torch.tensor([tokens]), cache).logits[0, -1].argmax())
 
 
 def decode(model: torch.nn.Module, first: int, cache: DynamicCache) -> list[int]:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TypeAlias, TypeVar
-
-from . import _native
+from typing import Protocol, TypeAlias, TypeVar
 
 Metadata: TypeAlias = Mapping[str, str | bytes]
 Pairs: TypeAlias = list[tuple[str, bytes]]
-Sender = TypeVar("Sender", _native.Connection, _native.Channel)
+Sender = TypeVar("Sender", bound="Handle")
 
 # What the running handler passes on to its own calls.
 forwarded: ContextVar[dict[str, bytes] | None] = ContextVar("coverb_forwarded", default=None)
+
+
+class Handle(Protocol):
+    """A native connection or channel."""
+
+    def with_metadata(self: Sender, pairs: Pairs) -> Sender: ...
 
 
 def bytes_of(name: str, value: str | bytes) -> bytes:
@@ -29,6 +33,4 @@ def pairs_of(metadata: Metadata) -> Pairs:
 def forwarding(sender: Sender, own: Pairs) -> Sender:
     """The handle for a call that is made now. Its `own` pairs replace forwarded ones."""
     inherited = forwarded.get()
-    if inherited is None:
-        return sender
-    return sender.with_metadata([*inherited.items(), *own])
+    return sender if inherited is None else sender.with_metadata([*inherited.items(), *own])
