@@ -102,7 +102,7 @@ impl ConnectionInner {
         outcome
     }
 
-    /// Breaks with the result, or without one if other tasks have been woken.
+    /// Breaks with the result, or without one if other tasks should run.
     #[inline]
     fn spin_as_task(&self, op: OpId) -> ControlFlow<Outcome> {
         self.with(|engine| {
@@ -113,8 +113,10 @@ impl ConnectionInner {
                 engine.task.op = Some(op);
                 engine.spin_for_result();
             }
+            // With a backlog, each poll may copy megabytes, and other tasks must get their turns.
+            let is_brief = !engine.session.has_backlog();
             match engine.collect(op) {
-                None if !engine.session.wakers().any_to_wake() => Continue(()),
+                None if is_brief && !engine.session.wakers().any_to_wake() => Continue(()),
                 outcome => Break(outcome),
             }
         })
