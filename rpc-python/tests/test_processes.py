@@ -85,7 +85,7 @@ BUSY = """
     server.register_rpc_func(3, echo)
     server.register_rpc_func(7, lambda call: threading.Event().wait())
     server.publish("page", mmap.mmap(-1, 1 << 16), coverb.Access.WRITE)
-    server.listen(sys.argv[1], "tcp://127.0.0.1:0")
+    server.listen(sys.argv[1])
     conn = coverb.connect(server.address)
     page, stuck = conn.open_region("page").wait(), conn.call(7)
     stuck.done()
@@ -124,20 +124,14 @@ def test_a_forked_child_has_connections_of_its_own_and_not_its_parents(address: 
                     inherited()
                 except coverb.Closed as error:
                     print("parent of this forked" in str(error), end=" ")
-            try:
-                own = coverb.connect(server.address)
-            except coverb.Unsupported as error:
-                assert "forked child cannot use RDMA" in str(error)
-                own = coverb.connect(server.addresses[1])
-            with own:
-                print(own.call(2, own.transport.encode()).wait().decode())
+            with coverb.connect(server.address) as own:
+                print(own.call(2, b"child").wait().decode())
             del conn, server, stuck
             sys.exit()
         assert os.wait()[1] == 0
     print(conn.call(2, b"parent").wait().decode())
     """
-    own = "shm" if address.startswith("shm") else "tcp"
-    assert output_of(BUSY + source, address) == f"True True True {own}\n" * 3 + "parent\n"
+    assert output_of(BUSY + source, address) == "True True True child\n" * 3 + "parent\n"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
