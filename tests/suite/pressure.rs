@@ -213,7 +213,7 @@ fn lending_call_of_any_size_keeps_its_request_and_its_descriptors(net: Net) {
     let server = net.serve(net.server().register_rpc_func(1, |call| {
         assert!(call.lent().iter().enumerate().all(|(index, it)| it.len() == index + 1));
         call.reply(
-            &[call.lent().len() as u32, crc32fast::hash(call.request())]
+            [call.lent().len() as u32, crc32fast::hash(call.request())]
                 .map(u32::to_le_bytes)
                 .concat(),
         )

@@ -54,7 +54,7 @@ struct Flight {
 
 enum Lane {
     Joining(Boxed<Result<Joined>>),
-    Working(Joined, VecDeque<Flight>),
+    Working(Box<Joined>, VecDeque<Flight>),
     /// It is of no more use to this job.
     Out,
 }
@@ -194,7 +194,7 @@ impl Job {
             Lane::Working(joined, flights) => (joined, flights),
             Lane::Joining(mut joining) => match joining.poll(context).map(|it| self.admit(it?)) {
                 Poll::Pending => return Lane::Joining(joining),
-                Poll::Ready(Ok(Some(joined))) => (joined, VecDeque::new()),
+                Poll::Ready(Ok(Some(joined))) => (Box::new(joined), VecDeque::new()),
                 Poll::Ready(Ok(None)) => return Lane::Out,
                 Poll::Ready(Err(error)) => {
                     self.fail(error);

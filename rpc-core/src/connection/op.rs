@@ -8,6 +8,7 @@ use crate::memory::{Message, Reused};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use crate::wire::Metadata;
+use futures_lite::future::Boxed;
 use parking_lot::Mutex;
 use std::fmt;
 use std::future::poll_fn;
@@ -34,13 +35,13 @@ pub struct Op<T>(State<T>);
 enum State<T> {
     Submitted(Submitted, Convert<T>),
     /// A future of several steps, and its first.
-    Composed(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Anchor),
+    Composed(Boxed<Result<T>>, Anchor),
     /// A future that reports its progress.
-    Reporting(Pin<Box<dyn Future<Output = Result<T>> + Send>>, Reporter),
+    Reporting(Boxed<Result<T>>, Reporter),
     /// A call of several steps, and what becomes of its reply.
     Decoding(Box<Op<Message>>, Convert<T>),
     /// A future whose value comes with the metadata of a reply.
-    Labelling(Pin<Box<dyn Future<Output = Result<(T, Metadata)>> + Send>>, Anchor),
+    Labelling(Boxed<Result<(T, Metadata)>>, Anchor),
     Ready(Result<T>),
     Labelled(Box<(T, Metadata)>),
     Taken,

@@ -81,7 +81,10 @@ impl Screen {
         poll_fn(|context| match contain("an interceptor", || chain.as_mut().poll(context)) {
             Ok(Poll::Pending) if !is_stopping() => Poll::Pending,
             Ok(_) => Poll::Ready(()),
-            Err(panic) => Poll::Ready(tracing::warn!("{panic}")),
+            Err(panic) => {
+                tracing::warn!("{panic}");
+                Poll::Ready(())
+            }
         })
         .await
     }

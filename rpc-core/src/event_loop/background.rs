@@ -85,7 +85,11 @@ struct Relay(Handle, Mutex<Option<Waker>>);
 impl Relay {
     fn pass_on(&self, wakes: bool) {
         if let Some(waker) = self.1.lock().take() {
-            self.0.run(move |_| wakes.then(|| waker.wake()).unwrap_or(()));
+            self.0.run(move |_| {
+                if wakes {
+                    waker.wake()
+                }
+            });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The call on whose behalf code runs. Its deadline and cancellation reach whatever that code waits
 //! for, without being passed along.
 //!
-//! Only `replace` and `current` reach the cell, and neither is inlined: a `may` coroutine can change
-//! threads, and its code must not keep the address of a thread-local across that.
+//! A `may` coroutine can change threads, and its code must not keep the address of a thread-local
+//! across that. So reading the cell is never inlined, and writing it is not once such a coroutine may.
 #![allow(unsafe_code)]
 
 use super::handle::is_stopping;
@@ -120,13 +120,19 @@ pub(crate) static MAY_HANDLERS: std::sync::atomic::AtomicBool =
 #[inline(always)]
 fn with_cell<R>(access: impl FnOnce(&Cell<Current>) -> R) -> R {
     #[cfg(feature = "may")]
-    if MAY_HANDLERS.load(std::sync::atomic::Ordering::Relaxed) && may::coroutine::is_coroutine() {
-        return OF_COROUTINE.with(access);
+    if MAY_HANDLERS.load(std::sync::atomic::Ordering::Relaxed) {
+        return with_either_cell(access);
     }
     OF_THREAD.with(access)
 }
 
+#[cfg(feature = "may")]
 #[inline(never)]
+fn with_either_cell<R>(access: impl FnOnce(&Cell<Current>) -> R) -> R {
+    if may::coroutine::is_coroutine() { OF_COROUTINE.with(access) } else { OF_THREAD.with(access) }
+}
+
+#[inline(always)]
 fn replace(scope: Current) -> Current {
     with_cell(|cell| cell.replace(scope))
 }

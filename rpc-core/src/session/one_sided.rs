@@ -12,7 +12,7 @@ use super::outbox::{Outbox, Step};
 use super::pace::TIMED_BYTES;
 use super::parts::Parts;
 use super::peer_regions::{Keyring, PeerRegions};
-use super::transfer::{Leg, Room, Transfer, Verb, Way};
+use super::transfer::{Leg, Room, Transfer, Verb, Way, hulls};
 use crate::error::{Error, Result};
 use crate::link::{Action, GATHERED_FRAMES, Link, Posted, Work};
 use crate::memory::{Piece, Raw, Span, TransferList, damaged_file, taken_by_a_card};
@@ -212,25 +212,28 @@ impl OneSided {
             return Ok(Step::Blocked);
         }
         let room = Room { extents, bytes, merges: transfer.waits_to_stop || transfer.fetches() };
-        let mut batch =
+        let (mut next, bytes) =
             leg.cut(transfer.next, room, keys.unwrap_or(Keyring::One(0)), &mut self.extents);
         let start = leg.local.as_ref().map_or(0, |it| it.start().addr());
+        // A list waits for nothing, so where its batches lie matters only in a file.
+        let is_placed = !of_list || leg.local.as_ref().is_some_and(|it| it.block().is_file());
+        let (local, remote) = hulls(if is_placed { &self.extents } else { &[] });
         let mut flight = Flight {
             op,
             verb,
             region,
             is_ordered: !of_list,
             from: transfer.next,
-            bytes: batch.bytes,
-            remote: batch.remote,
-            local: start.saturating_add(batch.local.start)..start + batch.local.end,
+            bytes,
+            remote,
+            local: start + local.start..start + local.end,
             posted_at: None,
         };
-        if batch.bytes == 0 {
+        if bytes == 0 {
         } else if cx.in_flight.holds_back(&flight) {
             return Ok(Step::Blocked);
         } else if keys.is_some() {
-            let is_last = batch.next.leg == transfer.legs.len();
+            let is_last = next.leg == transfer.legs.len();
             let carries = is_last
                 && may_signal
                 && !(of_list && transfer.write_frames > 0)
@@ -243,7 +246,7 @@ impl OneSided {
                 (_, None) => unreachable!("only atomics have no local bytes"),
             };
             // A card would use the pages that it has pinned, even if their file has given them up.
-            leg.local.as_ref().map_or(Ok(()), |it| it.probe(batch.local.end))?;
+            leg.local.as_ref().map_or(Ok(()), |it| it.probe(local.end))?;
             match link.post(Work {
                 action,
                 region,
@@ -259,11 +262,11 @@ impl OneSided {
                     return Ok(Step::Moved);
                 }
                 Ok(Posted::Done(value)) => {
-                    transfer.done_bytes += batch.bytes as u64;
+                    transfer.done_bytes += bytes as u64;
                     transfer.value = value;
                 }
                 Ok(Posted::Pending) => {
-                    flight.posted_at = (batch.bytes >= TIMED_BYTES).then(|| cx.clock.now());
+                    flight.posted_at = (bytes >= TIMED_BYTES).then(|| cx.clock.now());
                     transfer.in_flight += 1;
                     cx.in_flight.post(Posting::Transfer(flight, Vec::new()));
                 }
@@ -277,8 +280,8 @@ impl OneSided {
                 self.open_immediates += 1;
             }
             match verb {
-                Verb::Read => cx.bytes_received += batch.bytes as u64,
-                _ => cx.outbox.count_sent(batch.bytes),
+                Verb::Read => cx.bytes_received += bytes as u64,
+                _ => cx.outbox.count_sent(bytes),
             }
         } else {
             let asked = ask(&mut cx.outbox, link, &flight, &self.extents, leg.local.as_ref())?;
@@ -286,7 +289,7 @@ impl OneSided {
                 return Ok(Step::Blocked);
             } else if asked < self.extents.len() {
                 let room = Room { extents: asked, ..room };
-                batch = leg.cut(transfer.next, room, Keyring::One(0), &mut self.extents);
+                next = leg.cut(transfer.next, room, Keyring::One(0), &mut self.extents).0;
             }
             for &Extent { local, addr, len, .. } in &self.extents {
                 let (bytes, remote) = (len as usize, addr..addr + u64::from(len));
@@ -298,7 +301,7 @@ impl OneSided {
                 transfer.write_frames = transfer.write_frames.saturating_add(asked as u32);
             }
         }
-        (transfer.started, transfer.next) = (true, batch.next);
+        (transfer.started, transfer.next) = (true, next);
         Ok(if transfer.is_all_sent() { Step::Idle } else { Step::Moved })
     }
 

@@ -57,13 +57,17 @@ pub(super) struct Room {
     pub merges: bool,
 }
 
-/// What some extents add up to.
-pub(super) struct Batch {
-    pub next: Cursor,
-    pub bytes: usize,
-    /// From the first byte to the last, on each side.
-    pub local: Range<usize>,
-    pub remote: Range<u64>,
+/// The offsets and the addresses from the first byte of `extents` to the last.
+pub(super) fn hulls(extents: &[Extent]) -> (Range<usize>, Range<u64>) {
+    let of =
+        |it: &Extent| (it.local..it.local + it.len as usize, it.addr..it.addr + u64::from(it.len));
+    let join = |one: (Range<usize>, Range<u64>), other: (Range<usize>, Range<u64>)| {
+        (
+            one.0.start.min(other.0.start)..one.0.end.max(other.0.end),
+            one.1.start.min(other.1.start)..one.1.end.max(other.1.end),
+        )
+    };
+    extents.iter().map(of).reduce(join).unwrap_or_default()
 }
 
 impl Leg {
@@ -93,57 +97,68 @@ impl Leg {
         }
     }
 
-    /// Fills `extents` from `at` on, for as long as `keys` reach.
-    #[inline]
+    /// Fills `extents` from `at` on, and returns the place after them and their bytes.
     pub(super) fn cut(
         &self,
-        mut at: Cursor,
+        at: Cursor,
         room: Room,
         keys: Keyring<'_>,
         extents: &mut Vec<Extent>,
-    ) -> Batch {
-        let (pieces, base, mut bytes) = (self.pieces(), self.region.grant.addr, 0);
-        let (mut local_ends, mut remote_ends) = ((usize::MAX, 0), (u64::MAX, 0));
+    ) -> (Cursor, usize) {
+        match keys {
+            // The usual case gets a loop of its own, without the search.
+            Keyring::One(key) => self.cut_with(at, room, |_| Some((key, usize::MAX)), extents),
+            Keyring::Many(_) => self.cut_with(at, room, |addr| keys.at(addr), extents),
+        }
+    }
+
+    #[inline(always)]
+    fn cut_with(
+        &self,
+        at: Cursor,
+        room: Room,
+        key_at: impl Fn(u64) -> Option<(u32, usize)>,
+        extents: &mut Vec<Extent>,
+    ) -> (Cursor, usize) {
+        let (all, base) = (self.pieces(), self.region.grant.addr);
+        let (mut rest, mut offset, mut bytes_left) = (&all[at.piece..], at.offset, room.bytes);
+        // Where an extent must start to merge with the last.
+        let mut end = (usize::MAX, 0, 0);
         extents.clear();
-        while let Some(piece) = pieces.get(at.piece) {
-            let (local, rest) = (piece.local + at.offset, piece.len - at.offset);
-            let addr = base + (piece.remote + at.offset) as u64;
-            let Some((key, reach)) = keys.at(addr) else { break };
-            if bytes > 0 && bytes + rest > room.bytes {
+        while let [piece, others @ ..] = rest {
+            let (local, addr, wanted) =
+                (piece.local + offset, base + (piece.remote + offset) as u64, piece.len - offset);
+            let Some((key, reach)) = key_at(addr) else { break };
+            let len = match bytes_left.min(reach) {
+                most if wanted <= most => wanted,
+                most if extents.is_empty() => whole_words(addr, wanted, most),
+                _ => break,
+            };
+            if end == (local, addr, key)
+                && room.merges
+                && let Some(last) = extents.last_mut()
+            {
+                last.len += len as u32;
+            } else if len == 0 {
+                rest = others;
+                continue;
+            } else if extents.len() < room.extents {
+                extents.push(Extent { local, addr, key, len: len as u32 });
+            } else {
                 break;
             }
-            let (len, is_full) =
-                (whole_words(addr, rest, room.bytes.min(reach)), extents.len() == room.extents);
-            let continues = |last: &Extent| {
-                (last.local + last.len as usize, last.addr + u64::from(last.len), last.key)
-                    == (local, addr, key)
-            };
-            match extents.last_mut() {
-                _ if len == 0 => {
-                    at.piece += 1;
-                    continue;
-                }
-                Some(last) if room.merges && continues(last) => last.len += len as u32,
-                _ if is_full => break,
-                _ => extents.push(Extent { local, addr, key, len: len as u32 }),
+            (end, bytes_left) = ((local + len, addr + len as u64, key), bytes_left - len);
+            if len < wanted {
+                offset += len;
+                break;
             }
-            local_ends = (local_ends.0.min(local), local_ends.1.max(local + len));
-            remote_ends = (remote_ends.0.min(addr), remote_ends.1.max(addr + len as u64));
-            bytes += len;
-            (at.piece, at.offset) =
-                if len == rest { (at.piece + 1, 0) } else { (at.piece, at.offset + len) };
+            (rest, offset) = (others, 0);
         }
-        let next = if at.piece == pieces.len() {
-            Cursor { leg: at.leg + 1, piece: 0, offset: 0 }
-        } else {
-            at
+        let next = match rest.len() {
+            0 => Cursor { leg: at.leg + 1, piece: 0, offset: 0 },
+            left => Cursor { leg: at.leg, piece: all.len() - left, offset },
         };
-        Batch {
-            next,
-            bytes,
-            local: local_ends.0..local_ends.1,
-            remote: remote_ends.0..remote_ends.1,
-        }
+        (next, room.bytes - bytes_left)
     }
 
     /// The local parts of the `bytes` from `at` on. Adjacent ones are joined.

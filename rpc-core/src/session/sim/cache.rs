@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 const PAGES: usize = 24;
 const PAGE_BYTES: usize = 1000;
-const SENTINEL: [u8; PAGES * PAGE_BYTES] = [0xee; _];
+static SENTINEL: [u8; PAGES * PAGE_BYTES] = [0xee; _];
 
 /// One transfer, with memory of its own at both ends.
 pub(super) struct Request {

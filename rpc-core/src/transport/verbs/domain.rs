@@ -99,9 +99,9 @@ impl Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: whatever is created on a domain holds it.
-        if self.forks != forks()
-            || !released("ibv_dealloc_pd", unsafe { api().ibv_dealloc_pd(self.pd.as_ptr()) })
-        {
+        let release =
+            || released("ibv_dealloc_pd", unsafe { api().ibv_dealloc_pd(self.pd.as_ptr()) });
+        if self.forks != forks() || !release() {
             std::mem::forget(self.context.clone());
         }
     }

@@ -120,7 +120,7 @@ impl Sender {
     pub fn room_for_work(&self, of_list: bool) -> usize {
         let (spared, full) = (
             if of_list { self.depth.div_ceil(16).min(self.depth - 1) } else { 0 },
-            self.depth.div_ceil(6),
+            (self.depth * 5 / 16).max(1),
         );
         let free = (self.depth - spared).saturating_sub(self.next - self.retired);
         if of_list && free < full { 0 } else { free.min(full) as usize }
