@@ -64,8 +64,8 @@ fn every_operation_runs_on_shm_and_tcp() {
     for place in places() {
         let (_server, address) = serve(&place);
         runs_every_operation(&address);
-        runs_lists(&place);
     }
+    places().iter().for_each(|place| runs_lists(place));
 }
 
 #[test]
