@@ -2,29 +2,31 @@
 //!
 //! What a call carries is boxed because it changes hands many times. Moving a value of several
 //! words just after writing it stalls the processor each time, and moving a pointer does not.
+//!
+//! A box goes back to the thread that made it. Otherwise a thread that only receives, as the
+//! background one does for a sleeping task, would have to allocate each time.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::LocalKey;
 
-/// The most that a thread keeps of each type.
+/// The most that one list keeps.
 const SPARE_BYTES: usize = 1 << 20;
 
-#[derive(Default)]
 struct Node<T> {
     value: T,
+    /// The address of its thread's `Spares`, which is only compared.
+    home: usize,
+    returns: Weak<Mutex<List<T>>>,
     /// While it is spare: the next, and the bytes that this and all from there on keep.
     next: Option<Box<Node<T>>>,
     bytes: usize,
 }
 
-pub(crate) struct Spares<T>(Cell<Option<Box<Node<T>>>>);
+struct List<T>(Cell<Option<Box<Node<T>>>>);
 
-impl<T> Spares<T> {
-    pub const fn new() -> Spares<T> {
-        Spares(Cell::new(None))
-    }
-
+impl<T> List<T> {
     #[inline(always)]
     fn pop(&self) -> Option<Box<Node<T>>> {
         let mut first = self.0.take()?;
@@ -50,11 +52,46 @@ impl<T> Spares<T> {
     }
 }
 
-impl<T> Drop for Spares<T> {
+impl<T> Drop for List<T> {
     /// One by one, since dropping the first would recurse through them all.
     fn drop(&mut self) {
         while self.pop().is_some() {}
     }
+}
+
+pub(crate) struct Spares<T> {
+    own: List<T>,
+    /// What other threads have given back. Nobody waits for this lock, so a fork cannot strand it.
+    returns: OnceCell<Arc<Mutex<List<T>>>>,
+}
+
+impl<T: Default> Spares<T> {
+    pub const fn new() -> Spares<T> {
+        Spares { own: List(Cell::new(None)), returns: OnceCell::new() }
+    }
+
+    #[inline(always)]
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[cold]
+    fn returned_or_fresh(&self) -> Box<Node<T>> {
+        let returns = self.returns.get_or_init(|| Arc::new(Mutex::new(List(Cell::new(None)))));
+        self.own.refill(returns.try_lock().ok().and_then(|list| list.0.take()));
+        self.own.pop().unwrap_or_else(|| fresh(self.address(), Arc::downgrade(returns)))
+    }
+}
+
+#[cold]
+fn fresh<T: Default>(home: usize, returns: Weak<Mutex<List<T>>>) -> Box<Node<T>> {
+    Box::new(Node { value: T::default(), home, returns, next: None, bytes: 0 })
+}
+
+#[cold]
+fn send_home<T>(node: Box<Node<T>>, bytes: usize) {
+    let Some(returns) = node.returns.upgrade() else { return };
+    let _ = returns.try_lock().map(|list| list.push(node, bytes));
 }
 
 pub(crate) trait Reuse: Default + 'static {
@@ -71,17 +108,18 @@ pub(crate) struct Reused<T: Reuse>(Option<Box<Node<T>>>);
 // threads, and a caller must not keep the address of one across that.
 #[inline(never)]
 fn take<T: Reuse>() -> Box<Node<T>> {
-    #[cold]
-    fn fresh<T: Default>() -> Box<Node<T>> {
-        Box::default()
-    }
-    T::SPARES.try_with(Spares::pop).ok().flatten().unwrap_or_else(fresh)
+    T::SPARES
+        .try_with(|spares| spares.own.pop().unwrap_or_else(|| spares.returned_or_fresh()))
+        .unwrap_or_else(|_| fresh(0, Weak::new()))
 }
 
 #[inline(never)]
 fn give_back<T: Reuse>(mut node: Box<Node<T>>) {
     let bytes = size_of::<Node<T>>() + node.value.reset();
-    let _ = T::SPARES.try_with(|spares| spares.push(node, bytes));
+    let _ = T::SPARES.try_with(|spares| match node.home == spares.address() {
+        true => spares.own.push(node, bytes),
+        false => send_home(node, bytes),
+    });
 }
 
 impl<T: Reuse> Default for Reused<T> {

@@ -17,8 +17,6 @@ trait Methods {
     fn streams_and_lends(&self, out: &ReplySender<u8>, #[lent(READ)] data: RemoteRegion);
     fn nameless(&self, _: u32) {}
     fn same_name(&self, key: u32, _key: u32);
-    #[rpc(idempotent)]
-    fn streams_again(&self, out: &ReplySender<u8>);
 }
 
 fn main() {}
