@@ -80,11 +80,14 @@ fn steady_calls_allocate_nothing(net: Net) {
             allocations(&|request| runtime.block_on(conn.call(Net::ECHO, request)).unwrap()),
             allocations(&|request| channel.call(Net::ECHO, request).wait().unwrap()),
             allocations(&|request| runtime.block_on(channel.call(Net::ECHO, request)).unwrap()),
-            allocations(&|request| runtime.block_on(asleep.call(Net::ECHO, request)).unwrap()),
         ];
         // A heartbeat's timer allocates, and so does a thread the first time that it stands in for
         // the caller. Neither grows with the calls, of which each round makes 200 or more.
         assert!(counts.iter().all(|count| *count < 16), "{counts:?}");
+        // The mailbox of the background thread takes a block for every 31 wake-ups.
+        let count =
+            allocations(&|request| runtime.block_on(asleep.call(Net::ECHO, request)).unwrap());
+        assert!(count < 16 + 2 * Net::scale(1000, 100) / 31, "{count}");
     }
     Process::start(net, count, "").succeeds();
 }
@@ -132,7 +135,13 @@ fn steady_calls_make_no_system_call(net: Net) {
         Some(log.split("getppid").nth(1)?.lines().skip(1).collect::<Vec<_>>().join("\n"))
     };
     let made: Vec<_> = logs.path().read_dir().unwrap().filter_map(between_marks).collect();
-    assert_eq!(made, ["", ""]);
+    // The background thread looks in now and then. If it loses its core just then, the caller waits for the lock.
+    let is_the_locks = |call: &str| call.starts_with("futex(") || call.starts_with("sched_yield(");
+    let is_quiet = |calls: &String| calls.lines().all(is_the_locks) && calls.lines().count() < 200;
+    assert!(
+        made.len() == 2 && made.iter().all(is_quiet) && made.contains(&String::new()),
+        "{made:?}"
+    );
 }
 
 /// Send work requests, doorbells and send completions so far.
