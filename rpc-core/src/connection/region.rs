@@ -110,6 +110,8 @@ impl<S: Source> Region<S> {
     copy_methods!();
 }
 
+type Exposing<S> = (Region<S>, Option<Op<()>>);
+
 fn frozen() -> Error {
     Error::bad_access("a shared buffer is read-only")
 }
@@ -169,8 +171,8 @@ impl Connection {
         access: Access,
     ) -> Result<Region<S>, (Error, Span)> {
         let waits = span.block().len() >= LARGE_BLOCK_BYTES && blocker().is_ok();
-        let region = self.start_to_expose(span, access, waits)?;
-        match waits.then(|| region.opened()).flatten().map_or(Ok(()), Op::wait) {
+        let (region, opened) = self.start_to_expose(span, access, waits)?;
+        match opened.map_or(Ok(()), Op::wait) {
             Ok(()) => Ok(region),
             Err(error) => {
                 let span = region.span.clone();
@@ -181,12 +183,13 @@ impl Connection {
     }
 
     /// With `waits`, the caller keeps the descriptor to itself until the region has [opened](Region::opened).
+    /// The operation for that starts under the same lock, so that it cannot miss a quick failure.
     pub(crate) fn start_to_expose<S: Source>(
         &self,
         span: Span,
         access: Access,
         waits: bool,
-    ) -> Result<Region<S>, (Error, Span)> {
+    ) -> Result<Exposing<S>, (Error, Span)> {
         if access.modifies() && !S::WRITABLE {
             return Err((frozen(), span));
         }
@@ -198,10 +201,15 @@ impl Connection {
         {
             return Err((error, span));
         }
-        match self.inner.submit(|session, link| session.expose(link, &span, access, waits)) {
-            Ok(descriptor) => {
-                Ok(Region { inner: self.inner.clone(), span, descriptor, source: PhantomData })
-            }
+        let exposed = self.inner.submit(|session, link| {
+            let descriptor = session.expose(link, &span, access, waits)?;
+            Ok((descriptor, waits.then(|| session.until_opened(descriptor.serial)).flatten()))
+        });
+        match exposed {
+            Ok((descriptor, opened)) => Ok((
+                Region { inner: self.inner.clone(), span, descriptor, source: PhantomData },
+                opened.map(|id| Op::signal(&self.inner, id)),
+            )),
             Err(error) => Err((error, span)),
         }
     }

@@ -118,23 +118,23 @@ impl Directory {
             conn.inner.contexts.get_or_insert(record).expect("a running handler keeps the context");
         let Some(mut published) = self.regions.get_mut(name) else { return Ok(None) };
         let Published { memory, access, opened: keys, taken_back, version } = &mut *published;
-        let opening = |region: &Region| Opening {
+        let opening = |region: &Region, opened| Opening {
             descriptor: region.remote(),
             version: *version,
-            opened: region.opened(),
+            opened,
         };
         let region = match keys.entry(conn.id()) {
             Entry::Occupied(entry) => {
-                return Ok(Some(opening(entry.get())));
+                return Ok(Some(opening(entry.get(), entry.get().opened())));
             }
             Entry::Vacant(entry) => {
-                let region =
+                let (region, opened) =
                     conn.start_to_expose(memory.0.clone(), *access, true).map_err(|it| it.0)?;
                 for range in taken_back.iter() {
                     // The peer hears of these before it has the descriptor.
                     drop(region.start_to_take_back(range.clone())?);
                 }
-                opening(entry.insert(region))
+                opening(entry.insert(region), opened)
             }
         };
         drop(published);
