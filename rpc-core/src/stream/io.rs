@@ -30,7 +30,13 @@ impl End {
                     *change = None;
                     return Poll::Ready(Ok(result?));
                 }
-                Err(next) => ready!(Pin::new(change.insert(next.shielded())).poll(context))?,
+                Err(next) => {
+                    // A task polls the link only when it asks twice for the same operation.
+                    let wait = change.get_or_insert_with(|| next.shielded());
+                    let outcome = ready!(Pin::new(wait).poll(context));
+                    *change = None;
+                    outcome?;
+                }
             }
         }
     }
