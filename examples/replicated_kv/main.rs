@@ -106,8 +106,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let upgraded = (3..6).try_for_each(|number| {
             under_load();
             // The old replica stops before its clients hear of that.
-            let (old, conn, _) = cluster.remove(0);
-            members.lock().unwrap().retain(|it| it.id() != conn.id());
+            let (old, conn, replica) = cluster.remove(0);
+            replica.leave(&conn);
             drop(old);
             cluster.push(start(number)?);
             channel.set_addresses(addresses(&cluster))?;

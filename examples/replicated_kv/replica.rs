@@ -81,10 +81,16 @@ impl Replica {
         Ok(())
     }
 
+    /// Refuses reads, since it is about to miss writes.
+    pub fn leave(&self, own: &Connection) {
+        self.is_ready.store(false, SeqCst);
+        self.members.lock().unwrap().retain(|it| it.id() != own.id());
+    }
+
     fn ready(&self) -> Result<std::sync::MutexGuard<'_, HashMap<u32, v2::Entry>>> {
         match self.is_ready.load(SeqCst) {
             true => Ok(self.entries.lock().unwrap()),
-            false => Err(Error::unavailable("this replica is catching up")),
+            false => Err(Error::unavailable("this replica is joining or leaving")),
         }
     }
 }

@@ -471,12 +471,14 @@ impl Callee {
         closing: bool,
     ) {
         let Some(call) = self.unanswered(ticket) else { return };
-        let failed = failure.verdict == Verdict::Failed;
-        match call.ending {
-            Some(Ending::Expired) if failed => failure.verdict = Verdict::Expired,
-            Some(Ending::Cancelled) if failed => failure.verdict = Verdict::Cancelled,
-            _ => {}
-        }
+        failure.verdict = match (call.ending, failure.verdict) {
+            (Some(Ending::Expired), Verdict::Failed) => Verdict::Expired,
+            (Some(Ending::Expired), Verdict::InterceptorFailed) => Verdict::Dropped,
+            (Some(Ending::Cancelled), Verdict::Failed | Verdict::InterceptorFailed) => {
+                Verdict::Cancelled
+            }
+            (_, verdict) => verdict,
+        };
         if closing && failure.verdict == Verdict::Cancelled {
             // The caller learns more from the goodbye.
             call.note_failure(&failure);
