@@ -1,8 +1,7 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `error`, `time` ← `address`, `wire` ← `memory` ← `certificates` ← `link`,
-//! `settings` ←
-//! `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
+//! Imports point one way: `error`, `time` ← `address`, `lock`, `wire` ← `memory` ← `certificates` ←
+//! `link`, `settings` ← `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
 #[cfg(feature = "tls")]
@@ -12,6 +11,7 @@ pub mod dispatch;
 mod error;
 pub mod event_loop;
 mod link;
+mod lock;
 mod memory;
 pub mod meters;
 mod session;

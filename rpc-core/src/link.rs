@@ -9,6 +9,7 @@ use crate::memory::{CardId, Raw, Span};
 use crate::wire::{Access, Atomic, Extent, Head, Key, Malformed, Serial};
 use smallvec::SmallVec;
 use std::os::fd::RawFd;
+use std::task::Waker;
 
 /// The most frames that [`Link::send_some`] is given.
 pub(crate) const GATHERED_FRAMES: usize = 32;
@@ -156,6 +157,13 @@ impl Interest {
 
 pub(crate) type Interests = SmallVec<[Interest; 2]>;
 
+/// A descriptor that stands for several links of one loop.
+pub(crate) struct SharedInterest {
+    pub interest: Interest,
+    /// It wakes the links that are concerned, and keeps the descriptor open.
+    pub when_ready: Waker,
+}
+
 pub(crate) trait Link: Send {
     fn abilities(&self) -> Abilities;
 
@@ -206,6 +214,17 @@ pub(crate) trait Link: Send {
     fn disarm(&mut self);
 
     fn interests(&self) -> Interests;
+
+    /// A link that shares its loop's completion queue takes its driver's waker, which it wakes for
+    /// input once it is armed. It then needs [`Link::disarm`] only if one of its interests is ready.
+    fn attach(&mut self, _waker: &Waker) -> Option<SharedInterest> {
+        None
+    }
+
+    /// Whether other links poll its completion queue, so that arming it costs less than polling it.
+    fn is_covered(&self) -> bool {
+        false
+    }
 
     /// Whether [`Link::post`] can do this to a region that has a key. If not, the peer's session does.
     fn reaches(&mut self, _region: Serial, _right: Access) -> bool {

@@ -6,7 +6,9 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicPtr, AtomicU32, Ordering::AcqRel, Ordering::Acquire, Ordering::Relaxed,
+};
 use std::sync::{Once, OnceLock};
 use std::thread::JoinHandle;
 
@@ -38,6 +40,28 @@ pub fn forks_so_far() -> u32 {
     // SAFETY: the handler only changes an atomic, which a forked child may do.
     COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
     forks()
+}
+
+/// A static of which a forked child gets a new one, since a thread that it lacks may hold the lock
+/// in its parent's. None is ever dropped.
+pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    pub const fn new() -> PerProcess<T> {
+        PerProcess(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        let (known, forks) = (self.0.load(Acquire), forks_so_far());
+        // SAFETY: the pointer is null or comes from a leaked box.
+        if let Some((_, own)) = unsafe { known.as_ref() }.filter(|it| it.0 == forks) {
+            return own;
+        }
+        // If another thread was first, all use its value.
+        let new = Box::into_raw(Box::new((forks, T::default())));
+        let _ = self.0.compare_exchange(known, new, AcqRel, Acquire);
+        self.get()
+    }
 }
 
 /// Starts the thread `coverb-NAME`.

@@ -1,6 +1,6 @@
 //! A service once it has been checked.
 
-use crate::types::{arguments_of, is_byte_array, is_named, is_unit};
+use crate::types::{Output, arguments_of, is_byte_array, is_named, is_unit};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::ext::IdentExt;
@@ -49,14 +49,6 @@ pub enum Role {
     Replies(Box<Type>),
     /// The duty to reply later, with this type.
     Responder(Box<Type>),
-}
-
-pub struct Output {
-    /// The return type is wrapped in `coverb::Result`.
-    pub fallible: bool,
-    pub value: Type,
-    /// The application's own error type.
-    pub error: Option<Type>,
 }
 
 /// The id of the method called `name`: the 32-bit FNV-1a hash of its UTF-8 bytes.

@@ -1,6 +1,5 @@
 //! Recognising types by how they are written, which is all that a macro sees.
 
-use crate::model::Output;
 use syn::{GenericArgument, PathArguments, ReturnType, Type, parse_quote};
 
 /// Looks through what other macros wrap a type in.
@@ -50,6 +49,14 @@ pub fn referent(ty: &Type) -> Option<(&Type, bool)> {
 fn is_coverb_error(ty: &Type) -> bool {
     let Type::Path(path) = bare(ty) else { return false };
     path.path.segments.iter().map(|segment| &segment.ident).eq(["coverb", "Error"])
+}
+
+pub struct Output {
+    /// The return type is wrapped in `coverb::Result`.
+    pub fallible: bool,
+    pub value: Type,
+    /// The application's own error type.
+    pub error: Option<Type>,
 }
 
 /// Takes `coverb::Result<Result<T, E>>` apart. Either layer may be missing.

@@ -1,9 +1,10 @@
 //! The settings and handlers of outgoing connections.
 
 use crate::error::Outcome;
+use crate::functions::{self, Functions};
 use crate::op::{Op, json};
 use crate::process::Local;
-use crate::settings::{self, Functions};
+use crate::settings;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -15,7 +16,7 @@ impl Client {
     #[new]
     fn new(settings: &Bound<'_, PyDict>, functions: Functions<'_>) -> Outcome<Client> {
         let builder = settings::apply(coverb::Client::builder(), settings, settings::of_client)?;
-        Ok(Client(Local::new(settings::register_on_client(builder, functions)?.build()?)))
+        Ok(Client(Local::new(functions::register_on_client(builder, functions)?.build()?)))
     }
 
     fn connect(&self, py: Python<'_>, address: &str) -> Outcome<Op> {

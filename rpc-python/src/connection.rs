@@ -4,11 +4,12 @@ use crate::error::{Outcome, unsigned};
 use crate::events::Held;
 use crate::memory::{self, Loans, Memory, Region, RemoteRegion, payload, region_name, sized};
 use crate::metadata::{self, Pairs};
-use crate::op::{Op, json};
+use crate::op::{Op, Value, json};
 use crate::process::Local;
 use crate::settings::Setting;
 use crate::transfer::TransferList;
 use coverb::RemoteAddr;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
@@ -25,6 +26,12 @@ pub struct Connection {
 impl From<coverb::Connection> for Connection {
     fn from(conn: coverb::Connection) -> Connection {
         Connection { id: conn.id(), inner: Local::new(conn) }
+    }
+}
+
+impl From<coverb::Connection> for Value {
+    fn from(conn: coverb::Connection) -> Value {
+        Value::Object(Box::new(move |py| Connection::from(conn.clone()).into_py_any(py)))
     }
 }
 

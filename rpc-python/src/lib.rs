@@ -15,6 +15,7 @@ mod courtesy;
 mod error;
 mod events;
 mod foreign;
+mod functions;
 mod job;
 mod memory;
 mod metadata;

@@ -2,9 +2,10 @@
 
 use crate::error::{Failure, Outcome, invalid, unsigned, wrong_type};
 use crate::foreign;
-use crate::op::Op;
+use crate::op::{Op, Value};
 use crate::process::Local;
 use coverb::{Access, Payload, RegionName};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule, PyMemoryView, PyString};
 use std::ops::Range;
@@ -131,6 +132,12 @@ impl Memory {
 
 #[pyclass(frozen, module = "coverb._native")]
 pub struct RemoteRegion(pub coverb::RemoteRegion);
+
+impl From<coverb::RemoteRegion> for Value {
+    fn from(region: coverb::RemoteRegion) -> Value {
+        Value::Object(Box::new(move |py| RemoteRegion(region).into_py_any(py)))
+    }
+}
 
 #[pymethods]
 impl RemoteRegion {

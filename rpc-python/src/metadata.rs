@@ -1,14 +1,13 @@
 //! Metadata, which comes from Python as a list of pairs and goes there as a dictionary.
 
-use crate::error::Outcome;
 use coverb::Metadata;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict};
 
 pub type Pairs<'py> = Vec<(String, Bound<'py, PyBytes>)>;
 
-pub fn of_pairs(pairs: &Pairs<'_>) -> Outcome<Metadata> {
-    Ok(Metadata::from_pairs(pairs.iter().map(|(key, value)| (key, value.as_bytes())))?)
+pub fn of_pairs(pairs: &Pairs<'_>) -> coverb::Result<Metadata> {
+    Metadata::from_pairs(pairs.iter().map(|(key, value)| (key, value.as_bytes())))
 }
 
 /// A key's case does not count, which a dictionary cannot know.

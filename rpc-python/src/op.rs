@@ -1,9 +1,7 @@
 //! Operations of any result, which threads wait for and event loops poll.
 
-use crate::connection::Connection;
 use crate::courtesy::offer_core;
 use crate::error::{Failure, Outcome, exception, invalid};
-use crate::memory::RemoteRegion;
 use crate::metadata::to_dict;
 use crate::process::Local;
 use crate::queue::Queue;
@@ -18,14 +16,15 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+type MakeObject = dyn Fn(Python<'_>) -> PyResult<Py<PyAny>> + Send + Sync;
+
 /// What an operation ends with.
 pub enum Value {
     Nothing,
     Reply(Message),
     Word(u64),
     Text(String),
-    Connection(coverb::Connection),
-    Region(coverb::RemoteRegion),
+    Object(Box<MakeObject>),
 }
 
 macro_rules! values {
@@ -46,8 +45,6 @@ values! {
     u64, word => Value::Word(word);
     coverb::CloseReason, reason => Value::Text(reason.to_string());
     coverb::ServerStats, stats => Value::Text(json(&stats));
-    coverb::Connection, conn => Value::Connection(conn);
-    coverb::RemoteRegion, region => Value::Region(region);
 }
 
 /// Counters cross as JSON, so that Python has whatever fields they have.
@@ -188,8 +185,7 @@ impl Op {
             Value::Reply(reply) => PyBytes::new(py, reply).into_py_any(py),
             Value::Word(word) => word.into_py_any(py),
             Value::Text(text) => text.into_py_any(py),
-            Value::Connection(conn) => Connection::from(conn.clone()).into_py_any(py),
-            Value::Region(region) => RemoteRegion(*region).into_py_any(py),
+            Value::Object(make) => make(py),
         }?)
     }
 

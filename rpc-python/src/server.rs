@@ -2,10 +2,11 @@
 
 use crate::connection::Connection;
 use crate::error::{Outcome, invalid};
+use crate::functions::{self, Functions};
 use crate::memory::{self, Memory, region_name};
 use crate::op::{Op, json};
 use crate::process::Local;
-use crate::settings::{self, Functions};
+use crate::settings;
 use coverb::{ServerBuilder, ServerHandle};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -58,7 +59,7 @@ impl Server {
     ) -> Outcome<Vec<String>> {
         let builder = self.parts()?.builder.take();
         let builder = builder.ok_or_else(|| invalid("a server listens only once; make another"))?;
-        let builder = settings::register_on_server(builder, functions)?;
+        let builder = functions::register_on_server(builder, functions)?;
         let server = py.detach(|| builder.listen_all(addresses))?;
         let addresses = server.local_addrs().iter().map(ToString::to_string).collect();
         self.parts()?.running = Some(server);

@@ -3,7 +3,7 @@
 //! Accepting an RDMA connection takes milliseconds in the kernel, which a receiver thread must
 //! not lose.
 
-use crate::builder::Plan;
+use crate::plan::Plan;
 use crate::receiver::Receiver;
 use crate::server::ServerHandle;
 use coverb_core::event_loop::{EventLoop, Handle, Watch, sleep_until};
@@ -71,13 +71,11 @@ impl Acceptor {
         let (admissions, options) = (&self.server.0.admissions, &self.plan.options);
         loop {
             admissions.room_for_a_handshake(options.max_handshakes, options.max_connections).await;
-            let outcome = match listener.accept() {
+            let idlest = self.receivers.iter().min_by_key(|it| Arc::strong_count(&it.load));
+            let receiver = idlest.expect("a server has a receiver thread");
+            let outcome = match listener.accept(receiver.event_loop.shared_queues().map(|it| &**it))
+            {
                 Ok(Some(link)) => {
-                    let idlest = self
-                        .receivers
-                        .iter()
-                        .min_by_key(|receiver| Arc::strong_count(&receiver.load));
-                    let receiver = idlest.expect("a server has a receiver thread");
                     drop(receiver.links.try_send((
                         link,
                         admissions.permit(options.max_connections, receiver.load.clone()),

@@ -1,7 +1,8 @@
 //! A server's settings, and starting it.
 
 use crate::acceptor::Acceptor;
-use crate::receiver::{Receiver, StateMaker};
+use crate::plan::{Options, Plan};
+use crate::receiver::Receiver;
 use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
 use coverb_core::settings::Settings;
@@ -15,26 +16,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The settings that only a server has.
-pub(crate) struct Options {
-    threads: Option<usize>,
-    pub cores: Option<Vec<usize>>,
-    pub max_connections: usize,
-    pub max_handshakes: usize,
-    pub drain_timeout: Duration,
-    pub state_makers: Vec<StateMaker>,
-    serve_stats: bool,
-}
-
-/// What the threads of a running server share, and nothing changes.
-pub(crate) struct Plan {
-    pub options: Options,
-    pub settings: Arc<Settings>,
-    pub service: Arc<Service>,
-    pub budget: Budget,
-    pub threads: usize,
-}
-
 /// Builds a [`Server`].
 #[must_use]
 pub struct ServerBuilder {
@@ -44,8 +25,9 @@ pub struct ServerBuilder {
     handle: ServerHandle,
 }
 
-impl ServerBuilder {
-    pub(crate) fn new() -> ServerBuilder {
+impl Server {
+    /// A builder with the default settings and no handlers.
+    pub fn builder() -> ServerBuilder {
         let options = Options {
             threads: None,
             cores: None,
@@ -63,7 +45,9 @@ impl ServerBuilder {
             handle: ServerHandle::new(),
         }
     }
+}
 
+impl ServerBuilder {
     coverb_core::service_setters!();
 
     /// Runs `hook` as a coroutine for each client that has passed the handshake, before any of its

@@ -1,18 +1,14 @@
 //! A receiver thread: pinned, with its own loop, coroutines and state.
 
-use crate::builder::Plan;
+use crate::plan::Plan;
 use async_channel::Sender;
 use coverb_core::dispatch::{AdmissionPermit, Worker, accept};
 use coverb_core::event_loop::{EventLoop, Handle, interruptible};
 use coverb_core::meters::Meters;
 use coverb_core::transport::Established;
 use coverb_core::{Error, ErrorKind, Result, pin_this_thread, spawn_thread};
-use std::any::Any;
-use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-
-pub(crate) type StateMaker = Box<dyn Fn(usize) -> Result<Rc<dyn Any>> + Send + Sync>;
 
 /// Dropping it stops the thread and waits for it.
 pub(crate) struct Receiver {

@@ -1,6 +1,5 @@
 //! A running server, and the handle that steers it.
 
-use crate::ServerBuilder;
 use crate::admission::Admissions;
 use coverb_core::dispatch::{Census, Directory, runs_handlers};
 use coverb_core::event_loop::{Handle, Latch, interruptible};
@@ -138,11 +137,6 @@ pub struct Server {
 }
 
 impl Server {
-    /// A builder with the default settings and no handlers.
-    pub fn builder() -> ServerBuilder {
-        ServerBuilder::new()
-    }
-
     /// The first of [`Server::local_addrs`].
     pub fn local_addr(&self) -> &Address {
         &self.addresses[0]

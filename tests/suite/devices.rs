@@ -12,6 +12,8 @@ tests![
     port_that_goes_down_ends_its_connections_with_that_reason[Rdma, Guest, Alone],
     listeners_serve_a_device_that_comes_late_or_comes_back[Rdma, Guest, Alone],
     bare_address_serves_rdma_and_tcp_on_one_port[Rdma],
+    wildcard_keeps_its_port_on_roce_beside_iwarp[Rdma, Guest, Alone],
+    connect_that_gets_no_answer_holds_up_no_other[Rdma, Guest, Alone],
     a_thousand_connections_work_at_once[Rdma, Alone],
 ];
 
@@ -139,6 +141,34 @@ fn bare_address_serves_rdma_and_tcp_on_one_port(net: Net) {
         assert_eq!(conn.peer_addr().socket_addr(), Some(place));
         Net::echoes(&conn);
     }
+}
+
+fn wildcard_keeps_its_port_on_roce_beside_iwarp(net: Net) {
+    let _spare = Spare::new();
+    shell("rdma link add spare0 type rxe netdev spare");
+    let server = net.server().listen("0.0.0.0:0").unwrap();
+    let port = server.local_addrs().last().unwrap().socket_addr().unwrap().port();
+    for ip in [Net::rdma_ip().unwrap(), Spare::IP.parse().unwrap()] {
+        let conn = net.client().connect(SocketAddr::new(ip, port)).unwrap();
+        assert_eq!(conn.transport(), Transport::Rdma, "{:?}", conn.fallback_reason());
+        Net::echoes(&conn);
+    }
+}
+
+fn connect_that_gets_no_answer_holds_up_no_other(net: Net) {
+    let (server, spare) = (net.serve(net.server()), Spare::new());
+    spare.add_device();
+    // The interface drops whatever is sent to this neighbour.
+    shell("ip neigh add 203.0.113.2 lladdr 02:00:00:00:00:02 dev spare");
+    let client = net.client().build().unwrap();
+    let mut unanswered = client.connect("rdma://203.0.113.2:7000");
+    for _ in 0..3 {
+        Net::echoes(&client.connect(server.local_addr()).wait().unwrap());
+    }
+    assert!(!unanswered.has_ended());
+    drop(unanswered);
+    // Now a call that still waits is refused, and the device can go.
+    shell("ip addr add 203.0.113.2/24 dev spare");
 }
 
 fn a_thousand_connections_work_at_once(net: Net) {

@@ -48,6 +48,7 @@ mod raw;
 mod registrations;
 mod scheduling;
 mod secrets;
+mod shared_queues;
 mod shm_mappings;
 mod shutdown;
 #[cfg(target_arch = "x86_64")]
@@ -95,6 +96,7 @@ fn main() -> std::process::ExitCode {
         pressure::tests(),
         rails::tests(),
         secrets::tests(),
+        shared_queues::tests(),
         shm_mappings::tests(),
         registrations::tests(),
         scheduling::tests(),

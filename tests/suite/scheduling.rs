@@ -16,6 +16,7 @@ tests![
     tasks_of_one_runtime_share_a_connection,
     task_whose_calls_end_at_once_lets_the_others_run,
     task_that_is_never_polled_again_strands_no_other,
+    tasks_that_make_a_new_operation_at_each_poll_still_poll_the_link,
     submission_leaves_although_its_caller_stays_away,
     replaced_waker_may_use_the_connection_when_dropped,
     sleeping_handlers_on_may_all_answer,
@@ -88,6 +89,34 @@ fn task_that_is_never_polled_again_strands_no_other(net: Net) {
         assert!(!poll_with(forgotten.push_mut(conn.call(1, &[])), &Arc::new(Unheard(())).into()));
         block_on(conn.call(Net::ECHO, &[])).unwrap();
     }
+}
+
+fn tasks_that_make_a_new_operation_at_each_poll_still_poll_the_link(net: Net) {
+    // Neither the client's background thread nor a heartbeat polls for them.
+    let (hogged, for_ever) = (Gate::new(), Duration::from_secs(86_400));
+    let (server, own) = (net.serve(net.server().silence_limit(for_ever)), hogged.clone());
+    let client = net.client().silence_limit(for_ever).register_rpc_func(1, move |call| {
+        own.hog();
+        call.reply(&[])
+    });
+    let conn = client.connect(server.local_addr()).unwrap();
+    let _hog = server.handle().connections()[0].call(1, &[]);
+    hogged.arrived.reaches(1);
+    let wakers = [(); 2].map(|()| Waker::from(Arc::new(Unheard(()))));
+    let mut ops = [(); 2].map(|()| conn.call(Net::ECHO, &[]));
+    let mut poll_both = || {
+        for (op, waker) in ops.iter_mut().zip(&wakers) {
+            *op = conn.call(Net::ECHO, &[]);
+            poll_with(op, waker);
+        }
+        conn.stats().bytes_received
+    };
+    (0..2).for_each(|_| _ = poll_both());
+    for _ in 0..10 {
+        let before = poll_both();
+        eventually("they receive", || poll_both() > before);
+    }
+    hogged.open();
 }
 
 fn submission_leaves_although_its_caller_stays_away(net: Net) {

@@ -1,8 +1,8 @@
 //! What an shm peer maps, and what becomes of one that is stopped in the middle of a write.
 
-use crate::support::process::Process;
+use crate::support::process::{Process, Role};
 use crate::support::{Net, eventually, fails};
-use coverb::{Access, CompletionSet, ErrorKind, Memory, Op, Server};
+use coverb::{Access, CompletionSet, Connection, ErrorKind, Memory, Op, Server};
 use rustix::process::Signal;
 use std::os::unix::process::CommandExt;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
@@ -13,6 +13,7 @@ tests![
     peer_of_another_user_maps_nothing[Shm, Root],
     withdrawal_waits_for_a_stalled_writer[Shm],
     withdrawal_ends_when_a_stalled_writer_dies[Shm],
+    memory_is_released_when_a_stalled_writer_dies_before_its_child[Shm],
     close_waits_for_a_stalled_writer[Shm],
     memory_stays_busy_after_a_shutdown_until_a_stalled_writer_goes_on[Shm],
 ];
@@ -87,8 +88,26 @@ fn peer_of_another_user_maps_nothing(net: Net) {
 
 /// Writes 7s to region 1, and stops itself halfway through the copy. Then it writes on until it
 /// is refused.
-#[allow(unsafe_code)]
 fn writer(net: Net, address: &str) {
+    write_until_refused(net.client().connect(address).unwrap());
+}
+
+/// Its child holds the socket until the test closes their standard input.
+#[allow(unsafe_code)]
+fn writer_with_a_child(net: Net, address: &str) {
+    let conn = net.client().connect(address).unwrap();
+    // SAFETY: the child only reads and exits.
+    unsafe {
+        if libc::fork() == 0 {
+            libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            libc::_exit(0);
+        }
+    }
+    write_until_refused(conn);
+}
+
+#[allow(unsafe_code)]
+fn write_until_refused(conn: Connection) {
     use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
     static TRAP: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
     extern "C" fn stall(_: libc::c_int) {
@@ -98,7 +117,6 @@ fn writer(net: Net, address: &str) {
             mm::mprotect(TRAP.load(SeqCst), LEN / 2, MprotectFlags::READ).unwrap();
         }
     }
-    let conn = net.client().connect(address).unwrap();
     let remote = conn.open_region(1).wait().unwrap();
     // SAFETY: the mapping is new and never freed, and `stall` makes all of it readable on demand.
     let from = unsafe {
@@ -121,7 +139,7 @@ struct Stalled {
 }
 
 impl Stalled {
-    fn new(net: Net) -> (Server, Stalled) {
+    fn new(net: Net, writer: Role) -> (Server, Stalled) {
         let server = net.serve(net.server().drain_timeout(Duration::ZERO));
         let memory = Memory::alloc(LEN).unwrap();
         server.handle().publish(1, memory.clone(), Access::READ | Access::WRITE).unwrap();
@@ -152,24 +170,31 @@ impl Stalled {
 const PAST_THE_GRACE: Duration = Duration::from_millis(1300);
 
 fn withdrawal_waits_for_a_stalled_writer(net: Net) {
-    let (server, stalled) = Stalled::new(net);
+    let (server, stalled) = Stalled::new(net, writer);
     stalled.holds_up(server.handle().withdraw(1), PAST_THE_GRACE, Signal::CONT);
 }
 
 fn withdrawal_ends_when_a_stalled_writer_dies(net: Net) {
-    let (server, stalled) = Stalled::new(net);
+    let (server, stalled) = Stalled::new(net, writer);
     stalled.holds_up(server.handle().withdraw(1), Duration::from_millis(20), Signal::KILL);
 }
 
+fn memory_is_released_when_a_stalled_writer_dies_before_its_child(net: Net) {
+    let (server, stalled) = Stalled::new(net, writer_with_a_child);
+    drop(server);
+    let settled = stalled.memory.settled();
+    stalled.holds_up(settled, Duration::from_millis(20), Signal::KILL);
+}
+
 fn close_waits_for_a_stalled_writer(net: Net) {
-    let (server, stalled) = Stalled::new(net);
+    let (server, stalled) = Stalled::new(net, writer);
     let conn = server.handle().connections().remove(0);
     let _close = conn.close();
     stalled.holds_up(conn.closed(), PAST_THE_GRACE, Signal::CONT);
 }
 
 fn memory_stays_busy_after_a_shutdown_until_a_stalled_writer_goes_on(net: Net) {
-    let (server, stalled) = Stalled::new(net);
+    let (server, stalled) = Stalled::new(net, writer);
     drop(server);
     let settled = stalled.memory.settled();
     stalled.holds_up(settled, Duration::from_millis(20), Signal::CONT);

@@ -47,6 +47,7 @@ impl Engine {
             return Break(self.collect_or_watch(op, waker));
         }
         if self.task.op == Some(op) {
+            self.task.is_owed = false;
             return Continue(());
         }
         self.task.activity = None;
@@ -57,7 +58,11 @@ impl Engine {
         }
         self.session.watch(op, waker);
         if !self.has_polling_task() {
-            self.task.streak = 0;
+            // The task that was to poll has dropped its operation, and may do that every time.
+            if std::mem::take(&mut self.task.is_owed) {
+                return Continue(());
+            }
+            (self.task.streak, self.task.is_owed) = (0, true);
             self.poll_again(op, waker);
         }
         Break(None)

@@ -7,6 +7,7 @@ use crate::event_loop::{EventLoop, Round, Timer, Turn, Watch, is_stopping};
 use crate::session::{Arrival, LINGER, Side};
 use crate::time::Time;
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ pub(crate) struct LinkPoller {
     waker: Waker,
     /// It is dropped before the link.
     watch: Option<Watch>,
+    /// That of the completion queue, if it shares one.
+    shared_watch: Option<Rc<Watch>>,
     timer: Timer,
     /// The timer is set for this.
     timer_at: Time,
@@ -42,14 +45,17 @@ impl LinkPoller {
     pub fn new(event_loop: &EventLoop, inner: &ConnectionInner, waker: Waker) -> LinkPoller {
         let mut watch = event_loop.watch();
         let alarm_slot = watch.bind(&waker, !inner.caller_driven);
-        inner.with(|engine| {
+        let shared_watch = inner.with(|engine| {
             engine.owner.driver_waker = Some(waker.clone());
             engine.doorbell.alarm_slot = inner.caller_driven.then_some(alarm_slot);
+            let watch = event_loop.watch_shared(engine.link.attach(&waker)?);
+            watch.map_err(|error| engine.session.lose(CloseReason::Lost(error.to_string()))).ok()
         });
         LinkPoller {
             side: inner.side,
             waker,
             watch: Some(watch),
+            shared_watch,
             timer: Timer::new(event_loop.handle().clone(), false),
             timer_at: Time::default(),
             armed: false,
@@ -104,6 +110,9 @@ impl LinkPoller {
                     self.step_aside(inner, engine, round.now, room).unwrap_or(turn)
                 }
                 0 if stirred => Turn::Worked,
+                0 if !round.alone && self.shared_watch.is_some() && engine.link.is_covered() => {
+                    Turn::Covered
+                }
                 0 => Turn::Idle,
             })
         })
@@ -143,7 +152,7 @@ impl LinkPoller {
             watch.take_fired()
         });
         let armed = std::mem::take(&mut self.armed);
-        if (armed || fired) && !engine.owner.has_sleeper() {
+        if (fired || (armed && self.shared_watch.is_none())) && !engine.owner.has_sleeper() {
             engine.link.disarm();
         }
         if std::mem::take(&mut self.rested) && !armed {
@@ -227,6 +236,7 @@ impl LinkPoller {
             ACCESS_RETRY
         } else {
             if self.watch.take().is_some() {
+                self.shared_watch = None;
                 engine.drop_link();
             }
             if !engine.session.has_arrivals() {

@@ -2,12 +2,11 @@
 
 use super::context::Contexts;
 use super::doorbell::DoorbellPolicy;
-use super::intercept::Chain;
-use super::lock::{Guard, Lock};
 use super::poll_owner::{DriverState, Needs, PollOwner};
 use crate::error::{CloseReason, Result};
 use crate::event_loop::{Handle, Idle, Latch, Polling};
 use crate::link::{Doorbell, Gone, Link};
+use crate::lock::{Guard, Lock};
 use crate::memory::{Budget, Payload};
 use crate::meters::Meters;
 use crate::session::{OpId, Output, Released, Session, Side, SubmitOptions, Ticket};
@@ -53,6 +52,8 @@ pub(super) struct PollingTask {
     pub activity: Option<u64>,
     /// Results that tasks have got by spinning, since one last let its executor run others.
     pub streak: u32,
+    /// A task has put off polling, and none has polled since.
+    pub is_owed: bool,
 }
 
 impl Engine {
@@ -285,8 +286,6 @@ pub(crate) struct ConnectionInner {
     pub stopwatch: Mutex<Stopwatch>,
     pub settings: Arc<Settings>,
     pub contexts: Contexts,
-    /// Those of the calls that this side makes.
-    pub interceptors: Chain,
     pub shutdown: Latch,
     pub home: Handle,
     /// Those of the home thread.
@@ -339,7 +338,6 @@ impl ConnectionInner {
             stopwatch: Mutex::new(stopwatch),
             settings,
             contexts: Contexts::default(),
-            interceptors: Chain::default(),
             shutdown: Latch::default(),
             meters,
             polling,

@@ -189,7 +189,7 @@ impl Connection {
                 let call = own.forward(start(&inner.with_timeout(deadline.left()), metadata));
                 Box::pin(async { outcome_of(call.await) })
             });
-            let rest = conn.inner.interceptors.clone();
+            let rest = conn.interceptors.as_deref().cloned().unwrap_or_default();
             let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
             async move {
                 let outcome = or(async { Ok(call.proceed().await) }, async {

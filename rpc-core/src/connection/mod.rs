@@ -12,29 +12,29 @@ mod fence;
 mod intercept;
 #[cfg(test)]
 mod interleavings;
-mod lock;
 mod one_sided;
 mod op;
 mod poll_owner;
 mod region;
 mod registration;
 mod retry;
+mod sleep;
 
 pub(crate) use driver::LinkPoller;
 pub(crate) use engine::ConnectionInner;
 pub use fence::FenceToken;
 pub use intercept::{CallKind, CallOutcome, Chain, Intercepted};
 pub(crate) use op::Reporter;
-pub use op::{Cancellation, Op, sleep, yield_now};
+pub use op::{Cancellation, KeptCall, Op, RetryPolicy};
 pub use region::{Lent, Region, returning};
-pub use retry::{KeptCall, RetryPolicy};
+pub use sleep::{sleep, within, yield_now};
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
-use crate::event_loop::{interruptible, relayed, scope, sleep_until};
+use crate::event_loop::{relayed, scope};
 use crate::memory::{Buffer, Message, Payload, Pool};
 use crate::meters::ServerStats;
-use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions, timed_out};
+use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions};
 use crate::time::{Clock, Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{
@@ -57,6 +57,8 @@ pub struct Connection {
     pub(crate) inner: Arc<ConnectionInner>,
     options: SubmitOptions,
     metadata: Option<Arc<Metadata>>,
+    /// Those of the calls that this side makes, if there are any.
+    pub(crate) interceptors: Option<Arc<Chain>>,
     /// Handles that are lent to handlers have none, or a connection would keep itself open.
     _owner: Option<Arc<Owner>>,
 }
@@ -74,7 +76,7 @@ impl Drop for Owner {
 }
 
 impl Connection {
-    pub(crate) fn new(inner: Arc<ConnectionInner>) -> Connection {
+    pub(crate) fn new(inner: Arc<ConnectionInner>, interceptors: &Chain) -> Connection {
         Connection {
             options: SubmitOptions {
                 timeout: inner.settings.timeout.into(),
@@ -82,6 +84,7 @@ impl Connection {
             },
             inner,
             metadata: None,
+            interceptors: (!interceptors.is_empty()).then(|| interceptors.clone().into()),
             _owner: None,
         }
     }
@@ -89,6 +92,11 @@ impl Connection {
     /// A handle whose last clone closes the connection.
     pub(crate) fn owning(&self) -> Connection {
         Connection { _owner: Some(Arc::new(Owner(self.inner.clone()))), ..self.clone() }
+    }
+
+    /// A handle that does not keep the connection open.
+    pub(crate) fn borrowed(&self) -> Connection {
+        Connection { _owner: None, ..self.clone() }
     }
 
     /// The options of a new operation, within the deadline of the call that this code serves.
@@ -144,7 +152,7 @@ impl Connection {
         };
         match self.metadata() {
             Err(error) => Op::ready(Err(error)),
-            Ok(metadata) if self.inner.interceptors.is_empty() => submit(self, payload, metadata),
+            Ok(metadata) if self.interceptors.is_none() => submit(self, payload, metadata),
             Ok(metadata) => {
                 let (what, payload) = (CallKind::of(kind.rpc, kind.one_way), payload.into_owned());
                 self.intercepted((what, name), metadata, |conn, it| submit(conn, payload, it))
@@ -169,7 +177,7 @@ impl Connection {
     /// Whether a new call has no metadata, no interceptor and no deadline to inherit.
     #[inline(always)]
     fn is_plain(&self) -> bool {
-        self.metadata.is_none() && self.inner.interceptors.is_empty() && scope::is_empty()
+        self.metadata.is_none() && self.interceptors.is_none() && scope::is_empty()
     }
 
     #[doc(hidden)]
@@ -304,7 +312,7 @@ impl Connection {
 
     /// Ends when the connection has, with the reason. It has no deadline.
     pub fn closed(&self) -> Op<CloseReason> {
-        let this = Connection::new(self.inner.clone());
+        let this = self.borrowed();
         self.until(Milestone::Gone).then(|gone| async move {
             gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local))
         })
@@ -442,16 +450,6 @@ impl ConnectionInner {
         }
         payload.prepared(&self.settings.pool)
     }
-}
-
-/// Runs `future` until `deadline`, unless the handler that waits for it is cancelled.
-#[doc(hidden)]
-pub async fn within<T>(deadline: Time, future: impl Future<Output = T>) -> Result<T> {
-    let expiry = async {
-        sleep_until(deadline, false).await?;
-        Err(timed_out())
-    };
-    futures_lite::future::or(interruptible(future), expiry).await
 }
 
 impl fmt::Debug for Connection {

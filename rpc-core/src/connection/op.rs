@@ -1,10 +1,10 @@
 //! The one type of future that coverb returns.
 
+use super::Method;
 use super::engine::ConnectionInner;
-use super::retry::Retry;
 use crate::error::{Error, Result};
-use crate::event_loop::{Blocker, Handle, Parker, blocker, is_plain_thread, scope, sleep_until};
-use crate::memory::{Message, Reused};
+use crate::event_loop::{Blocker, Handle, Parker, blocker, is_plain_thread, scope};
+use crate::memory::{Message, Payload, Reuse, Reused, Spares};
 use crate::session::{MAX_DETACHED, OpId, Output, cancelled, too_many_detached};
 use crate::time::Time;
 use crate::wire::Metadata;
@@ -16,6 +16,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker, ready};
+use std::thread::LocalKey;
 use std::time::Duration;
 
 /// A poll with this waker is no wait. It is a static, since only one copy is sure to equal itself.
@@ -102,6 +103,50 @@ impl Cancellation {
                 |_| if self.is_raised() { Poll::Ready(Err(cancelled())) } else { Poll::Pending },
             );
         futures_lite::future::or(raised, pause).await
+    }
+}
+
+/// What decides about a call whose first attempt has failed.
+pub trait RetryPolicy: Send + Sync {
+    /// The rest of `call`, after `error`.
+    fn retry(self: Arc<Self>, call: KeptCall, error: Error) -> Op<Message>;
+}
+
+/// A call as it was first made.
+pub struct KeptCall {
+    /// What is called.
+    pub method: Method,
+    /// It does no harm if it runs more than once.
+    pub idempotent: bool,
+    /// The request.
+    pub request: Payload<'static>,
+    /// For all attempts together.
+    pub deadline: Time,
+    /// The id of the connection that the first attempt went to.
+    pub connection: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Retry(pub Option<(Arc<dyn RetryPolicy>, KeptCall)>);
+
+thread_local! {
+    static SPARE_RETRIES: Spares<Retry> = const { Spares::new() };
+}
+
+impl Reuse for Retry {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_RETRIES;
+
+    fn reset(&mut self) -> usize {
+        self.0 = None;
+        0
+    }
+}
+
+impl Retry {
+    #[cold]
+    pub fn after(&mut self, error: Error) -> Op<Message> {
+        let (policy, call) = self.0.take().expect("a call is retried once");
+        policy.retry(call, error)
     }
 }
 
@@ -617,23 +662,4 @@ impl<T> fmt::Debug for Op<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Op").finish_non_exhaustive()
     }
-}
-
-/// Ends after `duration`, to within a microsecond or so on a receiver thread that has the time.
-/// In a handler it fails if the call is cancelled or its deadline passes.
-pub fn sleep(duration: Duration) -> Op<()> {
-    Op::from_future(sleep_until(Time::now().after(duration), true))
-}
-
-/// Lets everything else that is ready on this thread run first. In a handler it fails if the call
-/// has been cancelled or its deadline has passed.
-pub fn yield_now() -> Op<()> {
-    let mut yielded = false;
-    Op::from_future(poll_fn(move |context| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(scope::interruption(None).map_or(Ok(()), Err));
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    }))
 }

@@ -1,57 +1,11 @@
 //! A call that keeps what is needed to make it again, at no cost unless it fails.
 
-use super::op::Convert;
+use super::op::{Convert, KeptCall, Retry, RetryPolicy};
 use super::{Connection, Method, Op};
-use crate::error::Error;
-use crate::memory::{Message, Payload, Reuse, Reused, Spares};
-use crate::time::{Clock, Time, Timeout};
+use crate::memory::{Message, Payload, Reused};
+use crate::time::{Clock, Timeout};
 use std::sync::Arc;
-use std::thread::LocalKey;
 use std::time::Duration;
-
-/// What decides about a call whose first attempt has failed.
-pub trait RetryPolicy: Send + Sync {
-    /// The rest of `call`, after `error`.
-    fn retry(self: Arc<Self>, call: KeptCall, error: Error) -> Op<Message>;
-}
-
-/// A call as it was first made.
-pub struct KeptCall {
-    /// What is called.
-    pub method: Method,
-    /// It does no harm if it runs more than once.
-    pub idempotent: bool,
-    /// The request.
-    pub request: Payload<'static>,
-    /// For all attempts together.
-    pub deadline: Time,
-    /// The id of the connection that the first attempt went to.
-    pub connection: u64,
-}
-
-#[derive(Default)]
-pub(super) struct Retry(Option<(Arc<dyn RetryPolicy>, KeptCall)>);
-
-thread_local! {
-    static SPARE_RETRIES: Spares<Retry> = const { Spares::new() };
-}
-
-impl Reuse for Retry {
-    const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_RETRIES;
-
-    fn reset(&mut self) -> usize {
-        self.0 = None;
-        0
-    }
-}
-
-impl Retry {
-    #[cold]
-    pub fn after(&mut self, error: Error) -> Op<Message> {
-        let (policy, call) = self.0.take().expect("a call is retried once");
-        policy.retry(call, error)
-    }
-}
 
 impl Connection {
     /// Like [`Connection::call`] with this `timeout`, but a failure goes to `policy`. The request

@@ -1,6 +1,6 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
-use super::worker::Worker;
+use super::context::ThreadStates;
 use crate::connection::{Connection, Op, sleep, yield_now};
 use crate::error::{Error, Result, escape, panicked};
 use crate::event_loop::scope::{self, Scope};
@@ -157,7 +157,7 @@ enum Answer {
 /// One run of a handler.
 struct Run<'a> {
     conn: &'a Connection,
-    worker: Option<&'a Worker>,
+    states: Option<&'a ThreadStates>,
     accepted: &'a Request,
     answer: Cell<Answer>,
     /// Each unfinished `shield_async` holds a clone.
@@ -190,8 +190,12 @@ type Outcome = std::thread::Result<Result<()>>;
 
 impl<'a> Run<'a> {
     #[inline]
-    fn new(conn: &'a Connection, worker: Option<&'a Worker>, accepted: &'a Request) -> Run<'a> {
-        Run { conn, worker, accepted, answer: Cell::new(Answer::Owed), shields: OnceCell::new() }
+    fn new(
+        conn: &'a Connection,
+        states: Option<&'a ThreadStates>,
+        accepted: &'a Request,
+    ) -> Run<'a> {
+        Run { conn, states, accepted, answer: Cell::new(Answer::Owed), shields: OnceCell::new() }
     }
 
     /// Whether the handler may go on after a wait. It may not while replies pile up that the peer has
@@ -242,12 +246,12 @@ impl<'a> Run<'a> {
 pub(super) fn run(
     handler: &(impl Fn(&mut Call<'_>) -> Result<()> + ?Sized),
     conn: &Connection,
-    worker: Option<&Worker>,
+    states: Option<&ThreadStates>,
     accepted: &Request,
 ) {
     let span = accepted.span();
     let _entered = span.as_deref().map(tracing::Span::enter);
-    let run = Run::new(conn, worker, accepted);
+    let run = Run::new(conn, states, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
         scope::enter(&run, || handler(&mut Call { run: &run }))
     })));
@@ -256,10 +260,10 @@ pub(super) fn run(
 pub(super) async fn run_async(
     handler: &impl AsyncFn(&mut Call<'_>) -> Result<()>,
     conn: &Connection,
-    worker: Option<&Worker>,
+    states: Option<&ThreadStates>,
     accepted: &Request,
 ) {
-    let run = Run::new(conn, worker, accepted);
+    let run = Run::new(conn, states, accepted);
     let mut call = Call { run: &run };
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.span();
@@ -429,7 +433,7 @@ impl<'a> Call<'a> {
     /// This receiver thread's value of type `T`, from the server builder's `thread_state`. It is an
     /// error if there is none, as on another executor.
     pub fn thread_state<T: Any>(&self) -> Result<Rc<T>> {
-        self.run.worker.and_then(Worker::state).ok_or_else(|| {
+        self.run.states.and_then(ThreadStates::get).ok_or_else(|| {
             Error::invalid(format!(
                 "this thread has no state of type {}",
                 std::any::type_name::<T>()

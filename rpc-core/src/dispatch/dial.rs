@@ -1,6 +1,7 @@
 //! Opening a connection, as a task on the loop that will be its home.
 
-use super::driver::{AdmissionPermit, attach};
+use super::context::AdmissionPermit;
+use super::driver::attach;
 use super::{Service, Worker};
 use crate::address::{Address, Transport};
 use crate::connection::{Connection, ConnectionInner, Op, within};
@@ -199,12 +200,11 @@ impl Dialer {
     }
 
     async fn dial(&self, event_loop: &Rc<EventLoop>, endpoint: &Endpoint) -> Result<Established> {
-        let mut dial = endpoint.dial(&self.settings)?;
-        let mut watch = event_loop.watch();
+        let mut dial = endpoint.dial(&self.settings, event_loop.handle().shared_queues())?;
         loop {
             match dial.advance()? {
                 Some(link) => return Ok(link),
-                None => watch.ready(dial.interest()).await?,
+                None => event_loop.watch().ready(dial.interest()).await?,
             }
         }
     }

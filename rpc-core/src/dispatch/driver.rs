@@ -1,6 +1,7 @@
 //! A connection on its loop: it polls, starts handlers, and runs the hooks at either end of
 //! the connection's life.
 
+use super::context::{AdmissionPermit, ContextGuard};
 use super::watchdog::Listing;
 use super::worker::{Label, Peer, Worker};
 use crate::connection::{Connection, ConnectionInner, LinkPoller};
@@ -15,25 +16,6 @@ use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow::{Break, Continue};
 use std::rc::Rc;
 use std::sync::Arc;
-
-/// A connection's place at its server or client. It is dropped when the connection has ended and its last
-/// handler and hook have finished.
-pub trait AdmissionPermit: Send + Sync {
-    /// The client has passed the handshake. An error turns it away before the connect hook.
-    fn claim(&self, conn: &Connection) -> Result<(), CloseReason>;
-}
-
-/// Held by whatever may still use a connection's context.
-pub(super) struct ContextGuard {
-    pub conn: Connection,
-    permit: Box<dyn AdmissionPermit>,
-}
-
-impl Drop for ContextGuard {
-    fn drop(&mut self) {
-        self.conn.inner.contexts.close();
-    }
-}
 
 /// Pairs admission with the disconnect hook, in whichever order the connect hook and the
 /// connection end.
@@ -187,16 +169,14 @@ impl Drop for ConnectionDriver {
 
 pub(super) fn attach(
     worker: Rc<Worker>,
-    mut inner: ConnectionInner,
+    inner: ConnectionInner,
     permit: Box<dyn AdmissionPermit>,
 ) -> Rc<Lifecycle> {
-    inner.interceptors = worker.service.outgoing_interceptors.clone();
-    let (event_loop, context) = (
-        worker.event_loop.clone(),
-        Arc::new(ContextGuard { conn: Connection::new(Arc::new(inner)), permit }),
-    );
+    let conn = Connection::new(Arc::new(inner), &worker.service.outgoing_interceptors);
+    let (event_loop, context) =
+        (worker.event_loop.clone(), Arc::new(ContextGuard { conn, permit }));
     let lifecycle = Rc::new(Lifecycle {
-        peer: Rc::new(Peer { worker, context }),
+        peer: Rc::new(Peer::new(worker, context)),
         admitted: Cell::new(false),
         listing: Cell::new(None),
         ended: RefCell::default(),

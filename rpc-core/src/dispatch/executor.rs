@@ -1,14 +1,13 @@
 //! Places other than a receiver thread for handlers to run.
 
 use crate::error::{Error, ErrorKind, Result, check_range, contain};
-use crate::event_loop::{Task, on_a_loop, wait};
+use crate::event_loop::{MakeTask, on_a_loop, wait};
 use crate::thread::spawn_thread;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 type Job = Box<dyn FnOnce() + Send>;
-pub(super) type MakeTask = Box<dyn FnOnce() -> Task + Send>;
 
 /// Where handlers that block or compute for long can run, for `register_rpc_func_on`. Clones share
 /// it. When it is full, calls fail as overloaded. Notifications queue up, each in one of its
@@ -48,7 +47,7 @@ pub fn runs_handlers() -> bool {
     on_a_loop() || IN_POOL.get()
 }
 
-pub(super) fn enter_pool() {
+fn enter_pool() {
     IN_POOL.set(true);
 }
 
@@ -105,7 +104,7 @@ impl Executor {
     #[cfg(feature = "tokio")]
     pub fn tokio(runtime: &tokio::runtime::Handle, max_handlers: usize) -> Result<Executor> {
         check_range("max_handlers", max_handlers, 1..=1 << 20)?;
-        super::tokio_pool::TokioPool::start(runtime, max_handlers)
+        super::tokio_pool::TokioPool::start(runtime, max_handlers, enter_pool)
             .map(|it| Executor(Kind::Tokio(it).into()))
     }
 
@@ -152,8 +151,9 @@ impl Executor {
             Kind::May(may) => may.spawn(job, must_run, _stack_bytes),
             #[cfg(feature = "tokio")]
             Kind::Tokio(_) => {
-                let task =
-                    || -> Task { Box::pin(async { drop(tokio::task::spawn_blocking(job).await) }) };
+                let task = || -> crate::event_loop::Task {
+                    Box::pin(async { drop(tokio::task::spawn_blocking(job).await) })
+                };
                 self.spawn_task(Box::new(task), must_run, _stack_bytes)
             }
         }

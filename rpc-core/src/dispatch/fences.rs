@@ -29,7 +29,7 @@ pub fn serve_fences(service: &mut Service) {
         let [high, low] = [0, 1].map(|half| u128::from(secrets.hash_one((conn.id(), half))));
         let token = FenceToken { server, secret: high << 64 | low };
         conn.inner.contexts.get_or_insert(|| {
-            issued.insert(token, Connection::new(conn.inner.clone()));
+            issued.insert(token, conn.borrowed());
             Issued(token, issued.clone())
         });
         call.reply(token.encode())

@@ -2,6 +2,7 @@
 
 mod call;
 mod census;
+mod context;
 mod dial;
 mod directory;
 mod driver;
@@ -21,9 +22,10 @@ mod worker;
 pub use crate::session::sim::fuzz;
 pub use call::{Call, Responder};
 pub use census::Census;
+pub use context::AdmissionPermit;
 pub use dial::{Dialer, look_up};
 pub use directory::Directory;
-pub use driver::{AdmissionPermit, accept};
+pub use driver::accept;
 pub use executor::{Executor, runs_handlers};
 pub use fences::serve_fences;
 pub use service::Service;

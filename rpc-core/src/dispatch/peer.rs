@@ -48,8 +48,9 @@ impl Peer {
             },
             Start::Async(starter) => {
                 claim.accept(conn);
-                worker
-                    .start_async(starter(HandlerGuard::new(self), accepted), Label(Some(claim.rpc)))
+                let (task, guard) =
+                    (starter(self.local.clone(), accepted), HandlerGuard::new(self));
+                worker.start_async(task, Label(Some(claim.rpc)), Some(guard))
             }
             Start::Elsewhere(executor, handler) => {
                 self.send_away(executor, handler, accepted);
@@ -106,7 +107,7 @@ impl Peer {
                 }
             }
         };
-        self.worker.start_async(Box::pin(task), Label(Some(claim.rpc)));
+        self.worker.start_async(Box::pin(task), Label(Some(claim.rpc)), None);
     }
 
     #[cold]
@@ -193,7 +194,7 @@ impl Peer {
                 }
             }
         };
-        self.worker.start_async(Box::pin(task), Label(None));
+        self.worker.start_async(Box::pin(task), Label(None), None);
     }
 
     fn start_stream(

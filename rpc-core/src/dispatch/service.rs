@@ -2,9 +2,8 @@
 
 use super::call::{Call, run_async};
 use super::census::Census;
-use super::driver::ContextGuard;
+use super::context::{ContextGuard, LocalContext};
 use super::executor::Executor;
-use super::worker::HandlerGuard;
 use crate::connection::{Chain, Connection};
 use crate::error::{CloseReason, Error, Result};
 use crate::event_loop::Task;
@@ -18,7 +17,7 @@ use std::sync::Arc;
 
 pub(super) type Function = dyn Fn(&mut Call<'_>) -> Result<()> + Send + Sync;
 /// Starts an `async` handler on the thread that made this.
-pub(super) type Starter = Box<dyn Fn(HandlerGuard, Incoming) -> Task>;
+pub(super) type Starter = Box<dyn Fn(Rc<LocalContext>, Incoming) -> Task>;
 type ConnectHook = dyn Fn(&Connection) -> Result<()> + Send + Sync;
 type DisconnectHook = dyn Fn(&Connection, &CloseReason) + Send + Sync;
 type ImmediateHook = dyn Fn(&Connection, u32) + Send + Sync;
@@ -99,10 +98,10 @@ impl Service {
         let make_starter = move || -> Starter {
             #[allow(clippy::redundant_allocation)]
             let local = Rc::new(shared.clone());
-            Box::new(move |guard, accepted| {
+            Box::new(move |context, accepted| {
                 let handler = local.clone();
                 Box::pin(async move {
-                    run_async(&**handler, &guard.context.conn, Some(&guard.worker), &accepted).await
+                    run_async(&**handler, &context.0.conn, Some(&context.1), &accepted).await
                 })
             })
         };

@@ -3,8 +3,8 @@
 //! A handler's future need not be `Send`, so it is a local task on a thread of ours that has entered
 //! the runtime. Its timers, sockets and spawned tasks are the runtime's.
 
-use super::executor::{MakeTask, enter_pool};
 use crate::error::Result;
+use crate::event_loop::MakeTask;
 use crate::thread::spawn_thread;
 use async_channel::Sender;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ pub(super) struct TokioPool {
 }
 
 impl TokioPool {
-    pub fn start(runtime: &Handle, limit: usize) -> Result<TokioPool> {
+    /// Each of its threads first runs `enter_pool`.
+    pub fn start(runtime: &Handle, limit: usize, enter_pool: fn()) -> Result<TokioPool> {
         let (tasks, queued) = async_channel::unbounded::<(MakeTask, Arc<()>)>();
         let turns = Arc::new(Semaphore::new(limit));
         for index in 0..runtime.metrics().num_workers() {

@@ -1,12 +1,12 @@
 //! What one thread keeps for running one service's handlers.
 
 use super::call;
-use super::driver::ContextGuard;
+use super::context::{ContextGuard, LocalContext, ThreadStates};
 use super::routes::{Routes, Start};
 use super::service::Service;
 use super::watchdog::Watchdog;
 use crate::error::{Result, contain};
-use crate::event_loop::{EventLoop, FiberPool, Job};
+use crate::event_loop::{EventLoop, FiberPool, Job, Task};
 use crate::meters::Meters;
 use crate::session::Incoming;
 use crate::settings::{DEFAULT_STACK_BYTES, Settings};
@@ -30,13 +30,14 @@ pub struct Worker {
     pub(super) fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
     max_running: usize,
-    states: RefCell<Vec<Rc<dyn Any>>>,
+    states: Rc<ThreadStates>,
 }
 
 /// One connection as its home thread holds it.
 pub(super) struct Peer {
     pub worker: Rc<Worker>,
     pub context: Arc<ContextGuard>,
+    pub local: Rc<LocalContext>,
 }
 
 /// A running handler's hold on its connection. It counts against the thread's limit.
@@ -102,7 +103,12 @@ impl Job for HandlerJob {
         match self {
             HandlerJob::Call(guard, index, accepted) => {
                 if let Start::Coroutine(function) = &guard.worker.routes.at(index).start {
-                    call::run(&**function, &guard.context.conn, Some(&guard.worker), &accepted);
+                    call::run(
+                        &**function,
+                        &guard.context.conn,
+                        Some(&guard.worker.states),
+                        &accepted,
+                    );
                 }
             }
             HandlerJob::Immediate(guard, value) => guard.run_immediate_hook(value),
@@ -172,17 +178,13 @@ impl Worker {
             ),
             meters,
             max_running: settings.max_handlers.div_ceil(threads),
-            states: RefCell::default(),
+            states: Rc::default(),
         })
     }
 
     /// Keeps a value for `Call::thread_state`.
     pub fn add_state(&self, state: Rc<dyn Any>) {
-        self.states.borrow_mut().push(state);
-    }
-
-    pub(super) fn state<T: Any>(&self) -> Option<Rc<T>> {
-        self.states.borrow().iter().rfind(|state| (***state).is::<T>())?.clone().downcast().ok()
+        self.states.add(state);
     }
 
     #[inline]
@@ -223,15 +225,12 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
-    fn drop(&mut self) {
-        for state in self.states.take() {
-            let _ = contain("a thread's state", || drop(state));
-        }
-    }
-}
-
 impl Peer {
+    pub fn new(worker: Rc<Worker>, context: Arc<ContextGuard>) -> Peer {
+        let local = Rc::new(LocalContext(context.clone(), worker.states.clone()));
+        Peer { worker, context, local }
+    }
+
     pub fn finish_immediate(&self) {
         self.context.conn.inner.submit(|session, _| session.finish_immediate());
     }
@@ -247,14 +246,14 @@ impl Peer {
 
 impl Worker {
     #[inline(never)]
-    pub(super) fn start_async(&self, mut task: crate::event_loop::Task, label: Label) {
+    pub(super) fn start_async(&self, mut task: Task, label: Label, guard: Option<HandlerGuard>) {
         self.event_loop.tasks.start(|waker| {
             if task.as_mut().poll(&mut Context::from_waker(waker)).is_ready() {
                 return None;
             }
             let tasks = self.event_loop.tasks.clone();
             Some(Box::pin(poll_fn(move |context| {
-                let poll = task.as_mut().poll(context);
+                let (poll, _running) = (task.as_mut().poll(context), &guard);
                 tasks.clock.overran(label);
                 poll
             })))

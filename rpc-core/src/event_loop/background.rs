@@ -5,7 +5,7 @@ use super::turn::EventLoop;
 use super::wait::interruptible;
 use crate::error::Result;
 use crate::settings::PollMode;
-use crate::thread::{forks_so_far, pin_this_thread, spawn_thread};
+use crate::thread::{PerProcess, forks_so_far, pin_this_thread, spawn_thread};
 use crate::time::Time;
 use parking_lot::Mutex;
 use std::future::poll_fn;
@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 /// A loop that starts on first use, and stops when this is dropped.
+#[derive(Default)]
 pub(crate) struct Background {
     core: Option<usize>,
     /// With the count of forks at its start, since a forked child has no such thread.
@@ -21,7 +22,7 @@ pub(crate) struct Background {
 }
 
 impl Background {
-    pub const fn new(core: Option<usize>) -> Background {
+    pub fn new(core: Option<usize>) -> Background {
         Background { core, running: Mutex::new(None) }
     }
 
@@ -56,8 +57,8 @@ impl Drop for Background {
 impl Handle {
     /// The loop that the whole process shares. It runs no handler and no hook.
     pub fn background() -> Result<Handle> {
-        static SHARED: Background = Background::new(None);
-        SHARED.handle()
+        static SHARED: PerProcess<Background> = PerProcess::new();
+        SHARED.get().handle()
     }
 }
 

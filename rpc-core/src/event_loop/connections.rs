@@ -31,6 +31,8 @@ pub(crate) struct Round {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Turn {
     Idle,
+    /// It is idle, and other connections poll its completion queue.
+    Covered,
     Worked,
     /// It has work left, and must have another turn before it is parked.
     Unfinished,
@@ -144,6 +146,7 @@ impl Connections {
                 Turn::Idle | Turn::Worked if crowded || quiet || slot.polling.never_spins => {
                     slot.driver.park(round.now)
                 }
+                Turn::Covered => slot.driver.park(round.now),
                 turn => turn,
             }
         });

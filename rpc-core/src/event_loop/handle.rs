@@ -4,6 +4,7 @@ use super::mailbox::Mailbox;
 use super::timer::{TimerKey, Timers};
 use crate::error::{Error, Result};
 use crate::time::{Time, nanos, timespec};
+use crate::transport::verbs::SharedQueues;
 use rustix::event::{EventfdFlags, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::cell::{Cell, RefCell};
@@ -43,7 +44,8 @@ pub(super) struct Shared {
     pub epoll: OwnedFd,
     doorbell: OwnedFd,
     alarm: Alarm,
-    background: bool,
+    /// A background loop has none, since other threads poll its connections.
+    queues: Option<Arc<SharedQueues>>,
     started: Time,
     /// Only the loop's thread writes it.
     busy_ns: AtomicU64,
@@ -121,7 +123,7 @@ impl Handle {
                 epoll,
                 doorbell,
                 alarm,
-                background,
+                queues: (!background).then(Arc::default),
                 started: Time::now(),
                 busy_ns,
                 round_began,
@@ -133,7 +135,12 @@ impl Handle {
 
     /// Whether the loop only stands in for the threads that wait on its connections.
     pub(crate) fn is_background(&self) -> bool {
-        self.0.background
+        self.0.queues.is_none()
+    }
+
+    /// The completion queues that its connections share, if they do.
+    pub fn shared_queues(&self) -> Option<&Arc<SharedQueues>> {
+        self.0.queues.as_ref()
     }
 
     /// Whether this is the loop's thread.

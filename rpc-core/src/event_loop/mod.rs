@@ -35,7 +35,7 @@ pub(crate) use park::Parker;
 pub use scope::{forwarded, shield, shield_async};
 pub(crate) use spin::{Idle, SpinPolicy};
 use std::sync::atomic;
-pub(crate) use tasks::Task;
+pub(crate) use tasks::{MakeTask, Task};
 pub use turn::{EventLoop, spawn_local};
 pub(crate) use wait::{Blocker, blocker, is_plain_thread};
 pub use wait::{interruptible, wait};

@@ -7,10 +7,11 @@ use super::tasks::Tasks;
 use super::wait::interruptible;
 use super::watch::{Watch, Watches};
 use crate::error::{Error, Result};
+use crate::link::{Interest, SharedInterest};
 use crate::settings::PollMode;
 use crate::time::Time;
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -30,6 +31,7 @@ pub struct EventLoop {
     handle: Handle,
     pub(crate) tasks: Rc<Tasks>,
     watches: Rc<Watches>,
+    shared_watches: RefCell<Vec<(Interest, Weak<Watch>)>>,
     joining: RefCell<Vec<(Polling, MakeDriver)>>,
 }
 
@@ -209,6 +211,7 @@ impl EventLoop {
             handle: handle.clone(),
             tasks,
             watches,
+            shared_watches: RefCell::default(),
             joining: RefCell::default(),
         });
         CURRENT.set(Some(shared.clone()));
@@ -254,6 +257,25 @@ impl EventLoop {
     /// A watch of no descriptor yet.
     pub fn watch(&self) -> Watch {
         Watch::new(&self.watches)
+    }
+
+    /// Watches a descriptor for as long as any of its connections holds the result. The loop looks
+    /// at it whenever one of those is parked.
+    pub(crate) fn watch_shared(&self, shared: SharedInterest) -> Result<Rc<Watch>> {
+        let mut all = self.shared_watches.borrow_mut();
+        all.retain(|it| it.1.strong_count() > 0);
+        if let Some(watch) =
+            all.iter().find(|it| it.0 == shared.interest).and_then(|it| it.1.upgrade())
+        {
+            return Ok(watch);
+        }
+        let mut watch = self.watch();
+        watch.bind(&shared.when_ready, true);
+        watch.arm(&[shared.interest], &shared.when_ready)?;
+        watch.set_waiting(false);
+        let watch = Rc::new(watch);
+        all.push((shared.interest, Rc::downgrade(&watch)));
+        Ok(watch)
     }
 
     /// Adds a connection. `make` gets the waker that brings it back to the active set.

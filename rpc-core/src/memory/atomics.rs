@@ -4,39 +4,11 @@
 //! or by processors, and whichever comes first keeps the other out.
 
 use super::Span;
-use super::busy::overlap;
-use crate::error::Error;
-use parking_lot::Mutex;
-use slab::Slab;
+use super::claims::{CardId, overlap};
+use crate::error::{Error, Result};
+use crate::wire::Atomic;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
-
-/// Tells one card from the others of this process.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct CardId(pub usize);
-
-pub(super) struct AtomicOwners {
-    cards: Mutex<Slab<(CardId, Range<usize>)>>,
-    /// The length of `cards`. It and the next two change under that lock.
-    card_count: AtomicUsize,
-    /// A range around every word on which processors have done atomics. It only grows.
-    processors_from: AtomicUsize,
-    processors_to: AtomicUsize,
-}
-
-impl Default for AtomicOwners {
-    fn default() -> AtomicOwners {
-        let (cards, card_count, processors_to) = Default::default();
-        AtomicOwners { cards, card_count, processors_from: usize::MAX.into(), processors_to }
-    }
-}
-
-impl AtomicOwners {
-    fn of_processors(&self) -> Range<usize> {
-        self.processors_from.load(Acquire)..self.processors_to.load(Acquire)
-    }
-}
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 /// Leaves a span's atomics to one card until it is dropped.
 pub(crate) struct CardClaim {
@@ -52,6 +24,19 @@ pub(crate) fn taken_by_a_card() -> Error {
 }
 
 impl Span {
+    /// Applies `update` to the word at `offset` and returns its old value, unless a card does that
+    /// word's atomics.
+    pub(crate) fn atomic(&self, offset: usize, update: Atomic) -> Result<u64> {
+        let word = self.word(offset)?;
+        let old = match update {
+            // A load cannot undo a card's update.
+            Atomic::FetchAdd(0) => word.load(SeqCst),
+            _ if self.claim_for_processors(offset, 8) => update.apply(word),
+            _ => return Err(taken_by_a_card()),
+        };
+        self.block().check_intact().map(|()| old)
+    }
+
     /// Fails if processors or another card do atomics on any of the bytes.
     pub(crate) fn claim_for_card(&self, card: CardId) -> Option<CardClaim> {
         let (owners, range) = (&self.claims().atomics, self.range());

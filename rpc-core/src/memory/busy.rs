@@ -3,30 +3,15 @@
 //! Such work cannot be stopped, so whoever wants to write the range waits for it.
 
 use super::Span;
-use event_listener::Event;
-use parking_lot::Mutex;
+use super::claims::overlap;
 use rangemap::RangeSet;
-use slab::Slab;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
-
-#[derive(Default)]
-pub(super) struct BusyRanges {
-    ranges: Mutex<Slab<Range<usize>>>,
-    /// The length of `ranges`, which spares most writers the lock.
-    count: AtomicUsize,
-    freed: Event,
-}
 
 /// Keeps a span's range busy until it is dropped.
 pub(crate) struct Busy {
     span: Span,
     key: usize,
-}
-
-pub(crate) fn overlap<T: Ord>(one: &Range<T>, other: &Range<T>) -> bool {
-    (&one.start).max(&other.start) < (&one.end).min(&other.end)
 }
 
 impl Span {

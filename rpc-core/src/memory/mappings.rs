@@ -4,6 +4,7 @@
 use super::span::WeakSpan;
 use super::{Block, Span};
 use crate::error::{Error, Result};
+use crate::thread::PerProcess;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -17,13 +18,13 @@ struct Mapping {
     writable: bool,
 }
 
-static MAPPED: Mutex<BTreeMap<Mapping, WeakSpan>> = Mutex::new(BTreeMap::new());
+static MAPPED: PerProcess<Mutex<BTreeMap<Mapping, WeakSpan>>> = PerProcess::new();
 
 /// The first `len` bytes of a memfd or a tmpfs file that a peer has passed.
 pub(crate) fn map_passed(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Span> {
     let about = rustix::fs::fstat(file).map_err(|cause| Error::os("fstat", cause))?;
     let mapping = Mapping { device: about.st_dev, inode: about.st_ino, len, writable };
-    let mut all = MAPPED.lock();
+    let mut all = MAPPED.get().lock();
     let known = all.get(&mapping).and_then(WeakSpan::upgrade);
     if let Some(span) = known.filter(|it| it.block().check_intact().is_ok()) {
         return Ok(span);

@@ -1,9 +1,8 @@
 //! A counted reference to a range of a block.
 #![allow(unsafe_code)]
 
-use super::atomics::{AtomicOwners, taken_by_a_card};
-use super::busy::BusyRanges;
-use super::pool::Loan;
+use super::claims::Claims;
+use super::slabs::Loan;
 use super::words;
 use super::{Block, Raw};
 use crate::error::{Error, Result};
@@ -25,12 +24,6 @@ struct Allocation {
     /// A peer has been able to reach some of it.
     shared: AtomicBool,
     claims: OnceLock<Box<Claims>>,
-}
-
-#[derive(Default)]
-pub(super) struct Claims {
-    pub busy: BusyRanges,
-    pub atomics: AtomicOwners,
 }
 
 /// Bytes reached by copy. Code that writes through a span must have it from a `Memory`, from a
@@ -226,19 +219,6 @@ impl Span {
             }
         }
         self.block().check_intact()
-    }
-
-    /// Applies `update` to the word at `offset` and returns its old value, unless a card does that
-    /// word's atomics.
-    pub(crate) fn atomic(&self, offset: usize, update: Atomic) -> Result<u64> {
-        let word = self.word(offset)?;
-        let old = match update {
-            // A load cannot undo a card's update.
-            Atomic::FetchAdd(0) => word.load(SeqCst),
-            _ if self.claim_for_processors(offset, 8) => update.apply(word),
-            _ => return Err(taken_by_a_card()),
-        };
-        self.block().check_intact().map(|()| old)
     }
 
     pub(crate) fn word(&self, offset: usize) -> Result<&AtomicU64> {

@@ -5,15 +5,17 @@
 
 use super::series::{Labels, Series, SeriesKind};
 use super::snapshot::{ClientStats, PeerStats, ServerStats};
+use crate::thread::PerProcess;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashSet};
 
 /// A host, and a number among its connections.
 type Place = (String, usize);
+type Places = BTreeMap<u64, Place>;
 type Owner = (&'static str, String);
 
 /// The places of the connections that were last recorded, by their owner and id.
-static PLACES: Mutex<BTreeMap<Owner, BTreeMap<u64, Place>>> = Mutex::new(BTreeMap::new());
+static PLACES: PerProcess<Mutex<BTreeMap<Owner, Places>>> = PerProcess::new();
 
 /// Clients of shm are known by their process ids, which would be endless too.
 fn host_of(peer: &str) -> &str {
@@ -24,8 +26,8 @@ fn host_of(peer: &str) -> &str {
 }
 
 /// Gives each of `peers` a place, and adds an empty one for each place that has been left.
-fn place(owner: &Owner, peers: &mut Vec<PeerStats>) -> BTreeMap<u64, Place> {
-    let mut all = PLACES.lock();
+fn place(owner: &Owner, peers: &mut Vec<PeerStats>) -> Places {
+    let mut all = PLACES.get().lock();
     let mut before = all.remove(owner).unwrap_or_default();
     let mut places: BTreeMap<_, _> =
         peers.iter().filter_map(|it| before.remove_entry(&it.id)).collect();

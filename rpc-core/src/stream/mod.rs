@@ -101,7 +101,7 @@ impl Connection {
             move |conn: &Connection, metadata| own.start_stream(id, &metadata, conn.deadline());
         match self.metadata() {
             Err(error) => Op::ready(Err(error)),
-            Ok(metadata) if self.inner.interceptors.is_empty() => open(self, metadata),
+            Ok(metadata) if self.interceptors.is_none() => open(self, metadata),
             Ok(metadata) => self.intercepted((CallKind::Stream(id), name), metadata, open),
         }
     }

@@ -58,9 +58,13 @@ impl Endpoint {
         }
     }
 
-    pub fn dial(&self, settings: &Arc<Settings>) -> Result<Box<dyn Dial>> {
+    pub fn dial(
+        &self,
+        settings: &Arc<Settings>,
+        queues: Option<&Arc<verbs::SharedQueues>>,
+    ) -> Result<Box<dyn Dial>> {
         match self {
-            Endpoint::Inet(Transport::Rdma, peer) => verbs::dial(*peer, settings),
+            Endpoint::Inet(Transport::Rdma, peer) => verbs::dial(*peer, settings, queues.cloned()),
             Endpoint::Inet(_, peer) => tcp::dial(*peer, settings, tcp::in_the_clear()),
             Endpoint::Tls(peer, name) => tcp::dial(*peer, settings, tls(settings, Some(name))?),
             Endpoint::Shm(name) => shm::dial(name, settings),

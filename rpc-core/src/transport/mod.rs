@@ -18,6 +18,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use verbs::SharedQueues;
 
 /// One step in setting up a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,13 +108,15 @@ pub struct Established {
 pub(crate) trait Dial: Send {
     /// Goes on as far as it can. Without a link, call it again once its interest is ready.
     fn advance(&mut self) -> Result<Option<Established>>;
+    /// It holds until the next [`Dial::advance`].
     fn interest(&self) -> Interest;
 }
 
 /// A source of links.
 pub trait Listener: Send {
-    /// The next link, if a peer waits. An error concerns that peer, or passes with time.
-    fn accept(&mut self) -> Result<Option<Established>>;
+    /// The next link, if a peer waits. An error concerns that peer, or passes with time. An RDMA
+    /// link joins `queues`, so it must go to their loop.
+    fn accept(&mut self, queues: Option<&SharedQueues>) -> Result<Option<Established>>;
     /// What becomes readable when a peer waits.
     fn interest(&self) -> Interest;
     /// Where it listens, with the port that it got.

@@ -1,5 +1,6 @@
 //! Frames over a TCP stream. The peer's session serves all one-sided operations.
 
+use super::verbs::SharedQueues;
 use super::{
     Dial, Established, Listener, Route, SetupStep, Stopwatch, nobody_listens, unreachable,
 };
@@ -322,7 +323,7 @@ pub(super) fn listen(
 }
 
 impl Listener for Acceptor {
-    fn accept(&mut self) -> Result<Option<Established>> {
+    fn accept(&mut self, _: Option<&SharedQueues>) -> Result<Option<Established>> {
         loop {
             match self.socket.accept().and_then(|(socket, _)| prepare(socket)) {
                 Ok(link) => return establish(link, &self.layer, Stopwatch::start()).map(Some),

@@ -12,22 +12,11 @@ use serde::de::{Deserialize, Deserializer, Error, Visitor};
 use std::any::TypeId;
 use std::fmt;
 use std::mem::{ManuallyDrop, transmute_copy};
-use std::str::Utf8Error;
 
 #[inline(always)]
 pub(super) fn put_u8s(bytes: &[u8], output: &mut Encoder) {
     output.extend(&U8S);
     output.string(Major::Bytes, bytes);
-}
-
-/// As `str::from_utf8`, which takes longer to call than a name takes to check.
-#[inline(always)]
-pub(super) fn as_text(bytes: &[u8]) -> Result<&str, Utf8Error> {
-    if bytes.len() <= 16 && bytes.iter().all(u8::is_ascii) {
-        // SAFETY: ASCII is UTF-8.
-        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
-    }
-    str::from_utf8(bytes)
 }
 
 /// `value`, if it is a `u8`.

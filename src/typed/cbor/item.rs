@@ -1,6 +1,5 @@
 //! The items of a message, one at a time. Nothing here recurses.
 
-use super::bytes::as_text;
 use super::{BIG_NEGATIVE_TAG, BIG_TAG, BREAK, LENT_TAG, Major, NONE, SOME_TAG, U8S, U8S_TAG};
 use crate::__private::depth::Depth;
 use crate::__private::fault::{Coded, Fault};
@@ -252,4 +251,15 @@ impl<'de> Decoder<'de> {
             left => Err(Fault::malformed(format_args!("{left} bytes are left over"))),
         }
     }
+}
+
+/// As `str::from_utf8`, which takes longer to call than a name takes to check.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(super) fn as_text(bytes: &[u8]) -> Result<&str, std::str::Utf8Error> {
+    if bytes.len() <= 16 && bytes.iter().all(u8::is_ascii) {
+        // SAFETY: ASCII is UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
+    }
+    str::from_utf8(bytes)
 }

@@ -5,7 +5,8 @@ use crate::event_queue::{EventQueue, Fetched};
 use crate::fault::{Result, require};
 use crate::sys::*;
 
-/// An event's type, and its queue pair unless it is about the port or the device.
+/// An event's type, and its queue pair or completion queue unless it is about the port or the
+/// device. The two share their place in an event.
 pub(crate) type Event = (ibv_event_type, Option<*mut ibv_qp>);
 
 pub(crate) struct Events {
@@ -39,14 +40,17 @@ impl Events {
 }
 
 impl Device {
-    /// Reports an event, which by itself stops nothing. One that concerns a queue pair is reported
-    /// for the newest.
+    /// Reports an event, which by itself stops nothing. One that concerns a queue pair or a
+    /// completion queue is reported for the newest queue pair, or for its queue.
     pub fn raise(&mut self, kind: ibv_event_type) {
-        let qp = self.newest_qp.filter(|_| concerns_qp(kind));
-        self.events.waiting.push((kind, qp));
+        let object = self.newest_qp.filter(|_| names_a_queue(kind)).map(|qp| match kind {
+            IBV_EVENT_CQ_ERR => self.qps[qp].recv_cq.cast(),
+            _ => qp,
+        });
+        self.events.waiting.push((kind, object));
     }
 }
 
-pub(crate) fn concerns_qp(kind: ibv_event_type) -> bool {
-    (IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR).contains(&kind)
+pub(crate) fn names_a_queue(kind: ibv_event_type) -> bool {
+    (IBV_EVENT_CQ_ERR..=IBV_EVENT_PATH_MIG_ERR).contains(&kind)
 }

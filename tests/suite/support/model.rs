@@ -48,6 +48,13 @@ pub fn speed() -> Speed {
     Speed { most_bytes_posted, fences, relaxed_registrations, completion_vectors }
 }
 
+pub fn completion_queues() -> usize {
+    // SAFETY: the function has this signature.
+    let count: extern "C" fn() -> usize =
+        unsafe { std::mem::transmute(function(c"coverb_model_completion_queues")) };
+    count()
+}
+
 /// Makes a releasing verb fail from now on, in place of any other.
 pub fn fail(verb: &CStr) {
     // SAFETY: the function has this signature.
@@ -59,6 +66,8 @@ pub fn fail(verb: &CStr) {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Event {
+    /// Of the newest queue pair's completion queue.
+    CompletionQueueError = 0,
     /// Of the newest queue pair.
     QueuePairFatal = 1,
     DeviceFatal = 8,

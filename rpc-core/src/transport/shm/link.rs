@@ -57,7 +57,7 @@ pub(super) struct ShmLink {
     mappings: FxHashMap<Serial, Mapping>,
     /// By their gate.
     passed: Slab<Passed>,
-    /// It has closed its socket, so it makes no access any more.
+    /// It has closed its socket or ended, so it makes no access any more.
     peer_gone: bool,
     /// Reported once the ring is empty.
     failure: Option<CloseReason>,
@@ -260,6 +260,7 @@ impl Link for ShmLink {
         self.passed.retain(|gate, passed| !passed.close(&self.rings.own_gates()[gate]));
         if !self.passed.is_empty() {
             self.read_notices();
+            self.peer_gone = self.peer_gone || self.socket.peer_has_ended();
         }
         self.passed.is_empty() || self.peer_gone
     }

@@ -13,6 +13,7 @@ mod socket;
 mod socket_file;
 mod user;
 
+use super::verbs::SharedQueues;
 use super::{
     Dial, Established, Listener, Route, SetupStep, Stopwatch, nobody_listens, unreachable,
 };
@@ -122,7 +123,7 @@ pub(super) fn listen(name: &str, settings: &Arc<Settings>) -> Result<Box<dyn Lis
 }
 
 impl Listener for Acceptor {
-    fn accept(&mut self) -> Result<Option<Established>> {
+    fn accept(&mut self, _: Option<&SharedQueues>) -> Result<Option<Established>> {
         loop {
             let socket = match net::accept_with(&self.socket.0, socket::FLAGS) {
                 Ok(socket) => Socket(socket),

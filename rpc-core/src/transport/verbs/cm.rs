@@ -219,12 +219,17 @@ impl Id {
             .map_or(Ok(()), |class| self.set_option(sys::RDMA_OPTION_ID_TOS, class))
     }
 
+    /// An address that no device has is `Unreachable`.
     pub fn bind(&mut self, local: SocketAddr) -> Result<()> {
         let local = local.as_any();
         // SAFETY: the address is valid for the call, which only reads it.
-        cm_result("rdma_bind_addr", unsafe {
-            api().rdma_bind_addr(self.raw(), local.as_ptr() as _)
-        })
+        let code = unsafe { api().rdma_bind_addr(self.raw(), local.as_ptr() as _) };
+        match last_errno() {
+            Errno::NODEV | Errno::ADDRNOTAVAIL if code != 0 => {
+                cm_result("rdma_bind_addr", code).map_err(crate::transport::unreachable)
+            }
+            _ => cm_result("rdma_bind_addr", code),
+        }
     }
 
     pub fn listen(&mut self) -> Result<()> {
@@ -263,7 +268,7 @@ impl Id {
         // SAFETY: the parameters and the private data are valid for the call.
         match unsafe { api().rdma_connect(self.raw(), &mut parameters) } {
             0 => Ok(()),
-            _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            _ => Err(last_errno()),
         }
     }
 
@@ -317,6 +322,10 @@ impl Drop for Id {
         // SAFETY: its queue pair, which owned the id, is gone, and no event is unacknowledged.
         unsafe { api().rdma_destroy_id(self.raw()) };
     }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 fn socket_addr(storage: *const SocketAddrStorage) -> SocketAddr {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::cm::Id;
-use super::library::{api, text, unblock, verbs_result};
+use super::library::{api, created, text, unblock, verbs_result};
 use super::sys;
 use crate::error::Result;
 use parking_lot::Mutex;
@@ -105,7 +105,7 @@ impl Context {
         unsafe {
             if keeper.is_none() {
                 // Two devices share the address. A list that is never freed holds them all.
-                api().rdma_get_devices(ptr::null_mut());
+                created("rdma_get_devices", api().rdma_get_devices(ptr::null_mut()))?;
             }
             let limits = Limits::query(raw)?;
             let message_bytes = (1..=limits.attributes.phys_port_cnt)

@@ -4,6 +4,7 @@ use super::cm::{Event, Id, ReadDepths};
 use super::inventory::{addresses_note, source_on_device};
 use super::link::VerbsLink;
 use super::setup::{PORT_ATTEMPTS, check_device, establish, read_depths};
+use super::shared::SharedQueues;
 use super::{redirect, sys};
 use crate::address::{Address, Transport};
 use crate::error::{Error, ErrorKind, Result, escape};
@@ -12,14 +13,21 @@ use crate::settings::Settings;
 use crate::transport::{Dial, Established, SetupStep, Stopwatch, nobody_listens, unreachable};
 use crate::wire::QueueSetup;
 use rustix::io::Errno;
+use std::io::{PipeReader, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 
 /// The reject reason of InfiniBand and RoCE when nothing listens on the port.
 const NO_SUCH_SERVICE: i32 = 8;
 
+type Called = (Box<VerbsLink>, Result<(), Errno>);
+
 enum Stage {
     Resolving(Id),
+    /// A thread is in `rdma_connect`, and writes to the pipe when that has returned.
+    Calling(PipeReader, Receiver<Called>),
     Connecting(Box<VerbsLink>),
 }
 
@@ -31,6 +39,7 @@ struct VerbsDial {
     other_port: Option<u16>,
     attempts_left: u8,
     settings: Arc<Settings>,
+    queues: Option<Arc<SharedQueues>>,
     stopwatch: Stopwatch,
 }
 
@@ -42,6 +51,7 @@ fn no_route(step: SetupStep, cause: impl std::fmt::Display) -> Error {
 pub(in crate::transport) fn dial(
     peer: SocketAddr,
     settings: &Arc<Settings>,
+    queues: Option<Arc<SharedQueues>>,
 ) -> Result<Box<dyn Dial>> {
     let stopwatch = Stopwatch::start();
     let id = Id::new().map_err(|error| error.in_step(SetupStep::CreateId))?;
@@ -52,6 +62,7 @@ pub(in crate::transport) fn dial(
         other_port: None,
         attempts_left: PORT_ATTEMPTS,
         settings: settings.clone(),
+        queues,
         stopwatch,
     };
     dial.stage = Some(dial.resolve(id)?);
@@ -86,17 +97,36 @@ impl VerbsDial {
     fn connect(&mut self, id: Id) -> Result<Stage> {
         self.stopwatch.lap(SetupStep::ResolveRoute);
         check_device(&id, &self.settings)?;
-        let mut link = VerbsLink::new(id, &self.settings)
+        let mut link = VerbsLink::new(id, &self.settings, self.queues.as_deref())
+            .map(Box::new)
             .map_err(|(_, error)| error.in_step(SetupStep::CreateQp))?;
         self.stopwatch.lap(SetupStep::CreateQp);
         let depth = self.settings.read_depth;
         let reads =
             read_depths(&link.queue.device, ReadDepths { initiator: depth, responder: depth });
-        let data = link.private_data();
-        let Err(errno) = link.queue.id.connect(&data, reads, &self.settings) else {
-            return Ok(Stage::Connecting(Box::new(link)));
+        let (data, settings) = (link.private_data(), self.settings.clone());
+        let blocks = link.queue.device.context.limits.is_soft_iwarp();
+        let call = move || {
+            let outcome = link.queue.id.connect(&data, reads, &settings);
+            (link, outcome)
         };
-        // Soft-iWARP makes its TCP connection inside the call.
+        if !blocks {
+            return self.called(call());
+        }
+        // Soft-iWARP makes its TCP connection inside the call, which takes minutes if nobody answers.
+        let (ready, mut bell) = std::io::pipe().map_err(|cause| Error::os("pipe", cause))?;
+        let (sender, receiver) = channel();
+        // With a reader of its own, the thread's write cannot raise SIGPIPE.
+        let reader = ready.try_clone().map_err(|cause| Error::os("dup", cause))?;
+        crate::spawn_thread("connect", move || {
+            let _ = (sender.send(call()), bell.write(&[0]));
+            drop(reader);
+        })?;
+        Ok(Stage::Calling(ready, receiver))
+    }
+
+    fn called(&mut self, (link, outcome): Called) -> Result<Stage> {
+        let Err(errno) = outcome else { return Ok(Stage::Connecting(link)) };
         match errno {
             Errno::ADDRINUSE | Errno::ADDRNOTAVAIL if self.attempts_left > 0 => {
                 self.attempts_left -= 1;
@@ -139,11 +169,16 @@ impl Dial for VerbsDial {
     fn advance(&mut self) -> Result<Option<Established>> {
         let mut stage = self.stage.take().expect("a dial is not advanced after its end");
         loop {
-            let id = match &mut stage {
-                Stage::Resolving(id) => id,
-                Stage::Connecting(link) => &mut link.queue.id,
+            let event = match &mut stage {
+                Stage::Resolving(id) => id.next_event(),
+                Stage::Calling(_, outcome) if let Ok(called) = outcome.try_recv() => {
+                    stage = self.called(called)?;
+                    continue;
+                }
+                Stage::Calling(..) => None,
+                Stage::Connecting(link) => link.queue.id.next_event(),
             };
-            let Some(event) = id.next_event() else {
+            let Some(event) = event else {
                 self.stage = Some(stage);
                 return Ok(None);
             };
@@ -187,6 +222,9 @@ impl Dial for VerbsDial {
     }
 
     fn interest(&self) -> Interest {
-        self.interest
+        match &self.stage {
+            Some(Stage::Calling(ready, _)) => Interest::readable(ready.as_raw_fd()),
+            _ => self.interest,
+        }
     }
 }

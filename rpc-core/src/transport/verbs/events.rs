@@ -11,11 +11,27 @@ use super::sys;
 use crate::error::CloseReason;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// What a queue pair needs to know of its completion queue.
+#[derive(Clone)]
+pub(super) struct Attachment {
+    pub cq: NonNull<sys::ibv_cq>,
+    /// The device has reported that the completion queue is of no more use.
+    pub is_ruined: Arc<AtomicBool>,
+}
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for Attachment {}
+// SAFETY: the pointer does not change.
+unsafe impl Sync for Attachment {}
 
 struct Watched {
     id: *mut sys::rdma_cm_id,
     qp: *mut sys::ibv_qp,
-    cq: *mut sys::ibv_cq,
+    attachment: Attachment,
     port: u8,
     reason: Option<CloseReason>,
 }
@@ -30,10 +46,10 @@ pub(super) struct Events(Mutex<FxHashMap<usize, Watched>>);
 impl Events {
     /// # Safety
     /// The id and its queue pair stay live until [`Events::forget`].
-    pub unsafe fn watch(&self, id: &Id) {
-        // SAFETY: the caller vouches for both.
-        let (qp, cq) = unsafe { ((*id.raw()).qp, (*(*id.raw()).qp).recv_cq) };
-        let watched = Watched { id: id.raw(), qp, cq, port: id.port(), reason: None };
+    pub unsafe fn watch(&self, id: &Id, attachment: Attachment) {
+        // SAFETY: the caller vouches for the id.
+        let qp = unsafe { (*id.raw()).qp };
+        let watched = Watched { id: id.raw(), qp, attachment, port: id.port(), reason: None };
         self.0.lock().insert(id.key(), watched);
     }
 
@@ -55,8 +71,11 @@ impl Events {
             // SAFETY: `ibv_event_type_str` returns a static string for any number.
             let name = unsafe { text(api().ibv_event_type_str(event.event_type)) };
             let cause = format!("{} reports: {name}", context.limits.name);
-            tracing::debug!("{cause}");
             for queue in watched.values_mut().filter(|it| it.reason.is_none() && ends(&event, it)) {
+                if [sys::IBV_EVENT_CQ_ERR, sys::IBV_EVENT_DEVICE_FATAL].contains(&event.event_type)
+                {
+                    queue.attachment.is_ruined.store(true, Relaxed);
+                }
                 queue.reason = Some(match event.event_type {
                     sys::IBV_EVENT_QP_ACCESS_ERR => CloseReason::AccessRefused(cause.clone()),
                     _ => CloseReason::Lost(cause.clone()),
@@ -69,6 +88,7 @@ impl Events {
             }
             // SAFETY: the event is as it was fetched.
             unsafe { api().ibv_ack_async_event(&mut event) };
+            tracing::debug!("{cause}");
         }
     }
 }
@@ -80,7 +100,7 @@ fn ends(event: &sys::ibv_async_event, queue: &Watched) -> bool {
             sys::IBV_EVENT_QP_FATAL | sys::IBV_EVENT_QP_REQ_ERR | sys::IBV_EVENT_QP_ACCESS_ERR => {
                 event.element.qp == queue.qp
             }
-            sys::IBV_EVENT_CQ_ERR => event.element.cq == queue.cq,
+            sys::IBV_EVENT_CQ_ERR => event.element.cq == queue.attachment.cq.as_ptr(),
             sys::IBV_EVENT_PORT_ERR => event.element.port_num == i32::from(queue.port),
             sys::IBV_EVENT_DEVICE_FATAL => true,
             _ => false,

@@ -3,7 +3,7 @@
 
 use super::cm::Id;
 use super::device::{Limits, query_port};
-use super::library::{DeviceList, api, created, require_device};
+use super::library::{DeviceList, api, created, require_device, text};
 use super::registry::OpenDevice;
 use super::sys;
 use crate::error::{Error, Result};
@@ -145,7 +145,9 @@ unsafe fn describe(context: NonNull<sys::ibv_context>, bindings: &[Binding]) -> 
         max_registration_bytes: device.max_mr_size,
         atomics: limits.has_atomics(),
         windows: limits.windows
-            && bindings.iter().all(|it| it.device != limits.name || it.open.has_windows),
+            && bindings.iter().all(|it| {
+                it.device != limits.name || OpenDevice::of(&it.id).is_ok_and(|it| it.has_windows)
+            }),
         name: limits.name,
     })
 }
@@ -154,7 +156,7 @@ struct Binding {
     address: IpAddr,
     device: String,
     port: u8,
-    open: Arc<OpenDevice>,
+    id: Id,
 }
 
 /// Asks the connection manager where each local address leads, which holds for every link layer.
@@ -162,8 +164,9 @@ fn bindings() -> Vec<Binding> {
     let bind = |address: IpAddr| {
         let mut id = Id::new().ok()?;
         id.bind(SocketAddr::new(address, 0)).ok()?;
-        let open = OpenDevice::of(&id).ok()?;
-        Some(Binding { address, device: open.context.limits.name.clone(), port: id.port(), open })
+        // SAFETY: the context is open while the id is bound to it, and so its device is valid.
+        let device = unsafe { text(api().ibv_get_device_name(id.context()?.as_ref().device)) };
+        Some(Binding { address, device, port: id.port(), id })
     };
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     interfaces.iter().filter(|it| !it.is_loopback()).filter_map(|it| bind(it.ip())).collect()
@@ -174,7 +177,13 @@ pub(super) fn open_devices() -> Vec<Arc<OpenDevice>> {
     let mut all = require_device().map(|()| bindings()).unwrap_or_default();
     all.sort_by(|one, other| one.device.cmp(&other.device));
     all.dedup_by(|one, other| one.device == other.device);
-    all.into_iter().map(|it| it.open).collect()
+    all.iter().filter_map(|it| OpenDevice::of(&it.id).ok()).collect()
+}
+
+/// The addresses of the devices that have a port space apart from TCP's.
+pub(super) fn addresses_not_iwarp() -> Vec<IpAddr> {
+    let is_apart = |it: &Binding| OpenDevice::of(&it.id).is_ok_and(|it| !it.context.limits.iwarp);
+    bindings().into_iter().filter(is_apart).map(|it| it.address).collect()
 }
 
 pub(super) fn addresses_note() -> String {

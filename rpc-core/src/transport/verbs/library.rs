@@ -8,7 +8,7 @@ use rustix::fs::Access;
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
 use std::io;
-use std::os::fd::IntoRawFd;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
@@ -39,20 +39,20 @@ pub(super) fn api() -> &'static Api {
 
 pub(super) fn load() -> Result<&'static Api> {
     let (earlier, forks) = (loaded(), forks_so_far());
-    let library = match earlier {
+    // librdmacm's initialisers are harmless, and the bindings match its stable ABI. It links
+    // libibverbs, so one handle finds the functions of both.
+    let api = match earlier {
         Some(own) if own.forks == forks => return Ok(&own.api),
-        Some(parents) => copy_of(&parents.api)
+        Some(parents) => load_copy(&parents.api)
             .map_err(|it| Error::os("cannot load librdmacm anew after a fork", it))?,
-        None => "librdmacm.so.1".into(),
+        // SAFETY: see above.
+        None => unsafe { Api::new("librdmacm.so.1") }.map_err(|cause| {
+            unsupported(format!(
+                "rdma-core is not installed ({cause}); install librdmacm1 and ibverbs-providers \
+                 (Debian) or librdmacm and libibverbs (RHEL), or use shm:// or tcp://"
+            ))
+        })?,
     };
-    // SAFETY: librdmacm's initialisers are harmless, and the bindings match its stable ABI.
-    // It links libibverbs, so one handle finds the functions of both.
-    let api = unsafe { Api::new(library) }.map_err(|cause| {
-        unsupported(format!(
-            "rdma-core is not installed ({cause}); install librdmacm1 and ibverbs-providers \
-             (Debian) or librdmacm and libibverbs (RHEL), or use shm:// or tcp://"
-        ))
-    })?;
     let (earlier, new) =
         (earlier.map_or(std::ptr::null(), std::ptr::from_ref), Box::new(Loaded { api, forks }));
     // If another thread was first, all use its library.
@@ -65,9 +65,9 @@ pub(super) fn load() -> Result<&'static Api> {
     load()
 }
 
-/// The path of a copy of librdmacm, which loads as another library. The first one keeps its devices
+/// Loads a copy of librdmacm, which counts as another library. The first one keeps its devices
 /// open, and a forked child that used those would mix its events with its parent's.
-fn copy_of(api: &Api) -> io::Result<String> {
+fn load_copy(api: &Api) -> io::Result<Api> {
     // SAFETY: zero is a valid `Dl_info`, and the name in it is that of a library which stays loaded.
     let path = unsafe {
         let mut about: libc::Dl_info = std::mem::zeroed();
@@ -77,7 +77,10 @@ fn copy_of(api: &Api) -> io::Result<String> {
     let mut copy =
         File::from(rustix::fs::memfd_create("librdmacm", rustix::fs::MemfdFlags::CLOEXEC)?);
     io::copy(&mut File::open(path)?, &mut copy)?;
-    Ok(format!("/proc/self/fd/{}", copy.into_raw_fd()))
+    // SAFETY: it is the library that was loaded before.
+    let loaded = unsafe { Api::new(format!("/proc/self/fd/{}", copy.as_raw_fd())) };
+    // The loader knows it by that name, which no other file may get.
+    loaded.inspect(|_| std::mem::forget(copy)).map_err(io::Error::other)
 }
 
 /// Succeeds if this process can use at least one device.
@@ -180,11 +183,15 @@ pub(super) fn verbs_result(verb: &str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(verb, io::Error::from_raw_os_error(code.abs()))) }
 }
 
-/// Whether a call that destroys an object has done so. After a device's removal such calls give
-/// EIO, though the object is gone.
+/// Whether a call that destroys an object has failed only because its device took it along.
+pub(super) fn is_gone(code: c_int) -> bool {
+    [libc::EIO, libc::ENODEV, libc::ENXIO].contains(&code.abs())
+}
+
+/// Whether the object that a call was to destroy is gone.
 pub(super) fn released(verb: &str, code: c_int) -> bool {
     match verbs_result(verb, code) {
-        Err(error) if ![libc::EIO, libc::ENODEV, libc::ENXIO].contains(&code.abs()) => {
+        Err(error) if !is_gone(code) => {
             tracing::error!("{error}; what the RDMA device may still use is leaked");
             false
         }

@@ -13,11 +13,13 @@ use super::queue::Queue;
 use super::registrations::{self, Registered, Whole};
 use super::registry::OpenDevice;
 use super::sender::{Purpose, Sender};
+use super::shared::SharedQueues;
 use super::sys;
 use super::ticker::Ticker;
 use crate::error::{CloseReason, Error, Result};
 use crate::link::{
-    self, Abilities, Action, Atomics, Interests, Link, Posted, Sink, Withdrawal, Work,
+    self, Abilities, Action, Atomics, Interests, Link, Posted, SharedInterest, Sink, Withdrawal,
+    Work,
 };
 use crate::memory::{CardId, Pool, Raw, Span};
 use crate::settings::Settings;
@@ -25,6 +27,7 @@ use crate::wire::{
     Access, Atomic, Extent, HEADER_BYTES, Head, Malformed, PACKET_HEADER_BYTES, QueueSetup, Serial,
     returned_credits,
 };
+use std::task::Waker;
 use std::time::Duration;
 
 /// Marks the `wr_id` of a receive. After a failure, nothing else tells it from a send.
@@ -72,7 +75,11 @@ pub(super) struct VerbsLink {
 
 impl VerbsLink {
     /// Builds the queues and posts the receives. On failure the id comes back if it still exists.
-    pub fn new(id: Id, settings: &Settings) -> Result<VerbsLink, (Option<Id>, Error)> {
+    pub fn new(
+        id: Id,
+        settings: &Settings,
+        shared: Option<&SharedQueues>,
+    ) -> Result<VerbsLink, (Option<Id>, Error)> {
         let wide_receives =
             settings.receive_queue_depth.unwrap_or(RECEIVE_QUEUE_DEPTH) + RESERVED_RECEIVES;
         let prepare = || {
@@ -96,7 +103,7 @@ impl VerbsLink {
         let limits = &device.context.limits;
         let bulk_packets = if takes_bulk(settings, limits) { BULK_PACKETS } else { 0 };
         let slots = sends + Sender::spare_slots(limits.iwarp);
-        let queue = Queue::create(id, domain, device.clone(), slots, receives)
+        let queue = Queue::create(id, (domain, device.clone()), shared, (slots, receives))
             .map_err(|(id, error)| (Some(id), error))?;
         let own = QueueSetup {
             message_buffer_bytes: settings.message_buffer_bytes,
@@ -537,7 +544,15 @@ impl Link for VerbsLink {
 
     fn interests(&self) -> Interests {
         let news = self.nudge.as_ref().map_or(self.queue.id.interest(), Ticker::interest);
-        [self.queue.interest(), news].into()
+        self.queue.interest().into_iter().chain([news]).collect()
+    }
+
+    fn attach(&mut self, waker: &Waker) -> Option<SharedInterest> {
+        self.queue.attach(waker)
+    }
+
+    fn is_covered(&self) -> bool {
+        self.queue.is_covered()
     }
 
     fn reaches(&mut self, _: Serial, right: Access) -> bool {

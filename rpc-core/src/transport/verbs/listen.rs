@@ -1,9 +1,10 @@
 //! Listening and accepting. A listener outlasts its device, and listens again once one is there.
 
 use super::cm::{Event, Id, ReadDepths};
-use super::inventory::{addresses_note, source_on_device};
+use super::inventory::{addresses_not_iwarp, addresses_note, source_on_device};
 use super::link::VerbsLink;
 use super::setup::{PORT_ATTEMPTS, check_device, establish, read_depths};
+use super::shared::SharedQueues;
 use super::ticker::Ticker;
 use super::{library, redirect, sys};
 use crate::address::{Address, Transport};
@@ -12,7 +13,7 @@ use crate::link::Interest;
 use crate::settings::Settings;
 use crate::transport::{Established, Listener, SetupStep, Stopwatch};
 use crate::wire::QueueSetup;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,8 +23,8 @@ use std::time::Duration;
 const RETRY: Duration = Duration::from_secs(2);
 
 struct Acceptor {
-    /// While there is a device.
-    id: Option<Id>,
+    /// Empty while there is no device.
+    ids: Vec<Id>,
     local: SocketAddr,
     ipv6_only: bool,
     /// Beside a TCP listener: the port to which that sends iWARP clients, or 0.
@@ -42,8 +43,10 @@ fn bind(local: SocketAddr, ipv6_only: bool, settings: &Settings) -> Result<Id> {
         let fault = format!("no RDMA device has the address {}; {}", local.ip(), addresses_note());
         Error::new(ErrorKind::Unsupported, fault)
     };
-    id.bind(local)
-        .map_err(|error| if error.kind() == ErrorKind::AddrInUse { error } else { no_device() })?;
+    id.bind(local).map_err(|error| match error.kind() {
+        ErrorKind::Unreachable => no_device(),
+        _ => error,
+    })?;
     if local.ip().is_unspecified() {
         source_on_device(local.ip(), settings)?;
     } else if id.context().is_none() {
@@ -58,7 +61,7 @@ fn bind(local: SocketAddr, ipv6_only: bool, settings: &Settings) -> Result<Id> {
 impl Acceptor {
     fn new(local: SocketAddr, ipv6_only: bool, settings: &Arc<Settings>) -> Result<Acceptor> {
         let (ticker, settings) = (Ticker::stopped()?, settings.clone());
-        Ok(Acceptor { id: None, local, ipv6_only, other_port: None, ticker, settings })
+        Ok(Acceptor { ids: Vec::new(), local, ipv6_only, other_port: None, ticker, settings })
     }
 
     fn listen(&mut self) -> Result<()> {
@@ -80,21 +83,54 @@ impl Acceptor {
         match (&self.other_port, id.local_addr()) {
             (None, local) => self.local = local,
             (Some(other), local) if local.port() != self.local.port() => {
-                other.store(local.port(), Relaxed)
+                other.store(local.port(), Relaxed);
+                self.keep_port_where_free();
             }
             (Some(_), _) => {}
         }
-        self.id = Some(id);
+        self.ids.push(id);
         Ok(())
     }
 
+    /// One iWARP device moves a wildcard to another port, and only its clients can be sent there.
+    fn keep_port_where_free(&mut self) {
+        let wildcard = self.local.ip();
+        let is_covered = |ip: &IpAddr| match (wildcard.is_ipv6(), ip.is_ipv6()) {
+            (true, false) => !self.ipv6_only,
+            (own, other) => own == other,
+        };
+        let others = if wildcard.is_unspecified() { addresses_not_iwarp() } else { Vec::new() };
+        for local in others.into_iter().filter(is_covered).map(|ip| (ip, self.local.port()).into())
+        {
+            let listening = bind(local, false, &self.settings).and_then(|mut id| {
+                id.listen().and_then(|()| self.ticker.include(id.interest())).map(|()| id)
+            });
+            match listening {
+                Ok(id) => self.ids.push(id),
+                Err(error) => tracing::info!(address = %local, "not listening on RDMA: {error}"),
+            }
+        }
+    }
+
+    fn listen_again(&mut self) {
+        match self.listen() {
+            Ok(()) => tracing::info!(address = %self.address(), "listening on RDMA"),
+            Err(error) => tracing::debug!(address = %self.address(), "no RDMA yet: {error}"),
+        }
+    }
+
     fn wait_for_device(&mut self) {
-        self.id = None;
+        self.ids.clear();
         self.other_port.iter().for_each(|port| port.store(0, Relaxed));
         self.ticker.tick_every(RETRY);
     }
 
-    fn answer(&self, mut id: Id, event: &Event) -> Result<Established, (Option<Id>, Error)> {
+    fn answer(
+        &self,
+        mut id: Id,
+        event: &Event,
+        queues: Option<&SharedQueues>,
+    ) -> Result<Established, (Option<Id>, Error)> {
         let (settings, mut stopwatch) = (&*self.settings, Stopwatch::start());
         let peer = QueueSetup::decode(&event.private_data)
             .map_err(|fault| Error::new(ErrorKind::Refused, fault.0));
@@ -105,7 +141,7 @@ impl Acceptor {
             Ok(peer) => peer,
             Err(error) => return Err((Some(id), error)),
         };
-        let mut link = VerbsLink::new(id, settings)?;
+        let mut link = VerbsLink::new(id, settings, queues)?;
         stopwatch.lap(SetupStep::CreateQp);
         link.meet(peer, &event.private_data);
         let data = link.private_data();
@@ -121,27 +157,29 @@ impl Acceptor {
 }
 
 impl Listener for Acceptor {
-    fn accept(&mut self) -> Result<Option<Established>> {
-        if self.id.is_none() && self.ticker.take_tick() {
-            match self.listen() {
-                Ok(()) => tracing::info!(address = %self.address(), "listening on RDMA"),
-                Err(error) => tracing::debug!(address = %self.address(), "no RDMA yet: {error}"),
-            }
+    fn accept(&mut self, queues: Option<&SharedQueues>) -> Result<Option<Established>> {
+        if self.ids.is_empty() && self.ticker.take_tick() {
+            self.listen_again();
         }
-        while let Some(mut event) = self.id.as_mut().and_then(Id::next_event) {
+        while let Some(mut event) = self.ids.iter_mut().find_map(Id::next_event) {
             if let Some(id) = event.request.take() {
-                return self.answer(id, &event).map(Some).map_err(|(id, error)| {
+                self.ids.rotate_left(1);
+                // The request is used up, so the next need not wait, whatever went wrong.
+                return self.answer(id, &event, queues).map(Some).map_err(|(id, error)| {
                     id.into_iter().for_each(|mut id| id.reject(&error.to_string()));
-                    error
+                    Error::new(ErrorKind::Refused, error.to_string())
                 });
             }
-            let is_ours = self.id.as_ref().is_some_and(|id| id.key() == event.subject);
-            if is_ours
-                && [sys::RDMA_CM_EVENT_DEVICE_REMOVAL, sys::RDMA_CM_EVENT_ADDR_CHANGE]
-                    .contains(&event.kind)
+            let is_removal = event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL;
+            if self.ids.iter().any(|id| id.key() == event.subject)
+                && (is_removal || event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE)
             {
                 tracing::warn!(address = %self.address(), "waiting for an RDMA device after {}", event.describe());
                 self.wait_for_device();
+                // A bond has failed over, and its clients are connecting again right now.
+                if !is_removal {
+                    self.listen_again();
+                }
             }
         }
         Ok(None)
@@ -190,17 +228,17 @@ impl BesideRdma {
     fn accept_tcp(&mut self) -> Result<Option<Established>> {
         let port = self.redirect_port();
         // An answered client leaves the listener ready if more wait, so nothing is missed.
-        let accepted = self.tcp.accept()?;
+        let accepted = self.tcp.accept(None)?;
         Ok(accepted.filter(|it| port == 0 || !redirect::answer(it.link.interests()[0], port)))
     }
 }
 
 impl Listener for BesideRdma {
-    fn accept(&mut self) -> Result<Option<Established>> {
+    fn accept(&mut self, queues: Option<&SharedQueues>) -> Result<Option<Established>> {
         self.late_first = !self.late_first;
         for late in [self.late_first, !self.late_first] {
             let accepted = match &mut self.late {
-                Some(acceptor) if late => acceptor.accept()?,
+                Some(acceptor) if late => acceptor.accept(queues)?,
                 None if late => None,
                 _ => self.accept_tcp()?,
             };

@@ -1,12 +1,14 @@
 //! RDMA: reliable queue pairs through librdmacm and libibverbs, which are opened at run time.
 //!
-//! Each connection has its own event channel, completion queue and message buffers, so whichever
-//! thread holds it can drive it. On a device with type 2 windows one protection domain serves the
-//! whole process, so that memory is registered once. Elsewhere each connection has its own.
+//! Each connection has its own event channel and message buffers. Those of a pinned loop share a
+//! completion queue, and any other has its own, so that whichever thread holds it can drive it. On
+//! a device with type 2 windows one protection domain serves the whole process, so that memory is
+//! registered once. Elsewhere each connection has its own.
 
 mod ahead;
 mod buffers;
 mod cm;
+mod completions;
 mod credits;
 mod device;
 mod dial;
@@ -24,6 +26,7 @@ mod registrations;
 mod registry;
 mod sender;
 mod setup;
+mod shared;
 #[allow(unsafe_code, missing_docs, dead_code, non_camel_case_types, non_snake_case)]
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
@@ -34,3 +37,4 @@ pub(crate) use ahead::Devices;
 pub(super) use dial::dial;
 pub use inventory::{Device, LinkLayer, Port, devices};
 pub(super) use listen::{listen, listen_beside};
+pub use shared::SharedQueues;

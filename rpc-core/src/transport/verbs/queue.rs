@@ -1,45 +1,33 @@
-//! A queue pair with its completion queue and that queue's channel.
+//! A queue pair with its completion queue, or its share of one.
 #![allow(unsafe_code)]
 
 use super::cm::Id;
+use super::completions::{Batch, CompletionQueue};
 use super::domain::Domain;
 use super::events;
-use super::library::{api, cm_result, created, released, unblock, verbs_result};
+use super::library::{api, cm_result, released, verbs_result};
 use super::registry::OpenDevice;
+use super::shared::{Member, SharedQueues};
 use super::sys;
 use crate::error::{CloseReason, Result};
-use crate::link::Interest;
+use crate::link::{Interest, SharedInterest};
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::Arc;
+use std::task::Waker;
 
 /// No attribute gives a device's limit, so these are tried in turn.
 const INLINE_BYTES: [u32; 3] = [128, 64, 0];
-const COMPLETIONS_PER_POLL: usize = 16;
 
-struct CompletionChannel(NonNull<sys::ibv_comp_channel>);
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        // SAFETY: its completion queue is dropped first.
-        unsafe { api().ibv_destroy_comp_channel(self.0.as_ptr()) };
-    }
-}
-
-struct CompletionQueue(NonNull<sys::ibv_cq>);
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        // SAFETY: its queue pair is destroyed first, and every event was acknowledged when taken.
-        unsafe { api().ibv_destroy_cq(self.0.as_ptr()) };
-    }
+enum Completions {
+    Own(CompletionQueue),
+    Shared(Member),
 }
 
 /// What must outlive a queue pair. The fields drop in this order.
 pub(super) struct Parts {
-    cq: CompletionQueue,
-    channel: CompletionChannel,
+    cq: Completions,
     pub id: Id,
     pub domain: Arc<Domain>,
     pub device: Arc<OpenDevice>,
@@ -62,10 +50,8 @@ pub(super) struct Queue {
     fate: Fate,
     post_send: Post<sys::ibv_send_wr>,
     post_recv: Post<sys::ibv_recv_wr>,
-    poll_cq: unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int,
     pub inline_bytes: usize,
-    armed: bool,
-    completions: [sys::ibv_wc; COMPLETIONS_PER_POLL],
+    completions: Batch,
 }
 
 // SAFETY: verbs objects belong to no thread.
@@ -87,81 +73,49 @@ impl std::ops::DerefMut for Queue {
 }
 
 impl Queue {
-    /// Gives `id` a queue pair. On failure the id comes back, so that a request can be rejected.
+    /// Gives `id` a queue pair, with a completion queue of its own unless there are `shared` ones.
+    /// On failure the id comes back, so that a request can be rejected.
     pub fn create(
         id: Id,
-        domain: Arc<Domain>,
-        device: Arc<OpenDevice>,
-        sends: usize,
-        receives: usize,
+        (domain, device): (Arc<Domain>, Arc<OpenDevice>),
+        shared: Option<&SharedQueues>,
+        (sends, receives): (usize, usize),
     ) -> Result<Queue, (Id, crate::Error)> {
-        let (cq, channel, inline_bytes) = match Queue::create_parts(&id, &domain, sends, receives) {
+        let create = || {
+            // Unsignalled sends complete too when they fail, so every slot needs an entry.
+            let cq = match shared {
+                Some(queues) => Completions::Shared(queues.join(&device, sends + receives)?),
+                None => Completions::Own(CompletionQueue::new(&device, sends + receives)?),
+            };
+            let attachment = match &cq {
+                Completions::Own(cq) => cq.attachment.clone(),
+                Completions::Shared(member) => member.attachment().clone(),
+            };
+            let inline_bytes = create_pair(&id, &domain, attachment.cq.as_ptr(), sends, receives)?;
+            Ok((cq, attachment, inline_bytes))
+        };
+        let (mut cq, attachment, inline_bytes) = match create() {
             Ok(parts) => parts,
             Err(error) => return Err((id, error)),
         };
         // SAFETY: the id has its queue pair, and is forgotten before either is destroyed.
-        let qp = unsafe {
-            device.events.watch(&id);
-            (*id.raw()).qp
+        let (qp, number) = unsafe {
+            device.events.watch(&id, attachment);
+            ((*id.raw()).qp, (*(*id.raw()).qp).qp_num)
         };
+        if let Completions::Shared(member) = &mut cq {
+            member.claim(number);
+        }
         let operations = device.context.operations();
         Ok(Queue {
             qp,
             fate: Fate::Live,
             post_send: operations.post_send.expect("every provider can send"),
             post_recv: operations.post_recv.expect("every provider can receive"),
-            poll_cq: operations.poll_cq.expect("every provider can poll"),
             inline_bytes,
-            armed: false,
             completions: Default::default(),
-            parts: ManuallyDrop::new(Parts { cq, channel, id, domain, device }),
+            parts: ManuallyDrop::new(Parts { cq, id, domain, device }),
         })
-    }
-
-    fn create_parts(
-        id: &Id,
-        domain: &Domain,
-        sends: usize,
-        receives: usize,
-    ) -> Result<(CompletionQueue, CompletionChannel, usize)> {
-        let context = domain.context.raw.as_ptr();
-        // SAFETY: the context is open, and each object is passed on only once it exists.
-        unsafe {
-            let channel =
-                created("ibv_create_comp_channel", api().ibv_create_comp_channel(context))?;
-            let channel = CompletionChannel(channel);
-            unblock(channel.0.as_ref().fd)?;
-            // Unsignalled sends complete too when they fail, so every slot needs an entry.
-            let entries = (sends + receives) as _;
-            let vector = domain.context.next_completion_vector();
-            let cq =
-                api().ibv_create_cq(context, entries, ptr::null_mut(), channel.0.as_ptr(), vector);
-            let cq = CompletionQueue(created("ibv_create_cq", cq)?);
-            let mut outcome = Ok(0);
-            for max_inline_data in INLINE_BYTES {
-                let mut attributes = sys::ibv_qp_init_attr {
-                    send_cq: cq.0.as_ptr(),
-                    recv_cq: cq.0.as_ptr(),
-                    cap: sys::ibv_qp_cap {
-                        max_send_wr: sends as _,
-                        max_recv_wr: receives as _,
-                        max_send_sge: 1,
-                        max_recv_sge: 1,
-                        max_inline_data,
-                    },
-                    qp_type: sys::IBV_QPT_RC,
-                    ..Default::default()
-                };
-                let code = api().rdma_create_qp(id.raw(), domain.pd.as_ptr(), &mut attributes);
-                outcome =
-                    cm_result("rdma_create_qp", code).map(|()| attributes.cap.max_inline_data);
-                if outcome.is_ok() {
-                    break;
-                }
-            }
-            let inline_bytes = outcome? as usize;
-            Ok((cq, channel, inline_bytes))
-        }
     }
 
     /// # Safety
@@ -190,10 +144,10 @@ impl Queue {
     /// Takes some completions, and says how many. [`Queue::completion`] has them until the next poll.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<usize> {
-        let (cq, space) = (self.cq.0.as_ptr(), &mut self.completions);
-        // SAFETY: the completion queue is live, and `space` has room for as many entries as we ask for.
-        let count = unsafe { (self.poll_cq)(cq, space.len() as _, space.as_mut_ptr()) };
-        verbs_result("ibv_poll_cq", count.min(0)).map(|()| count as usize)
+        match &mut self.parts.cq {
+            Completions::Own(cq) => cq.poll(&mut self.completions),
+            Completions::Shared(member) => member.poll(&mut self.completions),
+        }
     }
 
     #[inline(always)]
@@ -201,34 +155,30 @@ impl Queue {
         &self.completions[index]
     }
 
-    /// Asks for one event, at the next new completion.
+    /// Asks for a wake-up at the next new completion.
     pub fn arm(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.armed, true) {
-            return Ok(());
+        match &mut self.parts.cq {
+            Completions::Own(cq) => cq.arm(),
+            Completions::Shared(member) => member.rest(),
         }
-        let notify =
-            self.device.context.operations().req_notify_cq.expect("every provider can notify");
-        // SAFETY: the completion queue is live.
-        verbs_result("ibv_req_notify_cq", unsafe { notify(self.cq.0.as_ptr(), 0) })
     }
 
-    /// Takes the event if it has come, and says whether it had.
+    /// Takes the event of its own completion queue if that has come, and says whether it had.
     pub fn take_event(&mut self) -> bool {
-        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live, and the event that it returns is for our live queue.
-        unsafe {
-            let came = api().ibv_get_cq_event(self.channel.0.as_ptr(), &mut cq, &mut context) == 0;
-            if came {
-                api().ibv_ack_cq_events(cq, 1);
-                self.armed = false;
-            }
-            came
-        }
+        if let Completions::Own(cq) = &mut self.parts.cq { cq.take_event() } else { false }
     }
 
-    pub fn interest(&self) -> Interest {
-        // SAFETY: the channel is live.
-        Interest::readable(unsafe { self.channel.0.as_ref().fd })
+    /// That of its own completion queue.
+    pub fn interest(&self) -> Option<Interest> {
+        if let Completions::Own(cq) = &self.cq { Some(cq.interest()) } else { None }
+    }
+
+    pub fn attach(&mut self, waker: &Waker) -> Option<SharedInterest> {
+        if let Completions::Shared(it) = &mut self.parts.cq { Some(it.attach(waker)) } else { None }
+    }
+
+    pub fn is_covered(&self) -> bool {
+        matches!(&self.cq, Completions::Shared(member) if member.is_covered())
     }
 
     /// Why the device has ended the queue pair, if it has said.
@@ -248,6 +198,9 @@ impl Queue {
     pub fn destroy(&mut self, unbind: impl FnOnce() -> bool) -> bool {
         self.device.events.forget(&self.id);
         self.stop();
+        if let Completions::Shared(member) = &mut self.parts.cq {
+            member.detach();
+        }
         // SAFETY: the queue pair is live, and the id forgets it. `rdma_destroy_qp` would hide a failure.
         unsafe {
             self.fate = Fate::Leaked;
@@ -258,6 +211,36 @@ impl Queue {
         }
         self.fate == Fate::Destroyed
     }
+}
+
+/// Returns the most bytes that can be sent inline.
+fn create_pair(
+    id: &Id,
+    domain: &Domain,
+    cq: *mut sys::ibv_cq,
+    sends: usize,
+    receives: usize,
+) -> Result<usize> {
+    let attempt = |max_inline_data| {
+        let mut attributes = sys::ibv_qp_init_attr {
+            send_cq: cq,
+            recv_cq: cq,
+            cap: sys::ibv_qp_cap {
+                max_send_wr: sends as _,
+                max_recv_wr: receives as _,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            },
+            qp_type: sys::IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the id, the domain and the completion queue are live, and of one device.
+        let code = unsafe { api().rdma_create_qp(id.raw(), domain.pd.as_ptr(), &mut attributes) };
+        cm_result("rdma_create_qp", code).map(|()| attributes.cap.max_inline_data as usize)
+    };
+    let [most, less @ ..] = INLINE_BYTES;
+    less.into_iter().fold(attempt(most), |outcome, bytes| outcome.or_else(|_| attempt(bytes)))
 }
 
 impl Drop for Queue {

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{
     Allowance, Block, Hold, LARGE_BLOCK_BYTES, Pool, Registration, Span, locked_memory_limit,
 };
+use crate::thread::PerProcess;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::any::Any;
@@ -33,7 +34,7 @@ static BUDGET: LazyLock<Allowance> = LazyLock::new(|| {
 });
 
 /// Every registered block, by [`address`].
-static BLOCKS: LazyLock<Mutex<FxHashMap<usize, Arc<OfBlock>>>> = LazyLock::new(Mutex::default);
+static BLOCKS: PerProcess<Mutex<FxHashMap<usize, Arc<OfBlock>>>> = PerProcess::new();
 
 fn address<T>(shared: &Arc<T>) -> usize {
     Arc::as_ptr(shared).addr()
@@ -58,7 +59,7 @@ struct Entry(Arc<OfBlock>);
 
 impl Registration for Entry {
     fn release(self: Box<Self>) -> Result<()> {
-        BLOCKS.lock().remove(&address(&self.0));
+        BLOCKS.get().lock().remove(&address(&self.0));
         self.0.kept.lock().clear();
         match self.0.stuck.load(SeqCst) {
             true => Err(Error::new(ErrorKind::Io, "ibv_dereg_mr failed")),
@@ -71,13 +72,13 @@ fn of_block(block: &Block) -> Result<Arc<OfBlock>> {
     let pick = |it: &dyn Registration| Some((it as &dyn Any).downcast_ref::<Entry>()?.0.clone());
     block.registered(pick, || {
         let new = Arc::<OfBlock>::default();
-        BLOCKS.lock().insert(address(&new), new.clone());
+        BLOCKS.get().lock().insert(address(&new), new.clone());
         Ok(Box::new(Entry(new)))
     })
 }
 
 fn for_each_block(change: impl Fn(&mut FxHashMap<usize, Kept>)) {
-    let blocks = Vec::from_iter(BLOCKS.lock().values().cloned());
+    let blocks = Vec::from_iter(BLOCKS.get().lock().values().cloned());
     blocks.iter().for_each(|block| change(&mut block.kept.lock()));
 }
 

@@ -7,10 +7,11 @@ use super::domain::{Domain, Scope};
 use super::events::Events;
 use super::registrations;
 use crate::error::{Error, ErrorKind, Result};
+use crate::thread::{PerProcess, spawn_thread};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-static OPEN: Mutex<Vec<Arc<OpenDevice>>> = Mutex::new(Vec::new());
+static OPEN: PerProcess<Mutex<Vec<Arc<OpenDevice>>>> = PerProcess::new();
 
 pub(super) struct OpenDevice {
     pub context: Arc<Context>,
@@ -26,7 +27,7 @@ impl OpenDevice {
         let raw = id
             .context()
             .ok_or_else(|| Error::new(ErrorKind::Unreachable, "no RDMA device leads there"))?;
-        let mut open = OPEN.lock();
+        let mut open = OPEN.get().lock();
         if let Some(device) = open.iter().find(|device| device.context.raw == raw) {
             return Ok(device.clone());
         }
@@ -36,10 +37,7 @@ impl OpenDevice {
         let events = Events::default();
         let device = Arc::new(OpenDevice { context, events, shared_domain, has_windows });
         let watched = device.clone();
-        std::thread::Builder::new()
-            .name("coverb-device".into())
-            .spawn(move || watched.watch())
-            .map_err(|cause| Error::os("cannot start the RDMA device's thread", cause))?;
+        spawn_thread("device", move || watched.watch())?;
         Ok(open.push_mut(device).clone())
     }
 
@@ -61,7 +59,7 @@ impl OpenDevice {
             self.events.read(&self.context);
         }
         tracing::warn!("the RDMA device {} was removed", self.context.limits.name);
-        OPEN.lock().retain(|device| !Arc::ptr_eq(device, &self));
+        OPEN.get().lock().retain(|device| !Arc::ptr_eq(device, &self));
         registrations::close(&self.shared_domain);
     }
 }

@@ -78,7 +78,7 @@ impl End {
 
 fn pair(id: Id) -> Result<Queue, (Id, Error)> {
     match OpenDevice::of(&id) {
-        Ok(device) => Queue::create(id, device.shared_domain.clone(), device, 1, 1),
+        Ok(device) => Queue::create(id, (device.shared_domain.clone(), device), None, (1, 1)),
         Err(error) => Err((id, error)),
     }
 }
@@ -209,7 +209,7 @@ impl Fleet {
                     (Err(error), _) => {
                         node.alive = false;
                         times.fail(|| match error.kind() {
-                            ErrorKind::Unreachable => error,
+                            ErrorKind::Unreachable if done.is_some() => error,
                             _ => unreachable(format_args!("{error}; {}", addresses_note())),
                         });
                     }
@@ -300,7 +300,7 @@ impl Host {
     pub fn listen(local: SocketAddr) -> Result<Host> {
         let mut listener = Id::new()?;
         match listener.bind(local) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
+            Err(error) if error.kind() != ErrorKind::Unreachable => return Err(error),
             // A loopback address binds to no device, and then no client can reach it.
             Ok(()) if local.ip().is_unspecified() || listener.context().is_some() => {
                 listener.listen()?

@@ -58,6 +58,12 @@ pub unsafe extern "C" fn coverb_model_speed(out: *mut [u64; 4]) {
     }
 }
 
+/// The live completion queues.
+#[unsafe(no_mangle)]
+pub extern "C" fn coverb_model_completion_queues() -> usize {
+    with_device(|device| Ok(device.cqs.len())).unwrap_or_default()
+}
+
 /// From now on `verb` gives `EBUSY` and releases nothing. It is `ibv_dereg_mr`, `ibv_dealloc_mw`
 /// or `ibv_destroy_qp`; any other text ends the failures.
 ///
@@ -70,8 +76,8 @@ pub unsafe extern "C" fn coverb_model_fail(verb: *const c_char) {
     let _ = with_device(|device| Ok(std::mem::replace(&mut device.failing_verb, verb)));
 }
 
-/// Reports an asynchronous event, which by itself stops nothing. One that concerns a queue pair
-/// is reported for the newest.
+/// Reports an asynchronous event, which by itself stops nothing. One that concerns a queue pair,
+/// or a completion queue, is reported for the newest queue pair or its queue.
 #[unsafe(no_mangle)]
 pub extern "C" fn coverb_model_raise(kind: ibv_event_type) {
     let _ = with_device(|device| {

@@ -6,7 +6,7 @@ use std::ptr;
 use super::{errno_or_zero, fetch_event, minus_one_or_zero, null_or_object};
 use crate::context::PORT;
 use crate::device::Device;
-use crate::events::concerns_qp;
+use crate::events::names_a_queue;
 use crate::fault::ensure;
 use crate::host::with_device;
 use crate::sys::*;
@@ -278,7 +278,7 @@ pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
     // SAFETY: the caller vouches for the event, whose type selects the member.
     let event = unsafe {
         let kind = (*event).event_type;
-        (kind, concerns_qp(kind).then(|| (*event).element.qp))
+        (kind, names_a_queue(kind).then(|| (*event).element.qp))
     };
     let _ = with_device(|device| device.events.ack(event));
 }

@@ -1,4 +1,4 @@
-//! The engine's lock: a mutex that is released by a plain store.
+//! The lock on the path of a call: a mutex that is released by a plain store.
 //!
 //! A call takes it twice at each end, and an ordinary mutex's locked instruction on release costs
 //! as much as the one that takes it. Without that fence a release can overlook a thread that is
@@ -23,10 +23,10 @@ const YIELDS: usize = 8;
 const FAIR_AFTER: Duration = Duration::from_micros(500);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-pub(super) type Lock<T> = lock_api::Mutex<RawLock, T>;
-pub(super) type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+pub(crate) type Lock<T> = lock_api::Mutex<RawLock, T>;
+pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
-pub(super) struct RawLock {
+pub(crate) struct RawLock {
     state: AtomicU32,
     /// What a release makes of `state`. Only the first in the queue writes it.
     released: AtomicU32,

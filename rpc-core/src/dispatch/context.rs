@@ -1,0 +1,52 @@
+//! What a handler can reach besides its request, and what keeps that alive.
+
+use crate::connection::Connection;
+use crate::error::{CloseReason, Result, contain};
+use std::any::Any;
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// A connection's place at its server or client. It is dropped when the connection has ended and its last
+/// handler and hook have finished.
+pub trait AdmissionPermit: Send + Sync {
+    /// The client has passed the handshake. An error turns it away before the connect hook.
+    fn claim(&self, conn: &Connection) -> Result<(), CloseReason>;
+}
+
+/// Held by whatever may still use a connection's context.
+pub(super) struct ContextGuard {
+    pub conn: Connection,
+    pub permit: Box<dyn AdmissionPermit>,
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        self.conn.inner.contexts.close();
+    }
+}
+
+/// One receiver thread's values for `Call::thread_state`.
+#[derive(Default)]
+pub(super) struct ThreadStates(RefCell<Vec<Rc<dyn Any>>>);
+
+impl ThreadStates {
+    pub fn add(&self, state: Rc<dyn Any>) {
+        self.0.borrow_mut().push(state);
+    }
+
+    pub fn get<T: Any>(&self) -> Option<Rc<T>> {
+        self.0.borrow().iter().rfind(|state| (***state).is::<T>())?.clone().downcast().ok()
+    }
+}
+
+impl Drop for ThreadStates {
+    fn drop(&mut self) {
+        for state in self.0.take() {
+            let _ = contain("a thread's state", || drop(state));
+        }
+    }
+}
+
+/// Both, as an `async` handler on its connection's thread holds them.
+pub(super) struct LocalContext(pub Arc<ContextGuard>, pub Rc<ThreadStates>);
