@@ -138,7 +138,22 @@ fn compare() -> Result<()> {
 fn make_calls(address: &str, calls: u32) -> Result<()> {
     let server = server().poll_mode(PollMode::Spin).listen(address)?;
     let conn = Client::builder().poll_mode(PollMode::Spin).connect(server.local_addr())?;
-    (0..calls).try_for_each(|_| conn.call(RAW, &[7; 32]).wait().map(drop))
+    counted(calls, || conn.call(RAW, &[7; 32]).wait().map(drop))
+}
+
+/// Warms up, and then does `work` so many times between the marks that `benches/instructions` names.
+fn counted(times: u32, work: impl Fn() -> Result<()>) -> Result<()> {
+    #[inline(never)]
+    fn counting_starts() {
+        std::hint::black_box(0);
+    }
+    #[inline(never)]
+    fn counting_ends() {
+        std::hint::black_box(1);
+    }
+    (0..times / 10).try_for_each(|_| work())?;
+    counting_starts();
+    (0..times).try_for_each(|_| work()).inspect(|()| counting_ends())
 }
 
 /// Writes a list of 1,000 scattered pieces so many times. They are short, to spare the model's time.
@@ -149,7 +164,7 @@ fn write_lists(address: &str, lists: u32) -> Result<()> {
     let conn = Client::builder().poll_mode(PollMode::Spin).connect(server.local_addr())?;
     let region = conn.open_region(1).wait()?;
     let list = coverb::TransferList::pages(0..1000, (0..1000).rev(), 1024)?;
-    (0..lists).try_for_each(|_| conn.write_list(source.clone(), region, &list).wait().map(drop))
+    counted(lists, || conn.write_list(source.clone(), region, &list).wait().map(drop))
 }
 
 fn main() -> Result<()> {

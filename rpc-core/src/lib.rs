@@ -10,6 +10,7 @@ mod connection;
 pub mod dispatch;
 mod error;
 pub mod event_loop;
+mod hints;
 mod link;
 mod lock;
 mod memory;

@@ -5,6 +5,7 @@
 //! the data of a read, so the session holds back what would conflict.
 
 use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::hints::Lines;
 use crate::memory::{CardId, Raw, Span};
 use crate::wire::{Access, Atomic, Extent, Head, Key, Malformed, Serial};
 use smallvec::SmallVec;
@@ -199,6 +200,11 @@ pub(crate) trait Link: Send {
     /// Like [`Link::poll`], but where looking is cheap it looks on for a fraction of a microsecond.
     fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
         self.poll(sink)
+    }
+
+    /// What the next poll and send will touch, where that is worth fetching ahead.
+    fn next_lines(&self) -> Lines {
+        Lines::default()
     }
 
     /// Whether the last poll is known to have taken all there was, on a link where another is dear.

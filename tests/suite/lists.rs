@@ -265,7 +265,9 @@ fn a_real_card_would_be_kept_busy(net: Net) {
         assert!(requests < 100, "1000 adjacent pages took {requests} requests");
         let speed = model::speed();
         assert!(
-            speed.fences == 0 && speed.relaxed_registrations >= 4 && speed.completion_vectors == 4,
+            speed.fences == 0
+                && speed.relaxed_registrations >= 4
+                && speed.completion_vectors == model::completion_queues().min(4) as u64,
             "{speed:?}"
         );
     }

@@ -40,8 +40,9 @@ pub struct Schedule {
     pub pace_ns: Option<(f64, f64)>,
 }
 
-struct Flight<T> {
-    op: Op<T>,
+/// What goes with an operation. That is kept apart, since moving both as one stalls the processor.
+#[derive(Clone, Copy)]
+struct Flight {
     lane: usize,
     serial: u64,
     /// If it is timed, from when.
@@ -53,7 +54,8 @@ pub struct Window<'a, W: Work> {
     lanes: Vec<Lane<'a, W>>,
     next_lane: usize,
     depth: usize,
-    flights: VecDeque<Flight<W::Output>>,
+    ops: VecDeque<Op<W::Output>>,
+    flights: VecDeque<Flight>,
     clock: &'a Clock,
     /// The latest reading of the clock.
     now_ns: u64,
@@ -65,8 +67,18 @@ pub struct Window<'a, W: Work> {
 
 impl<'a, W: Work> Window<'a, W> {
     pub fn new(lanes: Vec<Lane<'a, W>>, depth: usize, clock: &'a Clock) -> Self {
-        let flights = VecDeque::with_capacity(depth);
-        Window { lanes, next_lane: 0, depth, flights, clock, now_ns: 0, untimed: 0, broken: false }
+        let (ops, flights) = (VecDeque::with_capacity(depth), VecDeque::with_capacity(depth));
+        Window {
+            lanes,
+            next_lane: 0,
+            depth,
+            ops,
+            flights,
+            clock,
+            now_ns: 0,
+            untimed: 0,
+            broken: false,
+        }
     }
 
     /// Runs until the schedule and all that it started have ended.
@@ -86,11 +98,11 @@ impl<'a, W: Work> Window<'a, W> {
     fn closed_loop(&mut self, schedule: Schedule, tally: &mut Tally) {
         loop {
             let since_ns = self.is_timed(schedule.stride).then(|| self.read_clock());
-            let flight = self.start(since_ns);
             if self.depth == 1 {
-                self.finish(flight, tally);
+                let (op, flight) = self.start(since_ns);
+                self.finish(op, flight, tally);
             } else {
-                self.flights.push_back(flight);
+                self.start_another(since_ns);
                 if self.flights.len() == self.depth {
                     self.finish_oldest(tally);
                 }
@@ -116,8 +128,7 @@ impl<'a, W: Work> Window<'a, W> {
             }
             self.pass_time(due_ns, tally);
             let since_ns = self.is_timed(schedule.stride).then_some(due_ns);
-            let flight = self.start(since_ns);
-            self.flights.push_back(flight);
+            self.start_another(since_ns);
         }
         self.pass_time(schedule.end_ns, tally);
     }
@@ -150,25 +161,34 @@ impl<'a, W: Work> Window<'a, W> {
     }
 
     #[inline(always)]
-    fn start(&mut self, since_ns: Option<u64>) -> Flight<W::Output> {
+    fn start(&mut self, since_ns: Option<u64>) -> (Op<W::Output>, Flight) {
         let index = self.next_lane;
         self.next_lane = if index + 1 == self.lanes.len() { 0 } else { index + 1 };
         let lane = &mut self.lanes[index];
         let serial = lane.next_serial;
         lane.next_serial += 1;
-        Flight { op: lane.work.start(lane.conn, serial), lane: index, serial, since_ns }
+        (lane.work.start(lane.conn, serial), Flight { lane: index, serial, since_ns })
+    }
+
+    #[inline(always)]
+    fn start_another(&mut self, since_ns: Option<u64>) {
+        let (op, flight) = self.start(since_ns);
+        self.flights.push_back(flight);
+        self.ops.push_back(op);
     }
 
     #[inline(always)]
     fn finish_oldest(&mut self, tally: &mut Tally) {
-        if let Some(flight) = self.flights.pop_front() {
-            self.finish(flight, tally);
+        if let Some(flight) = self.flights.pop_front()
+            && let Some(op) = self.ops.pop_front()
+        {
+            self.finish(op, flight, tally);
         }
     }
 
     #[inline(always)]
-    fn finish(&mut self, flight: Flight<W::Output>, tally: &mut Tally) {
-        let output = match flight.op.wait() {
+    fn finish(&mut self, op: Op<W::Output>, flight: Flight, tally: &mut Tally) {
+        let output = match op.wait() {
             Ok(output) => output,
             Err(error) => return self.fail(error, tally),
         };

@@ -62,11 +62,11 @@ pub struct Echo(Pattern);
 
 impl Echo {
     #[inline(always)]
-    fn request(&self, serial: u64) -> Payload<'_> {
+    fn send(&self, serial: u64, call: impl Fn(Payload<'_>) -> Op<Message>) -> Op<Message> {
         match self.0.slice(serial) {
             // One frame is copied to the transport either way, and a slice needs no counting.
-            request if request.len() <= 8 * KIB => request.into(),
-            _ => self.0.shared(serial).into(),
+            request if request.len() <= 8 * KIB => call(request.into()),
+            _ => call(self.0.shared(serial).into()),
         }
     }
 }
@@ -83,7 +83,11 @@ impl Work for Echo {
 
     #[inline(always)]
     fn start(&mut self, conn: &Connection, serial: u64) -> Op<Message> {
-        conn.call(ECHO, self.request(serial))
+        self.send(
+            serial,
+            #[inline(always)]
+            |request| conn.call(ECHO, request),
+        )
     }
 
     #[inline]
@@ -110,7 +114,7 @@ impl Work for ChannelEcho {
 
     #[inline]
     fn start(&mut self, _: &Connection, serial: u64) -> Op<Message> {
-        self.channel.call(ECHO, self.echo.request(serial))
+        self.echo.send(serial, |request| self.channel.call(ECHO, request))
     }
 
     #[inline]

@@ -14,20 +14,19 @@ use std::task::{Context, Poll};
 
 impl ConnectionInner {
     /// Polls for a moment, with no waker and no clock. Most operations end here.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn wait_briefly(&self, op: OpId) -> Option<Result<Output>> {
-        if !CallerThread::get().policy.allows(self.settings.poll_mode) {
-            return None;
-        }
         self.note_attended();
         for _ in 0..QUICK_POLLS {
+            let mut spins = true;
             let result = self.with(|engine| {
                 if !engine.session.has_result(op) {
-                    engine.spin_for_result();
+                    spins = CallerThread::spins(self.settings.poll_mode);
+                    spins.then(|| engine.spin_for_result());
                 }
                 engine.collect(op)
             });
-            if result.is_some() {
+            if result.is_some() || !spins {
                 return result;
             }
         }

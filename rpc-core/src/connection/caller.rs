@@ -1,6 +1,7 @@
 //! What a thread that polls connections for itself remembers from one wait to the next.
 
 use crate::event_loop::SpinPolicy;
+use crate::settings::PollMode;
 use std::cell::Cell;
 
 /// The lock is let go between patient polls, for the other users of the connection. This many take
@@ -18,11 +19,16 @@ thread_local! {
     static THIS: Cell<CallerThread> = const { Cell::new(CallerThread { policy: SpinPolicy::NEW, last_awaited: 0 }) };
 }
 
-// Neither is inlined, since a `may` coroutine can change threads.
+// None is inlined, since a `may` coroutine can change threads.
 impl CallerThread {
     #[inline(never)]
     pub fn get() -> CallerThread {
         THIS.get()
+    }
+
+    #[inline(never)]
+    pub fn spins(mode: PollMode) -> bool {
+        THIS.get().policy.allows(mode)
     }
 
     #[inline(never)]

@@ -61,6 +61,10 @@ impl DoorbellPolicy {
         in_flight: impl FnOnce() -> usize,
         is_watched: impl FnOnce() -> bool,
     ) -> Doorbell {
+        if !(replies_follow || self.harvesting || self.score > 0) {
+            self.held = 0;
+            return Doorbell::Now;
+        }
         let harvesting = std::mem::take(&mut self.harvesting);
         self.score = if harvesting {
             self.score.saturating_add(1)

@@ -4,6 +4,7 @@ use super::engine::{ConnectionInner, Engine};
 use super::poll_owner::DriverState;
 use crate::error::CloseReason;
 use crate::event_loop::{EventLoop, Round, Timer, Turn, Watch, is_stopping};
+use crate::hints::Lines;
 use crate::session::{Arrival, LINGER, Side};
 use crate::time::Time;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -36,9 +37,11 @@ pub(crate) struct LinkPoller {
     started: u32,
     last_poll: Time,
     last_poll_found: bool,
+    has_worked: bool,
     /// At the start of this turn, tasks on other threads were waiting.
     stood_in: bool,
     activity: u64,
+    pub next_lines: Lines,
 }
 
 impl LinkPoller {
@@ -63,8 +66,10 @@ impl LinkPoller {
             started: 0,
             last_poll: Time::default(),
             last_poll_found: false,
+            has_worked: false,
             stood_in: false,
             activity: 0,
+            next_lines: Lines::default(),
         }
     }
 
@@ -99,11 +104,17 @@ impl LinkPoller {
                 return Continue(arrival);
             }
             engine.transmit();
+            if !round.alone {
+                self.next_lines = engine.link.next_lines();
+            }
             let activity = engine.activity();
             let stirred = std::mem::replace(&mut self.activity, activity) != activity;
             Break(match std::mem::take(&mut self.started) {
                 ARRIVALS_PER_TURN => Turn::Unfinished,
-                1.. => Turn::Worked,
+                1.. => {
+                    self.has_worked = true;
+                    Turn::Worked
+                }
                 0 if inner.caller_driven || engine.session.is_closed() || self.watch.is_none() => {
                     // A background loop that spun for other threads' tasks would take their cores.
                     let turn = if stirred && !self.stood_in { Turn::Worked } else { Turn::Idle };
@@ -127,11 +138,12 @@ impl LinkPoller {
         let greedy = (self.last_poll_found || round.now.since(self.last_poll) > STALE)
             && !engine.polling.by_syscall;
         // With nothing else to run, polling on here finds a packet sooner than going round the loop.
-        if round.alone && !greedy {
+        // One that is there right after a turn's work shows that the peer keeps sending.
+        let is_patient = round.alone && !greedy;
+        let has_worked = std::mem::take(&mut self.has_worked) && round.now != self.last_poll;
+        self.last_poll_found = (!is_patient || has_worked) && engine.receive(greedy);
+        if is_patient && !self.last_poll_found {
             engine.receive_patiently();
-            self.last_poll_found = false;
-        } else {
-            self.last_poll_found = engine.receive(greedy);
         }
         self.last_poll = round.now;
         engine.keep_time(round.now);

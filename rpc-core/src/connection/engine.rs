@@ -7,7 +7,7 @@ use crate::error::{CloseReason, Result};
 use crate::event_loop::{Handle, Idle, Latch, Polling};
 use crate::link::{Doorbell, Gone, Link};
 use crate::lock::{Guard, Lock};
-use crate::memory::{Budget, Payload};
+use crate::memory::{Budget, Outgoing};
 use crate::meters::Meters;
 use crate::session::{OpId, Output, Released, Session, Side, SubmitOptions, Ticket};
 use crate::settings::{PollMode, Settings};
@@ -130,19 +130,21 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn call(
+    pub fn call<'a>(
         &mut self,
-        request: (RequestKind, Payload<'_>, Option<&Extension>),
+        kind: RequestKind,
+        payload: impl Outgoing<'a>,
+        extension: Option<&Extension>,
         options: SubmitOptions,
     ) -> Result<OpId> {
-        let doorbell = self.doorbell(!request.0.one_way);
-        let op = self.session.call(&mut *self.link, request, options, doorbell);
+        let doorbell = self.doorbell(!kind.is_one_way());
+        let op = self.session.call(&mut *self.link, kind, payload, (extension, options), doorbell);
         self.transmit_backlog();
         op
     }
 
     #[inline(always)]
-    pub fn reply(&mut self, ticket: Ticket, payload: Payload<'_>) -> Result<()> {
+    pub fn reply<'a>(&mut self, ticket: Ticket, payload: impl Outgoing<'a>) -> Result<()> {
         let doorbell = self.doorbell(false);
         let sent = self.session.reply(&mut *self.link, ticket, payload, doorbell);
         self.transmit_backlog();

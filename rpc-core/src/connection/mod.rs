@@ -117,9 +117,9 @@ impl Connection {
     /// The commonest request, for which the compiler can drop most of what [`Engine::call`] tests.
     #[inline(never)]
     fn request_plainly(&self, id: u32, bytes: &[u8], timeout: Timeout) -> Result<OpId> {
-        let kind = RequestKind { rpc: Rpc::App(id), one_way: false };
+        let kind = RequestKind::new(Rpc::App(id), false);
         let options = SubmitOptions { timeout, inherited: Timeout::NONE, ..self.options };
-        self.inner.with(|engine| engine.call((kind, bytes.into(), None), options))
+        self.inner.with(|engine| engine.call(kind, bytes, None, options))
     }
 
     fn request(
@@ -133,7 +133,7 @@ impl Connection {
         }
         let (options, extension) =
             (self.options(), Some(&extension).filter(|it| **it != Extension::default()));
-        self.inner.with(|engine| engine.call((kind, payload, extension), options))
+        self.inner.with(|engine| engine.call(kind, payload, extension, options))
     }
 
     /// Sends a request with its metadata, by way of the interceptors.
@@ -154,7 +154,8 @@ impl Connection {
             Err(error) => Op::ready(Err(error)),
             Ok(metadata) if self.interceptors.is_none() => submit(self, payload, metadata),
             Ok(metadata) => {
-                let (what, payload) = (CallKind::of(kind.rpc, kind.one_way), payload.into_owned());
+                let (what, payload) =
+                    (CallKind::of(kind.rpc(), kind.is_one_way()), payload.into_owned());
                 self.intercepted((what, name), metadata, |conn, it| submit(conn, payload, it))
             }
         }
@@ -167,11 +168,7 @@ impl Connection {
         payload: Payload<'_>,
         lent: Vec<RemoteRegion>,
     ) -> Op<Message> {
-        self.send(
-            (RequestKind { rpc, one_way: false }, name),
-            (payload, lent),
-            Convert::Reply(identity),
-        )
+        self.send((RequestKind::new(rpc, false), name), (payload, lent), Convert::Reply(identity))
     }
 
     /// Whether a new call has no metadata, no interceptor and no deadline to inherit.
@@ -183,20 +180,20 @@ impl Connection {
     #[doc(hidden)]
     #[inline(always)]
     pub fn call_method(&self, Method(id, name): Method, request: Payload<'_>) -> Op<Message> {
-        match request.small_slice() {
-            Some(bytes) if self.is_plain() => {
-                request.discard();
+        let request = match request.into_small_slice() {
+            Ok(bytes) if self.is_plain() => {
                 let id = self.request_plainly(id, bytes, self.options.timeout);
-                Op::submitted(&self.inner, id, Convert::Reply(identity))
+                return Op::submitted(&self.inner, id, Convert::Reply(identity));
             }
-            _ => self.call_as((Rpc::App(id), name), request, Vec::new()),
-        }
+            other => other.map_or_else(identity, Payload::from),
+        };
+        self.call_as((Rpc::App(id), name), request, Vec::new()).moved_in_words()
     }
 
     /// Ends when the peer's thread has answered, whatever it serves. No interceptor sees it.
     #[doc(hidden)]
     pub fn ping(&self) -> Op<()> {
-        let kind = RequestKind { rpc: PING, one_way: false };
+        let kind = RequestKind::new(PING, false);
         let id = self.request(kind, Payload::from(&[]), Extension::default());
         Op::submitted(
             &self.inner,
@@ -219,7 +216,7 @@ impl Connection {
     ///
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
-        let kind = RequestKind { rpc: Rpc::App(id), one_way: true };
+        let kind = RequestKind::new(Rpc::App(id), true);
         self.send((kind, None), (request.into(), Vec::new()), Convert::Output(drop))
     }
 

@@ -150,59 +150,75 @@ impl Retry {
     }
 }
 
-/// An entry in a session's table. Whoever voids the id clears `live`.
-struct Submitted {
+/// An entry in a session's table. It travels in two registers.
+struct Entry {
     inner: Arc<ConnectionInner>,
-    id: OpId,
-    live: bool,
-    /// It runs to its end even in a cancelled handler.
-    shielded: bool,
+    /// Whoever voids the id takes it.
+    id: Option<OpId>,
+}
+
+impl Drop for Entry {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            abandon(&self.inner, id);
+        }
+    }
+}
+
+#[inline(never)]
+fn abandon(inner: &ConnectionInner, id: OpId) {
+    let result = inner.submit(|session, _| session.abandon(id));
+    drop(result);
+}
+
+impl Entry {
+    /// The result, if this thread may poll for it and a moment of that finds it.
+    #[inline(never)]
+    fn wait_briefly(mut self) -> Result<Result<Output>, Entry> {
+        let polls = self.inner.caller_driven && is_plain_thread();
+        let Some(result) = self.id.filter(|_| polls).and_then(|id| self.inner.wait_briefly(id))
+        else {
+            return Err(self);
+        };
+        self.id = None;
+        Ok(result)
+    }
+}
+
+struct Submitted {
+    entry: Entry,
     retry: Option<Reused<Retry>>,
 }
 
-impl Drop for Submitted {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.live {
-            self.abandon();
-        }
-    }
-}
-
 impl Submitted {
-    #[inline(never)]
-    fn abandon(&self) {
-        let result = self.inner.submit(|session, _| session.abandon(self.id));
-        drop(result);
-    }
-
-    fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Output>> {
+    /// If it is `shielded`, it runs to its end even in a cancelled handler.
+    fn poll(&mut self, context: &Context<'_>, shielded: bool) -> Poll<Result<Output>> {
         // After a panic in a callback, the id may be another operation's by now.
-        if !self.live {
-            return Poll::Ready(Err(taken()));
-        }
+        let Entry { inner, id: Some(id) } = &self.entry else { return Poll::Ready(Err(taken())) };
+        let id = *id;
         if scope::is_shielded() {
             let is_detached = scope::is_detached();
-            self.inner.submit(|session, _| {
-                session.lift_deadline(self.id);
-                is_detached.then(|| session.leave_unattended(self.id));
+            inner.submit(|session, _| {
+                session.lift_deadline(id);
+                is_detached.then(|| session.leave_unattended(id));
             });
         }
         let only_looks = context.waker().will_wake(LOOK);
         let mut result = match only_looks {
-            true => self.inner.look_for(self.id),
-            false => self.inner.poll_op(self.id, context.waker()),
+            true => inner.look_for(id),
+            false => inner.poll_op(id, context.waker()),
         };
         if result.is_none()
-            && !(self.shielded || only_looks)
+            && !(shielded || only_looks)
             && let Some(error) = scope::interruption(Some(context.waker()))
         {
-            result = self.inner.submit(|session, _| {
-                session.fail(self.id, error);
-                session.collect(self.id)
+            result = inner.submit(|session, _| {
+                session.fail(id, error);
+                session.collect(id)
             });
         }
-        self.live = result.is_none();
+        self.entry.id = result.is_none().then_some(id);
         result.map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -213,6 +229,8 @@ fn taken() -> Error {
 
 pub(crate) enum Convert<T> {
     Output(fn(Output) -> T),
+    /// Of an operation that runs to its end even in a cancelled handler.
+    Shielded(fn(Output) -> T),
     Reply(fn(Result<Message>) -> Result<T>),
 }
 
@@ -225,10 +243,14 @@ impl<T> Clone for Convert<T> {
 impl<T> Copy for Convert<T> {}
 
 impl<T> Convert<T> {
+    fn is_shielded(&self) -> bool {
+        matches!(self, Convert::Shielded(_))
+    }
+
     #[inline(always)]
     fn apply(&self, result: Result<Output>) -> Result<T> {
         match *self {
-            Convert::Output(convert) => result.map(convert),
+            Convert::Output(convert) | Convert::Shielded(convert) => result.map(convert),
             Convert::Reply(convert) => convert(result.map(|output| match output {
                 Output::Reply(reply) => reply,
                 _ => unreachable!("a call ends with a reply or an error"),
@@ -246,7 +268,7 @@ impl<T> Op<T> {
     ) -> Op<T> {
         Op(match id {
             Ok(id) => State::Submitted(
-                Submitted { inner: inner.clone(), id, live: true, shielded: false, retry: None },
+                Submitted { entry: Entry { inner: inner.clone(), id: Some(id) }, retry: None },
                 convert,
             ),
             Err(error) => State::Ready(Err(error)),
@@ -254,8 +276,10 @@ impl<T> Op<T> {
     }
 
     pub(crate) fn shielded(mut self) -> Op<T> {
-        if let State::Submitted(submitted, _) = &mut self.0 {
-            submitted.shielded = true;
+        if let State::Submitted(_, convert) = &mut self.0
+            && let Convert::Output(function) = *convert
+        {
+            *convert = Convert::Shielded(function);
         }
         self
     }
@@ -333,9 +357,9 @@ impl<T> Op<T> {
 
     fn anchor(&self) -> Anchor {
         match &self.0 {
-            State::Submitted(Submitted { inner, id, retry, .. }, _) => {
+            State::Submitted(Submitted { entry, retry }, _) => {
                 // Failing a first attempt would only bring about the next.
-                Anchor::on(inner, retry.is_none().then_some(*id))
+                Anchor::on(&entry.inner, entry.id.filter(|_| retry.is_none()))
             }
             State::Composed(_, anchor) | State::Labelling(_, anchor) => anchor.clone(),
             State::Decoding(call, _) => call.anchor(),
@@ -349,33 +373,32 @@ impl<T> Op<T> {
     /// `may` coroutine it parks that. A plain thread polls the connection itself. In `async` code
     /// on a receiver thread it fails with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline(always)]
-    pub fn wait(mut self) -> Result<T> {
-        if let State::Submitted(submitted, convert) = &mut self.0
-            && submitted.live
-            && submitted.inner.caller_driven
-            && is_plain_thread()
-            && let Some(result) = submitted.inner.wait_briefly(submitted.id)
-        {
-            let (convert, retry) = (*convert, submitted.retry.take());
-            self.end_briefly();
-            return match (result, retry) {
-                (Err(error), Some(mut retry)) => {
-                    Op(State::Decoding(retry.after(error).into(), convert)).wait_long()
+    pub fn wait(self) -> Result<T> {
+        let state = match self.0 {
+            State::Submitted(Submitted { entry, retry }, convert) => {
+                match (entry.wait_briefly(), retry) {
+                    (Ok(Err(error)), Some(mut retry)) => {
+                        State::Decoding(retry.after(error).into(), convert)
+                    }
+                    (Ok(result), _) => return convert.apply(result),
+                    (Err(entry), retry) => State::Submitted(Submitted { entry, retry }, convert),
                 }
-                (result, _) => convert.apply(result),
-            };
-        }
-        self.wait_long()
+            }
+            state => state,
+        };
+        Op(state).wait_long()
     }
 
-    /// Drops a submitted operation whose result has been taken. It stays in place until then,
-    /// because moving it out in pieces stalls the processor.
+    /// The same operation. A slow path that returns this leaves its caller free to keep the result of
+    /// the fast one in registers. Copying it whole just after writing it would stall the processor.
     #[inline(always)]
-    fn end_briefly(self) {
-        match self.0 {
-            State::Submitted(mut submitted, _) => submitted.live = false,
-            other => std::mem::forget(other),
-        }
+    pub(super) fn moved_in_words(self) -> Op<T> {
+        Op(match self.0 {
+            State::Submitted(Submitted { entry, retry }, convert) => {
+                State::Submitted(Submitted { entry, retry }, convert)
+            }
+            state => state,
+        })
     }
 
     #[inline(never)]
@@ -460,9 +483,9 @@ impl<T: Send + 'static> Op<T> {
     pub fn detach(mut self) -> Result<()> {
         let counter = self.anchor().inner;
         match std::mem::replace(&mut self.0, State::Taken) {
-            State::Submitted(mut submitted, _) if submitted.retry.is_none() => {
-                submitted.live = false;
-                submitted.inner.submit(|session, _| session.detach(submitted.id))
+            State::Submitted(Submitted { mut entry, retry: None }, _) => {
+                let id = entry.id.take().ok_or_else(taken)?;
+                entry.inner.submit(|session, _| session.detach(id))
             }
             State::Ready(result) => result.map(drop),
             State::Labelled(..) | State::Taken => Ok(()),
@@ -540,15 +563,15 @@ impl<T: Send + 'static> Op<T> {
             *reporter.0.lock() = Some(Box::new(report));
             return self;
         }
-        if !matches!(self.0, State::Submitted(_, Convert::Output(_))) {
+        let Anchor { inner: Some(inner), id: Some(id), .. } = self.anchor() else { return self };
+        let State::Submitted(mut submitted, convert @ Convert::Output(_)) = self.0 else {
             return self;
-        }
-        let Op(State::Submitted(mut submitted, convert)) = self else { return self };
-        let (inner, id, mut reported) = (submitted.inner.clone(), submitted.id, 0);
+        };
+        let mut reported = 0;
         let future = poll_fn(move |context| {
-            let poll = submitted.poll(context);
+            let poll = submitted.poll(context, false);
             let done = match &poll {
-                Poll::Pending => submitted.inner.with(|engine| engine.session.progress(id)),
+                Poll::Pending => submitted.entry.inner.with(|engine| engine.session.progress(id)),
                 Poll::Ready(Ok(Output::Transfer(transfer))) => Some(transfer.done_bytes),
                 Poll::Ready(result) => result.as_ref().err().map(Error::bytes_done),
             };
@@ -617,7 +640,8 @@ impl<T> Op<T> {
     ) -> Poll<Result<T>> {
         let poll = match &mut self.0 {
             State::Submitted(submitted, convert) => {
-                match (ready!(submitted.poll(context)), &mut submitted.retry) {
+                match (ready!(submitted.poll(context, convert.is_shielded())), &mut submitted.retry)
+                {
                     (Err(error), Some(retry)) => {
                         self.0 = State::Decoding(retry.after(error).into(), *convert);
                         return self.poll_labelled(context, label);

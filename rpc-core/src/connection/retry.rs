@@ -19,12 +19,11 @@ impl Connection {
         timeout: Option<Duration>,
         policy: Arc<dyn RetryPolicy>,
     ) -> Result<Op<Message>, Payload<'a>> {
-        let Some(bytes) = request.small_slice().filter(|_| self.is_plain()) else {
-            return Err(request);
-        };
+        let bytes = if self.is_plain() { request.into_small_slice() } else { Err(request) }?;
         let timeout = Timeout::from(timeout);
         let id = self.request_plainly(method.0, bytes, timeout);
-        let (request, deadline) = (request.into_owned(), Clock::System.deadline(timeout));
+        let (request, deadline) =
+            (Payload::from(bytes).into_owned(), Clock::System.deadline(timeout));
         let mut retry = Reused::<Retry>::default();
         retry.0 = Some((
             policy,

@@ -1,10 +1,10 @@
 //! What a handler is given, and how its call gets exactly one answer.
 
 use super::context::ThreadStates;
-use crate::connection::{Connection, Op, sleep, yield_now};
+use crate::connection::{Connection, yield_now};
 use crate::error::{Error, Result, escape, panicked};
 use crate::event_loop::scope::{self, Scope};
-use crate::event_loop::{is_stopping, wait};
+use crate::event_loop::{blocker, is_stopping, sleep_until, wait};
 use crate::memory::{Message, Payload};
 use crate::meters::Served;
 use crate::session::{Claim, Request};
@@ -25,7 +25,7 @@ impl Claim {
     /// The commonest reply, for which the compiler can drop most of what the session tests.
     #[inline(never)]
     fn reply_plainly(&self, conn: &Connection, bytes: &[u8]) -> Result<()> {
-        let sent = conn.inner.with(|engine| engine.reply(self.ticket, bytes.into()));
+        let sent = conn.inner.with(|engine| engine.reply(self.ticket, bytes));
         sent.inspect_err(|_| self.count_error(conn))
     }
 
@@ -206,9 +206,9 @@ impl<'a> Run<'a> {
             || self.conn.inner.with(|engine| engine.session.may_resume(ticket, waker))
     }
 
-    /// Waits for `op`, and then for the turn to go on.
-    fn wait(&self, op: Op<()>) -> Result<()> {
-        op.wait()?;
+    /// Waits for `pause`, and then for the turn to go on.
+    fn wait(&self, pause: impl Future<Output = Result<()>>) -> Result<()> {
+        blocker().map_err(|error| error.having_run(true))?.block_on(pin!(pause))?;
         if self.may_resume(Waker::noop()) {
             return Ok(());
         }
@@ -249,12 +249,15 @@ pub(super) fn run(
     states: Option<&ThreadStates>,
     accepted: &Request,
 ) {
-    let span = accepted.span();
-    let _entered = span.as_deref().map(tracing::Span::enter);
+    let entered = accepted.span().map(|span| Box::new(span.entered()));
     let run = Run::new(conn, states, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
         scope::enter(&run, || handler(&mut Call { run: &run }))
     })));
+    if let Some(entered) = entered {
+        std::hint::cold_path();
+        drop(entered);
+    }
 }
 
 pub(super) async fn run_async(
@@ -380,12 +383,9 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
-        match reply.small_slice() {
-            Some(bytes) => {
-                reply.discard();
-                claim.reply_plainly(self.run.conn, bytes)
-            }
-            None => claim.reply(self.run.conn, reply, Some(&self.run.accepted.message)),
+        match reply.into_small_slice() {
+            Ok(bytes) => claim.reply_plainly(self.run.conn, bytes),
+            Err(reply) => claim.reply(self.run.conn, reply, Some(&self.run.accepted.message)),
         }
     }
 
@@ -422,7 +422,7 @@ impl<'a> Call<'a> {
 
     /// Short for [`sleep(duration).wait()`](crate::sleep).
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        self.run.wait(sleep(duration))
+        self.run.wait(sleep_until(Time::now().after(duration), true))
     }
 
     /// Short for [`yield_now().wait()`](crate::yield_now).

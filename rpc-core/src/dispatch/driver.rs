@@ -141,6 +141,10 @@ impl Driver for ConnectionDriver {
         }
     }
 
+    fn prefetch(&self) {
+        self.poller.next_lines.prefetch();
+    }
+
     fn park(&mut self, now: Time) -> Turn {
         let turn = self.poller.park(
             &self.lifecycle.conn().inner,

@@ -31,7 +31,7 @@ impl Peer {
     #[inline(always)]
     fn start(self: &Rc<Self>, accepted: Incoming) -> bool {
         let (worker, conn, claim) = (&*self.worker, &self.context.conn, accepted.claim);
-        let Some((index, route)) = worker.routes.find(claim.rpc, &worker.service) else {
+        let Some(route) = worker.routes.find(claim.rpc, &worker.service) else {
             self.refuse_unknown(claim);
             return false;
         };
@@ -41,7 +41,7 @@ impl Peer {
             Start::Coroutine(_) => match worker.fibers.take() {
                 Ok(fiber) => {
                     claim.accept(conn);
-                    let job = HandlerJob::Call(HandlerGuard::new(self), index, accepted);
+                    let job = HandlerJob::Call(HandlerGuard::new(self), route.clone(), accepted);
                     worker.fibers.start(&worker.event_loop.tasks, fiber, job);
                 }
                 Err(error) => self.refuse_overloaded(claim, error),

@@ -5,6 +5,7 @@ use super::service::{Function, Handler, Remote, Service, Starter};
 use crate::meters::{Meters, RpcMeter, Served};
 use crate::wire::Rpc;
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 const HINTS: usize = 64;
@@ -23,7 +24,7 @@ pub(super) struct Route {
 
 pub(super) struct Routes {
     /// By position in the service's table.
-    routes: Vec<Route>,
+    routes: Vec<Rc<Route>>,
     /// By the low bits of an id: the position where the last such id was found.
     hints: [Cell<u32>; HINTS],
 }
@@ -37,25 +38,20 @@ impl Routes {
                 Handler::Elsewhere(executor, function) => Start::Elsewhere(executor, function),
             };
             let meter = meters.of(Served::Call(*rpc)).expect("each handler has one").clone();
-            Route { rpc: *rpc, meter, start }
+            Rc::new(Route { rpc: *rpc, meter, start })
         };
         let routes = service.handlers.iter().map(route).collect();
         Routes { routes, hints: [const { Cell::new(0) }; HINTS] }
     }
 
     #[inline(always)]
-    pub fn at(&self, position: u32) -> &Route {
-        &self.routes[position as usize]
-    }
-
-    #[inline(always)]
-    pub fn find(&self, rpc: Rpc, service: &Service) -> Option<(u32, &Route)> {
+    pub fn find(&self, rpc: Rpc, service: &Service) -> Option<&Rc<Route>> {
         let (Rpc::App(id) | Rpc::System(id)) = rpc;
         let hint = &self.hints[id as usize % HINTS];
-        if self.routes.get(hint.get() as usize).is_none_or(|it| it.rpc != rpc) {
+        self.routes.get(hint.get() as usize).filter(|it| it.rpc == rpc).or_else(|| {
             std::hint::cold_path();
             hint.set(*service.index.get(&rpc)? as u32);
-        }
-        Some((hint.get(), self.at(hint.get())))
+            self.routes.get(hint.get() as usize)
+        })
     }
 }

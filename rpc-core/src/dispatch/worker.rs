@@ -2,7 +2,7 @@
 
 use super::call;
 use super::context::{ContextGuard, LocalContext, ThreadStates};
-use super::routes::{Routes, Start};
+use super::routes::{Route, Routes, Start};
 use super::service::Service;
 use super::watchdog::Watchdog;
 use crate::error::{Result, contain};
@@ -68,7 +68,7 @@ impl Drop for HandlerGuard {
 }
 
 pub(super) enum HandlerJob {
-    Call(HandlerGuard, u32, Incoming),
+    Call(HandlerGuard, Rc<Route>, Incoming),
     Immediate(HandlerGuard, u32),
     Other(Box<dyn FnOnce()>),
 }
@@ -101,8 +101,8 @@ impl Job for HandlerJob {
     #[inline(always)]
     fn run(self) {
         match self {
-            HandlerJob::Call(guard, index, accepted) => {
-                if let Start::Coroutine(function) = &guard.worker.routes.at(index).start {
+            HandlerJob::Call(guard, route, accepted) => {
+                if let Start::Coroutine(function) = &route.start {
                     call::run(
                         &**function,
                         &guard.context.conn,

@@ -67,12 +67,18 @@ impl Handle {
 pub async fn sleep_until(at: Time, precise: bool) -> Result<()> {
     let mut timer: Option<Timer> = None;
     let sleep = poll_fn(move |context| {
-        if Time::now() >= at {
+        let here = EventLoop::current();
+        let is_due = match &here {
+            // A loop's own timer will soon tell, and reading the clock costs as much as setting that.
+            Some(here) if precise && timer.is_none() => here.tasks.clock.now() >= at,
+            Some(here) => here.tasks.clock.now() >= at || Time::now() >= at,
+            None => Time::now() >= at,
+        };
+        if is_due {
             return Poll::Ready(Ok(()));
         }
         // The future may have moved here from a loop that has ended.
-        let nearest =
-            EventLoop::current().map_or_else(Handle::background, |it| Ok(it.handle().clone()))?;
+        let nearest = here.map_or_else(Handle::background, |it| Ok(it.handle().clone()))?;
         timer.take_if(|timer| !timer.is_of(&nearest));
         timer.get_or_insert_with(|| Timer::new(nearest, precise)).set(at, context.waker());
         Poll::Pending

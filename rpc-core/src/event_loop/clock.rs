@@ -1,13 +1,24 @@
 //! A loop's idea of the time, and its watch on code that keeps the thread.
 
 use super::handle::Handle;
-use crate::time::Time;
+use crate::time::{Time, nanos};
 use std::cell::Cell;
 use std::fmt::Display;
 use std::time::Duration;
 
 /// Code that keeps the thread for this long is logged.
 const HOG_TIME: Duration = Duration::from_millis(100);
+
+/// Work that ends within this time takes about as long as an idle round.
+pub(super) const BRISK: Duration = Duration::from_micros(20);
+
+/// The rounds that have worked, out of how many.
+pub(super) struct Share(pub u8, pub u8);
+
+impl Share {
+    pub const NONE: Share = Share(0, 1);
+    const ALL: Share = Share(1, 1);
+}
 
 pub(crate) struct LoopClock {
     handle: Handle,
@@ -19,19 +30,22 @@ impl LoopClock {
         LoopClock { handle, now: Cell::new(Time::now()) }
     }
 
-    /// The time at the end of the last round that achieved anything, or within a few idle ones.
+    /// The time at the end of one of the last few rounds.
     #[inline]
     pub fn now(&self) -> Time {
         self.now.get()
     }
 
-    /// The time since the last reading counts as busy if the loop `worked`.
+    /// Counts a share of the time since the last reading as busy, or all of it if that was long.
     #[inline]
-    pub(super) fn read(&self, worked: bool) -> Time {
+    pub(super) fn read(&self, Share(part, whole): Share) -> Time {
         let now = Time::now();
-        let before = self.now.replace(now);
-        if worked {
-            self.handle.add_busy_time(now.since(before));
+        let elapsed_ns = now.0.saturating_sub(self.now.replace(now).0);
+        if part > 0 {
+            let is_short = elapsed_ns < nanos(BRISK);
+            let share =
+                if is_short { elapsed_ns * u64::from(part) / u64::from(whole) } else { elapsed_ns };
+            self.handle.add_busy_time(share);
         }
         now
     }
@@ -48,7 +62,7 @@ impl LoopClock {
     #[inline(never)]
     fn note_overrun(&self, what: impl Display) -> Duration {
         let before = self.now.get();
-        let took = self.read(true).since(before);
+        let took = self.read(Share::ALL).since(before);
         if took >= HOG_TIME {
             tracing::warn!(
                 "{what} held its receiver thread for {took:?}; yield, or give it an executor"

@@ -11,6 +11,8 @@ const QUIET: Duration = Duration::from_millis(4);
 const MOST_KEPT: usize = 8;
 /// Beyond this many, links whose poll is a system call are cheaper to find by one `epoll_wait`.
 const MOST_POLLED_BY_SYSCALL: usize = 2;
+/// The state of more than this many does not stay in the nearest cache.
+const CACHED: usize = 16;
 /// Connections on standby are looked at after this, plus a share for each, up to a limit. The share
 /// keeps a loop with many from taking its callers' cores.
 const STANDBY: Duration = Duration::from_millis(2);
@@ -55,6 +57,8 @@ pub(crate) struct Polling {
 pub(crate) trait Driver {
     /// Polls the link, runs what has come, and flushes.
     fn turn(&mut self, round: Round) -> Turn;
+    /// Starts to fetch what its turn will read first.
+    fn prefetch(&self);
     /// Tries to leave the active set.
     fn park(&mut self, now: Time) -> Turn;
     /// Whether another thread has polled the link since this was last asked.
@@ -74,7 +78,8 @@ struct Slot {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Found {
     pub work: bool,
-    pub on_software_device: bool,
+    /// For the last connection that has worked.
+    pub on_software_device: Option<bool>,
     /// A link that has just worked was left to `epoll`, which is therefore worth asking often.
     pub by_epoll: bool,
 }
@@ -136,7 +141,7 @@ impl Connections {
                 slot.last_work = round.now;
                 found = Found {
                     work: true,
-                    on_software_device: slot.polling.software_device,
+                    on_software_device: Some(slot.polling.software_device),
                     by_epoll: found.by_epoll || crowded,
                 };
             }
@@ -162,6 +167,10 @@ impl Connections {
     fn visit(&mut self, now: Time, mut step: impl FnMut(&mut Slot, usize) -> Turn) {
         let mut index = 0;
         while let Some(&key) = self.active.get(index) {
+            if let Some(&later) = self.active.get(index + 2).filter(|_| self.active.len() > CACHED)
+            {
+                self.slots[later].driver.prefetch();
+            }
             let (slot, active) = (&mut self.slots[key], self.active.len());
             match contain("coverb", || step(slot, active)).unwrap_or(Turn::Finished) {
                 Turn::Idle | Turn::Worked | Turn::Unfinished => index += 1,

@@ -164,8 +164,8 @@ impl Handle {
     }
 
     #[inline]
-    pub(super) fn add_busy_time(&self, time: Duration) {
-        self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + nanos(time), Relaxed);
+    pub(super) fn add_busy_time(&self, time_ns: u64) {
+        self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + time_ns, Relaxed);
     }
 
     #[inline]

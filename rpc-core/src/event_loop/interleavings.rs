@@ -16,13 +16,14 @@ fn no_mail_is_slept_through() {
             let shared = shared.clone();
             loom::thread::spawn(move || shared.0.send(()).then(|| shared.1.notify()));
         }
-        let mut taken = shared.0.take().count();
+        let take = || if shared.0.has_mail() { shared.0.take().count() } else { 0 };
+        let mut taken = take();
         while taken < 2 {
             if shared.0.prepare_sleep() {
                 shared.1.wait();
             }
             shared.0.finish_sleep();
-            taken += shared.0.take().count();
+            taken += take();
         }
     });
 }

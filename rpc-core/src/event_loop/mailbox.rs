@@ -33,11 +33,14 @@ impl<T> Mailbox<T> {
         self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed)
     }
 
+    #[inline(always)]
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
     /// The mail that has come so far.
-    #[inline]
     pub fn take(&self) -> impl Iterator<Item = T> {
-        let any =
-            self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::AcqRel);
+        let any = self.has_mail.swap(false, Ordering::AcqRel);
         (0..if any { self.queue.len() } else { 0 }).map_while(|_| self.queue.pop())
     }
 

@@ -46,6 +46,11 @@ impl Idle {
         Idle { since, spins: 0, over: false, software_device }
     }
 
+    #[inline]
+    pub fn add_spins(&mut self, count: u8) {
+        self.spins = self.spins.saturating_add(count);
+    }
+
     /// Whether other threads should have the core before the next poll.
     #[inline]
     pub fn offers_core(&self) -> bool {
@@ -84,7 +89,7 @@ impl SpinPolicy {
         let extended = idle.software_device && self.score >= EARNED;
         let in_time = now.since(idle.since) < if extended { EXTENDED } else { BRIEF };
         if mode == PollMode::Spin || (self.allows(mode) && in_time && !idle.over) {
-            idle.spins = idle.spins.saturating_add(1);
+            idle.add_spins(1);
             return true;
         }
         if !std::mem::replace(&mut idle.over, true) && idle.spins > 0 && !idle.software_device {

@@ -10,23 +10,29 @@ use std::task::Waker;
 pub(super) type TimerKey = (Time, u64);
 
 #[derive(Default)]
-pub(super) struct Timers {
+struct Set {
     /// Each with whether it is worth spinning for.
-    set: Mutex<BTreeMap<TimerKey, (Waker, bool)>>,
+    timers: BTreeMap<TimerKey, (Waker, bool)>,
+    last_serial: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Timers {
+    set: Mutex<Set>,
     /// No timer is earlier than this. It changes under the lock.
     earliest: AtomicU64,
-    next_serial: AtomicU64,
 }
 
 impl Timers {
     #[inline]
     pub fn fire(&self, now: Time) {
         while !self.none_until(now) {
-            let mut set = self.set.lock();
+            let mut guard = self.set.lock();
+            let set = &mut guard.timers;
             let due =
                 set.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove());
             self.earliest.store(set.first_key_value().map_or(Time::NEVER, |it| it.0.0).0, Relaxed);
-            drop(set);
+            drop(guard);
             due.into_iter().for_each(|(waker, _)| waker.wake());
         }
     }
@@ -38,23 +44,32 @@ impl Timers {
 
     /// When the first timer is due, and whether it is precise.
     pub fn next(&self) -> (Time, bool) {
-        self.set.lock().first_key_value().map_or((Time::NEVER, false), |(key, it)| (key.0, it.1))
+        self.set
+            .lock()
+            .timers
+            .first_key_value()
+            .map_or((Time::NEVER, false), |(key, it)| (key.0, it.1))
     }
 
     /// Sets the timer `key`, or a new one, and says whether it is now the first.
     pub fn set(&self, key: &mut Option<TimerKey>, at: Time, waker: &Waker, precise: bool) -> bool {
-        let new = (at, key.map_or_else(|| self.next_serial.fetch_add(1, Relaxed), |key| key.1));
-        let mut set = self.set.lock();
+        let mut guard = self.set.lock();
+        let Set { timers: set, last_serial } = &mut *guard;
+        *last_serial += 1;
+        let new = (at, *last_serial);
         let old = key.replace(new).and_then(|old| set.remove(&old));
         set.insert(new, (waker.clone(), precise));
-        self.earliest.fetch_min(at.0, Relaxed);
+        self.earliest.store(self.earliest.load(Relaxed).min(at.0), Relaxed);
         let is_first = set.first_key_value().is_some_and(|first| *first.0 == new);
-        drop((set, old));
+        drop((guard, old));
         is_first
     }
 
     pub fn clear(&self, key: TimerKey) {
-        let old = self.set.lock().remove(&key);
-        drop(old);
+        // Most have fired.
+        if !self.none_until(key.0) {
+            let old = self.set.lock().timers.remove(&key);
+            drop(old);
+        }
     }
 }

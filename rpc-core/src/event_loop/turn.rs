@@ -1,5 +1,6 @@
 //! One thread's loop, as a list of phases.
 
+use super::clock::{BRISK, Share};
 use super::connections::{Connections, Driver, Found, Polling, Round};
 use super::handle::{self, Handle, Mail, Woken, is_stopping};
 use super::spin::{Idle, SpinPolicy};
@@ -9,7 +10,7 @@ use super::watch::{Watch, Watches};
 use crate::error::{Error, Result};
 use crate::link::{Interest, SharedInterest};
 use crate::settings::PollMode;
-use crate::time::Time;
+use crate::time::{COARSE_LAG, Time};
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::task::Waker;
@@ -18,7 +19,7 @@ use std::time::Duration;
 /// How often a busy thread looks at the descriptors of what is parked.
 const LOOK_INTERVAL: Duration = Duration::from_micros(50);
 /// Reading the clock takes longer than a fruitless poll, so a spinning loop seldom does.
-const ROUNDS_PER_CLOCK_READ: u32 = 8;
+const ROUNDS_PER_CLOCK_READ: u8 = 8;
 /// A thread wakes this long before a precise timer, and spins for the rest.
 const TIMER_LEAD: Duration = Duration::from_micros(100);
 /// Longer than the patient polls between two readings of the clock.
@@ -49,25 +50,54 @@ struct Phases {
     next_look: Time,
     /// Until then, descriptors are looked at in every round.
     keep_looking: Time,
+    /// One connection is all that the next few rounds have to look after.
+    alone: bool,
+    /// The last work took so little time that the clock need not be read after the next.
+    is_brisk: bool,
+}
+
+/// The rounds between two readings of the clock.
+#[derive(Clone, Copy, Default)]
+struct Rounds {
+    count: u8,
+    worked: u8,
+    /// What the last one that worked has found.
+    found: Found,
+}
+
+impl Rounds {
+    #[inline(always)]
+    fn add(&mut self, found: Found) {
+        self.count += 1;
+        if found.work {
+            (self.worked, self.found) = (self.worked + 1, found);
+        }
+    }
 }
 
 impl Phases {
     fn run(&mut self) {
-        let (mut alone, mut idle_rounds) = (false, 0);
         loop {
-            self.take_mail();
-            self.take_wakes();
-            let found = self.poll_connections(alone);
-            self.take_wakes();
-            let worked = self.shared.tasks.run_ready() || found.work;
-            idle_rounds = if worked { 0 } else { (idle_rounds + 1) % ROUNDS_PER_CLOCK_READ };
-            if idle_rounds > 0 && alone {
-                continue;
+            let (mut rounds, began) = (Rounds::default(), self.shared.tasks.clock.now());
+            loop {
+                self.take_mail();
+                self.take_wakes();
+                let mut found = self.poll_connections();
+                self.take_wakes();
+                let ran_tasks = self.shared.tasks.run_ready();
+                found.work |= ran_tasks;
+                rounds.add(found);
+                if ran_tasks || !self.skips_the_clock(&rounds, began) {
+                    break;
+                }
             }
-            let now = self.shared.tasks.clock.read(worked);
+            let now = self.shared.tasks.clock.read(Share(rounds.worked, rounds.count));
+            if rounds.worked > 0 {
+                self.is_brisk = now < began.after(BRISK);
+            }
             self.shared.handle.note_round(now);
             self.fire_timers(now);
-            let spins = self.decide(now, worked, found);
+            let spins = self.decide(now, rounds);
             if !spins {
                 self.connections.park_all(now);
             }
@@ -79,12 +109,32 @@ impl Phases {
                 return;
             }
             self.look_or_sleep(now, spins);
-            alone = spins && !worked && self.is_alone(now);
+            self.alone = spins && self.is_alone(now);
         }
     }
 
-    #[inline]
+    /// Whether the next round follows at once. A handler that takes long moves the loop's clock on.
+    #[inline(always)]
+    fn skips_the_clock(&self, rounds: &Rounds, began: Time) -> bool {
+        let EventLoop { handle, tasks, .. } = &*self.shared;
+        self.alone
+            && rounds.count < ROUNDS_PER_CLOCK_READ
+            && (rounds.worked == 0
+                || (self.is_brisk
+                    && self.connections.active_count() == 1
+                    && tasks.clock.now() == began
+                    && handle.0.timers.none_until(began.after(COARSE_LAG))))
+    }
+
+    #[inline(always)]
     fn take_mail(&mut self) {
+        if self.shared.handle.0.mailbox.has_mail() {
+            self.read_mail();
+        }
+    }
+
+    #[inline(never)]
+    fn read_mail(&mut self) {
         for mail in self.shared.handle.0.mailbox.take() {
             match mail {
                 Mail::Wake(woken) => handle::with_woken(|all| all.push(woken)),
@@ -99,16 +149,21 @@ impl Phases {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_wakes(&self) -> bool {
         handle::with_woken(|woken| !woken.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_wakes(&mut self) {
-        if !self.has_wakes() {
-            return;
+        if self.has_wakes() {
+            self.deliver_wakes();
         }
+    }
+
+    #[inline(never)]
+    fn deliver_wakes(&mut self) {
+        self.alone = false;
         let EventLoop { handle, tasks, joining, .. } = &*self.shared;
         for (polling, make) in joining.take() {
             self.connections.insert(polling, |key| make(handle.waker(Woken::Connection(key))));
@@ -122,8 +177,8 @@ impl Phases {
     }
 
     #[inline]
-    fn poll_connections(&mut self, alone: bool) -> Found {
-        let round = Round { now: self.shared.tasks.clock.now(), alone, woken: false };
+    fn poll_connections(&mut self) -> Found {
+        let round = Round { now: self.shared.tasks.clock.now(), alone: self.alone, woken: false };
         self.connections.poll(round, self.mode == PollMode::Spin)
     }
 
@@ -139,14 +194,15 @@ impl Phases {
 
     /// The one decision, for the whole loop, whether to go on polling.
     #[inline]
-    fn decide(&mut self, now: Time, worked: bool, found: Found) -> bool {
-        if found.work {
-            self.idle.software_device = found.on_software_device;
+    fn decide(&mut self, now: Time, Rounds { count, worked, found }: Rounds) -> bool {
+        if let Some(software_device) = found.on_software_device {
+            self.idle.software_device = software_device;
         }
         if found.by_epoll {
             self.keep_looking = now.after(2 * LOOK_INTERVAL);
         }
-        if worked {
+        if worked > 0 {
+            self.idle.add_spins(count - worked);
             self.policy.found(&mut self.idle, now);
         }
         let polls = self.connections.active_count() > 0 || now < self.keep_looking;
@@ -155,7 +211,6 @@ impl Phases {
                 && self.policy.spins_on(&mut self.idle, now, self.mode))
     }
 
-    /// Whether one connection is all that the next few rounds have to look after.
     #[inline]
     fn is_alone(&self, now: Time) -> bool {
         self.connections.active_count() == 1
@@ -168,7 +223,7 @@ impl Phases {
     fn look_or_sleep(&mut self, now: Time, spins: bool) {
         let is_idle = !spins && self.connections.active_count() == 0 && !self.has_wakes();
         if is_idle && self.sleep(now) {
-            let now = self.shared.tasks.clock.read(false);
+            let now = self.shared.tasks.clock.read(Share::NONE);
             self.shared.handle.note_round(now);
             self.next_look = now.after(LOOK_INTERVAL);
             return;
@@ -217,7 +272,7 @@ impl EventLoop {
         CURRENT.set(Some(shared.clone()));
         handle.set_here(true);
         main(&shared);
-        let (connections, idle, next_look, keep_looking) = Default::default();
+        let (connections, idle, next_look, keep_looking, alone, is_brisk) = Default::default();
         Phases {
             shared,
             mode,
@@ -226,6 +281,8 @@ impl EventLoop {
             idle,
             next_look,
             keep_looking,
+            alone,
+            is_brisk,
         }
         .run();
         handle.0.mailbox.close();

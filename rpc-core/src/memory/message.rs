@@ -61,19 +61,26 @@ impl Message {
     #[inline(always)]
     pub(crate) fn copy_of(raw: Raw<'_>) -> Message {
         let mut message = Message::default();
-        message.append(raw);
+        message.fill(raw);
         message
     }
 
-    /// Adds to a message that is not large.
+    /// Fills a message that is empty.
     #[inline(always)]
-    pub(crate) fn append(&mut self, raw: Raw<'_>) {
+    pub(crate) fn fill(&mut self, raw: Raw<'_>) {
         let small = &mut self.0.small;
-        if small.capacity() > 4 * raw.len() + SLACK_BYTES && small.is_empty() {
+        if small.capacity() > 4 * raw.len() + SLACK_BYTES {
             // The message may be kept for long, and must not keep a much larger one's room.
+            std::hint::cold_path();
             *small = Vec::new();
         }
+        small.clear();
         raw.append_to(small);
+    }
+
+    /// Adds to a message that is not large.
+    pub(crate) fn append(&mut self, raw: Raw<'_>) {
+        if self.0.small.is_empty() { self.fill(raw) } else { raw.append_to(&mut self.0.small) }
     }
 
     /// Empties the message, and returns the capacity that it keeps.
@@ -253,11 +260,14 @@ impl<'a> Payload<'a> {
 
     /// The bytes, if they are a borrowed slice that needs no preparing.
     #[inline(always)]
-    pub(crate) fn small_slice(&self) -> Option<&'a [u8]> {
-        if let Form::Slice(bytes) = self.0 {
-            Some(bytes).filter(|it| it.len() <= EAGER_BYTES)
-        } else {
-            None
+    pub(crate) fn into_small_slice(self) -> Result<&'a [u8], Payload<'a>> {
+        match self.0 {
+            Form::Slice(bytes) if bytes.len() <= EAGER_BYTES => {
+                // Dropping it would be a call that does nothing.
+                std::mem::forget(self);
+                Ok(bytes)
+            }
+            _ => Err(self),
         }
     }
 
@@ -292,25 +302,6 @@ impl<'a> Payload<'a> {
         bytes.into()
     }
 
-    /// The bytes, if they lie in one piece.
-    #[inline(always)]
-    pub(crate) fn contiguous(&self) -> Option<Raw<'_>> {
-        match &self.0 {
-            Form::Slice(bytes) => Some(Raw::from(*bytes)),
-            Form::List(_) | Form::Parts(_) => None,
-            Form::Owned(Body::Span(span)) if span.block().is_file() => None,
-            Form::Owned(body) => Some(body.raw()),
-        }
-    }
-
-    /// Drops it, which for a slice compiles to nothing.
-    #[inline(always)]
-    pub(crate) fn discard(self) {
-        if let Form::Slice(_) = self.0 {
-            std::mem::forget(self);
-        }
-    }
-
     pub(crate) fn into_parts(self, pool: &Pool) -> Result<Parts> {
         let len = self.len();
         let slices = match self.0 {
@@ -341,6 +332,31 @@ impl<'a> Payload<'a> {
             return Ok(self);
         }
         self.into_parts(pool).map(|parts| Payload(Form::Owned(parts.body)))
+    }
+}
+
+/// A payload, or the slice that most are. Code that is compiled for a slice keeps it in registers.
+pub(crate) trait Outgoing<'a>: Into<Payload<'a>> {
+    /// The bytes, if they lie in one piece.
+    fn contiguous(&self) -> Option<Raw<'_>>;
+}
+
+impl<'a> Outgoing<'a> for &'a [u8] {
+    #[inline(always)]
+    fn contiguous(&self) -> Option<Raw<'_>> {
+        Some(Raw::from(*self))
+    }
+}
+
+impl<'a> Outgoing<'a> for Payload<'a> {
+    #[inline(always)]
+    fn contiguous(&self) -> Option<Raw<'_>> {
+        match &self.0 {
+            Form::Slice(bytes) => Some(Raw::from(*bytes)),
+            Form::List(_) | Form::Parts(_) => None,
+            Form::Owned(Body::Span(span)) if span.block().is_file() => None,
+            Form::Owned(body) => Some(body.raw()),
+        }
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) use file::damaged_file;
 pub(crate) use list::Piece;
 pub use list::TransferList;
 pub(crate) use mappings::map_passed;
-pub(crate) use message::{Body, Parts};
+pub(crate) use message::{Body, Outgoing, Parts};
 pub use message::{Message, Payload};
 pub use pool::Pool;
 pub(crate) use raw::Raw;

@@ -41,6 +41,12 @@ impl<'a> Raw<'a> {
         Raw { tagged_len: self.tagged_len | (usize::from(shared) * SHARED), ..self }
     }
 
+    /// The same bytes, whose copies may tear a word.
+    #[inline]
+    pub fn copied_by_bytes(self) -> Raw<'a> {
+        Raw { tagged_len: self.len(), ..self }
+    }
+
     #[inline]
     pub fn is_shared(self) -> bool {
         self.tagged_len & SHARED != 0

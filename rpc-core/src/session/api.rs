@@ -16,7 +16,7 @@ use super::transfer::{Transfer, Verb};
 use super::wakers::Wakers;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Payload, Span, TransferList};
+use crate::memory::{Outgoing, Payload, Span, TransferList};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Access, Extension, Failure, Metadata, RegionPart, RemoteRegion, RequestKind, Serial, StreamKey,
@@ -102,22 +102,22 @@ impl Session {
 
     /// Submits a request. If it does not leave with `doorbell`, there is a backlog afterwards.
     #[inline(always)]
-    pub fn call(
+    pub fn call<'a>(
         &mut self,
         link: &mut dyn Link,
-        (kind, payload, extension): (RequestKind, Payload<'_>, Option<&Extension>),
-        options: SubmitOptions,
+        kind: RequestKind,
+        payload: impl Outgoing<'a>,
+        (extension, options): (Option<&Extension>, SubmitOptions),
         doorbell: Doorbell,
     ) -> Result<OpId> {
         if let (Some(bytes), None) = (payload.contiguous(), extension)
             && let Some(op) =
                 self.caller.send_directly(&mut self.cx, link, (kind, bytes), options, doorbell)
         {
-            payload.discard();
             return Ok(op);
         }
         self.cx.ops.counts.calls += 1;
-        (self.queue_call(kind, payload, extension, options))
+        (self.queue_call(kind, payload.into(), extension, options))
             .inspect_err(|_| self.cx.ops.counts.call_errors += 1)
     }
 
@@ -134,9 +134,8 @@ impl Session {
         if payload.len() > self.cx.peer.max_message_bytes {
             return Err(too_large("request", payload.len(), self.cx.peer.max_message_bytes));
         }
-        let content =
-            Box::new(Content::new(payload.into_parts(&self.cx.settings.pool)?, extension));
-        Ok(self.submit(State::Request { kind, content }, options, kind.one_way))
+        let content = Content::new(payload.into_parts(&self.cx.settings.pool)?, extension);
+        Ok(self.submit(State::Request((kind, content).into()), options, kind.is_one_way()))
     }
 
     /// The error that a new call is sure to get, if the connection has ended or the peer drains.
@@ -189,7 +188,7 @@ impl Session {
     /// Queues an operation for the link, unless its batch or its deadline holds it back.
     fn enqueue(&mut self, id: OpId, fenced: bool) {
         match self.cx.ops.state(id).filter(|_| self.cx.ops.needs_polling(id)) {
-            Some(State::Request { .. }) => self.caller.enqueue(&mut self.cx, id, fenced),
+            Some(State::Request(_)) => self.caller.enqueue(&mut self.cx, id, fenced),
             Some(State::Transfer(it)) if it.is_list => self.cx.outbox.push_list(id),
             Some(State::Transfer(it)) => self.cx.outbox.push(id, None, fenced, it.writes()),
             _ => {}
@@ -304,11 +303,11 @@ impl Session {
     /// Answers a call. A reply that is refused still ends the call, with the same error. If it does
     /// not leave with `doorbell`, there is a backlog afterwards.
     #[inline(always)]
-    pub fn reply(
+    pub fn reply<'a>(
         &mut self,
         link: &mut dyn Link,
         ticket: Ticket,
-        payload: Payload<'_>,
+        payload: impl Outgoing<'a>,
         doorbell: Doorbell,
     ) -> Result<()> {
         self.callee.reply(&mut self.cx, link, ticket, payload, doorbell)

@@ -12,7 +12,7 @@ use super::replies::{Replies, Reply};
 use super::stats::CallTimer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Budget, Busy, Message, Parts, Payload, Raw, Reuse, Reused, Spares};
+use crate::memory::{Budget, Busy, Message, Outgoing, Parts, Payload, Raw, Reuse, Reused, Spares};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Extension, Failure, Frame, Layout, Malformed, Metadata, Part, ReplyHead, RequestHead, Rpc,
@@ -147,26 +147,34 @@ impl Callee {
         self.refuses
     }
 
+    /// Requests that come together share the reading of the clock in `arrived`.
     #[inline(always)]
     pub fn on_request(
         &mut self,
         cx: &mut Context,
-        RequestHead { slot, kind, layout, .. }: RequestHead,
-        deadline: Time,
+        RequestHead { slot, kind, layout, time_left }: RequestHead,
+        arrived: &mut Option<Time>,
         payload: Raw<'_>,
     ) -> Result<(), Malformed> {
+        let timeout = if kind.is_one_way() { Timeout::NONE } else { time_left };
+        let deadline = cx.clock.shared_deadline(timeout, arrived);
         let call = match self.calls.get_mut(slot.index()) {
             Some(call) if matches!(call.stage, Stage::Idle) => call,
             _ => self.new_slot(cx, slot)?,
         };
-        (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.one_way);
+        (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.is_one_way());
         (call.ending, call.deadline) = (None, deadline);
         self.busy_slots += 1;
         cx.ops.expire_by(deadline);
         if layout.extended || layout.announced.is_some() || self.refuses {
-            return self.on_rare_request(cx, slot, kind.rpc, layout, payload);
+            return self.on_rare_request(cx, slot, kind.rpc(), layout, payload);
         }
-        self.queue(slot, kind.rpc, |request| request.message.append(payload));
+        self.queue(
+            slot,
+            kind.rpc(),
+            #[inline(always)]
+            |request| request.message.fill(payload),
+        );
         Ok(())
     }
 
@@ -403,12 +411,12 @@ impl Callee {
 
     /// Answers a call. A reply that is refused still ends the call, with the same error.
     #[inline(always)]
-    pub fn reply(
+    pub fn reply<'a>(
         &mut self,
         cx: &mut Context,
         link: &mut dyn Link,
         ticket: Ticket,
-        payload: Payload<'_>,
+        payload: impl Outgoing<'a>,
         doorbell: Doorbell,
     ) -> Result<()> {
         let (slot, verdict, layout) = (ticket.slot, Verdict::Ok, Layout::default());
@@ -422,10 +430,9 @@ impl Callee {
             && cx.outbox.emit_ringing(link, frame, bytes, doorbell)
         {
             self.reply_left(cx, slot);
-            payload.discard();
             return Ok(());
         }
-        self.queue_payload(cx, ticket, payload)
+        self.queue_payload(cx, ticket, payload.into())
     }
 
     #[inline(never)]

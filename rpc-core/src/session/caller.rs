@@ -95,7 +95,7 @@ impl Caller {
     /// Whether the operation is a call that waits for its reply, or will.
     pub fn awaits_reply(&self, state: &State) -> bool {
         match state {
-            State::Request { kind, .. } => !kind.one_way,
+            State::Request(request) => !request.0.is_one_way(),
             State::Sent(slot) => matches!(self.slots[slot.index()], Use::AwaitsReply(_)),
             _ => false,
         }
@@ -143,16 +143,16 @@ impl Caller {
         }
         cx.active = true;
         cx.ops.counts.calls += 1;
-        let op = cx.ops.submit(&cx.clock, options, kind.one_way, || State::Sent(slot));
+        let op = cx.ops.submit(&cx.clock, options, kind.is_one_way(), || State::Sent(slot));
         self.await_answer(slot, op, kind);
         Some(op)
     }
 
     #[inline(always)]
     fn await_answer(&mut self, slot: Slot, op: OpId, kind: RequestKind) {
-        self.unaccepted += usize::from(kind.one_way);
+        self.unaccepted += usize::from(kind.is_one_way());
         self.slots[slot.index()] =
-            if kind.one_way { Use::AwaitsAcceptance(op) } else { Use::AwaitsReply(op) };
+            if kind.is_one_way() { Use::AwaitsAcceptance(op) } else { Use::AwaitsReply(op) };
     }
 
     pub fn enqueue(&mut self, cx: &mut Context, op: OpId, fenced: bool) {
@@ -195,14 +195,15 @@ impl Caller {
 
     /// Sends a request of the ordered lane. It is `Idle` once that is done with it.
     pub fn send(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId, slot: Slot) -> Step {
-        let Some(State::Request { kind, content }) = cx.ops.take_state(op) else {
+        let Some(State::Request(request)) = cx.ops.take_state(op) else {
             self.release(cx, slot);
             return Step::Idle;
         };
+        let (kind, content) = *request;
         let time_left = Timeout::until(cx.ops.deadline(op), &cx.clock);
         let frame = |layout| request_frame(slot, kind, layout, time_left);
-        if let Err(content) = self.requests.send(cx, link, slot, *content, frame) {
-            cx.ops.put_state(op, State::Request { kind, content: Box::new(content) });
+        if let Err(content) = self.requests.send(cx, link, slot, content, frame) {
+            cx.ops.put_state(op, State::Request((kind, content).into()));
             return Step::Blocked;
         }
         cx.ops.put_state(op, State::Sent(slot));
@@ -389,7 +390,10 @@ impl Caller {
         let using = self.slots[slot.index()];
         if let Use::AwaitsReply(op) | Use::AwaitsAcceptance(op) = using {
             self.unaccepted -= usize::from(matches!(using, Use::AwaitsAcceptance(_)));
-            cx.ops.finish(op, reply.map(Output::Reply));
+            match reply {
+                Ok(message) => cx.ops.finish_call(op, message),
+                Err(error) => cx.ops.finish(op, Err(error)),
+            }
         }
         self.replies_received = self.replies_received.wrapping_add(1);
         self.release(cx, slot);
@@ -405,7 +409,7 @@ impl Caller {
 
 #[inline(always)]
 fn request_frame(slot: Slot, kind: RequestKind, layout: Layout, time_left: Timeout) -> Frame {
-    let time_left = if kind.one_way { Timeout::NONE } else { time_left };
+    let time_left = if kind.is_one_way() { Timeout::NONE } else { time_left };
     Frame::Request(RequestHead { slot, kind, layout, time_left })
 }
 

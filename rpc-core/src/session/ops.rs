@@ -75,10 +75,7 @@ pub(crate) enum Milestone {
 
 pub(super) enum State {
     /// A request that has not left.
-    Request {
-        kind: RequestKind,
-        content: Box<Content>,
-    },
+    Request(Box<(RequestKind, Content)>),
     Sent(Slot),
     /// Boxed, so that a call's entry is small enough to move in registers.
     Transfer(Box<Transfer>),
@@ -382,23 +379,35 @@ impl Ops {
         self.table[id.key()].deadline
     }
 
-    #[inline(always)]
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
-        let Some(entry) = self.live(id) else { return };
-        if !matches!(entry.state, State::Sent(_)) || entry.waker.is_some() || result.is_err() {
+        if self.is_live(id) {
             self.tidy(id, result.as_ref().err());
+            self.set_result(id, || result);
         }
+    }
+
+    /// Like [`Ops::finish`], for a call that is `Sent`.
+    #[inline(always)]
+    pub fn finish_call(&mut self, id: OpId, reply: Message) {
+        let Some(entry) = self.live(id) else { return };
+        if entry.waker.is_some() {
+            self.report_progress(id);
+        }
+        self.set_result(id, || Ok(Output::Reply(reply)));
+    }
+
+    /// What is left of the old state owns nothing.
+    #[inline(always)]
+    fn set_result(&mut self, id: OpId, result: impl FnOnce() -> Result<Output>) {
         self.pending -= 1;
         let entry = &mut self.table[id.key()];
-        // What is left of the old state owns nothing.
-        std::mem::forget(std::mem::replace(&mut entry.state, State::Done(result)));
+        std::mem::forget(std::mem::replace(&mut entry.state, State::Done(result())));
         if entry.flags.detached {
             self.discard(id);
         }
     }
 
     /// Wakes the task of an operation that ends, and drops what its state holds.
-    #[inline(never)]
     fn tidy(&mut self, id: OpId, failure: Option<&Error>) {
         let (entry, failed) = (&self.table[id.key()], failure.is_some());
         if let (true, Some(error)) = (entry.flags.one_way && entry.is_detached(), failure) {
@@ -409,7 +418,7 @@ impl Ops {
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);
         match state {
             State::Until(Milestone::Gone) => self.until_gone -= 1,
-            State::Request { .. } | State::Sent(_) => self.counts.call_errors += u64::from(failed),
+            State::Request(_) | State::Sent(_) => self.counts.call_errors += u64::from(failed),
             State::Transfer(_) => self.counts.one_sided_errors += u64::from(failed),
             _ => {}
         }

@@ -17,7 +17,7 @@ use crate::error::{CloseReason, Error};
 use crate::link::{Abilities, Link, Sink};
 use crate::memory::{Budget, Busy, Raw};
 use crate::settings::Settings;
-use crate::time::{Clock, Time, Timeout};
+use crate::time::{Clock, Time};
 use crate::wire::{
     Failure, Farewell, Frame, HEADER_BYTES, Head, Header, MESSAGE_BUFFER_BYTES, Malformed, Part,
     Ping, Probe, Serial, StreamKey, TLS_RECORD, Verdict,
@@ -201,7 +201,8 @@ impl Session {
                 let failure = Failure::received(verdict, code, &payload.to_vec());
                 self.stream(key, |it| it.on_abort(failure));
             }
-            Frame::Request(_) | Frame::Reply(_) => unreachable!("`frames` takes these itself"),
+            Frame::Request(request) => callee.on_request(cx, request, &mut None, payload)?,
+            Frame::Reply(reply) => caller.on_reply(cx, reply, payload)?,
             Frame::Hello | Frame::Challenge | Frame::Proof | Frame::Welcome | Frame::Goodbye(_) => {
                 return Err(Malformed(format!("{frame:?} came after the handshake")).into());
             }
@@ -569,25 +570,20 @@ impl Sink for Session {
     #[inline(always)]
     fn frames(&mut self, bytes: Raw<'_>) -> Result<usize, CloseReason> {
         // The requests of one packet share a reading of the clock.
-        let (mut rest, mut arrived) = (bytes, None);
+        let (mut rest, mut arrived) = (bytes.copied_by_bytes(), None);
         while let Some(head) = rest.first() {
             let ((header, payload_bytes), cx) = (Header::read(&head), &mut self.cx);
-            let most = cx.own.message_buffer_bytes.min(rest.len() - HEADER_BYTES);
-            let takes_calls = payload_bytes <= most && self.life.is_running();
+            let is_whole = payload_bytes <= rest.len() - HEADER_BYTES;
+            let takes_calls =
+                is_whole && payload_bytes <= cx.own.message_buffer_bytes && self.life.is_running();
+            let payload = || rest.slice(HEADER_BYTES, payload_bytes);
             let mut frame_bytes = HEADER_BYTES + payload_bytes;
-            if takes_calls && let Some(request) = header.request() {
-                let timeout = if request.kind.one_way { Timeout::NONE } else { request.time_left };
-                let deadline = cx.clock.shared_deadline(timeout, &mut arrived);
+            if takes_calls && let Some(request) = header.plain_request() {
                 cx.active = true;
-                self.callee.on_request(
-                    cx,
-                    request,
-                    deadline,
-                    rest.slice(HEADER_BYTES, payload_bytes),
-                )?;
-            } else if takes_calls && let Some(reply) = header.reply() {
+                self.callee.on_request(cx, request, &mut arrived, payload())?;
+            } else if takes_calls && let Some(reply) = header.plain_reply() {
                 cx.active = true;
-                self.caller.on_reply(cx, reply, rest.slice(HEADER_BYTES, payload_bytes))?;
+                self.caller.on_reply(cx, reply, payload())?;
             } else {
                 let Some(taken) = self.take_frame(&{ head }, rest)? else { break };
                 frame_bytes = taken;

@@ -59,11 +59,33 @@ impl fmt::Display for Rpc {
     }
 }
 
+/// What is called, and how. As two plain fields, it travels in registers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RequestKind {
-    pub rpc: Rpc,
+    id: u32,
+    flags: u8,
+}
+
+impl RequestKind {
+    #[inline(always)]
+    pub fn new(rpc: Rpc, one_way: bool) -> RequestKind {
+        let (id, space) = match rpc {
+            Rpc::App(id) => (id, 0),
+            Rpc::System(id) => (id, SYSTEM),
+        };
+        RequestKind { id, flags: space | (u8::from(one_way) * ONE_WAY) }
+    }
+
+    #[inline(always)]
+    pub fn rpc(self) -> Rpc {
+        if self.flags & SYSTEM == 0 { Rpc::App(self.id) } else { Rpc::System(self.id) }
+    }
+
     /// The caller wants no reply, only its slot back.
-    pub one_way: bool,
+    #[inline(always)]
+    pub fn is_one_way(self) -> bool {
+        self.flags & ONE_WAY != 0
+    }
 }
 
 /// How the message of a request or reply travels.
@@ -263,6 +285,8 @@ pub(crate) struct Ping {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+// With a tag of its own, the variant of a frame that was just made is known at compile time.
+#[repr(u8)]
 pub(crate) enum Frame {
     Hello,
     Challenge,
@@ -351,19 +375,33 @@ impl Header {
         (Header { kind, flags, slot, a, b, c }, (first >> 32) as usize)
     }
 
+    /// Its fields, if this is the commonest request: an application's, small, and with no extension.
+    #[inline(always)]
+    pub fn plain_request(self) -> Option<RequestHead> {
+        let is_plain = u16::from_le_bytes([self.kind, self.flags]) == u16::from(REQUEST);
+        is_plain.then(|| Header { kind: REQUEST, flags: 0, ..self }.request())?
+    }
+
+    /// The same for a reply, which is also no failure.
+    #[inline(always)]
+    pub fn plain_reply(self) -> Option<ReplyHead> {
+        let (is_plain, a) =
+            (u16::from_le_bytes([self.kind, self.flags]) == u16::from(REPLY), Verdict::Ok as u32);
+        (is_plain && self.a == a).then(|| Header { kind: REPLY, flags: 0, a, ..self }.reply())?
+    }
+
     /// Its fields, if this is a valid request.
     #[inline(always)]
-    pub fn request(self) -> Option<RequestHead> {
+    fn request(self) -> Option<RequestHead> {
         let Header { flags, slot, a, c, .. } = self;
         let layout = self.layout_of(REQUEST)?;
-        let rpc = if flags & SYSTEM == 0 { Rpc::App(a) } else { Rpc::System(a) };
-        let kind = RequestKind { rpc, one_way: flags & ONE_WAY != 0 };
+        let kind = RequestKind { id: a, flags: flags & (SYSTEM | ONE_WAY) };
         Some(RequestHead { slot: Slot(slot), kind, layout, time_left: time_left(c) })
     }
 
     /// Its fields, if this is a valid reply.
     #[inline(always)]
-    pub fn reply(self) -> Option<ReplyHead> {
+    fn reply(self) -> Option<ReplyHead> {
         let (layout, verdict) = (self.layout_of(REPLY)?, Verdict::known(self.a)?);
         Some(ReplyHead { slot: Slot(self.slot), verdict, layout, code: self.c as u32 })
     }
@@ -422,11 +460,7 @@ impl Frame {
                 Header { a: replies, b: probe as u32, c: bytes, ..of(6) }
             }
             Frame::Request(RequestHead { slot: Slot(slot), kind, layout, time_left }) => {
-                let (a, space) = match kind.rpc {
-                    Rpc::App(id) => (id, 0),
-                    Rpc::System(id) => (id, SYSTEM),
-                };
-                let flags = space | (u8::from(kind.one_way) * ONE_WAY);
+                let RequestKind { id: a, flags } = kind;
                 Header { flags, slot, a, c: nanos(time_left), ..of(REQUEST) }.with_layout(layout)
             }
             Frame::Reply(ReplyHead { slot: Slot(slot), verdict, layout, code }) => {

@@ -38,8 +38,8 @@ const REGION_HEX: &str = "0c 01 0700 09000000 bbaa0000 01020304 0010000000000000
 #[test]
 fn every_frame_has_its_bytes() {
     let (slot, region, addr) = (Slot(0x0201), Serial(9), 0x1122);
-    let plain = RequestKind { rpc: Rpc::App(0x0a0b), one_way: false };
-    let flagged = RequestKind { rpc: Rpc::System(1), one_way: true };
+    let plain = RequestKind::new(Rpc::App(0x0a0b), false);
+    let flagged = RequestKind::new(Rpc::System(1), true);
     let time_left = crate::time::Timeout(1000);
     let (stream, report) = (
         StreamKey(3),

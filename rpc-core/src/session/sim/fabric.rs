@@ -340,15 +340,10 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         let memory = crate::Memory::from(vec![0; 256]);
         let all = Access::READ | Access::WRITE | Access::ATOMIC;
         let remote = session.expose(&mut link, &memory.0, all, true).unwrap().at(0);
-        let kind = crate::wire::RequestKind { rpc: crate::Rpc::App(1), one_way: false };
+        let kind = crate::wire::RequestKind::new(crate::Rpc::App(1), false);
         for len in [1, 20_000, 100_000] {
             session
-                .call(
-                    &mut link,
-                    (kind, vec![0; len].into(), None),
-                    Default::default(),
-                    Doorbell::Later,
-                )
+                .call(&mut link, kind, &vec![0; len][..], Default::default(), Doorbell::Later)
                 .unwrap();
         }
         for verb in [session::Verb::Read, session::Verb::Write] {

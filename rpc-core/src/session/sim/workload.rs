@@ -6,6 +6,7 @@ use super::pattern::pattern;
 use super::stream::StreamEnd;
 use crate::error::{CloseReason, ErrorKind, Result};
 use crate::link::{Doorbell, Gone, Link};
+use crate::memory::Payload;
 use crate::memory::{Budget, Memory, Pool, Span};
 use crate::session::{
     Arrival, Claim, Incoming, Leg, OpId, Output, Session, Side, StreamState, SubmitOptions,
@@ -165,10 +166,16 @@ impl World {
     fn call(&mut self, at: usize) {
         self.calls += 1;
         let (number, options, one_way) = (self.calls, self.options(), self.random.u8(..5) == 0);
-        let (end, kind) = (&mut self.ends[at], RequestKind { rpc: Rpc::App(number), one_way });
+        let (end, kind) = (&mut self.ends[at], RequestKind::new(Rpc::App(number), one_way));
         let extension = Some(extension(number)).filter(|it| *it != Extension::default());
-        let request = (kind, pattern(number, sizes(number).0).into(), extension.as_ref());
-        match end.session.call(&mut *end.link, request, options, Doorbell::Later) {
+        let request = Payload::from(pattern(number, sizes(number).0));
+        match end.session.call(
+            &mut *end.link,
+            kind,
+            request,
+            (extension.as_ref(), options),
+            Doorbell::Later,
+        ) {
             Ok(op) => end
                 .ops
                 .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
@@ -368,7 +375,7 @@ impl World {
         match self.random.u8(..6) {
             0 => end.session.reject(ticket, Failure::new(Verdict::Status, "no")),
             _ => {
-                let reply = pattern(!number, sizes(number).1).into();
+                let reply = Payload::from(pattern(!number, sizes(number).1));
                 let sent = end.session.reply(&mut *end.link, ticket, reply, Doorbell::Later);
                 assert!(sent.err().is_none_or(|it| it.kind() == ErrorKind::Overloaded));
             }

@@ -7,6 +7,7 @@ use super::gate::{GATES, Gate, Peer};
 use super::ring::{Layout, Rings};
 use super::socket::Socket;
 use crate::error::{CloseReason, Error, Result};
+use crate::hints::Lines;
 use crate::link::{Abilities, Interest, Interests, Keys, Link, Posted, Sink, Withdrawal, Work};
 use crate::memory::{Raw, Span, map_passed};
 use crate::wire::{Access, Head, Key, Malformed, Serial, ShmNotice};
@@ -204,6 +205,10 @@ impl Link for ShmLink {
     fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
         self.rings.linger();
         self.poll(sink)
+    }
+
+    fn next_lines(&self) -> Lines {
+        self.rings.next_lines()
     }
 
     fn arm(&mut self, wants_room: bool) {

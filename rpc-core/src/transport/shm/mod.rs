@@ -2,8 +2,8 @@
 
 mod access;
 mod bell;
+mod delay;
 mod gate;
-mod hints;
 #[cfg(test)]
 mod interleavings;
 mod link;

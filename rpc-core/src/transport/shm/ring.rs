@@ -7,8 +7,9 @@
 #![allow(unsafe_code)]
 
 use super::bell::Bell;
+use super::delay::Delay;
 use super::gate::{GATES, Gate};
-use super::hints::{prefetch, prefetch_for_writing};
+use crate::hints::{Lines, prefetch, prefetch_for_writing};
 use crate::memory::{Block, Raw};
 use crate::wire::{HEADER_BYTES, Head, Malformed};
 use std::ops::RangeInclusive;
@@ -132,6 +133,9 @@ pub(super) struct Rings {
     credit: u64,
     /// The room that the last packet took, until [`Rings::take_published`].
     published_bytes: usize,
+    /// A packet has been published since the last was read or waited for.
+    awaits_answer: bool,
+    delay: Delay,
     read: u64,
     reported: u64,
 }
@@ -155,6 +159,8 @@ impl Rings {
             open: layout.spot(own, 0),
             next: layout.spot(peer, 0),
             stale: StaleLines(vec![false; layout.ring_bytes / LINE_BYTES].into()),
+            awaits_answer: false,
+            delay: Delay::default(),
             read: 0,
             reported: 0,
         }
@@ -329,7 +335,7 @@ impl Rings {
         let word = u64::from(self.open.stamp) << 32 | self.open_bytes as u64;
         self.word(self.open).store(word, Release);
         (self.written, self.open_bytes, self.published_bytes) = (following, 0, span as usize);
-        self.open = self.layout.spot(self.own, following);
+        (self.open, self.awaits_answer) = (self.layout.spot(self.own, following), true);
         self.limit_draft();
     }
 
@@ -352,13 +358,27 @@ impl Rings {
 
     /// Returns when there is a packet, or after a moment.
     #[inline(never)]
-    pub fn linger(&self) {
-        let (word, stamp) = (self.word(self.next), self.next.stamp);
+    pub fn linger(&mut self) {
+        if std::mem::take(&mut self.awaits_answer) {
+            self.delay.pass();
+            let is_there = self.has_packet();
+            self.delay.learn(is_there);
+        }
         for _ in 0..PATIENT_LOOKS {
-            if (word.load(Relaxed) >> 32) as u32 == stamp {
+            if self.has_packet() {
                 return;
             }
         }
+    }
+
+    pub fn next_lines(&self) -> Lines {
+        let (next, bell) = (self.at(self.next).addr(), std::ptr::from_ref(self.peer_bell()).addr());
+        Lines { read: [next, next + LINE_BYTES, bell], written: self.at(self.open).addr() }
+    }
+
+    #[inline(always)]
+    fn has_packet(&self) -> bool {
+        (self.word(self.next).load(Relaxed) >> 32) as u32 == self.next.stamp
     }
 
     /// The frames of the next packet, if there is one.
@@ -389,7 +409,7 @@ impl Rings {
     /// waits has filled over half the ring, so reporting each eighth cannot strand it.
     #[inline]
     pub fn consume(&mut self, bytes: usize) -> bool {
-        self.read += lines(bytes);
+        (self.read, self.awaits_answer) = (self.read + lines(bytes), false);
         self.next = self.layout.spot(self.peer, self.read);
         let due = self.read - self.reported >= self.layout.ring_bytes as u64 / 8;
         if due {

@@ -191,37 +191,47 @@ impl VerbsLink {
     }
 
     #[inline(always)]
-    fn stage_packet(&mut self) {
-        let packet = self.buffers.close(self.credits.take_owed());
-        let inline = packet.element.length as usize <= self.queue.inline_bytes;
-        // SAFETY: the buffers keep the packet until they are freed to its end.
-        unsafe { self.sender.stage_packet(packet, u32::from(inline) * sys::IBV_SEND_INLINE) };
-    }
-
-    #[inline(always)]
     fn close_packet(&mut self) {
         #[inline(never)]
         fn close(link: &mut VerbsLink) {
-            link.stage_packet();
+            let packet = link.buffers.close(link.credits.take_owed());
+            // SAFETY: the buffers keep the packet until they are freed to its end.
+            unsafe { link.sender.stage_packet(packet, &link.queue) };
         }
         if self.buffers.open_bytes() > 0 {
             close(self);
         }
     }
 
-    /// Posts what is staged, and the open packet.
     #[inline(always)]
+    fn open_packet(&mut self) {
+        self.credits.spend();
+        self.buffers.open();
+        self.promised = false;
+    }
+
+    /// Posts what is staged, and the open packet.
+    #[inline(never)]
     fn ring(&mut self) {
-        if self.buffers.open_bytes() > 0 {
-            self.stage_packet();
-        }
+        self.close_packet();
         let outcome = self.sender.ring(&mut self.queue);
         self.note(outcome);
     }
 
-    /// Delivers the completions that the last poll took.
     #[inline(never)]
-    fn deliver(&mut self, count: usize, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+    fn send_and_flush(&mut self, head: &Head, payload: Raw<'_>) -> bool {
+        let sent = self.send(head, payload);
+        self.flush();
+        sent
+    }
+
+    /// Polls until there are completions, so many times at most, and delivers them.
+    #[inline(never)]
+    fn poll_up_to(&mut self, mut polls: usize, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
+        let mut count = 0;
+        while count == 0 && polls > 0 {
+            (count, polls) = (self.queue.poll().map_err(lost)?, polls - 1);
+        }
         for index in 0..count {
             let completion = self.queue.completion(index);
             match completion.status {
@@ -463,7 +473,6 @@ impl Link for VerbsLink {
         self.abilities
     }
 
-    #[inline(always)]
     fn send(&mut self, head: &Head, payload: Raw<'_>) -> bool {
         assert!(payload.len() <= self.abilities.payload_bytes);
         let grown = self.buffers.open_bytes() + HEADER_BYTES + payload.len();
@@ -478,9 +487,7 @@ impl Link for VerbsLink {
                 }
                 return false;
             }
-            self.credits.spend();
-            self.buffers.open();
-            self.promised = false;
+            self.open_packet();
         }
         self.buffers.append(head, payload);
         true
@@ -493,12 +500,20 @@ impl Link for VerbsLink {
     }
 
     fn send_last(&mut self, head: &Head, payload: Raw<'_>) -> bool {
-        let sent = self.send(head, payload);
-        match sent {
-            true => self.ring(),
-            false => self.flush(),
+        let is_alone = self.buffers.open_bytes() == 0 && self.sender.is_clear();
+        if !(is_alone
+            && payload.len() <= self.abilities.payload_bytes
+            && self.can_open(payload.len()))
+        {
+            return self.send_and_flush(head, payload);
         }
-        sent
+        self.open_packet();
+        self.buffers.append(head, payload);
+        let packet = self.buffers.close(self.credits.take_owed());
+        // SAFETY: the sender is clear, and the buffers keep the packet until they are freed to its end.
+        let outcome = unsafe { self.sender.post_packet(packet, &mut self.queue) };
+        self.note(outcome);
+        true
     }
 
     fn flush(&mut self) {
@@ -513,21 +528,12 @@ impl Link for VerbsLink {
         }
     }
 
-    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
-        match self.queue.poll().map_err(lost)? {
-            0 if !self.needs_attention => Ok(false),
-            count => self.deliver(count, sink),
-        }
+        self.poll_up_to(1, sink)
     }
 
     fn poll_patiently(&mut self, sink: &mut dyn Sink) -> Result<bool, CloseReason> {
-        for _ in 1..PATIENT_POLLS {
-            if self.poll(sink)? {
-                return Ok(true);
-            }
-        }
-        self.poll(sink)
+        self.poll_up_to(PATIENT_POLLS, sink)
     }
 
     fn arm(&mut self, _: bool) {

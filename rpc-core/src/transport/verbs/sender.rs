@@ -55,6 +55,8 @@ pub(super) struct Sender {
     /// So is a packet of this length.
     signal_bytes: u32,
     staged: Vec<Staged>,
+    /// The request of a packet that is posted at once, of which little changes from one to the next.
+    lone: Staged,
     /// With their requests' numbers, in order.
     purposes: VecDeque<(u64, Purpose)>,
     /// Unfinished requests, behind which nothing may be posted.
@@ -83,6 +85,11 @@ pub(super) struct Sender {
 // SAFETY: the pointers in staged requests lead to memory and verbs objects that no thread owns.
 unsafe impl Send for Sender {}
 
+#[inline(always)]
+fn send_request() -> sys::ibv_send_wr {
+    sys::ibv_send_wr { opcode: sys::IBV_WR_SEND, num_sge: 1, ..Default::default() }
+}
+
 impl Sender {
     /// The slots that the queue pair needs beyond the depth, so that a probe always has one.
     pub fn spare_slots(iwarp: bool) -> usize {
@@ -96,6 +103,7 @@ impl Sender {
             signal_mask: (1 << depth.div_ceil(2).ilog2()) - 1,
             signal_bytes: if iwarp { IWARP_LENT_BYTES } else { u32::MAX },
             staged: Vec::new(),
+            lone: Staged { request: send_request(), buffer: sys::ibv_sge::default() },
             purposes: VecDeque::new(),
             barriers: VecDeque::new(),
             next: 0,
@@ -132,28 +140,63 @@ impl Sender {
         (self.next % self.depth) as usize
     }
 
+    /// Numbers the next request, and gives its `wr_id` and whether it is signalled.
+    #[inline(always)]
+    fn number(&mut self, signal: bool) -> (u64, bool) {
+        let number = self.next;
+        self.next += 1;
+        (number, signal || number & self.signal_mask == self.signal_mask)
+    }
+
     /// Queues a request for the next [`Sender::ring`], even without a slot. It says whether the
     /// request is signalled.
-    #[inline(always)]
     fn stage(&mut self, request: sys::ibv_send_wr, buffer: sys::ibv_sge, signal: bool) -> bool {
-        let signalled = signal || self.next & self.signal_mask == self.signal_mask;
-        let staged = self.staged.push_mut(Staged { request, buffer });
-        staged.request.wr_id = self.next;
-        staged.request.send_flags |= u32::from(signalled) * sys::IBV_SEND_SIGNALED;
-        self.next += 1;
+        let (wr_id, signalled) = self.number(signal);
+        let send_flags = request.send_flags | (u32::from(signalled) * sys::IBV_SEND_SIGNALED);
+        self.staged
+            .push(Staged { request: sys::ibv_send_wr { wr_id, send_flags, ..request }, buffer });
         signalled
+    }
+
+    /// Gives a packet's `wr_id` and flags.
+    #[inline(always)]
+    fn number_packet(&mut self, packet: &Packet, queue: &Queue) -> (u64, u32) {
+        let (wr_id, signalled) =
+            self.number(packet.heavy || packet.element.length >= self.signal_bytes);
+        let inline = packet.element.length as usize <= queue.inline_bytes;
+        let mut flags = u32::from(inline) * sys::IBV_SEND_INLINE;
+        if signalled {
+            self.purposes.push_back((wr_id, Purpose::Packets { end: packet.end }));
+            flags |= sys::IBV_SEND_SIGNALED;
+        }
+        (wr_id, flags)
     }
 
     /// # Safety
     /// The link keeps the packet's bytes until the ring is free up to its end.
     #[inline(always)]
-    pub unsafe fn stage_packet(&mut self, packet: Packet, send_flags: u32) {
-        let opcode = sys::IBV_WR_SEND;
-        let request = sys::ibv_send_wr { opcode, send_flags, num_sge: 1, ..Default::default() };
-        let signal = packet.heavy || packet.element.length >= self.signal_bytes;
-        if self.stage(request, packet.element, signal) {
-            self.purposes.push_back((self.next - 1, Purpose::Packets { end: packet.end }));
-        }
+    pub unsafe fn stage_packet(&mut self, packet: Packet, queue: &Queue) {
+        let (wr_id, send_flags) = self.number_packet(&packet, queue);
+        let request = sys::ibv_send_wr { wr_id, send_flags, ..send_request() };
+        self.staged.push(Staged { request, buffer: packet.element });
+    }
+
+    /// Whether nothing is staged, and a request may be posted.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.next == self.posted && self.next < self.limit
+    }
+
+    /// # Safety
+    /// As for [`Sender::stage_packet`], and the sender [is clear](Self::is_clear).
+    #[inline(always)]
+    pub unsafe fn post_packet(&mut self, packet: Packet, queue: &mut Queue) -> Result<()> {
+        (self.lone.request.wr_id, self.lone.request.send_flags) =
+            self.number_packet(&packet, queue);
+        (self.lone.buffer, self.posted) = (packet.element, self.next);
+        self.lone.request.sg_list = &raw mut self.lone.buffer;
+        // SAFETY: the request is valid for the call, and the caller vouches for the packet.
+        unsafe { queue.post_sends(&raw mut self.lone.request) }.inspect_err(|_| self.limit = 0)
     }
 
     /// Stages all but the last request of a batch, with no signal.
