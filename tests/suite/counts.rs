@@ -2,11 +2,12 @@
 //! requests. Each count is taken in a process of its own, over both ends together.
 #![allow(unsafe_code)]
 
-use crate::support::Net;
 use crate::support::process::Process;
-use coverb::{Channel, Connection, Message, PollMode, Server};
+use crate::support::{Gate, Net};
+use coverb::{Channel, Client, Connection, Message, PollMode, Server};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 tests![
     steady_calls_allocate_nothing[Clear, Alone],
@@ -42,11 +43,24 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn spinning_pair(net: Net) -> (Server, Connection) {
-    let server = net.serve(net.server().poll_mode(PollMode::Spin));
-    let conn = net.client().poll_mode(PollMode::Spin).connect(server.local_addr()).unwrap();
-    echo(&conn, 1000, 100);
-    (server, conn)
+/// No heartbeat and no deadline falls into a count.
+const FOR_EVER: Duration = Duration::from_secs(86_400);
+
+fn spinning_client(net: Net) -> (Client, Gate) {
+    let (gate, client) = (Gate::new(), net.client().silence_limit(FOR_EVER).timeout(FOR_EVER));
+    let own = gate.clone();
+    let hog = move |call: &mut coverb::Call<'_>| {
+        own.hog();
+        call.reply(&[])
+    };
+    (client.poll_mode(PollMode::Spin).register_rpc_func(1, hog).build().unwrap(), gate)
+}
+
+/// The client's background thread would stand in whenever the system gives the caller's core to
+/// another process, and its work is no call's. So a handler holds it from now on.
+fn hold_background_thread(server: &Server, gate: &Gate) {
+    server.handle().connections()[0].call(1, &[]).detach().unwrap();
+    gate.arrived.reaches(1);
 }
 
 fn echo(conn: &Connection, len: usize, calls: usize) {
@@ -56,18 +70,32 @@ fn echo(conn: &Connection, len: usize, calls: usize) {
 }
 
 fn steady_calls_allocate_nothing(net: Net) {
+    const SLOW_ECHO: u32 = 2;
     fn count(net: Net, _: &str) {
-        let (server, conn) = spinning_pair(net);
-        let channel = Channel::builder(&net.client().build().unwrap(), [server.local_addr()]);
-        let channel = channel.build().unwrap();
-        // The background thread receives this one's replies.
-        let asleep = net.client().poll_mode(PollMode::Sleep).connect(server.local_addr()).unwrap();
+        let server = net.server().silence_limit(FOR_EVER).poll_mode(PollMode::Spin);
+        let server = net.serve(server.register_rpc_func(SLOW_ECHO, |call| {
+            call.sleep(Duration::from_millis(10))?;
+            call.reply(call.request())
+        }));
+        let (client, gate) = spinning_client(net);
+        let conn = client.connect(server.local_addr()).wait().unwrap();
+        let channel = Channel::builder(&client, [server.local_addr()]).build().unwrap();
+        channel.call(Net::ECHO, &[]).wait().unwrap();
+        hold_background_thread(&server, &gate);
+        // The shared background thread receives this one's replies.
+        let asleep =
+            net.client().silence_limit(FOR_EVER).timeout(FOR_EVER).poll_mode(PollMode::Sleep);
+        let asleep = asleep.connect(server.local_addr()).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let allocations = |call: &dyn Fn(&[u8]) -> Message| {
+        let allocations = |call: &dyn Fn(u32, &[u8]) -> Message| {
+            // Any call may have to wait long, which the warm-up must have done too.
+            for len in [1000, 32].repeat(3) {
+                call(SLOW_ECHO, &[7; 1000][..len]);
+            }
             let round = || {
                 let before = ALLOCATIONS.load(Relaxed);
                 for len in [32, 1000].repeat(Net::scale(1000, 100)) {
-                    assert_eq!(call(&[7; 1000][..len]).len(), len);
+                    assert_eq!(call(Net::ECHO, &[7; 1000][..len]).len(), len);
                 }
                 // The list of lengths is one.
                 ALLOCATIONS.load(Relaxed) - before - 1
@@ -76,18 +104,14 @@ fn steady_calls_allocate_nothing(net: Net) {
             round()
         };
         let counts = [
-            allocations(&|request| conn.call(Net::ECHO, request).wait().unwrap()),
-            allocations(&|request| runtime.block_on(conn.call(Net::ECHO, request)).unwrap()),
-            allocations(&|request| channel.call(Net::ECHO, request).wait().unwrap()),
-            allocations(&|request| runtime.block_on(channel.call(Net::ECHO, request)).unwrap()),
+            allocations(&|id, request| conn.call(id, request).wait().unwrap()),
+            allocations(&|id, request| runtime.block_on(conn.call(id, request)).unwrap()),
+            allocations(&|id, request| channel.call(id, request).wait().unwrap()),
+            allocations(&|id, request| runtime.block_on(channel.call(id, request)).unwrap()),
+            allocations(&|id, request| runtime.block_on(asleep.call(id, request)).unwrap()),
         ];
-        // A heartbeat's timer allocates, and so does a thread the first time that it stands in for
-        // the caller. Neither grows with the calls, of which each round makes 200 or more.
-        assert!(counts.iter().all(|count| *count < 16), "{counts:?}");
-        // The mailbox of the background thread takes a block for every 31 wake-ups.
-        let count =
-            allocations(&|request| runtime.block_on(asleep.call(Net::ECHO, request)).unwrap());
-        assert!(count < 16 + 2 * Net::scale(1000, 100) / 31, "{count}");
+        assert_eq!(counts, [0; 5]);
+        gate.open();
     }
     Process::start(net, count, "").succeeds();
 }
@@ -118,13 +142,16 @@ fn steady_calls_make_no_system_call(net: Net) {
             let _ = std::os::unix::process::parent_id();
             call.reply(&[])
         });
-        let server = net.serve(server);
-        let conn = net.client().poll_mode(PollMode::Spin).connect(server.local_addr()).unwrap();
+        let (server, (client, gate)) =
+            (net.serve(server.silence_limit(FOR_EVER)), spinning_client(net));
+        let conn = client.connect(server.local_addr()).wait().unwrap();
+        hold_background_thread(&server, &gate);
         for _ in 0..2 {
             echo(&conn, 32, 20_000);
             conn.call(1, &[]).wait().unwrap();
             let _ = std::os::unix::process::parent_id();
         }
+        gate.open();
     }
     let logs = tempfile::tempdir().unwrap();
     let mut strace = std::process::Command::new("strace");
@@ -135,13 +162,7 @@ fn steady_calls_make_no_system_call(net: Net) {
         Some(log.split("getppid").nth(1)?.lines().skip(1).collect::<Vec<_>>().join("\n"))
     };
     let made: Vec<_> = logs.path().read_dir().unwrap().filter_map(between_marks).collect();
-    // The background thread looks in now and then. If it loses its core just then, the caller waits for the lock.
-    let is_the_locks = |call: &str| call.starts_with("futex(") || call.starts_with("sched_yield(");
-    let is_quiet = |calls: &String| calls.lines().all(is_the_locks) && calls.lines().count() < 200;
-    assert!(
-        made.len() == 2 && made.iter().all(is_quiet) && made.contains(&String::new()),
-        "{made:?}"
-    );
+    assert_eq!(made, ["", ""]);
 }
 
 /// Send work requests, doorbells and send completions so far.
@@ -159,13 +180,9 @@ pub fn model_counts() -> [u64; 3] {
 
 fn lone_call_is_one_send_each_way_and_a_batch_one_doorbell(net: Net) {
     fn count(net: Net, _: &str) {
-        let server = net.serve(net.server().silence_limit(std::time::Duration::from_secs(3600)));
+        let server = net.serve(net.server().silence_limit(FOR_EVER));
         server.handle().publish(1, vec![0; 64].into(), coverb::Access::WRITE).unwrap();
-        let conn = net
-            .client()
-            .silence_limit(std::time::Duration::from_secs(3600))
-            .connect(server.local_addr())
-            .unwrap();
+        let conn = net.client().silence_limit(FOR_EVER).connect(server.local_addr()).unwrap();
         let remote = conn.open_region(1).wait().unwrap();
         let during = |work: &dyn Fn()| {
             let before = model_counts();

@@ -150,7 +150,7 @@ impl ConnectionInner {
         }
         if thread.policy.spins_on(&mut engine.task.idle, now, self.settings.poll_mode) {
             engine.poll_again(op, waker);
-            return (None, engine.task.idle.offers_core());
+            return (None, engine.task.idle.software_device);
         }
         (engine.task.op, engine.task.activity) = (None, None);
         engine.owner.task_gives_up(engine.session.wakers());

@@ -134,7 +134,7 @@ impl<'a> Caller<'a> {
         self.note_activity(engine, now);
         let alive = !engine.session.is_closed();
         if alive && self.thread.policy.spins_on(&mut self.idle, now, mode) {
-            return if self.idle.offers_core() { Next::Yield } else { Next::Spin };
+            return if self.idle.software_device { Next::Yield } else { Next::Spin };
         }
         if !alive || engine.owner.has_sleeper() || self.parker.open_doorbell().is_err() {
             engine.owner.leave();

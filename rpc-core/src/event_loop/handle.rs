@@ -183,7 +183,11 @@ impl Handle {
     }
 
     pub(super) fn send(&self, mail: Mail) {
-        if self.0.mailbox.send(mail) {
+        let must_wake = match mail {
+            Mail::Wake(_) | Mail::Nudge => self.0.mailbox.signal(mail),
+            Mail::Run(_) | Mail::Stop => self.0.mailbox.send(mail),
+        };
+        if must_wake {
             let _ = rustix::io::write(&self.0.doorbell, &1u64.to_ne_bytes());
         }
     }

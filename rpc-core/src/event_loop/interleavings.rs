@@ -12,9 +12,9 @@ fn no_mail_is_slept_through() {
     model.preemption_bound = Some(3);
     model.check(|| {
         let shared = Arc::new((mailbox::Mailbox::default(), Notify::new()));
-        for _ in 0..2 {
+        for send in [mailbox::Mailbox::send, mailbox::Mailbox::signal] {
             let shared = shared.clone();
-            loom::thread::spawn(move || shared.0.send(()).then(|| shared.1.notify()));
+            loom::thread::spawn(move || send(&shared.0, ()).then(|| shared.1.notify()));
         }
         let take = || if shared.0.has_mail() { shared.0.take().count() } else { 0 };
         let mut taken = take();

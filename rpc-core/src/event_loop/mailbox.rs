@@ -4,10 +4,14 @@
 //! the flag. A full fence on each side means that one of them sees the other.
 
 use super::atomic::{AtomicBool, Ordering, fence};
-use crossbeam_queue::SegQueue;
+use crossbeam_queue::{ArrayQueue, SegQueue};
+
+const SIGNALS: usize = 256;
 
 pub(super) struct Mailbox<T> {
     queue: SegQueue<T>,
+    /// Mail that may pass other mail. Unlike `queue`, this allocates nothing.
+    signals: ArrayQueue<T>,
     /// Raised after each push, and lowered before the queue is emptied.
     has_mail: AtomicBool,
     asleep: AtomicBool,
@@ -17,7 +21,7 @@ pub(super) struct Mailbox<T> {
 impl<T> Default for Mailbox<T> {
     fn default() -> Self {
         let (queue, has_mail, asleep, closed) = Default::default();
-        Mailbox { queue, has_mail, asleep, closed }
+        Mailbox { queue, signals: ArrayQueue::new(SIGNALS), has_mail, asleep, closed }
     }
 }
 
@@ -25,6 +29,16 @@ impl<T> Mailbox<T> {
     /// Says whether it falls to the sender to wake the loop. After [`Mailbox::close`], mail is dropped.
     pub fn send(&self, mail: T) -> bool {
         self.queue.push(mail);
+        self.announce()
+    }
+
+    /// Like [`Mailbox::send`], for mail whose order does not matter.
+    pub fn signal(&self, mail: T) -> bool {
+        self.signals.push(mail).unwrap_or_else(|mail| self.queue.push(mail));
+        self.announce()
+    }
+
+    fn announce(&self) -> bool {
         self.has_mail.swap(true, Ordering::AcqRel);
         fence(Ordering::SeqCst);
         if self.closed.load(Ordering::Relaxed) {
@@ -41,7 +55,9 @@ impl<T> Mailbox<T> {
     /// The mail that has come so far.
     pub fn take(&self) -> impl Iterator<Item = T> {
         let any = self.has_mail.swap(false, Ordering::AcqRel);
-        (0..if any { self.queue.len() } else { 0 }).map_while(|_| self.queue.pop())
+        let [signals, others] = if any { [self.signals.len(), self.queue.len()] } else { [0; 2] };
+        let signals = (0..signals).map_while(|_| self.signals.pop());
+        signals.chain((0..others).map_while(|_| self.queue.pop()))
     }
 
     /// Says whether the loop may sleep until a sender wakes it.
@@ -63,6 +79,6 @@ impl<T> Mailbox<T> {
     }
 
     fn discard(&self) {
-        while self.queue.pop().is_some() {}
+        while self.signals.pop().or_else(|| self.queue.pop()).is_some() {}
     }
 }

@@ -3,8 +3,8 @@
 //! Spinning pays only if the peer runs meanwhile. When spin after spin finds nothing, the peer is
 //! slow or needs this very core, so the thread stops spinning and tries again now and then.
 //!
-//! A software device needs a core too, and its round trips can outlast a brief spin. There a
-//! fruitless poll offers the core to other threads, and the spin is extended for as long as that
+//! A software device needs a core too, and its round trips can outlast a brief spin. There each
+//! round of polling offers the core to other threads, and the spin is extended for as long as that
 //! covers most waits.
 
 use crate::settings::PollMode;
@@ -38,6 +38,7 @@ pub(crate) struct Idle {
     /// How often spinning went on.
     spins: u8,
     over: bool,
+    /// Other threads should have the core before each poll.
     pub software_device: bool,
 }
 
@@ -49,12 +50,6 @@ impl Idle {
     #[inline]
     pub fn add_spins(&mut self, count: u8) {
         self.spins = self.spins.saturating_add(count);
-    }
-
-    /// Whether other threads should have the core before the next poll.
-    #[inline]
-    pub fn offers_core(&self) -> bool {
-        self.software_device && self.spins > 1
     }
 }
 

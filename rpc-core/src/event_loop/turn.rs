@@ -214,6 +214,7 @@ impl Phases {
     #[inline]
     fn is_alone(&self, now: Time) -> bool {
         self.connections.active_count() == 1
+            && !self.idle.software_device
             && now >= self.keep_looking
             && !self.has_wakes()
             && self.shared.handle.0.timers.none_until(now.after(PATIENT_POLLS))
@@ -234,7 +235,7 @@ impl Phases {
             self.shared.watches.look(false);
             self.next_look = now.after(LOOK_INTERVAL);
         }
-        if spins && self.idle.offers_core() && !self.has_wakes() {
+        if spins && self.idle.software_device && !self.has_wakes() {
             std::thread::yield_now();
         }
     }
