@@ -7,7 +7,6 @@ use super::tally::{Clock, Tally};
 use super::work::Work;
 use anyhow::anyhow;
 use coverb::{Connection, ErrorKind, Op};
-use std::collections::VecDeque;
 use std::time::Duration;
 
 /// A sleep may run over by this much, so the end of a pause is spent awake.
@@ -40,9 +39,8 @@ pub struct Schedule {
     pub pace_ns: Option<(f64, f64)>,
 }
 
-/// What goes with an operation. That is kept apart, since moving both as one stalls the processor.
-#[derive(Clone, Copy)]
-struct Flight {
+struct Flight<T> {
+    op: Op<T>,
     lane: usize,
     serial: u64,
     /// If it is timed, from when.
@@ -53,9 +51,10 @@ pub struct Window<'a, W: Work> {
     /// Operations go to these in turn.
     lanes: Vec<Lane<'a, W>>,
     next_lane: usize,
-    depth: usize,
-    ops: VecDeque<Op<W::Output>>,
-    flights: VecDeque<Flight>,
+    /// A ring. A queue that can grow would copy each flight twice, which stalls the processor.
+    flights: Box<[Option<Flight<W::Output>>]>,
+    oldest: usize,
+    in_flight: usize,
     clock: &'a Clock,
     /// The latest reading of the clock.
     now_ns: u64,
@@ -67,18 +66,9 @@ pub struct Window<'a, W: Work> {
 
 impl<'a, W: Work> Window<'a, W> {
     pub fn new(lanes: Vec<Lane<'a, W>>, depth: usize, clock: &'a Clock) -> Self {
-        let (ops, flights) = (VecDeque::with_capacity(depth), VecDeque::with_capacity(depth));
-        Window {
-            lanes,
-            next_lane: 0,
-            depth,
-            ops,
-            flights,
-            clock,
-            now_ns: 0,
-            untimed: 0,
-            broken: false,
-        }
+        let flights = (0..depth).map(|_| None).collect();
+        let (next_lane, oldest, in_flight, now_ns, untimed, broken) = Default::default();
+        Window { lanes, next_lane, flights, oldest, in_flight, clock, now_ns, untimed, broken }
     }
 
     /// Runs until the schedule and all that it started have ended.
@@ -88,7 +78,7 @@ impl<'a, W: Work> Window<'a, W> {
             None => self.closed_loop(schedule, &mut tally),
             Some(pace_ns) => self.open_loop(schedule, pace_ns, &mut tally),
         }
-        while !self.flights.is_empty() {
+        while self.in_flight > 0 {
             self.finish_oldest(&mut tally);
         }
         tally.elapsed_ns = self.read_clock().saturating_sub(schedule.start_ns);
@@ -98,12 +88,12 @@ impl<'a, W: Work> Window<'a, W> {
     fn closed_loop(&mut self, schedule: Schedule, tally: &mut Tally) {
         loop {
             let since_ns = self.is_timed(schedule.stride).then(|| self.read_clock());
-            if self.depth == 1 {
-                let (op, flight) = self.start(since_ns);
-                self.finish(op, flight, tally);
+            if self.flights.len() == 1 {
+                let flight = self.start(since_ns);
+                self.finish(flight, tally);
             } else {
                 self.start_another(since_ns);
-                if self.flights.len() == self.depth {
+                if self.in_flight == self.flights.len() {
                     self.finish_oldest(tally);
                 }
             }
@@ -123,7 +113,7 @@ impl<'a, W: Work> Window<'a, W> {
             if self.broken || (due_ns.max(self.now_ns) >= schedule.end_ns && !is_owed) {
                 break;
             }
-            if self.flights.len() == self.depth {
+            if self.in_flight == self.flights.len() {
                 self.finish_oldest(tally);
             }
             self.pass_time(due_ns, tally);
@@ -139,7 +129,7 @@ impl<'a, W: Work> Window<'a, W> {
         while self.now_ns < until_ns && !self.broken {
             match until_ns.saturating_sub(self.read_clock()) {
                 0 => {}
-                _ if !self.flights.is_empty() => self.finish_oldest(tally),
+                _ if self.in_flight > 0 => self.finish_oldest(tally),
                 1..YIELD_NS => std::hint::spin_loop(),
                 YIELD_NS..=OVERSLEEP_NS => std::thread::yield_now(),
                 left_ns => std::thread::sleep(Duration::from_nanos(left_ns - OVERSLEEP_NS)),
@@ -161,34 +151,37 @@ impl<'a, W: Work> Window<'a, W> {
     }
 
     #[inline(always)]
-    fn start(&mut self, since_ns: Option<u64>) -> (Op<W::Output>, Flight) {
+    fn start(&mut self, since_ns: Option<u64>) -> Flight<W::Output> {
         let index = self.next_lane;
         self.next_lane = if index + 1 == self.lanes.len() { 0 } else { index + 1 };
         let lane = &mut self.lanes[index];
         let serial = lane.next_serial;
         lane.next_serial += 1;
-        (lane.work.start(lane.conn, serial), Flight { lane: index, serial, since_ns })
+        Flight { op: lane.work.start(lane.conn, serial), lane: index, serial, since_ns }
     }
 
     #[inline(always)]
     fn start_another(&mut self, since_ns: Option<u64>) {
-        let (op, flight) = self.start(since_ns);
-        self.flights.push_back(flight);
-        self.ops.push_back(op);
+        let (at, depth) = (self.oldest + self.in_flight, self.flights.len());
+        let at = if at < depth { at } else { at - depth };
+        self.in_flight += 1;
+        assert!(self.flights[at].is_none());
+        let flight = self.start(since_ns);
+        std::mem::forget(self.flights[at].replace(flight));
     }
 
     #[inline(always)]
     fn finish_oldest(&mut self, tally: &mut Tally) {
-        if let Some(flight) = self.flights.pop_front()
-            && let Some(op) = self.ops.pop_front()
-        {
-            self.finish(op, flight, tally);
-        }
+        let (at, next) = (self.oldest, self.oldest + 1);
+        self.oldest = if next == self.flights.len() { 0 } else { next };
+        self.in_flight -= 1;
+        let flight = self.flights[at].take().expect("one is in flight");
+        self.finish(flight, tally);
     }
 
     #[inline(always)]
-    fn finish(&mut self, op: Op<W::Output>, flight: Flight, tally: &mut Tally) {
-        let output = match op.wait() {
+    fn finish(&mut self, flight: Flight<W::Output>, tally: &mut Tally) {
+        let output = match flight.op.wait() {
             Ok(output) => output,
             Err(error) => return self.fail(error, tally),
         };

@@ -201,9 +201,11 @@ impl Dialer {
 
     async fn dial(&self, event_loop: &Rc<EventLoop>, endpoint: &Endpoint) -> Result<Established> {
         let mut dial = endpoint.dial(&self.settings, event_loop.handle().shared_queues())?;
+        let (usual, mut watch) = (dial.interest(), event_loop.watch());
         loop {
             match dial.advance()? {
                 Some(link) => return Ok(link),
+                None if dial.interest() == usual => watch.ready(usual).await?,
                 None => event_loop.watch().ready(dial.interest()).await?,
             }
         }

@@ -108,7 +108,7 @@ pub struct Established {
 pub(crate) trait Dial: Send {
     /// Goes on as far as it can. Without a link, call it again once its interest is ready.
     fn advance(&mut self) -> Result<Option<Established>>;
-    /// It holds until the next [`Dial::advance`].
+    /// The first lasts as long as the dial, and any other until the next [`Dial::advance`].
     fn interest(&self) -> Interest;
 }
 
