@@ -10,6 +10,7 @@ tests![
     each_loop_has_one_queue_until_that_is_full[Rdma, Model],
     connections_that_come_and_go_leave_the_others_their_completions[Rdma],
     ruined_queue_ends_its_connections_and_takes_no_new_one[Rdma, Model],
+    poll_that_loses_completions_ends_every_connection_of_its_queue[Rdma, Model],
     queue_pair_that_cannot_be_destroyed_strands_no_other[Rdma, Model],
 ];
 
@@ -90,6 +91,22 @@ fn ruined_queue_ends_its_connections_and_takes_no_new_one(net: Net) {
         [new, bystander].iter().for_each(Net::echoes);
     }
     Process::start(net, ruin, "").succeeds();
+}
+
+fn poll_that_loses_completions_ends_every_connection_of_its_queue(net: Net) {
+    fn lose(net: Net, _: &str) {
+        let server = serve(net, PollMode::Sleep);
+        let conns = [(); 3].map(|()| connect(net, server.local_addr()));
+        let served = server.handle().connections();
+        model::fail(c"ibv_poll_cq");
+        assert!(conns[0].call(Net::ECHO, &[]).wait().is_err());
+        for conn in served {
+            let reason = conn.closed().wait().unwrap();
+            assert!(reason.to_string().contains("ibv_poll_cq"), "{reason}");
+        }
+        Net::echoes(&connect(net, server.local_addr()));
+    }
+    Process::start(net, lose, "").succeeds();
 }
 
 fn queue_pair_that_cannot_be_destroyed_strands_no_other(net: Net) {

@@ -4,7 +4,7 @@ use super::context::ThreadStates;
 use crate::connection::{Connection, yield_now};
 use crate::error::{Error, Result, escape, panicked};
 use crate::event_loop::scope::{self, Scope};
-use crate::event_loop::{blocker, is_stopping, sleep_until, wait};
+use crate::event_loop::{blocker, is_stopping, sleep_for, wait};
 use crate::memory::{Message, Payload};
 use crate::meters::Served;
 use crate::session::{Claim, Request};
@@ -422,7 +422,7 @@ impl<'a> Call<'a> {
 
     /// Short for [`sleep(duration).wait()`](crate::sleep).
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        self.run.wait(sleep_until(Time::now().after(duration), true))
+        self.run.wait(sleep_for(duration))
     }
 
     /// Short for [`yield_now().wait()`](crate::yield_now).

@@ -12,6 +12,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 /// A loop that starts on first use, and stops when this is dropped.
 #[derive(Default)]
@@ -65,15 +66,21 @@ impl Handle {
 /// Waits until `at`, to within a microsecond or so if `precise`. It fails if the handler that waits
 /// is cancelled.
 pub async fn sleep_until(at: Time, precise: bool) -> Result<()> {
+    sleep(at, precise, false).await
+}
+
+/// Like a precise [`sleep_until`], for one who waits at once.
+pub(crate) fn sleep_for(duration: Duration) -> impl Future<Output = Result<()>> {
+    sleep(Time::now().after(duration), true, !duration.is_zero())
+}
+
+/// With `is_early`, the time is known not to have come at the first poll.
+async fn sleep(at: Time, precise: bool, mut is_early: bool) -> Result<()> {
     let mut timer: Option<Timer> = None;
     let sleep = poll_fn(move |context| {
         let here = EventLoop::current();
-        let is_due = match &here {
-            // A loop's own timer will soon tell, and reading the clock costs as much as setting that.
-            Some(here) if precise && timer.is_none() => here.tasks.clock.now() >= at,
-            Some(here) => here.tasks.clock.now() >= at || Time::now() >= at,
-            None => Time::now() >= at,
-        };
+        let is_due = !std::mem::take(&mut is_early)
+            && (here.as_ref().is_some_and(|it| it.tasks.clock.now() >= at) || Time::now() >= at);
         if is_due {
             return Poll::Ready(Ok(()));
         }

@@ -24,7 +24,7 @@ mod wait;
 mod watch;
 
 pub use background::sleep_until;
-pub(crate) use background::{Background, relayed};
+pub(crate) use background::{Background, relayed, sleep_for};
 pub(crate) use connections::{Driver, Polling, Round, Turn};
 pub use fiber::stack_left;
 pub(crate) use fiber::{FiberPool, Job};

@@ -71,10 +71,13 @@ impl Events {
             // SAFETY: `ibv_event_type_str` returns a static string for any number.
             let name = unsafe { text(api().ibv_event_type_str(event.event_type)) };
             let cause = format!("{} reports: {name}", context.limits.name);
-            for queue in watched.values_mut().filter(|it| it.reason.is_none() && ends(&event, it)) {
+            for queue in watched.values_mut().filter(|it| ends(&event, it)) {
                 if [sys::IBV_EVENT_CQ_ERR, sys::IBV_EVENT_DEVICE_FATAL].contains(&event.event_type)
                 {
                     queue.attachment.is_ruined.store(true, Relaxed);
+                }
+                if queue.reason.is_some() {
+                    continue;
                 }
                 queue.reason = Some(match event.event_type {
                     sys::IBV_EVENT_QP_ACCESS_ERR => CloseReason::AccessRefused(cause.clone()),

@@ -158,9 +158,10 @@ impl Queue {
     /// Asks for a wake-up at the next new completion.
     pub fn arm(&mut self) -> Result<()> {
         match &mut self.parts.cq {
-            Completions::Own(cq) => cq.arm(),
+            Completions::Own(cq) => cq.arm()?,
             Completions::Shared(member) => member.rest(),
         }
+        Ok(())
     }
 
     /// Takes the event of its own completion queue if that has come, and says whether it had.

@@ -70,11 +70,7 @@ impl Registration for Entry {
 
 fn of_block(block: &Block) -> Result<Arc<OfBlock>> {
     let pick = |it: &dyn Registration| Some((it as &dyn Any).downcast_ref::<Entry>()?.0.clone());
-    block.registered(pick, || {
-        let new = Arc::<OfBlock>::default();
-        BLOCKS.get().lock().insert(address(&new), new.clone());
-        Ok(Box::new(Entry(new)))
-    })
+    block.registered(pick, || Ok(Box::new(Entry(Arc::default()))))
 }
 
 fn for_each_block(change: impl Fn(&mut FxHashMap<usize, Kept>)) {
@@ -154,6 +150,8 @@ impl Registered {
             }
             _ => domain.has_kept.store(true, SeqCst),
         }
+        // Each time, since a forked child does not list the blocks that it has inherited.
+        BLOCKS.get().lock().insert(address(&of_block), of_block.clone());
         let bytes = block.len().max(BUDGET.limit_bytes() / MOST_KEPT);
         let budget =
             (!is_shared && bytes <= BUDGET.limit_bytes()).then(|| BUDGET.try_hold(bytes)).flatten();

@@ -8,7 +8,7 @@ use super::completions::{Batch, CompletionQueue};
 use super::events::Attachment;
 use super::registry::OpenDevice;
 use super::sys;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link::SharedInterest;
 use crate::lock::Lock;
 use rustc_hash::FxHashMap;
@@ -43,6 +43,8 @@ struct State {
     free_entries: usize,
     /// The members that are bound to poll. While there is none, the queue is armed.
     polling: usize,
+    /// A poll that fails may have lost any member's completions, so it ends them all.
+    failure: Option<Error>,
 }
 
 #[derive(Default)]
@@ -82,7 +84,8 @@ impl SharedQueue {
     fn new(device: &Arc<OpenDevice>, entries: usize) -> Result<Arc<SharedQueue>> {
         let cq = CompletionQueue::new(device, entries)?;
         let (attachment, (inboxes, by_queue_pair)) = (cq.attachment.clone(), Default::default());
-        let state = State { cq, inboxes, by_queue_pair, free_entries: entries, polling: 0 };
+        let state =
+            State { cq, inboxes, by_queue_pair, free_entries: entries, polling: 0, failure: None };
         Ok(Arc::new(SharedQueue {
             state: state.into(),
             attachment,
@@ -120,41 +123,44 @@ impl State {
         }
     }
 
-    /// Empties the queue into the inboxes. It ends, since no member posts in reply meanwhile.
-    fn drain(&mut self) -> Result<()> {
-        let mut batch = Batch::default();
-        loop {
-            let count = self.cq.poll(&mut batch)?;
+    /// Empties the queue into the inboxes. It ends, since no member frees a slot meanwhile.
+    fn drain(&mut self) {
+        let (mut batch, mut count) = (Batch::default(), usize::MAX);
+        while count >= batch.len() && self.failure.is_none() {
+            count = self.cq.poll(&mut batch).map_err(|error| self.fail(error)).unwrap_or(0);
             self.distribute(&batch[..count]);
-            if count < batch.len() {
-                return Ok(());
-            }
         }
     }
 
-    fn arm_if_unattended(&mut self) -> Result<()> {
-        if self.polling > 0 { Ok(()) } else { self.cq.arm().and_then(|()| self.drain()) }
+    fn arm_if_unattended(&mut self) {
+        if self.polling == 0 {
+            self.cq.arm().unwrap_or_else(|error| self.fail(error));
+            self.drain();
+        }
     }
 
-    fn rest(&mut self, key: usize) -> Result<()> {
+    fn rest(&mut self, key: usize) {
         self.polling -= usize::from(std::mem::take(&mut self.inboxes[key].is_polling));
-        self.arm_if_unattended()
+        self.arm_if_unattended();
     }
 
-    /// A failure of the queue wakes every member, which then meets it too.
-    fn spread(&mut self, outcome: Result<()>) {
-        if outcome.is_err() {
-            let keys = Vec::from_iter(self.inboxes.iter().map(|it| it.0));
-            keys.into_iter().for_each(|key| self.rouse(key));
-        }
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+        self.cq.attachment.is_ruined.store(true, Relaxed);
+        let keys = Vec::from_iter(self.inboxes.iter().map(|it| it.0));
+        keys.into_iter().for_each(|key| self.rouse(key));
     }
 
     #[inline(never)]
     fn collect(&mut self, key: usize, batch: &mut Batch) -> Result<usize> {
         if self.inboxes[key].completions.is_empty() {
-            self.drain()?;
+            self.drain();
         }
         let inbox = &mut self.inboxes[key].completions;
+        if let Some(failure) = self.failure.as_ref().filter(|_| inbox.is_empty()) {
+            return Err(failure.duplicate());
+        }
         let count = inbox.len().min(batch.len());
         batch.iter_mut().zip(inbox.drain(..count)).for_each(|(to, from)| *to = from);
         Ok(count)
@@ -166,8 +172,8 @@ impl Wake for SharedQueue {
     fn wake(self: Arc<Self>) {
         let mut state = self.state.lock();
         state.cq.take_event();
-        let outcome = state.drain().and_then(|()| state.arm_if_unattended());
-        state.spread(outcome);
+        state.drain();
+        state.arm_if_unattended();
     }
 }
 
@@ -188,8 +194,7 @@ impl Member {
     /// so what is in the queue goes to that one first.
     pub fn claim(&mut self, queue_pair: u32) {
         let mut state = self.queue.state.lock();
-        let outcome = state.drain();
-        state.spread(outcome);
+        state.drain();
         state.by_queue_pair.insert(*self.queue_pair.insert(queue_pair), self.key);
     }
 
@@ -205,8 +210,7 @@ impl Member {
     pub fn detach(&mut self) {
         let mut state = self.queue.state.lock();
         if state.inboxes[self.key].waker.take().is_some() {
-            let outcome = state.rest(self.key);
-            state.spread(outcome);
+            state.rest(self.key);
         }
     }
 
@@ -215,8 +219,9 @@ impl Member {
     pub fn poll(&mut self, batch: &mut Batch) -> Result<usize> {
         let state = &mut *self.queue.state.lock();
         let inbox = &state.inboxes[self.key];
-        if inbox.completions.is_empty() {
-            let (is_polling, count) = (inbox.is_polling, state.cq.poll(batch)?);
+        if inbox.completions.is_empty() && state.failure.is_none() {
+            let is_polling = inbox.is_polling;
+            let count = state.cq.poll(batch).inspect_err(|error| state.fail(error.duplicate()))?;
             let taken = &batch[..count];
             if count == 0
                 || (is_polling && taken.iter().all(|it| Some(it.qp_num) == self.queue_pair))
@@ -232,8 +237,8 @@ impl Member {
     }
 
     /// It polls once more, and then not until it is woken.
-    pub fn rest(&mut self) -> Result<()> {
-        self.queue.state.lock().rest(self.key)
+    pub fn rest(&mut self) {
+        self.queue.state.lock().rest(self.key);
     }
 
     /// Whether enough others poll for it.
@@ -248,8 +253,7 @@ impl Drop for Member {
         self.detach();
         let mut state = self.queue.state.lock();
         // Some devices leave a destroyed queue pair's completions, and those take entries.
-        let outcome = state.drain();
-        state.spread(outcome);
+        state.drain();
         state.inboxes.remove(self.key);
         state.free_entries += self.entries;
         if let Some(number) = self.queue_pair

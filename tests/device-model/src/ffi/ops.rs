@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use super::{errno_or_zero, null_or_object};
 use crate::config::Pace;
 use crate::cq::Urgency;
+use crate::fault::ensure;
 use crate::host::with_device;
 use crate::sys::*;
 
@@ -71,6 +72,10 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> 
             // SAFETY: `count` is less than `room`.
             unsafe { out.add(count as usize).write(wc) };
             count += 1;
+        }
+        if count > 0 && device.failing_verb == "ibv_poll_cq" {
+            device.failing_verb.clear();
+            ensure(false, libc::EIO)?;
         }
         Ok((count, device.pace))
     });
