@@ -66,7 +66,7 @@ pub extern "C" fn coverb_model_completion_queues() -> usize {
 
 /// From now on `verb` gives `EBUSY` and releases nothing. It is `ibv_dereg_mr`, `ibv_dealloc_mw`
 /// or `ibv_destroy_qp`; any other text ends the failures. With `ibv_poll_cq`, the next poll that
-/// finds completions loses them and fails.
+/// finds completions in a queue of several queue pairs loses them and fails.
 ///
 /// # Safety
 /// `verb` must be a C string.

@@ -73,7 +73,8 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) -> 
             unsafe { out.add(count as usize).write(wc) };
             count += 1;
         }
-        if count > 0 && device.failing_verb == "ibv_poll_cq" {
+        let is_shared = || device.qps.values().filter(|qp| qp.recv_cq == cq).count() > 1;
+        if count > 0 && device.failing_verb == "ibv_poll_cq" && is_shared() {
             device.failing_verb.clear();
             ensure(false, libc::EIO)?;
         }
