@@ -40,9 +40,11 @@ pub fn list(
         // Nobody writes a number in a list as `024`.
         let zero_led =
             text.split(',').skip(1).any(|it| matches!(it.as_bytes(), [b'0', b'0'..=b'9', ..]));
+        // Such a sweep is common, and no number that people type has only such groups.
+        let is_sweep = text.split(',').all(|it| number(it).is_ok_and(usize::is_power_of_two));
         match ungrouped(text) {
             Some(one) if zero_led => Ok(vec![number(&one)?]),
-            Some(one) if one.parse().is_ok_and(u64::is_power_of_two) => Err(format!(
+            Some(one) if !is_sweep && number(&one).is_ok() => Err(format!(
                 "this could be one number or a list; write {one}, or a list as '{}'",
                 text.replace(',', ", ")
             )),
@@ -218,6 +220,10 @@ mod tests {
             assert_eq!(parse(text).unwrap(), sizes, "{text}");
         }
         assert!(parse("65,536").unwrap_err().contains("write 65536, or a list as '65, 536'"));
+        for text in ["1,500", "1,472", "8,192", "100,200"] {
+            assert!(parse(text).unwrap_err().contains("one number or a list"), "{text}");
+        }
+        assert_eq!(list(count(1..=65_535))("100,200,500").unwrap(), [100, 200, 500]);
         assert!(parse("32,1,024").unwrap_err().contains("write 1024"));
     }
 
