@@ -1,6 +1,6 @@
 //! A thread of the application's as an event loop.
 
-use coverb_core::dispatch::{Service, Worker};
+use coverb_core::dispatch::{Service, Worker, end_spawned};
 use coverb_core::event_loop::{EventLoop, Handle};
 use coverb_core::settings::Settings;
 use coverb_core::{Error, ErrorKind, PollMode, Pool, Result};
@@ -41,7 +41,8 @@ impl Runtime {
 
     /// Runs `main` as a coroutine, and returns its result.
     ///
-    /// When it has returned, every wait that is left fails and every task is dropped. The
+    /// When it has returned, the other coroutines are cancelled, and may clean up in a
+    /// [`shield`](coverb_core::shield). Once they have returned too, every task is dropped, the
     /// connections close in good order, and then this returns.
     pub fn run<T: 'static>(self, main: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
         self.settings.check()?;
@@ -54,13 +55,14 @@ impl Runtime {
         self.core.map_or(Ok(()), coverb_core::pin_this_thread)?;
         let (handle, outcome, mut worker) = (Handle::new()?, Rc::new(Cell::new(None)), None);
         EventLoop::run(handle.clone(), self.settings.poll_mode, |event_loop| {
-            let (own, outcome) = (
-                Worker::new(event_loop, Service::default().into(), &self.settings, 1),
-                outcome.clone(),
-            );
+            let own = Worker::new(event_loop, Service::default().into(), &self.settings, 1);
+            let (outcome, here) = (outcome.clone(), event_loop.clone());
             worker.insert(own).run_hook("the runtime's main coroutine", main, move |result| {
-                outcome.set(Some(result.flatten()));
-                handle.stop();
+                outcome.set(Some(result.unwrap_or_else(|panic| Err(panic.having_run(true)))));
+                here.spawn(async move {
+                    end_spawned().await;
+                    handle.stop();
+                });
             });
         });
         outcome.take().expect("the loop ends only after its main coroutine")

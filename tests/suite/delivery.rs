@@ -11,6 +11,8 @@ tests![
     close_delivers_everything_over_a_slow_link[Tcp],
     shutdown_delivers_a_reply_over_a_slow_link[Tcp],
     close_that_cannot_deliver_says_so[Tcp],
+    close_waits_for_the_answers_to_detached_calls,
+    ends_that_close_together_do_not_wait_for_each_other,
     close_reports_a_detached_notification_that_was_turned_away,
     notification_that_is_turned_away_fails,
     what_was_waited_for_survives_the_senders_exit[Processes],
@@ -88,6 +90,40 @@ fn close_that_cannot_deliver_says_so(net: Net) {
     });
     for (close, _stream) in closes {
         assert!(fails(close.wait(), ErrorKind::Closed, "did not confirm").may_have_run());
+    }
+}
+
+fn close_waits_for_the_answers_to_detached_calls(net: Net) {
+    let (gate, finished) = (Gate::new(), Counter::default());
+    let (held, count) = (gate.clone(), finished.clone());
+    let server = net.server().max_calls_per_connection(4).register_rpc_func(1, move |call| {
+        held.pass()?;
+        call.sleep(Duration::from_millis(1))?;
+        count.add();
+        Ok(())
+    });
+    let (_server, conn) = net.pair(server);
+    (0..20).for_each(|_| conn.call(1, &[]).detach().unwrap());
+    let closing = conn.close();
+    gate.arrived.reaches(4);
+    gate.open();
+    closing.wait().unwrap();
+    assert_eq!(finished.get(), 20);
+}
+
+fn ends_that_close_together_do_not_wait_for_each_other(net: Net) {
+    let (gate, for_ever) = (Gate::new(), Duration::from_secs(86_400));
+    let (at_server, at_client) = (gate.clone(), gate.clone());
+    let server = net.server().silence_limit(for_ever).timeout(for_ever);
+    let server = net.serve(server.register_rpc_func(1, move |_| at_server.pass()));
+    let client = net.client().silence_limit(for_ever).timeout(for_ever);
+    let client = client.register_rpc_func(1, move |_| at_client.pass());
+    let ends =
+        [client.connect(server.local_addr()).unwrap(), server.handle().connections()[0].clone()];
+    ends.iter().for_each(|end| end.call(1, &[]).detach().unwrap());
+    gate.arrived.reaches(2);
+    for mut closing in ends.each_ref().map(Connection::close) {
+        eventually("it has closed", || closing.has_ended());
     }
 }
 

@@ -296,7 +296,7 @@ fn responder_kept_in_the_context_does_not_keep_the_connection(net: Net) {
         call.conn().set_context(call.responder()?);
         Ok(())
     }));
-    conn.call(1, &[]).detach().unwrap();
+    let _unanswered = conn.call(1, &[]);
     Net::echoes(&conn);
     conn.close().wait().unwrap();
     crate::support::eventually("its place is free", || {

@@ -59,7 +59,9 @@ fn victim(net: Net) -> coverb::ServerBuilder {
 
 /// Prints its address, and a line for each parked call.
 fn server_role(net: Net, _: &str) {
-    let server = net.serve(victim(net).register_rpc_func(PARK, |call| {
+    // An emulated client takes long over thousands of TLS handshakes at once.
+    let server = victim(net).handshake_timeout(Duration::from_secs(200));
+    let server = net.serve(server.register_rpc_func(PARK, |call| {
         println!("parked");
         call.sleep(FOR_EVER)
     }));

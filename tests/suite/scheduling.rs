@@ -23,6 +23,8 @@ tests![
     operation_says_whether_it_has_ended,
     runtime_runs_coroutines_and_tasks_on_its_thread,
     coroutine_is_cancelled_with_its_operation,
+    runtime_lets_its_coroutines_clean_up_before_it_ends,
+    coroutine_that_only_looks_sees_its_operations_end,
     runtime_delivers_what_is_detached_before_it_ends,
     blocked_client_handler_holds_up_no_other_client,
     blocked_receiver_thread_keeps_its_heartbeats,
@@ -201,11 +203,8 @@ fn runtime_runs_coroutines_and_tasks_on_its_thread(net: Net) {
         for coroutine in (0..64).map(coroutine).collect::<Vec<_>>() {
             assert_eq!(coroutine.wait()?, here);
         }
-        fails(
-            coverb::spawn::<()>(|| panic!("on purpose")).wait(),
-            ErrorKind::Handler,
-            "on purpose",
-        );
+        let panicked = coverb::spawn::<()>(|| panic!("on purpose")).wait();
+        assert!(fails(panicked, ErrorKind::Handler, "on purpose").may_have_run());
         fails(Runtime::new().run(|| Ok(())), ErrorKind::WouldDeadlock, "already");
         Ok(calls.get())
     });
@@ -238,6 +237,46 @@ fn coroutine_is_cancelled_with_its_operation(_: Net) {
         coverb::wait(ending.recv())?.unwrap()
     });
     fails(outcome, ErrorKind::Cancelled, "cancelled");
+}
+
+fn runtime_lets_its_coroutines_clean_up_before_it_ends(net: Net) {
+    let (server, locks) = (net.serve(net.server()), Memory::alloc(16).unwrap());
+    server.handle().publish(1, locks.clone(), Access::READ | Access::WRITE).unwrap();
+    let (address, seen) = (server.local_addr().clone(), locks.clone());
+    let main = move || {
+        let conn = net.client().connect(address)?;
+        let remote = conn.open_region(1).wait()?;
+        let [detached, _dropped] = [0, 8].map(|offset| {
+            let conn = conn.clone();
+            let set = move |byte| conn.write(Memory::from(vec![byte; 8]), remote.at(offset)).wait();
+            coverb::spawn(move || {
+                let work = set(1).and_then(|_| coverb::wait(std::future::pending::<()>()));
+                coverb::shield(|| set(2).and_then(|_| set(3))).and(work)
+            })
+        });
+        detached.detach()?;
+        while seen.to_vec() != [1; 16] {
+            coverb::yield_now().wait()?;
+        }
+        Ok(())
+    };
+    Runtime::new().run(main).unwrap();
+    assert_eq!(locks.to_vec(), [3; 16]);
+}
+
+fn coroutine_that_only_looks_sees_its_operations_end(net: Net) {
+    let gate = Gate::new();
+    let server = net.serve(net.server().register_rpc_func(1, move |_| gate.pass()));
+    let address = server.local_addr().clone();
+    let main = move || {
+        let conn = net.client().connect(address)?;
+        let mut echo = conn.call(Net::ECHO, "seen");
+        let mut late = conn.with_timeout(Duration::from_millis(5)).call(1, &[]);
+        eventually("both have ended", || echo.has_ended() && late.has_ended());
+        fails(late.wait(), ErrorKind::DeadlineExceeded, "deadline");
+        echo.wait()
+    };
+    assert_eq!(Runtime::new().run(main).unwrap(), "seen");
 }
 
 fn runtime_delivers_what_is_detached_before_it_ends(net: Net) {

@@ -100,7 +100,7 @@ fn shutdown_cancels_what_outlasts_the_drain(net: Net) {
     gate.arrived.reaches(2);
     drop(server);
     for call in calls {
-        assert!(call.wait().unwrap_err().may_have_run());
+        assert!(fails(call.wait(), ErrorKind::Closed, "shut down").may_have_run());
         assert!(!endings.is_empty());
         fails(endings.next(), ErrorKind::Cancelled, "");
     }

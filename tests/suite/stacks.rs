@@ -58,7 +58,9 @@ fn ending(net: Net, how: &str) -> (ExitStatus, String) {
     let mut child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let _input = child.stdin.take();
     let output = child.wait_with_output().unwrap();
-    (output.status, String::from_utf8(output.stderr).unwrap())
+    let said = String::from_utf8(output.stderr).unwrap();
+    // Under QEMU's user mode, that reports each fatal signal.
+    (output.status, said.split_inclusive('\n').filter(|it| !it.starts_with("qemu: ")).collect())
 }
 
 fn overflow_of_a_coroutine_names_the_setting(net: Net) {

@@ -159,9 +159,12 @@ impl ConnectionInner {
 
     /// The result, if one look at the link finds it.
     pub(super) fn look_for(&self, op: OpId) -> Outcome {
+        // Code that looks again and again on the connection's own thread keeps its loop from polling.
+        let polls = self.caller_driven || self.home.is_here();
         self.with(|engine| {
-            if self.caller_driven && !engine.session.has_result(op) {
+            if polls && !engine.session.has_result(op) {
                 engine.receive(true);
+                engine.keep_time(Time::now());
                 engine.transmit();
             }
             engine.collect(op)

@@ -285,8 +285,9 @@ impl Connection {
         self.options.timeout.counted_from(Time::now())
     }
 
-    /// Closes the connection for all its handles. Calls in flight fail. Replies, notifications and
-    /// writes are still delivered, for as long as that makes progress.
+    /// Closes the connection for all its handles. Calls in flight fail, unless they are detached.
+    /// Those are answered, and replies, notifications and writes are delivered, for as long as that
+    /// makes progress.
     ///
     /// The operation ends when the peer has no access any more. It fails if something may not have
     /// arrived, and closing goes on if it is dropped.

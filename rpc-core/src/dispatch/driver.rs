@@ -51,6 +51,9 @@ impl Lifecycle {
             }
             _ => tracing::warn!(%peer, "connection ended: {reason}"),
         }
+        if let Some(loss) = self.conn().inner.with(|it| it.session.loss().map(str::to_owned)) {
+            tracing::warn!(%peer, "{loss}");
+        }
         self.listing.take();
         self.peer.worker.service.census.leave(self.conn());
         self.ended.replace(Some(reason));

@@ -29,5 +29,5 @@ pub use driver::accept;
 pub use executor::{Executor, runs_handlers};
 pub use fences::serve_fences;
 pub use service::Service;
-pub use spawn::spawn;
+pub use spawn::{end_spawned, spawn};
 pub use worker::Worker;

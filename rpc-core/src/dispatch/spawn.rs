@@ -4,11 +4,42 @@ use super::worker::start_coroutine;
 use crate::connection::Op;
 use crate::error::{Error, ErrorKind, Result, contain};
 use crate::event_loop::scope::{self, Scope};
-use crate::event_loop::{EventLoop, interruptible};
+use crate::event_loop::{EventLoop, Latch, interruptible};
 use crate::time::Time;
+use async_channel::{Receiver, Sender};
+use futures_lite::future::or;
 use std::cell::RefCell;
 use std::pin::{Pin, pin};
+use std::rc::Rc;
 use std::task::{Context, Waker};
+
+/// What a thread's spawned coroutines hold while they run.
+struct Group {
+    ending: Latch,
+    /// Its channel closes with the last of them.
+    _alive: Sender<()>,
+}
+
+thread_local! {
+    static GROUP: RefCell<Option<(Rc<Group>, Receiver<()>)>> = const { RefCell::new(None) };
+}
+
+fn join_group() -> Rc<Group> {
+    let new = || {
+        let (_alive, gone) = async_channel::bounded(1);
+        (Rc::new(Group { ending: Latch::default(), _alive }), gone)
+    };
+    GROUP.with_borrow_mut(|group| group.get_or_insert_with(new).0.clone())
+}
+
+/// Cancels the coroutines that this thread has spawned so far, and waits until they have returned.
+pub async fn end_spawned() {
+    if let Some((group, gone)) = GROUP.take() {
+        group.ending.raise();
+        drop(group);
+        let _ = gone.recv().await;
+    }
+}
 
 /// Ends when nobody waits for the coroutine any more.
 struct Spawned<'a>(RefCell<Pin<&'a mut dyn Future<Output = ()>>>, &'a dyn Fn() -> bool);
@@ -38,11 +69,13 @@ pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> Result<T> + 'static) -> O
         )));
     };
     let (sender, receiver) = async_channel::bounded(1);
-    let refusals = sender.clone();
+    let (refusals, group) = (sender.clone(), join_group());
     let run = move || {
-        let (dropped, is_dropped) = (pin!(sender.closed()), || sender.is_closed());
+        let dropped = pin!(or(sender.closed(), group.ending.raised()));
+        let is_dropped = || sender.is_closed() || group.ending.is_raised();
         let scope = Spawned(RefCell::new(dropped), &is_dropped);
-        let _ = sender.try_send(contain("a coroutine", || scope::enter(&scope, body)).flatten());
+        let outcome = contain("a coroutine", || scope::enter(&scope, body));
+        let _ = sender.try_send(outcome.unwrap_or_else(|panic| Err(panic.having_run(true))));
     };
     let own = here.clone();
     // It starts from the loop, and not on its spawner's stack.

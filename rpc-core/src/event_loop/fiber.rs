@@ -19,6 +19,7 @@ use std::task::{Poll, Waker};
 
 /// Idle fibers beyond this many give their stacks back.
 const SPARE_FIBERS: usize = 1024;
+const NO_STACK: &str = "cannot allocate a stack; see vm.max_map_count and `ulimit -v`";
 
 /// What a fiber runs.
 pub(crate) trait Job: 'static {
@@ -128,7 +129,7 @@ impl<J: Job> Fiber<J> {
     fn new(stack_bytes: usize) -> Result<Box<Fiber<J>>> {
         let stack = overflow::report_on_this_thread(bounds)
             .and_then(|()| DefaultStack::new(stack_bytes))
-            .map_err(|cause| Error::os("cannot allocate a stack", cause))?;
+            .map_err(|cause| Error::os(NO_STACK, cause))?;
         let shared =
             Shared { yielder: Cell::default(), waker: Cell::default(), bounds: Bounds::of(&stack) };
         let (shared, next_job) = (Rc::new(shared), Rc::<Cell<Option<J>>>::default());

@@ -46,7 +46,7 @@ pub(crate) fn blocker() -> Result<Blocker> {
 }
 
 fn would_deadlock(when: &str) -> Error {
-    Error::new(ErrorKind::WouldDeadlock, format!("a receiver thread cannot wait {when}"))
+    Error::new(ErrorKind::WouldDeadlock, format!("a receiver thread or runtime cannot wait {when}"))
 }
 
 impl Blocker {

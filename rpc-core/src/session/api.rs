@@ -315,8 +315,8 @@ impl Session {
 
     /// Ends a call without a reply.
     pub fn reject(&mut self, ticket: Ticket, failure: Failure) {
-        let closing = self.close_reason() == Some(&CloseReason::Local);
-        self.callee.reject(&mut self.cx, ticket, failure, closing);
+        let parts_soon = self.parts_soon();
+        self.callee.reject(&mut self.cx, ticket, failure, parts_soon);
     }
 
     pub fn expose(

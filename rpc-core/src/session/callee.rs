@@ -98,6 +98,8 @@ pub(super) struct Callee {
     replies_sent: u32,
     /// New requests and streams are turned away.
     refuses: bool,
+    /// A call that has run was left to the goodbye to fail.
+    has_cut_short: bool,
     /// Nothing can be sent any more.
     ended: bool,
     /// Immediates that the peer has not been told are finished.
@@ -116,6 +118,7 @@ impl Callee {
             paused: VecDeque::new(),
             replies_sent: 0,
             refuses: false,
+            has_cut_short: false,
             ended: false,
             open_immediates: 0,
             finished_immediates: 0,
@@ -124,6 +127,11 @@ impl Callee {
 
     pub fn busy_slots(&self) -> usize {
         self.busy_slots
+    }
+
+    /// Whether every call that has come has had its answer.
+    pub fn has_told_all(&self) -> bool {
+        self.busy_slots == 0 && !self.has_cut_short
     }
 
     pub fn replies_sent(&self) -> u32 {
@@ -469,13 +477,13 @@ impl Callee {
         Err(error)
     }
 
-    /// Ends a call without a reply. `closing` says that this side is closing the connection.
+    /// Ends a call without a reply. `parts_soon` says that this side is about to say goodbye.
     pub fn reject(
         &mut self,
         cx: &mut Context,
         ticket: Ticket,
         mut failure: Failure,
-        closing: bool,
+        parts_soon: bool,
     ) {
         let Some(call) = self.unanswered(ticket) else { return };
         failure.verdict = match (call.ending, failure.verdict) {
@@ -486,9 +494,10 @@ impl Callee {
             }
             (_, verdict) => verdict,
         };
-        if closing && failure.verdict == Verdict::Cancelled {
+        if parts_soon && failure.verdict == Verdict::Cancelled {
             // The caller learns more from the goodbye.
             call.note_failure(&failure);
+            self.has_cut_short = true;
             self.replies_sent = self.replies_sent.wrapping_sub(1);
             return self.reply_left(cx, ticket.slot);
         }

@@ -92,6 +92,11 @@ impl Caller {
         !self.waiting.is_empty() || self.requests.is_sending()
     }
 
+    /// Whether a call has left whose reply is still wanted.
+    pub fn awaits_replies(&self) -> bool {
+        self.slots.iter().any(|it| matches!(it, Use::AwaitsReply(_)))
+    }
+
     /// Whether the operation is a call that waits for its reply, or will.
     pub fn awaits_reply(&self, state: &State) -> bool {
         match state {

@@ -418,8 +418,8 @@ impl Session {
         }
     }
 
-    /// Closes in good order: calls in flight fail, and what else is queued is delivered, unless that
-    /// stalls or `deadline` comes.
+    /// Closes in good order: calls that somebody waits for fail, and all else is seen to its end,
+    /// unless that stalls or `deadline` comes.
     pub fn close(&mut self, reason: CloseReason, deadline: Time) {
         if self.life.phase() == Phase::Handshake {
             // On iWARP a server must not speak first.
@@ -448,12 +448,22 @@ impl Session {
         }
     }
 
-    /// Whether notifications, writes or stream bytes have yet to be taken.
+    /// Whether notifications, writes or stream bytes have yet to be taken, or detached calls to be
+    /// answered. A goodbye would cancel those.
     fn owes_delivery(&self) -> bool {
         self.cx.outbox.has_ordered()
             || self.cx.outbox.next_list().is_some()
             || self.caller.awaits_acceptance()
             || !self.streams.are_delivered()
+            || self.caller.awaits_replies()
+    }
+
+    /// Whether a goodbye is on its way that waits for no answer of the peer's handlers.
+    pub(super) fn parts_soon(&self) -> bool {
+        matches!(self.life.reason(), Some(CloseReason::Local | CloseReason::Shutdown))
+            && !(self.caller.awaits_replies()
+                || self.caller.is_sending()
+                || self.cx.outbox.has_ordered())
     }
 
     fn has_sent_all(&self) -> bool {
@@ -501,7 +511,7 @@ impl Session {
     }
 
     fn say_goodbye(&mut self) {
-        self.life.say_goodbye(&mut self.cx, self.callee.busy_slots() == 0);
+        self.life.say_goodbye(&mut self.cx, self.callee.has_told_all());
         self.fail_everything();
     }
 
@@ -531,7 +541,7 @@ impl Session {
     /// Ends at once, without a word.
     pub fn lose(&mut self, reason: CloseReason) {
         if self.life.phase() < Phase::Closed {
-            // A peer that leaves in good order waits for no reply.
+            // A peer that leaves in good order waits for no reply of ours.
             if !matches!(reason, CloseReason::Peer | CloseReason::Shutdown) || self.owes_delivery()
             {
                 self.note_undelivered(format_args!("({reason})"));
