@@ -17,6 +17,7 @@ tests![
     settings_and_addresses_are_checked[Shm],
     connects_at_first_use_and_submits_at_once_thereafter,
     call_waits_for_a_server_that_is_not_up_yet,
+    close_reports_detached_calls_that_found_no_connection,
     deadline_ends_the_wait_and_says_why,
     waiting_calls_are_bounded,
     calls_are_spread_and_fail_over,
@@ -129,6 +130,13 @@ fn call_waits_for_a_server_that_is_not_up_yet(net: Net) {
     assert_eq!(call.wait().unwrap(), b"patient");
     gate.arrived.reaches(1);
     gate.open();
+}
+
+fn close_reports_detached_calls_that_found_no_connection(net: Net) {
+    let channel = builder(net, [&net.vacant_address()]).build().unwrap();
+    (0..3).for_each(|_| channel.call(Net::ECHO, &[]).detach().unwrap());
+    let _held = channel.call(Net::ECHO, &[]);
+    fails(channel.close().wait(), ErrorKind::Closed, "3 detached calls");
 }
 
 fn deadline_ends_the_wait_and_says_why(net: Net) {

@@ -13,6 +13,7 @@ tests![
     close_that_cannot_deliver_says_so[Tcp],
     close_waits_for_the_answers_to_detached_calls,
     ends_that_close_together_do_not_wait_for_each_other,
+    close_frees_a_handler_that_holds_up_its_notification,
     close_reports_a_detached_notification_that_was_turned_away,
     notification_that_is_turned_away_fails,
     what_was_waited_for_survives_the_senders_exit[Processes],
@@ -124,7 +125,22 @@ fn ends_that_close_together_do_not_wait_for_each_other(net: Net) {
     gate.arrived.reaches(2);
     for mut closing in ends.each_ref().map(Connection::close) {
         eventually("it has closed", || closing.has_ended());
+        fails(closing.wait(), ErrorKind::Closed, "");
     }
+}
+
+fn close_frees_a_handler_that_holds_up_its_notification(net: Net) {
+    let gate = Gate::new();
+    let held = gate.clone();
+    let server = net.server().max_handlers(1);
+    let server =
+        net.serve(server.register_rpc_func(1, |call| call.conn().call(1, &[]).wait().map(drop)));
+    let client = net.client().register_rpc_func(1, move |_| held.pass());
+    let conn = client.connect(server.local_addr()).unwrap();
+    conn.notify(1, &[]).wait().unwrap();
+    gate.arrived.reaches(1);
+    conn.notify(Net::ECHO, &[]).detach().unwrap();
+    conn.close().wait().unwrap();
 }
 
 fn close_reports_a_detached_notification_that_was_turned_away(net: Net) {

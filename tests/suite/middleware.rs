@@ -13,6 +13,7 @@ use tower::{ServiceBuilder, ServiceExt};
 
 tests![
     detached_notification_that_fails_behind_an_interceptor_is_reported_by_close,
+    close_waits_for_detached_calls_that_an_interceptor_holds,
     one_check_covers_every_kind_of_handler,
     interceptors_nest_and_see_the_method_and_the_outcome,
     waiting_interceptor_holds_up_no_other_call_and_ends_with_its_own,
@@ -249,6 +250,38 @@ fn tower_services_call_and_serve(net: Net) {
             ErrorKind::Application,
             "3: refused",
         );
+    }
+}
+
+fn close_waits_for_detached_calls_that_an_interceptor_holds(net: Net) {
+    for refuses in [false, true] {
+        let (ran, (opener, opened)) = (Counter::default(), async_channel::bounded::<()>(1));
+        let count = ran.clone();
+        let server = net.serve(net.server().register_rpc_func(1, move |call| {
+            count.add();
+            call.reply(&[])
+        }));
+        let client = net.client().intercept(move |call| {
+            let opened = opened.clone();
+            async move {
+                let _ = opened.recv().await;
+                match refuses {
+                    true => Err(Status::new(1, "no token").into()),
+                    false => Ok(call.proceed().await),
+                }
+            }
+        });
+        let conn = client.connect(server.local_addr()).unwrap();
+        conn.call(1, &[]).detach().and(conn.notify(1, &[]).detach()).unwrap();
+        let closing = conn.close();
+        fails(conn.call(1, &[]).detach(), ErrorKind::Closed, "ended");
+        drop(opener);
+        if refuses {
+            fails(closing.wait(), ErrorKind::Closed, "no token");
+        } else {
+            closing.wait().unwrap();
+            ran.reaches(2);
+        }
     }
 }
 

@@ -34,12 +34,17 @@ fn large_messages(server: &Server) -> usize {
 }
 
 fn requests_of_every_size_count_against_the_budget(net: Net) {
+    // Whole echoes could fill the budget for replies.
+    fn digest(bytes: &[u8]) -> [u8; 8] {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes).to_le_bytes()
+    }
     for bytes in [8 << 10, 32 << 10, 64 << 10, 128 << 10] {
         let gate = Gate::new();
         let own = gate.clone();
         let server =
             net.serve(net.server().message_budget(MIB).register_rpc_func(1, move |call| {
-                own.pass().and_then(|()| call.reply(call.request()))
+                own.pass().and_then(|()| call.reply(&digest(call.request())))
             }));
         let (conns, fit) = ([net.connect(&server), net.connect(&server)], MIB / bytes);
         let calls: Vec<_> = (0..2 * fit)
@@ -51,7 +56,7 @@ fn requests_of_every_size_count_against_the_budget(net: Net) {
         assert_eq!(gate.arrived.get(), fit, "{bytes} bytes");
         gate.open();
         for (index, call) in calls.into_iter().enumerate() {
-            assert!(call.wait().unwrap() == noise(index as u64, bytes));
+            assert_eq!(call.wait().unwrap(), digest(&noise(index as u64, bytes)));
         }
         conns.iter().for_each(settles);
     }

@@ -251,7 +251,9 @@ fn runtime_lets_its_coroutines_clean_up_before_it_ends(net: Net) {
             let set = move |byte| conn.write(Memory::from(vec![byte; 8]), remote.at(offset)).wait();
             coverb::spawn(move || {
                 let work = set(1).and_then(|_| coverb::wait(std::future::pending::<()>()));
-                coverb::shield(|| set(2).and_then(|_| set(3))).and(work)
+                coverb::shield(|| set(2))?;
+                let last = move || coverb::shield(|| set(3).and_then(|_| set(4)).map(drop));
+                coverb::spawn(last).detach().and(work)
             })
         });
         detached.detach()?;
@@ -261,7 +263,7 @@ fn runtime_lets_its_coroutines_clean_up_before_it_ends(net: Net) {
         Ok(())
     };
     Runtime::new().run(main).unwrap();
-    assert_eq!(locks.to_vec(), [3; 16]);
+    assert_eq!(locks.to_vec(), [4; 16]);
 }
 
 fn coroutine_that_only_looks_sees_its_operations_end(net: Net) {

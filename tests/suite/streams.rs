@@ -12,6 +12,7 @@ tests![
     closing_the_connection_delivers_what_streams_have_written,
     handler_is_cancelled_however_its_peer_leaves,
     handler_finishes_with_what_was_delivered_before_its_peer_left,
+    close_that_overtakes_its_bytes_does_not_cancel_the_handler,
     cancelled_full_read_leaves_its_bytes,
     write_to_an_aborted_stream_admits_that_earlier_bytes_may_have_counted,
     echo_returns_pieces_of_every_size_in_order,
@@ -46,6 +47,22 @@ const PLENTY: usize = 700_000;
 fn echo(mut stream: Stream) -> coverb::Result<()> {
     io::copy(&mut stream.clone(), &mut stream)?;
     stream.close().wait()
+}
+
+fn close_that_overtakes_its_bytes_does_not_cancel_the_handler(net: Net) {
+    let counts = Events::new();
+    let report = counts.clone();
+    let (_server, conn) = net.pair(net.server().register_stream_func(1, move |mut stream| {
+        // This fails once the peer has said that it reads no more.
+        while stream.write_all(&[0; 1000]).is_ok() {}
+        coverb::sleep(Duration::from_millis(1)).wait()?;
+        report.send(io::copy(&mut stream, &mut io::sink())?);
+        Ok(())
+    }));
+    let stream = conn.open_stream(1).wait().unwrap();
+    let (write, close) = (stream.post_write(noise(1, PLENTY)), stream.close());
+    write.wait().and_then(|_| close.wait()).unwrap();
+    assert_eq!(counts.next(), PLENTY as u64);
 }
 
 /// A connection on which a test can hold both ends of a stream.

@@ -143,7 +143,13 @@ impl ChannelBuilder {
         check_range("retry_budget's burst", options.budget.burst, 1..=u32::MAX)?;
         let (timeout, all) =
             (client.0.settings().timeout, Endpoints::new(addresses, options).into());
-        let owner = Owner { client, all, home: Handle::background()?, started: Once::new() };
+        let owner = Owner {
+            client,
+            all,
+            home: Handle::background()?,
+            started: Once::new(),
+            detached: Default::default(),
+        };
         Ok(Channel { owner: owner.into(), timeout, key: None, metadata: None })
     }
 }

@@ -1,6 +1,7 @@
 //! One call through a channel: its attempts, and which failures allow another.
 
 use super::backoff::Backoff;
+use super::detached::Detached;
 use super::endpoints::{Choice, Endpoints, Wish};
 use super::upkeep::supervise;
 use crate::client::Client;
@@ -22,6 +23,7 @@ pub(super) struct Owner {
     /// The background loop. A receiver thread could end before the channel does.
     pub home: Handle,
     pub started: Once,
+    pub detached: Detached,
 }
 
 impl Drop for Owner {
@@ -97,10 +99,10 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
     /// `start` makes one attempt.
     pub fn begin(owner: Arc<Owner>, terms: Terms, beginning: Beginning, start: S) -> Op<T> {
         Op::in_steps(|cancellation| async move {
-            let backoff = owner.all.options.backoff;
+            let (backoff, shared) = (owner.all.options.backoff, owner.clone());
             let mut call =
                 Call { owner, terms, start, cancellation, backoff, tried: Vec::new(), doubt: None };
-            let result = call.persist(beginning).await;
+            let result = shared.detached.watch(call.persist(beginning)).await;
             // The last failure must not claim that nothing ran if an earlier attempt may have.
             result.map_err(|last| match call.doubt {
                 Some(doubt) if !last.may_have_run() => {
@@ -158,7 +160,7 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
     fn may_repeat(&self, error: &Error) -> bool {
         use ErrorKind::*;
         let is_passing = match error.kind() {
-            // A server cancels the calls that outlast its drain timeout.
+            // A server that closes the connection cancels its calls.
             Closed | ShuttingDown | Overloaded | Unavailable | UnknownRpc | Cancelled => true,
             DeadlineExceeded => {
                 self.owner.all.options.attempt_timeout.is_some()

@@ -218,14 +218,16 @@ impl Channel {
     }
 
     /// Closes the channel for all its handles. Calls that wait for a connection fail, and the
-    /// connections close as by [`Connection::close`]. Closing goes on if the operation is dropped.
+    /// connections close as by [`Connection::close`]. The operation fails if a detached call was
+    /// among the former, and closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
         let closes: Vec<_> = self.owner.all.close().iter().map(|conn| conn.close()).collect();
-        Op::from_future(async {
+        let owner = self.owner.clone();
+        Op::from_future(async move {
             for close in closes {
                 close.await?;
             }
-            Ok(())
+            owner.detached.settle().await
         })
     }
 }

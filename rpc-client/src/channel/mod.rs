@@ -9,6 +9,7 @@ mod balance;
 mod budget;
 mod builder;
 mod call;
+mod detached;
 mod endpoint;
 mod endpoints;
 mod handle;

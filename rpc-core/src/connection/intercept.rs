@@ -1,7 +1,8 @@
 //! Interceptors: the application's code around every call, at either end.
 
-use super::{Connection, Op, within};
+use super::{Connection, ConnectionInner, Op, within};
 use crate::error::{Error, Result};
+use crate::event_loop::scope;
 use crate::session::Ticket;
 use crate::time::Time;
 use crate::wire::{FENCE, FENCE_TOKEN, Metadata, OPEN_REGION, Rpc};
@@ -190,13 +191,18 @@ impl Connection {
                 Box::pin(async { outcome_of(call.await) })
             });
             let rest = conn.interceptors.as_deref().cloned().unwrap_or_default();
+            let mut hold = Hold { inner: conn.inner.clone(), is_taken: false };
             let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
             async move {
                 let outcome = or(async { Ok(call.proceed().await) }, async {
                     unless_started(&started, cancellation.interrupt(expiry(deadline))).await
                 });
-                match outcome.await? {
+                let outcome = hold.until_started(&started, outcome).await;
+                match outcome.unwrap_or_else(|error| CallOutcome::new(Err(error))) {
                     CallOutcome { result: Err(error), .. } => {
+                        if hold.is_taken && matches!(kind, CallKind::Notification(_)) {
+                            hold.inner.with(|engine| engine.session.note_failed(&error));
+                        }
                         // An interceptor's own error knows nothing of whether the call has left.
                         let has_run = started.load(Relaxed)
                             && (error.may_have_run() || !error.is_of_the_call());
@@ -211,6 +217,47 @@ impl Connection {
             }
         });
         op.counted_on(&self.inner)
+    }
+}
+
+/// Keeps the connection from closing while interceptors hold a call that is detached.
+struct Hold {
+    inner: Arc<ConnectionInner>,
+    is_taken: bool,
+}
+
+impl Hold {
+    async fn until_started<T>(
+        &mut self,
+        started: &AtomicBool,
+        steps: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut steps = pin!(steps);
+        poll_fn(|context| {
+            if !self.is_taken && !started.load(Relaxed) && scope::is_detached() {
+                self.inner.with(|engine| engine.session.hold())?;
+                self.is_taken = true;
+            }
+            // This marks a call that it starts as detached, so that a close then waits for that.
+            let poll = steps.as_mut().poll(context);
+            if started.load(Relaxed) {
+                self.let_go();
+            }
+            poll
+        })
+        .await
+    }
+
+    fn let_go(&mut self) {
+        if std::mem::take(&mut self.is_taken) {
+            self.inner.submit(|session, _| session.let_go());
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.let_go();
     }
 }
 

@@ -32,9 +32,10 @@ fn join_group() -> Rc<Group> {
     GROUP.with_borrow_mut(|group| group.get_or_insert_with(new).0.clone())
 }
 
-/// Cancels the coroutines that this thread has spawned so far, and waits until they have returned.
+/// Cancels the coroutines that this thread has spawned, and waits until they have returned. Those
+/// that they spawn meanwhile follow.
 pub async fn end_spawned() {
-    if let Some((group, gone)) = GROUP.take() {
+    while let Some((group, gone)) = GROUP.take() {
         group.ending.raise();
         drop(group);
         let _ = gone.recv().await;

@@ -32,7 +32,7 @@ pub use handle::Handle;
 pub(crate) use handle::{Alarm, Timer, is_stopping, on_a_loop};
 pub use latch::Latch;
 pub(crate) use park::Parker;
-pub use scope::{forwarded, shield, shield_async};
+pub use scope::{forwarded, is_detached, shield, shield_async};
 pub(crate) use spin::{Idle, SpinPolicy};
 use std::sync::atomic;
 pub(crate) use tasks::{MakeTask, Task};

@@ -78,12 +78,14 @@ impl Scope for Detached {
     }
 }
 
-pub(crate) fn is_detached() -> bool {
+/// Whether this code takes a step of a detached operation.
+pub fn is_detached() -> bool {
     ask(|scope| scope.detaches()).unwrap_or(false)
 }
 
 /// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as
-/// cleaning up must. Its operations have their connection's own timeout, and a shutdown still ends them.
+/// cleaning up must. Its operations have their connection's own timeout. A shutdown still ends them,
+/// while a runtime waits for its coroutines' before it ends.
 pub fn shield<R>(work: impl FnOnce() -> R) -> R {
     enter_anywhere(&Shield(current()), work)
 }

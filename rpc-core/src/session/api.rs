@@ -54,6 +54,8 @@ impl Session {
         /// Whether the link should now be dropped, and [`Session::link_dropped`] called.
         fn is_closed(&Self) -> bool = it.life.phase() == Phase::Closed;
         fn is_orphaned(&Self) -> bool = it.life.is_orphaned();
+        /// Puts a close off until [`Session::let_go`], for a detached call that is not submitted yet.
+        fn hold(&mut Self) -> Result<()> = it.life.hold();
         /// Whether replies are outstanding, so that reading on is likely to find more.
         fn expects_replies(&Self) -> bool = it.caller.busy_slots() > 0;
         /// Whether a stream may still send or take bytes.
@@ -86,6 +88,7 @@ impl Session {
         // These are described in `Ops`.
         fn wakers(&mut Self) -> &mut Wakers = it.cx.ops.wakers();
         fn loss(&Self) -> Option<&str> = it.cx.ops.loss();
+        fn note_failed(&mut Self, error: &Error) = it.cx.ops.note_failed(error);
         fn open_batch(&mut Self) -> BatchId = it.cx.ops.open_batch();
         fn has_result(&Self, id: OpId) -> bool = it.cx.ops.has_result(id);
         fn has_results(&Self) -> bool = it.cx.ops.has_results();
@@ -390,6 +393,12 @@ impl Session {
         if self.handshake.awaits_admission() && self.close_reason().is_none() {
             self.handshake.welcome(&mut self.cx);
             self.open();
+        }
+    }
+
+    pub fn let_go(&mut self) {
+        if self.life.let_go() {
+            self.close(CloseReason::Local, Time::NEVER);
         }
     }
 

@@ -35,6 +35,10 @@ pub(super) struct Lifecycle {
     reason: Option<CloseReason>,
     /// No handle is left, so the connection closes with its last operation.
     orphaned: bool,
+    /// Detached calls that interceptors have yet to let go.
+    held: usize,
+    /// A close waits for those.
+    close_is_due: bool,
 }
 
 impl Lifecycle {
@@ -45,6 +49,8 @@ impl Lifecycle {
             drain_deadline: Time::NEVER,
             reason: None,
             orphaned: false,
+            held: 0,
+            close_is_due: false,
         }
     }
 
@@ -119,6 +125,26 @@ impl Lifecycle {
     #[inline]
     pub fn is_orphaned(&self) -> bool {
         self.orphaned
+    }
+
+    /// Makes a close wait for [`Lifecycle::let_go`], unless one has been asked for.
+    pub fn hold(&mut self) -> Result<()> {
+        match self.reason.as_ref().or(self.close_is_due.then_some(&CloseReason::Local)) {
+            Some(reason) => return Err(Error::closed(reason)),
+            None => self.held += 1,
+        }
+        Ok(())
+    }
+
+    /// Says whether the close that was put off must now begin.
+    pub fn let_go(&mut self) -> bool {
+        self.held -= 1;
+        self.close_is_due && self.held == 0
+    }
+
+    pub fn puts_close_off(&mut self) -> bool {
+        self.close_is_due = true;
+        self.held > 0
     }
 
     pub fn say_goodbye(&mut self, cx: &mut Context, answered_all: bool) {

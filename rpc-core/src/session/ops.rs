@@ -132,6 +132,17 @@ impl Entry {
         self.flags.detached || self.flags.unattended
     }
 
+    /// Whether it is a detached call that fails because either end closes.
+    fn is_cut_off_by(&self, error: &Error) -> bool {
+        matches!(self.state, State::Request(_) | State::Sent(_))
+            && match error.kind() {
+                ErrorKind::Closed => self.is_detached(),
+                // A step may also be cancelled by the operation that it is part of.
+                ErrorKind::Cancelled => self.flags.detached,
+                _ => false,
+            }
+    }
+
     #[inline]
     fn is_live(&self) -> bool {
         !matches!(self.state, State::Done(_) | State::Vacant)
@@ -333,6 +344,12 @@ impl Ops {
         self.loss.get_or_insert_with(|| what.to_string());
     }
 
+    /// A detached notification or write has failed.
+    pub fn note_failed(&mut self, error: &Error) {
+        tracing::warn!("a detached notification or write failed: {error}");
+        self.note_loss(format_args!("a detached notification or write failed: {error}"));
+    }
+
     #[inline(always)]
     fn live(&mut self, id: OpId) -> Option<&mut Entry> {
         let entry = self.table.get_mut(id.key())?;
@@ -411,8 +428,9 @@ impl Ops {
     fn tidy(&mut self, id: OpId, failure: Option<&Error>) {
         let (entry, failed) = (&self.table[id.key()], failure.is_some());
         if let (true, Some(error)) = (entry.flags.one_way && entry.is_detached(), failure) {
-            tracing::warn!("a detached notification or write failed: {error}");
-            self.note_loss(format_args!("a detached notification or write failed: {error}"));
+            self.note_failed(error);
+        } else if let Some(error) = failure.filter(|it| entry.is_cut_off_by(it)) {
+            self.note_loss(format_args!("a detached call was cut off: {error}"));
         }
         self.report_progress(id);
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);

@@ -430,6 +430,9 @@ impl Session {
             };
         }
         if self.life.phase() == Phase::Open {
+            if reason == CloseReason::Local && self.life.puts_close_off() {
+                return;
+            }
             let error = self.life.give_reason(reason);
             for op in
                 self.cx.ops.select(|it| !it.is_detached() && self.caller.awaits_reply(it.state()))
@@ -458,12 +461,13 @@ impl Session {
             || self.caller.awaits_replies()
     }
 
-    /// Whether a goodbye is on its way that waits for no answer of the peer's handlers.
+    /// Whether a goodbye is on its way that the peer's handlers cannot put off.
     pub(super) fn parts_soon(&self) -> bool {
-        matches!(self.life.reason(), Some(CloseReason::Local | CloseReason::Shutdown))
-            && !(self.caller.awaits_replies()
-                || self.caller.is_sending()
-                || self.cx.outbox.has_ordered())
+        match self.life.reason() {
+            Some(CloseReason::Shutdown) => true,
+            Some(CloseReason::Local) => !(self.caller.is_sending() || self.owes_delivery()),
+            _ => false,
+        }
     }
 
     fn has_sent_all(&self) -> bool {

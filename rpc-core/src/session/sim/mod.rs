@@ -53,7 +53,7 @@ mod tests {
     use super::workload::run;
 
     /// Seeds that have found a fault.
-    const KEPT: [u64; 2] = [98, 583_833];
+    const KEPT: [u64; 3] = [98, 6509, 583_833];
 
     #[test]
     fn every_seed_holds() {

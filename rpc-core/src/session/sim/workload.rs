@@ -443,12 +443,11 @@ impl World {
                 break;
             }
         }
-        for end in &self.ends {
-            let reason = end.session.close_reason();
-            assert!(
-                matches!(reason, None | Some(CloseReason::Local | CloseReason::Peer)),
-                "{reason:?}"
-            );
+        match self.ends.each_ref().map(|it| it.session.close_reason()) {
+            [None, None] | [Some(CloseReason::Local), None | Some(CloseReason::Peer)] => {}
+            // The goodbye was behind the bytes of cancelled calls, which it does not wait for.
+            [Some(CloseReason::Local), Some(CloseReason::Lost(why))] if why == "unplugged" => {}
+            reasons => panic!("{reasons:?}"),
         }
         assert_eq!(self.ends[0].session.loss(), lost_before.as_deref());
     }

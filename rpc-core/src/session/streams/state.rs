@@ -240,7 +240,9 @@ impl StreamState {
 
     pub(super) fn departure(&self) -> Option<Departure> {
         let delivered = self.peer_finished && self.inbound.received > 0;
-        (self.peer_stopped || self.failure.is_some()).then(|| match delivered {
+        // A peer that closes says at once that it reads no more, ahead of its last bytes.
+        let has_left = (self.peer_stopped && self.peer_finished) || self.failure.is_some();
+        has_left.then(|| match delivered {
             true => Departure::Delivered { unread: self.inbound.unread() },
             false => Departure::Abandoned,
         })
