@@ -14,6 +14,7 @@ use tower::{ServiceBuilder, ServiceExt};
 tests![
     detached_notification_that_fails_behind_an_interceptor_is_reported_by_close,
     close_waits_for_detached_calls_that_an_interceptor_holds,
+    close_reports_a_detached_call_that_never_leaves_its_interceptor,
     one_check_covers_every_kind_of_handler,
     interceptors_nest_and_see_the_method_and_the_outcome,
     waiting_interceptor_holds_up_no_other_call_and_ends_with_its_own,
@@ -267,7 +268,7 @@ fn close_waits_for_detached_calls_that_an_interceptor_holds(net: Net) {
                 let _ = opened.recv().await;
                 match refuses {
                     true => Err(Status::new(1, "no token").into()),
-                    false => Ok(call.proceed().await),
+                    false => Ok(coverb::shield_async(call.proceed()).await),
                 }
             }
         });
@@ -282,6 +283,19 @@ fn close_waits_for_detached_calls_that_an_interceptor_holds(net: Net) {
             closing.wait().unwrap();
             ran.reaches(2);
         }
+    }
+}
+
+fn close_reports_a_detached_call_that_never_leaves_its_interceptor(net: Net) {
+    for peer_leaves in [false, true] {
+        let limit = Duration::from_secs(if peer_leaves { 86_400 } else { 2 });
+        let (server, client) = (net.serve(net.server()), net.client().silence_limit(limit));
+        let client = client.timeout(None).intercept(|_| std::future::pending());
+        let conn = client.connect(server.local_addr()).unwrap();
+        conn.call(Net::ECHO, &[]).detach().unwrap();
+        let closing = conn.close();
+        let _server = (!peer_leaves).then_some(server);
+        fails(closing.wait(), ErrorKind::Closed, "in its interceptors");
     }
 }
 

@@ -257,6 +257,15 @@ fn runtime_lets_its_coroutines_clean_up_before_it_ends(net: Net) {
             })
         });
         detached.detach()?;
+        coverb::spawn_local(async {
+            let worker = || coverb::wait(std::future::pending::<()>());
+            loop {
+                let ending = coverb::spawn(worker).await;
+                if ending.is_err_and(|it| it.to_string().contains("runtime has ended")) {
+                    return;
+                }
+            }
+        })?;
         while seen.to_vec() != [1; 16] {
             coverb::yield_now().wait()?;
         }

@@ -13,6 +13,7 @@ tests![
     handler_is_cancelled_however_its_peer_leaves,
     handler_finishes_with_what_was_delivered_before_its_peer_left,
     close_that_overtakes_its_bytes_does_not_cancel_the_handler,
+    handler_that_has_closed_its_end_is_cancelled_when_its_peer_does,
     cancelled_full_read_leaves_its_bytes,
     write_to_an_aborted_stream_admits_that_earlier_bytes_may_have_counted,
     echo_returns_pieces_of_every_size_in_order,
@@ -63,6 +64,20 @@ fn close_that_overtakes_its_bytes_does_not_cancel_the_handler(net: Net) {
     let (write, close) = (stream.post_write(noise(1, PLENTY)), stream.close());
     write.wait().and_then(|_| close.wait()).unwrap();
     assert_eq!(counts.next(), PLENTY as u64);
+}
+
+fn handler_that_has_closed_its_end_is_cancelled_when_its_peer_does(net: Net) {
+    let (gate, endings) = (Gate::new(), Events::new());
+    let (held, report) = (gate.clone(), endings.clone());
+    let (_server, conn) = net.pair(net.server().register_stream_func(1, move |stream| {
+        stream.close().wait()?;
+        report.send(held.pass());
+        Ok(())
+    }));
+    let stream = conn.open_stream(1).wait().unwrap();
+    gate.arrived.reaches(1);
+    stream.close().wait().unwrap();
+    fails(endings.next(), ErrorKind::Cancelled, "gone");
 }
 
 /// A connection on which a test can hold both ends of a stream.

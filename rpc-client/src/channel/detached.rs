@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 #[derive(Default)]
 pub(super) struct Detached {
     unfinished: AtomicUsize,
-    /// Those that have failed with `Closed` before they could run.
+    /// Those that have failed with `Closed` for want of a connection.
     unsent: AtomicUsize,
     finished: Event,
 }
@@ -57,8 +57,8 @@ impl Detached {
         match self.unsent.load(SeqCst) {
             0 => Ok(()),
             count => {
-                let fault = format!("{count} detached calls found no connection, and did not run");
-                Err(Error::new(ErrorKind::Closed, fault))
+                let fault = format!("{count} detached calls found no connection");
+                Err(Error::new(ErrorKind::Closed, fault).having_run(true))
             }
         }
     }

@@ -197,11 +197,12 @@ impl Connection {
                 let outcome = or(async { Ok(call.proceed().await) }, async {
                     unless_started(&started, cancellation.interrupt(expiry(deadline))).await
                 });
-                let outcome = hold.until_started(&started, outcome).await;
+                let outcome = hold.while_detached(outcome).await;
                 match outcome.unwrap_or_else(|error| CallOutcome::new(Err(error))) {
                     CallOutcome { result: Err(error), .. } => {
-                        if hold.is_taken && matches!(kind, CallKind::Notification(_)) {
-                            hold.inner.with(|engine| engine.session.note_failed(&error));
+                        if hold.is_taken && !cancellation.is_raised() {
+                            let one_way = matches!(kind, CallKind::Notification(_));
+                            hold.inner.with(|it| it.session.note_detached_failure(one_way, &error));
                         }
                         // An interceptor's own error knows nothing of whether the call has left.
                         let has_run = started.load(Relaxed)
@@ -220,44 +221,33 @@ impl Connection {
     }
 }
 
-/// Keeps the connection from closing while interceptors hold a call that is detached.
+/// Keeps the connection from closing while a detached call is in its interceptors.
 struct Hold {
     inner: Arc<ConnectionInner>,
     is_taken: bool,
 }
 
 impl Hold {
-    async fn until_started<T>(
-        &mut self,
-        started: &AtomicBool,
-        steps: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let mut steps = pin!(steps);
+    /// A call that a detached operation makes is left to that.
+    async fn while_detached<T>(&mut self, steps: impl Future<Output = Result<T>>) -> Result<T> {
+        let (mut steps, is_nested) = (pin!(steps), scope::is_detached());
         poll_fn(|context| {
-            if !self.is_taken && !started.load(Relaxed) && scope::is_detached() {
+            let poll = steps.as_mut().poll(context);
+            if poll.is_pending() && !(self.is_taken || is_nested) && scope::is_detached() {
                 self.inner.with(|engine| engine.session.hold())?;
                 self.is_taken = true;
-            }
-            // This marks a call that it starts as detached, so that a close then waits for that.
-            let poll = steps.as_mut().poll(context);
-            if started.load(Relaxed) {
-                self.let_go();
             }
             poll
         })
         .await
     }
-
-    fn let_go(&mut self) {
-        if std::mem::take(&mut self.is_taken) {
-            self.inner.submit(|session, _| session.let_go());
-        }
-    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.let_go();
+        if self.is_taken {
+            self.inner.submit(|session, _| session.let_go());
+        }
     }
 }
 

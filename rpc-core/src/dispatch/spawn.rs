@@ -13,6 +13,9 @@ use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Waker};
 
+/// Cleaning up may spawn coroutines, but a task that restarts its coroutine would do so for ever.
+const GENERATIONS: usize = 8;
+
 /// What a thread's spawned coroutines hold while they run.
 struct Group {
     ending: Latch,
@@ -35,7 +38,7 @@ fn join_group() -> Rc<Group> {
 /// Cancels the coroutines that this thread has spawned, and waits until they have returned. Those
 /// that they spawn meanwhile follow.
 pub async fn end_spawned() {
-    while let Some((group, gone)) = GROUP.take() {
+    for (group, gone) in std::iter::from_fn(|| GROUP.take()).take(GENERATIONS) {
         group.ending.raise();
         drop(group);
         let _ = gone.recv().await;

@@ -44,6 +44,10 @@ impl Scope for Shield {
         within(self.0, forwarded)
     }
 
+    fn detaches(&self) -> bool {
+        within(self.0, is_detached)
+    }
+
     fn deadline(&self) -> Time {
         Time::NEVER
     }

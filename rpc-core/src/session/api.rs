@@ -54,7 +54,7 @@ impl Session {
         /// Whether the link should now be dropped, and [`Session::link_dropped`] called.
         fn is_closed(&Self) -> bool = it.life.phase() == Phase::Closed;
         fn is_orphaned(&Self) -> bool = it.life.is_orphaned();
-        /// Puts a close off until [`Session::let_go`], for a detached call that is not submitted yet.
+        /// Puts a close off until [`Session::let_go`], for a detached call that has interceptors.
         fn hold(&mut Self) -> Result<()> = it.life.hold();
         /// Whether replies are outstanding, so that reading on is likely to find more.
         fn expects_replies(&Self) -> bool = it.caller.busy_slots() > 0;
@@ -88,7 +88,8 @@ impl Session {
         // These are described in `Ops`.
         fn wakers(&mut Self) -> &mut Wakers = it.cx.ops.wakers();
         fn loss(&Self) -> Option<&str> = it.cx.ops.loss();
-        fn note_failed(&mut Self, error: &Error) = it.cx.ops.note_failed(error);
+        fn note_detached_failure(&mut Self, one_way: bool, error: &Error) =
+            it.cx.ops.note_detached_failure(one_way, error);
         fn open_batch(&mut Self) -> BatchId = it.cx.ops.open_batch();
         fn has_result(&Self, id: OpId) -> bool = it.cx.ops.has_result(id);
         fn has_results(&Self) -> bool = it.cx.ops.has_results();

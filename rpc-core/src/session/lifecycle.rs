@@ -35,7 +35,7 @@ pub(super) struct Lifecycle {
     reason: Option<CloseReason>,
     /// No handle is left, so the connection closes with its last operation.
     orphaned: bool,
-    /// Detached calls that interceptors have yet to let go.
+    /// Detached calls that are in their interceptors.
     held: usize,
     /// A close waits for those.
     close_is_due: bool,
@@ -142,9 +142,17 @@ impl Lifecycle {
         self.close_is_due && self.held == 0
     }
 
-    pub fn puts_close_off(&mut self) -> bool {
-        self.close_is_due = true;
+    pub fn is_held(&self) -> bool {
         self.held > 0
+    }
+
+    /// Says whether this is the first time.
+    pub fn ask_for_close(&mut self) -> bool {
+        !std::mem::replace(&mut self.close_is_due, true)
+    }
+
+    pub fn close_is_due(&self) -> bool {
+        self.close_is_due
     }
 
     pub fn say_goodbye(&mut self, cx: &mut Context, answered_all: bool) {

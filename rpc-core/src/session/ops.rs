@@ -132,15 +132,10 @@ impl Entry {
         self.flags.detached || self.flags.unattended
     }
 
-    /// Whether it is a detached call that fails because either end closes.
-    fn is_cut_off_by(&self, error: &Error) -> bool {
-        matches!(self.state, State::Request(_) | State::Sent(_))
-            && match error.kind() {
-                ErrorKind::Closed => self.is_detached(),
-                // A step may also be cancelled by the operation that it is part of.
-                ErrorKind::Cancelled => self.flags.detached,
-                _ => false,
-            }
+    /// Whether nobody learns of its failure. The step of a detached call has others around it.
+    fn is_unheeded(&self) -> bool {
+        let is_call = matches!(self.state, State::Request(_) | State::Sent(_));
+        if self.flags.one_way { self.is_detached() } else { is_call && self.flags.detached }
     }
 
     #[inline]
@@ -344,10 +339,14 @@ impl Ops {
         self.loss.get_or_insert_with(|| what.to_string());
     }
 
-    /// A detached notification or write has failed.
-    pub fn note_failed(&mut self, error: &Error) {
-        tracing::warn!("a detached notification or write failed: {error}");
-        self.note_loss(format_args!("a detached notification or write failed: {error}"));
+    /// A call's failure is a loss only if it comes from the closing of either end.
+    pub fn note_detached_failure(&mut self, one_way: bool, error: &Error) {
+        if one_way {
+            tracing::warn!("a detached notification or write failed: {error}");
+            self.note_loss(format_args!("a detached notification or write failed: {error}"));
+        } else if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled) {
+            self.note_loss(format_args!("a detached call was cut off: {error}"));
+        }
     }
 
     #[inline(always)]
@@ -427,10 +426,8 @@ impl Ops {
     /// Wakes the task of an operation that ends, and drops what its state holds.
     fn tidy(&mut self, id: OpId, failure: Option<&Error>) {
         let (entry, failed) = (&self.table[id.key()], failure.is_some());
-        if let (true, Some(error)) = (entry.flags.one_way && entry.is_detached(), failure) {
-            self.note_failed(error);
-        } else if let Some(error) = failure.filter(|it| entry.is_cut_off_by(it)) {
-            self.note_loss(format_args!("a detached call was cut off: {error}"));
+        if let Some(error) = failure.filter(|_| entry.is_unheeded()) {
+            self.note_detached_failure(entry.flags.one_way, error);
         }
         self.report_progress(id);
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);

@@ -9,7 +9,7 @@ use super::heartbeat::{self, Heartbeat, Stall};
 use super::in_flight::Posting;
 use super::lifecycle::{Lifecycle, Phase, reason_of};
 use super::one_sided::{self, OneSided};
-use super::ops::{Milestone, OpId, State, timed_out};
+use super::ops::{Entry, Milestone, OpId, State, timed_out};
 use super::outbox::{Ordered, Step};
 use super::regions::Regions;
 use super::streams::{StreamState, Streams};
@@ -403,7 +403,9 @@ impl Session {
         if self.heartbeat.finds_silence(cx) {
             return self.lose(CloseReason::Silent(limit));
         }
-        if self.life.phase() == Phase::Draining && self.drain_stall.beat(progress, 1) >= beats {
+        let is_closing = self.life.phase() == Phase::Draining || self.life.close_is_due();
+        if is_closing && self.drain_stall.beat(progress, 1) >= beats {
+            self.life.give_reason(CloseReason::Local);
             return self.give_up(&format!("and took nothing for {limit:?}"));
         }
         let awaits_frames = self.caller.awaits_frames() || self.callee.awaits_frames();
@@ -430,18 +432,17 @@ impl Session {
             };
         }
         if self.life.phase() == Phase::Open {
-            if reason == CloseReason::Local && self.life.puts_close_off() {
+            if reason == CloseReason::Local && self.life.is_held() {
+                // An interceptor may be waiting for one of the calls that fail here.
+                if self.life.ask_for_close() {
+                    self.start_to_close(&Error::closed(&reason));
+                }
                 return;
             }
             let error = self.life.give_reason(reason);
-            for op in
-                self.cx.ops.select(|it| !it.is_detached() && self.caller.awaits_reply(it.state()))
-            {
-                self.fail(op, error.duplicate());
-            }
+            self.start_to_close(&error);
             self.callee.refuse();
             self.callee.cancel_all(&mut self.cx);
-            self.drain_stall.beat(self.heartbeat.progress(&self.cx), 0);
             let beat = heartbeat::interval(&self.cx);
             self.life.enter(&mut self.cx, Phase::Draining, Some(beat));
         }
@@ -449,6 +450,14 @@ impl Session {
             self.life.drain_until(deadline);
             self.cx.active = true;
         }
+    }
+
+    fn start_to_close(&mut self, error: &Error) {
+        let is_waited_for = |it: &Entry| !it.is_detached() && self.caller.awaits_reply(it.state());
+        for op in self.cx.ops.select(is_waited_for) {
+            self.fail(op, error.duplicate());
+        }
+        self.drain_stall.beat(self.heartbeat.progress(&self.cx), 0);
     }
 
     /// Whether notifications, writes or stream bytes have yet to be taken, or detached calls to be
@@ -558,6 +567,9 @@ impl Session {
 
     fn fail_everything(&mut self) {
         let Some(reason) = self.life.reason().cloned() else { return };
+        if self.life.is_held() {
+            self.cx.ops.note_loss("a detached call was cut off in its interceptors");
+        }
         self.streams.lose_all(&Error::closed(&reason), &mut self.cx.ops, &mut self.cx.outbox);
         for op in self.cx.ops.select(|it| !matches!(it.state(), State::Until(Milestone::Gone))) {
             self.fail(op, Error::closed(&reason));

@@ -241,7 +241,8 @@ impl StreamState {
     pub(super) fn departure(&self) -> Option<Departure> {
         let delivered = self.peer_finished && self.inbound.received > 0;
         // A peer that closes says at once that it reads no more, ahead of its last bytes.
-        let has_left = (self.peer_stopped && self.peer_finished) || self.failure.is_some();
+        let expects_bytes = self.is_receiving() && !self.peer_finished;
+        let has_left = (self.peer_stopped && !expects_bytes) || self.failure.is_some();
         has_left.then(|| match delivered {
             true => Departure::Delivered { unread: self.inbound.unread() },
             false => Departure::Abandoned,
