@@ -108,7 +108,7 @@ impl Address {
             return check_shm(rest).map(|()| Address::shm(rest));
         }
         if rest.starts_with('/') {
-            return Err(format!("a socket's path needs its scheme, as in shm://{rest}"));
+            return Err("a socket's path needs its scheme, as in shm:///path/to/socket".into());
         }
         if rest.contains('/') {
             return Err("expected scheme://host:port, with no path".into());
@@ -226,7 +226,7 @@ mod tests {
             (":80", "host is missing"),
             ("1.2.3:80", "IPv4"),
             ("tcp://host:1/path", "no path"),
-            ("/run/coverb.sock", "shm:///run/coverb.sock"),
+            ("/run/coverb.sock", "shm:///path"),
             ("shm://", "name is missing"),
             ("shm:///", "name is missing"),
             ("shm://run/socket", "must be absolute"),

@@ -185,6 +185,12 @@ impl Error {
         self
     }
 
+    /// Whether a call that ends so was dropped or cut off, and not answered by its handler.
+    #[doc(hidden)]
+    pub fn is_loss(&self) -> bool {
+        !self.may_have_run() || matches!(self.kind(), ErrorKind::Closed | ErrorKind::Cancelled)
+    }
+
     /// Marks an error of coverb's own as fit for the remote caller to read.
     pub(crate) fn for_caller(mut self) -> Error {
         self.0.for_caller = true;

@@ -18,6 +18,8 @@ tests![
     connects_at_first_use_and_submits_at_once_thereafter,
     call_waits_for_a_server_that_is_not_up_yet,
     close_reports_detached_calls_that_found_no_connection,
+    every_close_waits_for_detached_calls_even_on_a_server_that_was_removed,
+    close_does_not_report_an_attempt_that_another_made_good,
     deadline_ends_the_wait_and_says_why,
     waiting_calls_are_bounded,
     calls_are_spread_and_fail_over,
@@ -136,7 +138,40 @@ fn close_reports_detached_calls_that_found_no_connection(net: Net) {
     let channel = builder(net, [&net.vacant_address()]).build().unwrap();
     (0..3).for_each(|_| channel.call(Net::ECHO, &[]).detach().unwrap());
     let _held = channel.call(Net::ECHO, &[]);
-    fails(channel.close().wait(), ErrorKind::Closed, "3 detached calls");
+    fails(channel.close().wait(), ErrorKind::Closed, "a detached call failed");
+}
+
+fn every_close_waits_for_detached_calls_even_on_a_server_that_was_removed(net: Net) {
+    let gate = Gate::new();
+    let server = net.serve(gated(net, &gate));
+    let channel = builder(net, [server.local_addr()]).build().unwrap();
+    channel.call(Net::ECHO, &[]).wait().unwrap();
+    channel.call(WORK, &[]).detach().unwrap();
+    gate.arrived.reaches(1);
+    channel.set_addresses([net.vacant_address()]).unwrap();
+    let mut closes = [channel.close(), channel.close()];
+    assert!(!closes.iter_mut().any(|close| close.has_ended()));
+    gate.open();
+    closes.into_iter().for_each(|close| close.wait().unwrap());
+}
+
+fn close_does_not_report_an_attempt_that_another_made_good(net: Net) {
+    let (gate, attempts) = (Gate::new(), Counter::default());
+    let (held, count) = (gate.clone(), attempts.clone());
+    let server = net.serve(net.server().register_rpc_func(WORK, move |_| {
+        count.add();
+        if count.get() == 1 { held.pass().and(Err(Error::unavailable("not yet"))) } else { Ok(()) }
+    }));
+    let client = net.client().intercept(|call| async { Ok(call.proceed().await) });
+    let channel =
+        Channel::builder(&client.build().unwrap(), [server.local_addr()]).build().unwrap();
+    channel.call(Net::ECHO, &[]).wait().unwrap();
+    channel.call(WORK, &[]).detach().unwrap();
+    gate.open();
+    attempts.reaches(2);
+    let conn = channel.connection().wait().unwrap();
+    eventually("the second attempt has ended", || conn.stats().calls_out == 0);
+    channel.close().wait().unwrap();
 }
 
 fn deadline_ends_the_wait_and_says_why(net: Net) {

@@ -14,7 +14,7 @@ tests![
     close_waits_for_the_answers_to_detached_calls,
     ends_that_close_together_do_not_wait_for_each_other,
     close_frees_a_handler_that_holds_up_its_notification,
-    close_reports_a_detached_notification_that_was_turned_away,
+    close_reports_what_was_detached_and_turned_away,
     notification_that_is_turned_away_fails,
     what_was_waited_for_survives_the_senders_exit[Processes],
     notifications_wait_for_a_full_executor,
@@ -143,11 +143,18 @@ fn close_frees_a_handler_that_holds_up_its_notification(net: Net) {
     conn.close().wait().unwrap();
 }
 
-fn close_reports_a_detached_notification_that_was_turned_away(net: Net) {
-    let (_server, conn) = net.pair(net.server());
+fn close_reports_what_was_detached_and_turned_away(net: Net) {
+    let refuse = net.server().register_rpc_func(1, |_| Err(coverb::Status::new(1, "no").into()));
+    let (server, conn) = net.pair(refuse);
     // In a batch it cannot fail before it is detached.
     conn.batch(|batch| batch.notify(404, &[]).detach()).unwrap();
     fails(conn.close().wait(), ErrorKind::Closed, "no handler for RPC 404");
+    let conn = net.connect(&server);
+    conn.batch(|batch| batch.call(404, &[]).detach()).unwrap();
+    fails(conn.close().wait(), ErrorKind::Closed, "no handler for RPC 404");
+    let conn = net.connect(&server);
+    conn.batch(|batch| batch.call(1, &[]).detach()).unwrap();
+    conn.close().wait().unwrap();
 }
 
 fn notification_that_is_turned_away_fails(net: Net) {

@@ -12,6 +12,7 @@ tests![
     shields_of_may_coroutines_stay_apart[Shm],
     async_handlers_yield_fail_and_panic_like_the_others,
     blocking_wait_on_a_receiver_thread_is_an_error,
+    plain_handler_on_tokio_runs_after_the_runtime_is_dropped,
     coroutine_waits_for_a_future_that_another_thread_wakes,
     thread_pool_runs_blocking_handlers_and_refuses_when_full,
     may_runs_the_same_closure_and_parks_callers,
@@ -74,6 +75,15 @@ fn blocking_wait_on_a_receiver_thread_is_an_error(net: Net) {
 
 fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_time().build().unwrap()
+}
+
+fn plain_handler_on_tokio_runs_after_the_runtime_is_dropped(net: Net) {
+    let runtime = runtime();
+    let tokio = Executor::tokio(runtime.handle(), 4).unwrap();
+    let (_server, conn) =
+        net.pair(net.server().register_rpc_func_on(&tokio, 1, |it| it.reply("ran")));
+    drop(runtime);
+    assert_eq!(conn.call(1, &[]).wait().unwrap(), "ran");
 }
 
 fn coroutine_waits_for_a_future_that_another_thread_wakes(net: Net) {

@@ -149,6 +149,7 @@ impl ChannelBuilder {
             home: Handle::background()?,
             started: Once::new(),
             detached: Default::default(),
+            closing: Default::default(),
         };
         Ok(Channel { owner: owner.into(), timeout, key: None, metadata: None })
     }

@@ -11,6 +11,7 @@ use coverb_core::{
     RetryPolicy, Time, yield_now,
 };
 use futures_lite::future::or;
+use parking_lot::Mutex;
 use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::sync::{Arc, Once};
@@ -23,7 +24,9 @@ pub(super) struct Owner {
     /// The background loop. A receiver thread could end before the channel does.
     pub home: Handle,
     pub started: Once,
-    pub detached: Detached,
+    pub detached: Arc<Detached>,
+    /// The connections that a close has taken, for which a later one waits too.
+    pub closing: Mutex<Vec<Arc<Connection>>>,
 }
 
 impl Drop for Owner {
@@ -52,6 +55,10 @@ impl RetryPolicy for Owner {
             Terms { deadline, idempotent, hedges: false, key: None, metadata: Metadata::new() };
         let start = move |conn: &Connection| conn.call_method(method, request.clone());
         Call::begin(self, terms, Beginning::Failed(connection, error), start)
+    }
+
+    fn detached(self: Arc<Self>) -> Box<dyn Send + Sync> {
+        Box::new(self.detached.count())
     }
 }
 
@@ -99,10 +106,10 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
     /// `start` makes one attempt.
     pub fn begin(owner: Arc<Owner>, terms: Terms, beginning: Beginning, start: S) -> Op<T> {
         Op::in_steps(|cancellation| async move {
-            let (backoff, shared) = (owner.all.options.backoff, owner.clone());
+            let (backoff, detached) = (owner.all.options.backoff, owner.detached.clone());
             let mut call =
                 Call { owner, terms, start, cancellation, backoff, tried: Vec::new(), doubt: None };
-            let result = shared.detached.watch(call.persist(beginning)).await;
+            let result = detached.watch(call.persist(beginning)).await;
             // The last failure must not claim that nothing ran if an earlier attempt may have.
             result.map_err(|last| match call.doubt {
                 Some(doubt) if !last.may_have_run() => {
@@ -181,7 +188,7 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
     fn attempt(&mut self, Choice { conn, .. }: Choice) -> Attempt<T> {
         self.tried.push(conn.id());
         let limits = [self.terms.deadline.left(), self.owner.all.options.attempt_timeout];
-        let limited = conn.with_timeout(limits.into_iter().flatten().min());
+        let limited = conn.with_timeout(limits.into_iter().flatten().min()).for_attempts();
         let op = (self.start)(&limited.with_metadata(self.terms.metadata.clone()));
         Attempt { conn: conn.id(), outcome: Box::pin(self.cancellation.forward(op)) }
     }

@@ -6,46 +6,50 @@ use event_listener::Event;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 #[derive(Default)]
 pub(super) struct Detached {
     unfinished: AtomicUsize,
-    /// Those that have failed with `Closed` for want of a connection.
-    unsent: AtomicUsize,
     finished: Event,
+    first_loss: OnceLock<String>,
 }
 
-struct Unfinished<'a>(&'a Detached);
+/// Counts as one of them for as long as it lives.
+pub(super) struct Unfinished(Arc<Detached>);
 
-impl Drop for Unfinished<'_> {
+impl Drop for Unfinished {
     fn drop(&mut self) {
-        self.0.unfinished.fetch_sub(1, SeqCst);
-        self.0.finished.notify(usize::MAX);
+        if self.0.unfinished.fetch_sub(1, SeqCst) == 1 {
+            self.0.finished.notify(usize::MAX);
+        }
     }
 }
 
 impl Detached {
+    pub fn count(self: &Arc<Self>) -> Unfinished {
+        self.unfinished.fetch_add(1, SeqCst);
+        Unfinished(self.clone())
+    }
+
     /// Runs `call`, which counts from when it is detached.
-    pub async fn watch<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn watch<T>(self: Arc<Self>, call: impl Future<Output = Result<T>>) -> Result<T> {
         let (mut call, mut counted) = (pin!(call), None);
         let result = poll_fn(|context| {
             if counted.is_none() && is_detached() {
-                self.unfinished.fetch_add(1, SeqCst);
-                counted = Some(Unfinished(self));
+                counted = Some(self.count());
             }
             call.as_mut().poll(context)
         })
         .await;
-        if let (Some(_), Err(error)) = (&counted, &result)
-            && error.kind() == ErrorKind::Closed
-            && !error.may_have_run()
-        {
-            self.unsent.fetch_add(1, SeqCst);
+        if let Some(error) = result.as_ref().err().filter(|it| counted.is_some() && it.is_loss()) {
+            tracing::warn!("a detached call failed: {error}");
+            self.first_loss.get_or_init(|| format!("a detached call failed: {error}"));
         }
         result
     }
 
-    /// Waits until all have ended, and fails if any was not sent.
+    /// Waits until all have ended, and fails if any was lost.
     pub async fn settle(&self) -> Result<()> {
         loop {
             let finished = self.finished.listen();
@@ -54,12 +58,7 @@ impl Detached {
             }
             finished.await;
         }
-        match self.unsent.load(SeqCst) {
-            0 => Ok(()),
-            count => {
-                let fault = format!("{count} detached calls found no connection");
-                Err(Error::new(ErrorKind::Closed, fault).having_run(true))
-            }
-        }
+        let lost = |loss: &String| Error::new(ErrorKind::Closed, loss.clone()).having_run(true);
+        self.first_loss.get().map(lost).map_or(Ok(()), Err)
     }
 }

@@ -217,11 +217,15 @@ impl Channel {
         self.owner.all.statuses()
     }
 
-    /// Closes the channel for all its handles. Calls that wait for a connection fail, and the
-    /// connections close as by [`Connection::close`]. The operation fails if a detached call was
-    /// among the former, and closing goes on if it is dropped.
+    /// Closes the channel for all its handles. No further attempt starts, and the connections close
+    /// as by [`Connection::close`]. The operation waits for detached calls, and fails if one never
+    /// ran or was cut off. Closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
-        let closes: Vec<_> = self.owner.all.close().iter().map(|conn| conn.close()).collect();
+        let mut closing = self.owner.closing.lock();
+        closing.extend(self.owner.all.close());
+        let conns = closing.clone();
+        drop(closing);
+        let closes: Vec<_> = conns.iter().map(|conn| conn.close()).collect();
         let owner = self.owner.clone();
         Op::from_future(async move {
             for close in closes {

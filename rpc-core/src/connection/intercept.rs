@@ -191,6 +191,7 @@ impl Connection {
                 Box::pin(async { outcome_of(call.await) })
             });
             let rest = conn.interceptors.as_deref().cloned().unwrap_or_default();
+            let reports = !conn.makes_attempts;
             let mut hold = Hold { inner: conn.inner.clone(), is_taken: false };
             let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
             async move {
@@ -200,7 +201,7 @@ impl Connection {
                 let outcome = hold.while_detached(outcome).await;
                 match outcome.unwrap_or_else(|error| CallOutcome::new(Err(error))) {
                     CallOutcome { result: Err(error), .. } => {
-                        if hold.is_taken && !cancellation.is_raised() {
+                        if hold.is_taken && reports && !cancellation.is_raised() {
                             let one_way = matches!(kind, CallKind::Notification(_));
                             hold.inner.with(|it| it.session.note_detached_failure(one_way, &error));
                         }
@@ -246,7 +247,12 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         if self.is_taken {
-            self.inner.submit(|session, _| session.let_go());
+            self.inner.submit(|session, _| {
+                if std::thread::panicking() {
+                    session.note_loss("an interceptor panicked on a detached call");
+                }
+                session.let_go();
+            });
         }
     }
 }

@@ -59,6 +59,8 @@ pub struct Connection {
     metadata: Option<Arc<Metadata>>,
     /// Those of the calls that this side makes, if there are any.
     pub(crate) interceptors: Option<Arc<Chain>>,
+    /// Its calls are attempts, whose failures are another's to report.
+    makes_attempts: bool,
     /// Handles that are lent to handlers have none, or a connection would keep itself open.
     _owner: Option<Arc<Owner>>,
 }
@@ -85,6 +87,7 @@ impl Connection {
             inner,
             metadata: None,
             interceptors: (!interceptors.is_empty()).then(|| interceptors.clone().into()),
+            makes_attempts: false,
             _owner: None,
         }
     }
@@ -234,6 +237,12 @@ impl Connection {
             options: SubmitOptions { timeout: timeout.into().into(), ..self.options },
             ..self.clone()
         }
+    }
+
+    /// A handle for calls that a channel may make again.
+    #[doc(hidden)]
+    pub fn for_attempts(self) -> Connection {
+        Connection { makes_attempts: true, ..self }
     }
 
     /// Submits the operations that `build` starts on the handle it is given, together and in order,

@@ -110,6 +110,8 @@ impl Cancellation {
 pub trait RetryPolicy: Send + Sync {
     /// The rest of `call`, after `error`.
     fn retry(self: Arc<Self>, call: KeptCall, error: Error) -> Op<Message>;
+    /// A first attempt has been detached. The result is dropped when that has ended.
+    fn detached(self: Arc<Self>) -> Box<dyn Send + Sync>;
 }
 
 /// A call as it was first made.
@@ -127,7 +129,7 @@ pub struct KeptCall {
 }
 
 #[derive(Default)]
-pub(super) struct Retry(pub Option<(Arc<dyn RetryPolicy>, KeptCall)>);
+pub(super) struct Retry(pub Option<(Arc<dyn RetryPolicy>, KeptCall)>, Option<Box<dyn Send + Sync>>);
 
 thread_local! {
     static SPARE_RETRIES: Spares<Retry> = const { Spares::new() };
@@ -137,7 +139,7 @@ impl Reuse for Retry {
     const SPARES: &'static LocalKey<Spares<Self>> = &SPARE_RETRIES;
 
     fn reset(&mut self) -> usize {
-        self.0 = None;
+        (self.0, self.1) = (None, None);
         0
     }
 }
@@ -203,6 +205,11 @@ impl Submitted {
                 session.lift_deadline(id);
                 is_detached.then(|| session.leave_unattended(id));
             });
+            if let (true, Some(Retry(Some((policy, _)), token))) =
+                (is_detached, self.retry.as_deref_mut())
+            {
+                token.get_or_insert_with(|| policy.clone().detached());
+            }
         }
         let only_looks = context.waker().will_wake(LOOK);
         let mut result = match only_looks {

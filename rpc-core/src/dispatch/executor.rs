@@ -152,7 +152,7 @@ impl Executor {
             #[cfg(feature = "tokio")]
             Kind::Tokio(_) => {
                 let task = || -> crate::event_loop::Task {
-                    Box::pin(async { drop(tokio::task::spawn_blocking(job).await) })
+                    Box::pin(super::tokio_pool::run_blocking(job))
                 };
                 self.spawn_task(Box::new(task), must_run, _stack_bytes)
             }

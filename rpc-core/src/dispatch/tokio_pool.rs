@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::event_loop::MakeTask;
 use crate::thread::spawn_thread;
 use async_channel::Sender;
+use parking_lot::Mutex;
 use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -51,5 +52,14 @@ impl TokioPool {
     pub fn spawn(&self, task: MakeTask, must_run: bool) -> bool {
         (must_run || Arc::strong_count(&self.load) <= self.limit)
             && self.tasks.try_send((task, self.load.clone())).is_ok()
+    }
+}
+
+/// Runs `job` on the runtime's blocking threads, or here if the runtime has been dropped.
+pub(super) async fn run_blocking(job: Box<dyn FnOnce() + Send>) {
+    let job = Arc::new(Mutex::new(Some(job)));
+    let run = move || job.lock().take().into_iter().for_each(|job| job());
+    if tokio::task::spawn_blocking(run.clone()).await.is_err() {
+        run();
     }
 }

@@ -83,9 +83,10 @@ impl Pool {
     pub(crate) fn unzeroed(&self, len: usize) -> Result<Span> {
         self.take(len, usize::MAX)?.ok_or_else(|| {
             let PoolStats { limit_bytes, used_bytes, .. } = self.stats();
+            let first = if len <= limit_bytes { "drop buffers or " } else { "" };
             let message = format!(
                 "the pool is exhausted: {len} bytes are needed, {used_bytes} of its {limit_bytes} \
-                 are in use; drop buffers or give it a larger limit"
+                 are in use; {first}give it a larger limit"
             );
             Error::new(ErrorKind::OutOfMemory, message)
         })

@@ -88,6 +88,7 @@ impl Session {
         // These are described in `Ops`.
         fn wakers(&mut Self) -> &mut Wakers = it.cx.ops.wakers();
         fn loss(&Self) -> Option<&str> = it.cx.ops.loss();
+        fn note_loss(&mut Self, what: &str) = it.cx.ops.note_loss(what);
         fn note_detached_failure(&mut Self, one_way: bool, error: &Error) =
             it.cx.ops.note_detached_failure(one_way, error);
         fn open_batch(&mut Self) -> BatchId = it.cx.ops.open_batch();

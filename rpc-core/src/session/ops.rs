@@ -339,13 +339,15 @@ impl Ops {
         self.loss.get_or_insert_with(|| what.to_string());
     }
 
-    /// A call's failure is a loss only if it comes from the closing of either end.
     pub fn note_detached_failure(&mut self, one_way: bool, error: &Error) {
-        if one_way {
-            tracing::warn!("a detached notification or write failed: {error}");
-            self.note_loss(format_args!("a detached notification or write failed: {error}"));
-        } else if matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled) {
-            self.note_loss(format_args!("a detached call was cut off: {error}"));
+        let what = if one_way { "notification or write" } else { "call" };
+        if one_way || error.is_loss() {
+            tracing::warn!("a detached {what} failed: {error}");
+            // Whoever reports the loss adds why the connection has ended.
+            match error.close_reason() {
+                Some(_) => self.note_loss(format_args!("a detached {what} was cut off")),
+                None => self.note_loss(format_args!("a detached {what} failed: {error}")),
+            }
         }
     }
 
