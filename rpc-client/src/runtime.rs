@@ -42,8 +42,8 @@ impl Runtime {
     /// Runs `main` as a coroutine, and returns its result.
     ///
     /// When it has returned, the other coroutines are cancelled, and may clean up in a
-    /// [`shield`](coverb_core::event_loop::shield). Once they have returned too, every task is dropped, the
-    /// connections close in good order, and then this returns.
+    /// [`shield`](coverb_core::event_loop::shield). Once they have returned too, every task is
+    /// dropped, the connections close in good order, and then this returns.
     pub fn run<T: 'static>(self, main: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
         self.settings.check()?;
         if EventLoop::current().is_some() {

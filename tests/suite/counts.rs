@@ -93,12 +93,12 @@ fn steady_calls_allocate_nothing(net: Net) {
                 call(SLOW_ECHO, &[7; 1000][..len]);
             }
             let round = || {
+                let lengths = [32, 1000].repeat(Net::scale(1000, 100));
                 let before = ALLOCATIONS.load(Relaxed);
-                for len in [32, 1000].repeat(Net::scale(1000, 100)) {
+                for len in lengths {
                     assert_eq!(call(Net::ECHO, &[7; 1000][..len]).len(), len);
                 }
-                // The list of lengths is one.
-                ALLOCATIONS.load(Relaxed) - before - 1
+                ALLOCATIONS.load(Relaxed) - before
             };
             round();
             round()

@@ -12,11 +12,14 @@ use crate::session::{OpId, Output};
 use crate::time::Time;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::task::Waker;
+use std::time::Duration;
 
 /// The polls after which a task lets its executor run others, even though each of its operations
 /// ends at once: about 100 µs. A poll that is a system call counts more.
 const STREAK_POLLS: u32 = 512;
 const SYSCALL_WEIGHT: u32 = 2;
+/// A loop whose round has lasted this long is being kept from polling.
+const KEPT: Duration = Duration::from_micros(100);
 
 type Outcome = Option<Result<Output>>;
 
@@ -159,12 +162,13 @@ impl ConnectionInner {
 
     /// The result, if one look at the link finds it.
     pub(super) fn look_for(&self, op: OpId) -> Outcome {
-        // Code that looks again and again on the connection's own thread keeps its loop from polling.
-        let polls = self.caller_driven || self.home.is_here();
+        // The connection's own loop polls, and shares doorbells, unless code keeps looking on its thread.
+        let now = Time::now();
+        let polls = self.caller_driven || (self.home.is_here() && self.home.is_late(now, KEPT));
         self.with(|engine| {
             if polls && !engine.session.has_result(op) {
                 engine.receive(true);
-                engine.keep_time(Time::now());
+                engine.keep_time(now);
                 engine.transmit();
             }
             engine.collect(op)
