@@ -45,8 +45,14 @@ pub async fn end_spawned() {
     }
 }
 
+type Dropped<'a> = Pin<&'a mut dyn Future<Output = ()>>;
+
 /// Ends when nobody waits for the coroutine any more.
-struct Spawned<'a>(RefCell<Pin<&'a mut dyn Future<Output = ()>>>, &'a dyn Fn() -> bool);
+struct Spawned<'a> {
+    is_dropped: &'a dyn Fn() -> bool,
+    /// It wakes its last waker when `is_dropped` comes true, so the same one need not poll it again.
+    dropped: RefCell<(Dropped<'a>, Option<Waker>)>,
+}
 
 impl Scope for Spawned<'_> {
     fn deadline(&self) -> Time {
@@ -54,10 +60,15 @@ impl Scope for Spawned<'_> {
     }
 
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
-        let Spawned(dropped, is_dropped) = self;
-        let watch =
-            |waker| dropped.borrow_mut().as_mut().poll(&mut Context::from_waker(waker)).is_ready();
-        (is_dropped() || waker.is_some_and(watch)).then(crate::session::cancelled)
+        let watch = |waker: &Waker| {
+            let (dropped, last) = &mut *self.dropped.borrow_mut();
+            last.as_ref().is_none_or(|it| !it.will_wake(waker))
+                && dropped
+                    .as_mut()
+                    .poll(&mut Context::from_waker(last.insert(waker.clone())))
+                    .is_ready()
+        };
+        ((self.is_dropped)() || waker.is_some_and(watch)).then(crate::session::cancelled)
     }
 }
 
@@ -77,7 +88,7 @@ pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> Result<T> + 'static) -> O
     let run = move || {
         let dropped = pin!(or(sender.closed(), group.ending.raised()));
         let is_dropped = || sender.is_closed() || group.ending.is_raised();
-        let scope = Spawned(RefCell::new(dropped), &is_dropped);
+        let scope = Spawned { is_dropped: &is_dropped, dropped: RefCell::new((dropped, None)) };
         let outcome = contain("a coroutine", || scope::enter(&scope, body));
         let _ = sender.try_send(outcome.unwrap_or_else(|panic| Err(panic.having_run(true))));
     };
