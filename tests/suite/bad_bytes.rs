@@ -36,7 +36,7 @@ fn another_protocol_or_version_is_told_so(net: Net) {
     let (server, conn) = net.pair(net.server());
     for (bytes, answer) in [
         (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec(), "not a coverb frame"),
-        (hello(1), "one end speaks protocol version 1 and the other 2"),
+        (hello(1), "one end speaks protocol version 1 and the other 3"),
         (frame(7, 0, 0, [Net::ECHO, 0], 0, b"before admission"), "out of place in the handshake"),
         (frame(13, 0, 0, [1, 0], 0, b"before admission"), "out of place in the handshake"),
     ] {
@@ -222,7 +222,7 @@ fn packet_larger_than_a_receive_ends_the_connection(net: Net) {
 fn rdma_client_of_another_version_is_rejected(net: Net) {
     let (server, conn) = net.pair(net.server());
     let rejection = QueuePair::open(&server, 7).err().unwrap();
-    assert!(rejection.contains("protocol version 7 and the other 2"), "{rejection}");
+    assert!(rejection.contains("protocol version 7 and the other 3"), "{rejection}");
     Net::echoes(&conn);
 }
 

@@ -1,6 +1,6 @@
 //! Reading and writing fields, and the error for bytes that break the protocol.
 
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// Bytes that are not what the protocol allows at this point.
 #[derive(Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! The wire format, version 2. Only this module knows offsets and byte order.
+//! The wire format, version 3. Only this module knows offsets and byte order.
 //!
 //! docs/wire-format.md describes the same thing for other implementations.
 

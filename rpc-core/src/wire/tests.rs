@@ -46,7 +46,7 @@ fn every_frame_has_its_bytes() {
         Report { received: 1, room: 2, finished: true, saw_end: false, stopped: true },
     );
     for (frame, bytes) in [
-        (Frame::Hello, "01 00 0000 05000000 02000000 00000000 636f766572620d0a"),
+        (Frame::Hello, "01 00 0000 05000000 03000000 00000000 636f766572620d0a"),
         (Frame::Challenge, "02 00 0000 05000000 00000000 00000000 0000000000000000"),
         (Frame::Proof, "03 00 0000 05000000 00000000 00000000 0000000000000000"),
         (Frame::Welcome, "04 00 0000 05000000 00000000 00000000 0000000000000000"),
@@ -206,13 +206,13 @@ fn every_payload_has_its_bytes() {
 #[test]
 fn the_transports_setup_has_its_bytes() {
     let setup = QueueSetup { message_buffer_bytes: 8192, credits: 14, immediates: true };
-    assert_eq!(setup.encode().to_vec(), hex("63767262 02000000 00200000 0e000000 01000000"));
+    assert_eq!(setup.encode().to_vec(), hex("63767262 03000000 00200000 0e000000 01000000"));
     assert_eq!(QueueSetup::decode(&[&setup.encode()[..], &[0; 36]].concat()), Ok(setup));
     assert_eq!(QueueSetup::decode(&hex("63767262 01000000")), Err(Malformed::version(1)));
     assert_eq!(packet_header(3), [3, 0, 0, 0]);
     for (notice, bytes) in [
         (ShmNotice::Wake, "00"),
-        (ShmNotice::Rings { ring_bytes: 1 << 16 }, "01 63767262 02000000 00000100"),
+        (ShmNotice::Rings { ring_bytes: 1 << 16 }, "01 63767262 03000000 00000100"),
         (ShmNotice::WrongUser, "02"),
         (
             ShmNotice::Map { region: Serial(9), addr: 1, bytes: 2, writable: true },

@@ -7,7 +7,7 @@ use coverb::{Server, Transport};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const HEADER_BYTES: usize = 24;
 const WELCOME: u8 = 4;
 const GOODBYE: u8 = 5;
