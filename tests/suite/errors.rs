@@ -186,7 +186,7 @@ fn devices_are_listed_with_their_limits(net: Net) {
         .into_iter()
         .find(|it| Some(&it.name[..]) == conn.device())
         .unwrap();
-    assert!(device.max_queue_depth >= 128 && device.max_read_depth > 0 && conn.isolates_keys());
+    assert!(device.max_queue_depth >= 128 && device.max_read_depth > 0);
     assert!(
         device
             .ports

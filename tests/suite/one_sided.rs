@@ -374,7 +374,6 @@ fn key_fails_on_another_connection(net: Net) {
     let memory = Memory::alloc(64).unwrap();
     let _first = other_end.expose(Memory::alloc(8).unwrap(), Access::READ).unwrap();
     let (_region, remote) = share(&other_end, &client, memory.clone(), Access::WRITE);
-    assert!(other_end.isolates_keys());
     is_refused(&intruder, forged(remote, 12, &own.to_bytes()[12..16]), 0, &memory);
     client.write(client.buffer_from(b"rightful").unwrap(), remote.at(0)).wait().unwrap();
 }

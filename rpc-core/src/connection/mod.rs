@@ -418,12 +418,6 @@ impl Connection {
         self.inner.with(|engine| engine.session.credential().to_vec())
     }
 
-    /// Whether the keys of this side's regions work on this connection alone, as they do on every
-    /// transport and device.
-    pub fn isolates_keys(&self) -> bool {
-        true
-    }
-
     /// How long each step of setting the connection up took at this end, in order.
     pub fn setup_times(&self) -> Vec<(SetupStep, Duration)> {
         self.inner.stopwatch.lock().steps.clone()
