@@ -53,17 +53,19 @@ fn succeeds(set: &mut CompletionSet, tag: u64, kind: Kind, bytes: u64) -> Outcom
 
 fn connects_calls_and_closes_report_tag_kind_and_bytes(net: Net) {
     let (server, mut set) = (net.serve(net.server()), CompletionSet::new());
-    set.submit(1).unwrap().connect(&net.client().build().unwrap(), server.local_addr());
+    set.submit(1)
+        .unwrap()
+        .add(Kind::Connect, net.client().build().unwrap().connect(server.local_addr()));
     let Outcome::Connection(conn) = succeeds(&mut set, 1, Kind::Connect, 0) else { panic!() };
 
     let request = noise(1, 70_000);
-    set.submit(2).unwrap().call(&conn, Net::ECHO, &request);
+    set.submit(2).unwrap().add(Kind::Call, conn.call(Net::ECHO, &request));
     assert!(
         matches!(succeeds(&mut set, 2, Kind::Call, 70_000), Outcome::Reply(it) if it == request)
     );
-    set.submit(3).unwrap().notify(&conn, Net::ECHO, b"hello");
-    assert!(matches!(succeeds(&mut set, 3, Kind::Notify, 5), Outcome::Done));
-    set.submit(4).unwrap().close(&conn);
+    set.submit(3).unwrap().add(Kind::Notify, conn.notify(Net::ECHO, b"hello"));
+    assert!(matches!(succeeds(&mut set, 3, Kind::Notify, 0), Outcome::Done));
+    set.submit(4).unwrap().add(Kind::Close, conn.close());
     assert!(matches!(succeeds(&mut set, 4, Kind::Close, 0), Outcome::Done));
     set.submit(5).unwrap().other(conn.closed());
     let Outcome::Other(reason) = succeeds(&mut set, 5, Kind::Other, 0) else { panic!() };
@@ -79,34 +81,40 @@ fn one_sided_operations_give_their_memory_back(net: Net) {
     let (bytes, set) = (noise(2, 300), &mut CompletionSet::new());
     let part = |range: std::ops::Range<usize>| conn.buffer_from(&bytes[range]).unwrap();
 
-    set.submit(1).unwrap().write(&conn, part(0..100), region.at(0));
+    set.submit(1).unwrap().add(Kind::Write, conn.write(part(0..100), region.at(0)));
     assert!(matches!(succeeds(set, 1, Kind::Write, 100), Outcome::Buffer(_)));
-    set.submit(2).unwrap().write_with_imm(&conn, part(100..150).freeze(), region.at(100), 9);
+    set.submit(2)
+        .unwrap()
+        .add(Kind::Write, conn.write_with_imm(part(100..150).freeze(), region.at(100), 9));
     assert!(matches!(succeeds(set, 2, Kind::Write, 50), Outcome::SharedBuffer(_)));
     assert_eq!(immediates.next(), 9);
     let writes = [(part(150..160), region.at(150)), (part(160..300), region.at(160))];
-    set.submit(3).unwrap().write_many(&conn, writes);
+    set.submit(3).unwrap().add(Kind::Write, conn.write_many(writes));
     assert!(matches!(succeeds(set, 3, Kind::Write, 150), Outcome::Pieces(it) if it.len() == 2));
 
-    set.submit(4).unwrap().read(&conn, Memory::alloc(300).unwrap(), region.at(0));
+    set.submit(4).unwrap().add(Kind::Read, conn.read(Memory::alloc(300).unwrap(), region.at(0)));
     assert!(
         matches!(succeeds(set, 4, Kind::Read, 300), Outcome::Memory(it) if it.to_vec() == bytes)
     );
     let reads = [200, 20].map(|offset| (part(0..7), region.at(offset)));
-    set.submit(5).unwrap().read_many(&conn, reads);
+    set.submit(5).unwrap().add(Kind::Read, conn.read_many(reads));
     let Outcome::Pieces(pieces) = succeeds(set, 5, Kind::Read, 14) else { panic!() };
     let [Outcome::Buffer(far), Outcome::Buffer(near)] = &pieces[..] else { panic!() };
     assert_eq!((&far[..], &near[..]), (&bytes[200..207], &bytes[20..27]));
 
-    set.submit(6).unwrap().fetch_add(&conn, region.at(1024), 5);
+    set.submit(6).unwrap().add(Kind::Atomic, conn.fetch_add(region.at(1024), 5));
     assert!(matches!(succeeds(set, 6, Kind::Atomic, 8), Outcome::Word(0)));
-    set.submit(7).unwrap().compare_swap(&conn, region.at(1024), 5, 6);
+    set.submit(7).unwrap().add(Kind::Atomic, conn.compare_swap(region.at(1024), 5, 6));
     assert!(matches!(succeeds(set, 7, Kind::Atomic, 8), Outcome::Word(5)));
 
-    set.submit(8).unwrap().write_many_with_imm(&conn, [(part(0..3), region.at(0))], 10);
+    set.submit(8)
+        .unwrap()
+        .add(Kind::Write, conn.write_many_with_imm([(part(0..3), region.at(0))], 10));
     assert!(matches!(succeeds(set, 8, Kind::Write, 3), Outcome::Pieces(it) if it.len() == 1));
     assert_eq!(immediates.next(), 10);
-    set.submit(9).unwrap().read_many_with_imm(&conn, [(part(0..4), region.at(0))], 11);
+    set.submit(9)
+        .unwrap()
+        .add(Kind::Read, conn.read_many_with_imm([(part(0..4), region.at(0))], 11));
     assert!(matches!(succeeds(set, 9, Kind::Read, 4), Outcome::Pieces(it) if it.len() == 1));
     assert_eq!(immediates.next(), 11);
 }
@@ -117,7 +125,7 @@ fn echoing_stream(net: Net, set: &mut CompletionSet) -> (Server, coverb::Stream)
         std::io::copy(&mut stream.clone(), &mut stream)?;
         stream.close().wait()
     }));
-    set.submit(0).unwrap().open_stream(&conn, 1);
+    set.submit(0).unwrap().add(Kind::StreamOpen, conn.open_stream(1));
     let Outcome::Stream(stream) = succeeds(set, 0, Kind::StreamOpen, 0) else { panic!() };
     (server, stream)
 }
@@ -126,11 +134,11 @@ fn stream_operations_report_their_lengths(net: Net) {
     let set = &mut CompletionSet::new();
     let (_server, stream) = echoing_stream(net, set);
     let bytes = noise(3, Net::scale(3 << 20, 100_000));
-    set.submit(1).unwrap().read_stream(&stream, 10);
-    set.submit(2).unwrap().read_stream(&stream, bytes.len() - 10);
-    set.submit(3).unwrap().write_stream(&stream, &bytes[..77]);
-    set.submit(4).unwrap().write_stream(&stream, &bytes[77..]);
-    set.submit(5).unwrap().finish_stream(&stream);
+    set.submit(1).unwrap().add(Kind::StreamRead, stream.post_read(10));
+    set.submit(2).unwrap().add(Kind::StreamRead, stream.post_read(bytes.len() - 10));
+    set.submit(3).unwrap().add(Kind::StreamWrite, stream.post_write(&bytes[..77]));
+    set.submit(4).unwrap().add(Kind::StreamWrite, stream.post_write(&bytes[77..]));
+    set.submit(5).unwrap().add(Kind::StreamFinish, stream.finish());
 
     let mut all: Vec<_> = (0..5).map(|_| next(set)).collect();
     all.sort_by_key(|done| done.tag);
@@ -149,7 +157,7 @@ fn stream_operations_report_their_lengths(net: Net) {
         assert_eq!((done.kind, done.bytes as usize), expected);
     }
     assert!(echoed == bytes);
-    set.submit(6).unwrap().close_stream(&stream);
+    set.submit(6).unwrap().add(Kind::StreamClose, stream.close());
     succeeds(set, 6, Kind::StreamClose, 0);
 }
 
@@ -158,7 +166,7 @@ fn stream_read_fails_when_the_stream_ends_first(net: Net) {
     let (_server, stream) = echoing_stream(net, set);
     stream.post_write(b"short").wait().unwrap();
     stream.finish().wait().unwrap();
-    set.submit(1).unwrap().read_stream(&stream, 6);
+    set.submit(1).unwrap().add(Kind::StreamRead, stream.post_read(6));
     let done = next(set);
     assert_eq!((done.tag, done.kind), (1, Kind::StreamRead));
     assert_eq!(done.bytes, fails(done.result, ErrorKind::UnexpectedEof, "").bytes_done());
@@ -168,12 +176,16 @@ fn failures_arrive_as_completions(net: Net) {
     let (_server, conn, region) = with_region(net, gated(net, &Gate::new()));
     let (client, mut set) = (net.client().build().unwrap(), CompletionSet::new());
     let hurried = conn.with_timeout(Duration::from_millis(20));
-    set.submit(ErrorKind::InvalidInput).unwrap().connect(&client, "pigeon://loft");
-    set.submit(ErrorKind::Unreachable).unwrap().connect(&client, net.vacant_address());
-    set.submit(ErrorKind::UnknownRpc).unwrap().call(&conn, 2, &[]);
-    set.submit(ErrorKind::DeadlineExceeded).unwrap().call(&hurried, HELD, &[]);
+    set.submit(ErrorKind::InvalidInput)
+        .unwrap()
+        .add(Kind::Connect, client.connect("pigeon://loft"));
+    set.submit(ErrorKind::Unreachable)
+        .unwrap()
+        .add(Kind::Connect, client.connect(net.vacant_address()));
+    set.submit(ErrorKind::UnknownRpc).unwrap().add(Kind::Call, conn.call(2, &[]));
+    set.submit(ErrorKind::DeadlineExceeded).unwrap().add(Kind::Call, hurried.call(HELD, &[]));
     let buffer = conn.buffer_from(b"over the edge").unwrap();
-    set.submit(ErrorKind::BadAccess).unwrap().write(&conn, buffer, region.at(4090));
+    set.submit(ErrorKind::BadAccess).unwrap().add(Kind::Write, conn.write(buffer, region.at(4090)));
     for _ in 0..5 {
         let done = next(&mut set);
         let mut error = fails(done.result, done.tag, "");
@@ -186,8 +198,8 @@ fn failures_arrive_as_completions(net: Net) {
 fn slow_operation_holds_up_no_other_and_waits_time_out(net: Net) {
     let (gate, mut set) = (Gate::new(), CompletionSet::new());
     let (_server, conn) = net.pair(gated(net, &gate));
-    set.submit(1).unwrap().call(&conn, HELD, b"slow");
-    set.submit(2).unwrap().call(&conn, Net::ECHO, b"quick");
+    set.submit(1).unwrap().add(Kind::Call, conn.call(HELD, b"slow"));
+    set.submit(2).unwrap().add(Kind::Call, conn.call(Net::ECHO, b"quick"));
     succeeds(&mut set, 2, Kind::Call, 5);
 
     let (start, timeout) = (Instant::now(), Duration::from_millis(20));
@@ -210,17 +222,17 @@ fn full_set_refuses_before_anything_is_sent(net: Net) {
     fails(CompletionSet::<u64>::with_limit(0), ErrorKind::InvalidInput, "limit");
     let (_server, conn) = net.pair(net.server());
     let mut set = CompletionSet::with_limit(2).unwrap();
-    (0..2).for_each(|tag| set.submit(tag).unwrap().call(&conn, Net::ECHO, &[]));
+    (0..2).for_each(|tag| set.submit(tag).unwrap().add(Kind::Call, conn.call(Net::ECHO, &[])));
     assert!(!fails(set.submit(2), ErrorKind::Overloaded, "holds 2").may_have_run());
     next(&mut set);
-    set.submit(2).unwrap().call(&conn, Net::ECHO, &[]);
+    set.submit(2).unwrap().add(Kind::Call, conn.call(Net::ECHO, &[]));
     assert_eq!(set.len(), 2);
 }
 
 fn dropping_the_set_cancels_its_operations(net: Net) {
     let (gate, mut set) = (Gate::new(), CompletionSet::new());
     let (_server, conn) = net.pair(gated(net, &gate));
-    (0..3).for_each(|tag| set.submit(tag).unwrap().call(&conn, HELD, &[]));
+    (0..3).for_each(|tag| set.submit(tag).unwrap().add(Kind::Call, conn.call(HELD, &[])));
     gate.arrived.reaches(3);
     drop(set);
     settles(&conn);
@@ -234,13 +246,15 @@ fn event_loop_over_many_connections_sees_each_tag_once(net: Net) {
     let (mut seen, mut closed) = (vec![vec![false; calls]; connections], 0);
 
     for peer in 0..connections {
-        set.submit((peer, 0)).unwrap().connect(&client, server.local_addr());
+        set.submit((peer, 0)).unwrap().add(Kind::Connect, client.connect(server.local_addr()));
     }
     while let Some(Completion { tag: (peer, call), result, .. }) = set.wait(None).unwrap() {
         match result.unwrap() {
             Outcome::Connection(conn) => {
                 for call in 0..calls {
-                    set.submit((peer, call)).unwrap().call(&conn, Net::ECHO, request(peer, call));
+                    set.submit((peer, call))
+                        .unwrap()
+                        .add(Kind::Call, conn.call(Net::ECHO, request(peer, call)));
                 }
                 conns[peer] = Some(conn);
             }
@@ -248,7 +262,9 @@ fn event_loop_over_many_connections_sees_each_tag_once(net: Net) {
                 assert_eq!(reply, request(peer, call));
                 assert!(!std::mem::replace(&mut seen[peer][call], true));
                 if seen[peer].iter().all(|&seen| seen) {
-                    set.submit((peer, 0)).unwrap().close(conns[peer].as_ref().unwrap());
+                    set.submit((peer, 0))
+                        .unwrap()
+                        .add(Kind::Close, conns[peer].as_ref().unwrap().close());
                 }
             }
             _ => closed += 1,
@@ -263,7 +279,8 @@ fn handler_takes_the_first_answer_and_is_cancelled_in_its_wait(net: Net) {
     let (_front, conn) = net.pair(net.server().register_rpc_func(1, move |call| {
         let mut set = CompletionSet::new();
         for &id in call.request() {
-            set.submit(id)?.call(&to_back, if id == 0 { HELD } else { Net::ECHO }, &[]);
+            set.submit(id)?
+                .add(Kind::Call, to_back.call(if id == 0 { HELD } else { Net::ECHO }, &[]));
         }
         let first = set.wait(PATIENCE).and_then(|done| {
             let done = done.expect("the set is not empty");
@@ -280,7 +297,8 @@ fn handler_takes_the_first_answer_and_is_cancelled_in_its_wait(net: Net) {
 
 fn set_moves_into_a_tokio_task(net: Net) {
     let ((_server, conn), mut set) = (net.pair(net.server()), CompletionSet::new());
-    (1..=10).for_each(|tag: u64| set.submit(tag).unwrap().call(&conn, Net::ECHO, &[]));
+    (1..=10)
+        .for_each(|tag: u64| set.submit(tag).unwrap().add(Kind::Call, conn.call(Net::ECHO, &[])));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
     let task = runtime.spawn(async move {
         let mut sum = 0;

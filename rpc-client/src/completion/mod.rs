@@ -51,10 +51,11 @@ impl<Tag> CompletionSet<Tag> {
         self.entries.is_empty()
     }
 
-    /// Room for one operation, which a method of the result starts. Tags need not be unique.
+    /// Makes room for one operation, as in `set.submit(tag)?.add(kind, conn.call(1, "ping"))`. Tags
+    /// need not be unique.
     ///
-    /// If the set is at its limit, this fails with [`ErrorKind::Overloaded`], before anything is
-    /// sent and before a buffer has been given up.
+    /// If the set is at its limit, this fails with [`ErrorKind::Overloaded`]. In the line above
+    /// the call has then not been started, so nothing was sent and no buffer was given up.
     pub fn submit(&mut self, tag: Tag) -> Result<Submission<'_, Tag>> {
         if self.len() >= self.limit {
             let fault = format!("the completion set holds {} operations already", self.limit);
@@ -110,8 +111,7 @@ struct Entry<Tag> {
     /// `None` once the operation has ended.
     tag: Option<Tag>,
     kind: CompletionKind,
-    /// Its result comes with its byte count.
-    op: Op<(Outcome, u64)>,
+    op: Op<Outcome>,
 }
 
 impl<Tag> Unpin for Entry<Tag> {}
@@ -123,8 +123,8 @@ impl<Tag> Future for Entry<Tag> {
         Pin::new(&mut self.op).poll(context).map(|result| Completion {
             tag: self.tag.take().expect("an entry ends once"),
             kind: self.kind,
-            bytes: result.as_ref().map_or_else(Error::bytes_done, |&(_, bytes)| bytes),
-            result: result.map(|(outcome, _)| outcome),
+            bytes: result.as_ref().map_or_else(Error::bytes_done, Outcome::bytes),
+            result,
         })
     }
 }

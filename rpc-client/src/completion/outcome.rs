@@ -9,10 +9,10 @@ use std::any::Any;
 pub struct Completion<Tag = u64> {
     /// The tag that it was submitted with.
     pub tag: Tag,
-    /// What it was.
+    /// The kind that it was submitted with.
     pub kind: CompletionKind,
-    /// The bytes that it moved: a call's reply, a notification's request, all of a read or write,
-    /// 8 for an atomic, and otherwise 0. After a failure it is
+    /// The bytes of its outcome: the length of a reply, of the buffers of a read or write, or of
+    /// what a stream read or wrote; 8 for an atomic; and otherwise 0. After a failure it is
     /// [`Error::bytes_done`](coverb_core::Error::bytes_done).
     pub bytes: u64,
     /// What it produced or gave back, or why it failed.
@@ -75,6 +75,8 @@ pub enum Outcome {
     Stream(Stream),
     /// What was read from a stream.
     Bytes(Vec<u8>),
+    /// How many bytes were written to a stream.
+    Written(usize),
     /// The value of an operation from [`Submission::other`](crate::Submission::other).
     Other(Box<dyn Any + Send>),
 }
@@ -90,19 +92,38 @@ impl Outcome {
             Outcome::Pieces(pieces) => pieces.iter().map(Outcome::bytes).sum(),
             Outcome::Word(word) => size_of_val(word) as u64,
             Outcome::Bytes(bytes) => bytes.len() as u64,
+            Outcome::Written(bytes) => *bytes as u64,
             Outcome::Done | Outcome::Connection(_) | Outcome::Stream(_) | Outcome::Other(_) => 0,
         }
     }
 }
 
 macro_rules! outcome_from {
-    ($($source:ident)*) => {$(
-        impl From<$source> for Outcome {
-            fn from(source: $source) -> Outcome {
-                Outcome::$source(source)
+    ($($value:ty => $wrap:expr,)*) => {$(
+        impl From<$value> for Outcome {
+            fn from(value: $value) -> Outcome {
+                $wrap(value)
             }
         }
     )*};
 }
 
-outcome_from!(Buffer SharedBuffer Memory);
+fn pieces<T: Into<Outcome>>(pieces: Vec<T>) -> Outcome {
+    Outcome::Pieces(pieces.into_iter().map(T::into).collect())
+}
+
+outcome_from! {
+    () => |()| Outcome::Done,
+    Connection => Outcome::Connection,
+    Message => Outcome::Reply,
+    Buffer => Outcome::Buffer,
+    SharedBuffer => Outcome::SharedBuffer,
+    Memory => Outcome::Memory,
+    Vec<Buffer> => pieces,
+    Vec<SharedBuffer> => pieces,
+    Vec<Memory> => pieces,
+    u64 => Outcome::Word,
+    Stream => Outcome::Stream,
+    Vec<u8> => Outcome::Bytes,
+    usize => Outcome::Written,
+}
