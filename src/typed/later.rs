@@ -26,7 +26,7 @@ pub fn respond_later<T>(
 
 impl<T> TypedResponder<T> {
     /// Like [`Responder::reply`]. If `reply` cannot be encoded, the caller gets the same error.
-    pub fn reply(self, reply: T) -> Result<()> {
+    pub fn reply(mut self, reply: T) -> Result<()> {
         let mut output = Encoder::default();
         match encode_reply(self.method, (self.put)(&reply, &mut output)) {
             Ok(is_error) => {

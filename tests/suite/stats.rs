@@ -1,12 +1,13 @@
 //! Counters and `tracing` spans.
 
 use crate::support::process::Process;
-use crate::support::{Gate, Net, eventually, fails};
-use coverb::{Access, ErrorKind, Memory, Status};
+use crate::support::{Events, Gate, Net, eventually, fails};
+use coverb::{Access, ErrorKind, Executor, Memory, Status};
 use std::time::Duration;
 
 tests![
     snapshot_counts_calls_errors_latency_and_live_handlers,
+    reply_that_comes_too_late_counts_as_one_error,
     one_slow_call_among_many_fast_ones_shows[Shm],
     clients_count_their_work_past_the_end_of_a_connection,
     snapshot_reaches_the_metrics_crate[Shm],
@@ -48,6 +49,36 @@ fn snapshot_counts_calls_errors_latency_and_live_handlers(net: Net) {
     );
     assert_eq!([rpcs[1].calls, rpcs[1].errors, timed(&rpcs[1], 0)], [255, 0, 255]);
     fails(net.pair(net.server()).1.server_stats().wait(), ErrorKind::UnknownRpc, "serve_stats");
+}
+
+fn reply_that_comes_too_late_counts_as_one_error(net: Net) {
+    fn reply_late(call: &mut coverb::Call<'_>) -> coverb::Result<()> {
+        eventually("the caller has given up", || call.is_cancelled());
+        // A reply reads the coarse clock.
+        std::thread::sleep(Duration::from_millis(20));
+        call.reply("late")
+    }
+    let (pool, responders) = (Executor::thread_pool(1, 4).unwrap(), Events::new());
+    let own = responders.clone();
+    let server = (net.server().register_rpc_func_on(&pool, 1, reply_late))
+        .register_rpc_func(2, reply_late)
+        .register_rpc_func(3, move |call| call.responder().map(|it| own.send(it)));
+    let (server, conn) = net.pair(server);
+    let hasty = conn.with_timeout(Duration::from_millis(Net::scale(500, 2000) as u64));
+    for id in [1, 2] {
+        fails(hasty.call(id, &[]).wait(), ErrorKind::DeadlineExceeded, "");
+    }
+    for leaves in [false, true] {
+        let (call, responder) = (conn.call(3, &[]), responders.next());
+        leaves.then(|| conn.close().wait().unwrap());
+        drop(call);
+        eventually("the cancellation has come", || responder.is_cancelled());
+        responder.reply("late").unwrap();
+    }
+    eventually("each has counted once", || {
+        let rpcs = server.handle().stats().rpcs;
+        Vec::from_iter(rpcs[..3].iter().map(|it| (it.calls, it.errors))) == [(1, 1), (1, 1), (2, 2)]
+    });
 }
 
 fn one_slow_call_among_many_fast_ones_shows(net: Net) {

@@ -5,7 +5,7 @@ use crate::connection::{Connection, yield_now};
 use crate::error::{Error, Result, escape, panicked};
 use crate::event_loop::scope::{self, Scope};
 use crate::event_loop::{blocker, is_stopping, sleep_for, wait};
-use crate::memory::{Message, Payload};
+use crate::memory::{Message, Outgoing, Payload};
 use crate::meters::Served;
 use crate::session::{Claim, Request};
 use crate::time::Time;
@@ -24,9 +24,29 @@ use std::time::{Duration, Instant};
 impl Claim {
     /// The commonest reply, for which the compiler can drop most of what the session tests.
     #[inline(never)]
-    fn reply_plainly(&self, conn: &Connection, bytes: &[u8]) -> Result<()> {
-        let sent = conn.inner.with(|engine| engine.reply(self.ticket, bytes));
-        sent.inspect_err(|_| self.count_error(conn))
+    fn reply_plainly(&self, conn: &Connection, bytes: &[u8], is_error: bool) -> Result<()> {
+        self.send_reply(conn, bytes, is_error)
+    }
+
+    /// Counts the call as one error if the reply is one, is refused, or comes too late for its caller.
+    #[inline(always)]
+    fn send_reply<'p>(
+        &self,
+        conn: &Connection,
+        payload: impl Outgoing<'p>,
+        is_error: bool,
+    ) -> Result<()> {
+        // A handler that has kept its thread has kept the session from noticing the time.
+        let now = Time::coarse();
+        let (is_late, sent) = conn.inner.with(|engine| {
+            let is_late = engine.session.watch_call(self.ticket, None).is_some()
+                || engine.session.call_deadline(self.ticket).is_some_and(|it| it <= now);
+            (is_late, engine.reply(self.ticket, payload))
+        });
+        if is_error || is_late || sent.is_err() {
+            self.count_error(conn);
+        }
+        sent
     }
 
     #[inline(never)]
@@ -35,13 +55,13 @@ impl Claim {
         conn: &Connection,
         mut payload: Payload<'_>,
         request: Option<&Message>,
+        is_error: bool,
     ) -> Result<()> {
         if payload.len() > EAGER_BYTES {
             payload = request.into_iter().fold(payload, |payload, request| request.share(payload));
             payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
         }
-        let sent = conn.inner.with(|engine| engine.reply(self.ticket, payload));
-        sent.inspect_err(|_| self.count_error(conn))
+        self.send_reply(conn, payload, is_error)
     }
 
     #[cold]
@@ -81,7 +101,7 @@ impl Claim {
     /// Nobody is left to answer. That is in order only for a one-way call.
     fn lapse(&self, conn: &Connection, what: &str) {
         match self.one_way {
-            true => drop(self.reply(conn, Payload::from(&[]), None)),
+            true => drop(self.reply(conn, Payload::from(&[]), None, false)),
             false => {
                 let fault = format!("{} {what} without replying", self.rpc);
                 self.reject(conn, Failure::new(Verdict::Failed, &fault))
@@ -252,7 +272,7 @@ pub(super) fn run(
     let entered = accepted.span().map(|span| Box::new(span.entered()));
     let run = Run::new(conn, states, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
-        scope::enter(&run, || handler(&mut Call { run: &run }))
+        scope::enter(&run, || handler(&mut Call { run: &run, is_error: false }))
     })));
     if let Some(entered) = entered {
         std::hint::cold_path();
@@ -267,7 +287,7 @@ pub(super) async fn run_async(
     accepted: &Request,
 ) {
     let run = Run::new(conn, states, accepted);
-    let mut call = Call { run: &run };
+    let mut call = Call { run: &run, is_error: false };
     let mut future = pin!(async { handler(&mut call).await });
     let span = accepted.span();
     let (mut started, mut warned) = (false, false);
@@ -313,6 +333,8 @@ pub(super) async fn run_async(
 /// Until the answer, what the handler waits for inherits the caller's deadline and cancellation.
 pub struct Call<'a> {
     run: &'a Run<'a>,
+    /// Its reply counts among its function's errors.
+    is_error: bool,
 }
 
 impl<'a> Call<'a> {
@@ -345,8 +367,8 @@ impl<'a> Call<'a> {
 
     /// Counts the call among its function's errors, although it gets a reply.
     #[doc(hidden)]
-    pub fn count_error(&self) {
-        self.run.accepted.claim.count_error(self.run.conn);
+    pub fn count_error(&mut self) {
+        self.is_error = true;
     }
 
     /// The buffers that the caller lent to this call, to read or write through [`Call::conn`].
@@ -384,8 +406,10 @@ impl<'a> Call<'a> {
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
         match reply.into_small_slice() {
-            Ok(bytes) => claim.reply_plainly(self.run.conn, bytes),
-            Err(reply) => claim.reply(self.run.conn, reply, Some(&self.run.accepted.message)),
+            Ok(bytes) => claim.reply_plainly(self.run.conn, bytes, self.is_error),
+            Err(reply) => {
+                claim.reply(self.run.conn, reply, Some(&self.run.accepted.message), self.is_error)
+            }
         }
     }
 
@@ -405,7 +429,7 @@ impl<'a> Call<'a> {
     pub fn responder(&mut self) -> Result<Responder> {
         let claim = *self.take_answer(Answer::HandedOver)?;
         claim.time(self.run.conn, Time::now(), false);
-        Ok(Responder { claim, conn: Some(self.run.conn.clone()) })
+        Ok(Responder { claim, conn: Some(self.run.conn.clone()), is_error: false })
     }
 
     /// When the caller stops waiting, if it has set a deadline.
@@ -453,12 +477,15 @@ pub struct Responder {
     claim: Claim,
     /// `None` once answered. It does not keep the context, in which a responder may well be kept.
     conn: Option<Connection>,
+    is_error: bool,
 }
 
 impl Responder {
     /// Like [`Call::reply`].
     pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.conn.take().map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into(), None))
+        self.conn
+            .take()
+            .map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into(), None, self.is_error))
     }
 
     /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.
@@ -475,8 +502,8 @@ impl Responder {
 
     /// Like [`Call::count_error`].
     #[doc(hidden)]
-    pub fn count_error(&self) {
-        self.conn.iter().for_each(|conn| self.claim.count_error(conn));
+    pub fn count_error(&mut self) {
+        self.is_error = true;
     }
 
     /// Like [`Call::deadline`].
