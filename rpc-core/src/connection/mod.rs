@@ -98,8 +98,15 @@ impl Connection {
     }
 
     /// A handle that does not keep the connection open.
-    pub(crate) fn borrowed(&self) -> Connection {
+    #[doc(hidden)]
+    pub fn borrowed(&self) -> Connection {
         Connection { _owner: None, ..self.clone() }
+    }
+
+    /// Closes the connection after its last operation and stream, as dropping its last handle does.
+    #[doc(hidden)]
+    pub fn close_when_idle(&self) {
+        self.inner.submit(|session, _| session.orphan());
     }
 
     /// The options of a new operation, within the deadline of the call that this code serves.
