@@ -1,7 +1,8 @@
 //! Connections and channels as services of [tower](https://docs.rs/tower), and its services as handlers.
 
 use crate::{
-    Call, Channel, Connection, Error, ErrorKind, Message, Metadata, Op, Payload, Result, Status,
+    Call, Channel, ChannelState, Connection, Error, ErrorKind, Message, Metadata, Op, Payload,
+    Result, Status,
 };
 use bytes::Bytes;
 use std::future::poll_fn;
@@ -62,36 +63,48 @@ macro_rules! response_from {
 
 response_from!(Bytes, Vec<u8>, String, &'static str, crate::SharedBuffer);
 
-macro_rules! service {
-    ($($target:ty: |$this:ident, $request:ident| $call:expr;)*) => {$(
-        /// It is always ready, since a call that finds no room waits its turn.
-        impl Service<Request> for $target {
-            type Response = Message;
-            type Error = Error;
-            type Future = Op<Message>;
+/// It is ready while it takes calls, since one that finds no room waits its turn. Once the connection
+/// has ended, or has learnt that its server is shutting down, `poll_ready` fails.
+impl Service<Request> for Connection {
+    type Response = Message;
+    type Error = Error;
+    type Future = Op<Message>;
 
-            fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
-                Poll::Ready(Ok(()))
-            }
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(self.load().map(drop))
+    }
 
-            fn call(&mut self, $request: Request) -> Op<Message> {
-                let marked = (!$request.metadata.is_empty()).then(|| self.with_metadata($request.metadata));
-                let $this = marked.as_ref().unwrap_or(self);
-                $call
-            }
-        }
-    )*};
+    fn call(&mut self, Request { id, body, metadata, .. }: Request) -> Op<Message> {
+        let marked = (!metadata.is_empty()).then(|| self.with_metadata(metadata));
+        Connection::call(marked.as_ref().unwrap_or(self), id, body)
+    }
 }
 
-service! {
-    Connection: |conn, request| Connection::call(conn, request.id, request.body);
-    Channel: |channel, request| channel.call_method(coverb_core::Method(request.id, None), request.idempotent, request.body.into());
+/// It is ready until it is closed, since a call that finds no connection waits for one.
+impl Service<Request> for Channel {
+    type Response = Message;
+    type Error = Error;
+    type Future = Op<Message>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(match self.state() {
+            ChannelState::Closed => Err(Error::new(ErrorKind::Closed, "the channel is closed")),
+            _ => Ok(()),
+        })
+    }
+
+    fn call(&mut self, Request { id, body, metadata, idempotent, .. }: Request) -> Op<Message> {
+        let marked = (!metadata.is_empty()).then(|| self.with_metadata(metadata));
+        let method = coverb_core::Method(id, None);
+        marked.as_ref().unwrap_or(self).call_method(method, idempotent, body.into())
+    }
 }
 
 /// A handler for `register_async_rpc_func` that gives each call to a clone of `service`. A service
 /// that needs tokio, as tower's timeout does, goes on `Executor::tokio`.
 ///
-/// A [`Status`] or an [`Error`] fails the call as a handler's does. Any other error is logged.
+/// A [`Status`] or an [`Error`] fails the call as a handler's does, and an [`Error`]'s metadata goes
+/// back with the failure. Any other error is logged.
 pub fn handler<S>(service: S) -> impl AsyncFn(&mut Call<'_>) -> Result<()> + Send + Sync + 'static
 where
     S: Service<Request, Response: Into<Response>, Error: Into<BoxError>> + Clone + Send + 'static,
@@ -103,10 +116,19 @@ where
         poll_fn(|context| service.poll_ready(context)).await.map_err(|it| failure(it.into()))?;
         let (metadata, conn) = (call.metadata().clone(), Some(call.conn().clone()));
         let request = Request { metadata, conn, ..Request::new(call.id(), call.request_owned()) };
-        let Response { body, metadata } =
-            service.call(request).await.map_err(|it| failure(it.into()))?.into();
-        metadata.iter().try_for_each(|(key, value)| call.set_reply_metadata(key, value))?;
-        call.reply(body)
+        let (metadata, body) = match service.call(request).await {
+            Ok(response) => {
+                let Response { body, metadata } = response.into();
+                (metadata, Ok(body))
+            }
+            Err(error) => {
+                let error = failure(error.into());
+                (error.metadata().clone(), Err(error))
+            }
+        };
+        let set = metadata.iter().try_for_each(|(key, value)| call.set_reply_metadata(key, value));
+        let body = body?;
+        set.and_then(|()| call.reply(body))
     }
 }
 

@@ -22,6 +22,8 @@ tests![
     client_interceptor_marks_refuses_and_keeps_the_order,
     client_interceptor_waits_within_the_deadline_and_gives_buffers_back,
     tower_services_call_and_serve,
+    tower_service_is_not_ready_once_it_has_ended,
+    proxy_passes_on_the_metadata_of_a_failure,
 ];
 
 const BRIEF: Duration = Duration::from_millis(30);
@@ -251,6 +253,38 @@ fn tower_services_call_and_serve(net: Net) {
             ErrorKind::Application,
             "3: refused",
         );
+    }
+}
+
+fn tower_service_is_not_ready_once_it_has_ended(net: Net) {
+    fn ready(service: &mut impl tower::Service<Request, Error = Error>) -> Result<()> {
+        futures_lite::future::block_on(service.ready()).map(drop)
+    }
+    let (server, mut conn) = net.pair(net.server());
+    let mut channel = crate::channel::builder(net, [server.local_addr()]).build().unwrap();
+    ready(&mut conn).and(ready(&mut channel)).unwrap();
+    drop(server);
+    conn.closed().wait().unwrap();
+    fails(ready(&mut conn), ErrorKind::Closed, "the connection ended");
+    ready(&mut channel).unwrap();
+    channel.close().wait().unwrap();
+    fails(ready(&mut channel), ErrorKind::Closed, "the channel is closed");
+}
+
+fn proxy_passes_on_the_metadata_of_a_failure(net: Net) {
+    let back = net.serve(net.server().register_rpc_func(1, |call| {
+        call.set_reply_metadata("retry-after", "3")?;
+        Err(match call.request() {
+            b"status" => Status::new(429, "slow down").into(),
+            b"unavailable" => Error::unavailable("busy"),
+            _ => Error::new(ErrorKind::Io, "broken"),
+        })
+    }));
+    let channel = crate::channel::builder(net, [back.local_addr()]).build().unwrap();
+    let (_proxy, conn) = net.pair(net.server().register_async_rpc_func(1, handler(channel)));
+    for request in ["status", "unavailable", "other"] {
+        let error = conn.call(1, request).wait().unwrap_err();
+        assert_eq!(error.metadata().get_str("retry-after"), Some("3"), "{error:?}");
     }
 }
 
