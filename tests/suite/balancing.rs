@@ -6,6 +6,7 @@ use coverb::{
     Access, Balance, Channel, ChannelBuilder, ChannelState, Error, ErrorKind, RemoteRegion,
     ReplySender, Result, Server, ServerBuilder,
 };
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,6 +19,13 @@ tests![
     attempt_that_times_out_is_repeated_only_if_idempotent,
     hedge_answers_for_a_stuck_server_which_is_then_ejected,
     failing_server_is_ejected_probed_and_restored,
+    scattered_failures_eject_nobody_in_whatever_order_they_are_collected,
+    calls_that_gave_the_server_no_chance_move_no_keys,
+    server_that_hangs_is_ejected_when_callers_give_up_by_themselves,
+    other_picks_do_not_disturb_the_turn,
+    host_with_two_address_families_is_one_server[Tcp],
+    lookup_that_never_returns_is_overtaken[Tcp],
+    removed_server_is_left_after_its_last_operation_whoever_has_a_handle,
     retry_budget_bounds_the_added_load,
     method_that_one_server_lacks_is_tried_on_the_next,
     unavailable_from_a_nested_call_is_not_passed_off_as_not_run,
@@ -168,6 +176,132 @@ fn failing_server_is_ejected_probed_and_restored(net: Net) {
     is_ill.store(false, SeqCst);
     eventually("it gets calls again", || who(&channel) == 0);
     assert_eq!(channel.endpoints()[0].state, ChannelState::Ready);
+}
+
+fn ejections(channel: &Channel) -> u64 {
+    channel.endpoints().iter().map(|it| it.ejections).sum()
+}
+
+fn scattered_failures_eject_nobody_in_whatever_order_they_are_collected(net: Net) {
+    let runs: [Counter; 2] = Default::default();
+    let servers: [_; 2] = cluster(net, move |index| match runs[index as usize].add() % 11 {
+        0 => Err(Error::new(ErrorKind::Io, "one bad record")),
+        _ => Ok(()),
+    });
+    let channel = connected(to(net, &servers));
+    let calls = Vec::from_iter((0..220).map(|_| channel.call(WHO, &[])));
+    // The calls that fail are the first of every 11 to each server.
+    let (failing, others): (Vec<_>, Vec<_>) =
+        calls.into_iter().enumerate().partition(|(index, _)| index / 2 % 11 == 0);
+    assert_eq!(failing.into_iter().filter_map(|(_, call)| call.wait().err()).count(), 20);
+    others.into_iter().for_each(|(_, call)| drop(call.wait().unwrap()));
+    assert_eq!(ejections(&channel), 0);
+}
+
+fn calls_that_gave_the_server_no_chance_move_no_keys(net: Net) {
+    let gate = Gate::new();
+    let own = gate.clone();
+    let servers: [_; 2] = cluster(net, move |_| own.pass());
+    let channel = connected(to(net, &servers)).with_key("user");
+    for timeout in [Duration::ZERO, Duration::from_micros(50)].repeat(10) {
+        let call = channel.with_timeout(timeout).call(WHO, &[]);
+        fails(call.wait(), ErrorKind::DeadlineExceeded, "");
+    }
+    // Their replies have come, as that of a later call on the connection shows.
+    let conn = channel.connection().wait().unwrap();
+    for _ in 0..10 {
+        let uncollected = channel.call(Net::ECHO, &[]);
+        Net::echoes(&conn);
+        std::thread::sleep(BRIEF);
+        drop(uncollected);
+    }
+    let batch = Vec::from_iter((0..10).map(|_| channel.call(WHO, &[])));
+    std::thread::sleep(BRIEF);
+    drop(batch);
+    assert_eq!(ejections(&channel), 0);
+}
+
+fn server_that_hangs_is_ejected_when_callers_give_up_by_themselves(net: Net) {
+    for cancels in [false, true] {
+        let gate = Gate::new();
+        let servers: [_; 2] = cluster(net, first_waits_at(&gate));
+        let channel = connected(to(net, &servers).eject_after(5, Duration::from_secs(3600)));
+        for _ in 0..10 {
+            let (before, mut call) = (gate.arrived.get(), channel.call(WHO, &[]));
+            eventually("it is answered or held", || {
+                call.has_ended() || gate.arrived.get() > before
+            });
+            std::thread::sleep(BRIEF);
+            cancels.then(|| call.cancel());
+        }
+        let states = Vec::from_iter(channel.endpoints().iter().map(|it| it.state));
+        assert_eq!(states, [ChannelState::Ejected, ChannelState::Ready]);
+        (0..4).for_each(|_| assert_eq!(who(&channel), 1));
+    }
+}
+
+fn other_picks_do_not_disturb_the_turn(net: Net) {
+    let servers: [_; 4] = cluster(net, |_| Ok(()));
+    let channel = connected(to(net, &servers));
+    let shares = |between: &dyn Fn()| {
+        let mut shares = [0; 4];
+        for _ in 0..20 {
+            between();
+            shares[who(&channel) as usize] += 1;
+        }
+        shares
+    };
+    assert_eq!(shares(&|| _ = who(&channel.with_key("user"))), [5; 4]);
+    assert_eq!(shares(&|| drop(channel.connection().wait().unwrap())), [5; 4]);
+    // Each of these is tried on every server.
+    let unknown = || (0..2).for_each(|_| drop(channel.call(2, &[]).wait().unwrap_err()));
+    assert_eq!(shares(&unknown), [5; 4]);
+}
+
+fn host_with_two_address_families_is_one_server(net: Net) {
+    let [server] = cluster(net, |_| Ok(()));
+    let live = server.local_addr().socket_addr().unwrap();
+    let vacant = net.vacant_address().parse::<coverb::Address>().unwrap().socket_addr().unwrap();
+    // The same listener, by an address of the other family.
+    let as_v6 = SocketAddr::from((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), live.port()));
+    for v4 in [live, vacant] {
+        let channel = builder(net, ["tcp://dual.invalid:1"]).resolver(move |_| Ok(vec![as_v6, v4]));
+        let channel = channel.build().unwrap();
+        assert_eq!((who(&channel), channel.endpoints().len()), (0, 1));
+        assert_eq!(server.handle().connections().len(), 1);
+        channel.close().wait().unwrap();
+        eventually("it has left", || server.handle().connections().is_empty());
+    }
+}
+
+fn lookup_that_never_returns_is_overtaken(net: Net) {
+    let servers: [_; 2] = cluster(net, |_| Ok(()));
+    let hosts = servers.each_ref().map(|it| it.local_addr().socket_addr().unwrap());
+    let (lookups, (_release, stuck)) = (Counter::default(), async_channel::bounded::<()>(1));
+    let channel = builder(net, ["tcp://moving.invalid:1"]).resolver(move |_| match lookups.add() {
+        0 => Ok(vec![hosts[0]]),
+        1 => stuck.recv_blocking().map_or(Ok(vec![]), |()| unreachable!()),
+        _ => Ok(vec![hosts[1]]),
+    });
+    let channel = channel.build().unwrap();
+    assert_eq!(who(&channel), 0);
+    let [old, _new] = servers;
+    drop(old);
+    assert_eq!(who(&channel), 1);
+}
+
+fn removed_server_is_left_after_its_last_operation_whoever_has_a_handle(net: Net) {
+    let gate = Gate::new();
+    let servers: [_; 2] = cluster(net, first_waits_at(&gate));
+    let channel = connected(to(net, &servers[..1]));
+    let kept = channel.connection().wait().unwrap();
+    let held = kept.call(WHO, &[]);
+    channel.set_addresses([servers[1].local_addr()]).unwrap();
+    assert_eq!(who(&channel), 1);
+    gate.open();
+    assert_eq!(held.wait().unwrap(), [0]);
+    eventually("the old connection closes", || servers[0].handle().connections().is_empty());
+    assert_eq!(kept.close_reason(), Some(coverb::CloseReason::Local));
 }
 
 fn retry_budget_bounds_the_added_load(net: Net) {

@@ -36,6 +36,9 @@ tests![
     cancelled_handler_does_not_repeat_its_nested_call,
     hook_reopens_regions_before_any_call,
     hook_that_fails_or_panics_is_run_again,
+    hook_that_outlasts_its_connection_is_not_waited_for,
+    handle_that_a_hook_keeps_holds_no_connection_open,
+    close_ends_a_busy_connection_to_a_server_that_was_removed,
     closing_fails_calls_and_dropping_does_not,
     survives_graceful_restarts,
     survives_killed_servers[Processes],
@@ -437,6 +440,46 @@ fn hook_that_fails_or_panics_is_run_again(net: Net) {
     assert_eq!(status.connections, 1);
     assert!(status.last_error().unwrap().to_string().contains("connect hook failed"));
     eventually("the failed connections have closed", || server.handle().connections().len() == 1);
+}
+
+fn hook_that_outlasts_its_connection_is_not_waited_for(net: Net) {
+    let (server, runs) = (net.serve(net.server()), Counter::default());
+    let (_release, stuck) = async_channel::bounded::<()>(1);
+    let channel = builder(net, [server.local_addr()]).on_connect(move |conn| {
+        if runs.add() == 0 {
+            conn.close().wait()?;
+            stuck.recv_blocking().unwrap_err();
+        }
+        Ok(())
+    });
+    channel.build().unwrap().call(Net::ECHO, &[]).wait().unwrap();
+}
+
+fn handle_that_a_hook_keeps_holds_no_connection_open(net: Net) {
+    let servers = [(); 2].map(|()| net.serve(net.server()));
+    let channel = builder(net, [servers[0].local_addr()]).on_connect(|conn| {
+        conn.set_context(conn.with_timeout(SHORT));
+        Ok(())
+    });
+    let channel = connected(channel);
+    channel.set_addresses([servers[1].local_addr()]).unwrap();
+    let conn = channel.connection().wait().unwrap();
+    drop(channel);
+    eventually("the removed server is left", || servers[0].handle().connections().is_empty());
+    Net::echoes(&conn);
+    drop(conn);
+    eventually("the other is left", || servers[1].handle().connections().is_empty());
+}
+
+fn close_ends_a_busy_connection_to_a_server_that_was_removed(net: Net) {
+    let gate = Gate::new();
+    let server = net.serve(gated(net, &gate));
+    let channel = channel_to(net, [&server]);
+    let held = channel.connection().wait().unwrap().call(WORK, &[]);
+    gate.arrived.reaches(1);
+    channel.set_addresses([net.vacant_address()]).unwrap();
+    channel.close().wait().unwrap();
+    fails(held.wait(), ErrorKind::Closed, "closed by this side");
 }
 
 fn closing_fails_calls_and_dropping_does_not(net: Net) {

@@ -6,7 +6,7 @@ use super::budget::RetryBudget;
 use super::call::Owner;
 use super::endpoints::Endpoints;
 use super::handle::Channel;
-use super::health::Health;
+use super::health::Ejection;
 use super::options::{self, Options};
 use crate::client::Client;
 use coverb_core::event_loop::Handle;
@@ -46,7 +46,7 @@ impl Channel {
                 balance: Balance::InTurn,
                 attempt_timeout: None,
                 hedge_after: None,
-                health: Health::new(5, Duration::from_secs(1)),
+                ejection: Ejection { failures: 5, first_pause: Duration::from_secs(1) },
                 budget: RetryBudget::new(0.1, 1000),
                 resolve_interval: Duration::from_secs(30),
                 resolver: Arc::new(Address::resolve),
@@ -84,11 +84,12 @@ impl ChannelBuilder {
         resolve_interval(interval: Duration) => resolve_interval = interval;
     }
 
-    /// Ejects a server after this many `failures` in a row: timeouts, lost hedges, overload, or errors
-    /// other than a status. After about `pause` it is probed, and each failed probe doubles that, up to
-    /// 32 times. Default 5 and 1 s; at least 1, and 1 ms to 1 hour.
+    /// Ejects a server after this many `failures` in a row: timeouts, calls that their callers gave
+    /// up waiting for, lost hedges, overload, or a handler's errors other than a status. After about
+    /// `pause` it is probed, and each failed probe doubles that, up to 32 times. Default 5 and 1 s;
+    /// at least 1, and 1 ms to 1 hour.
     pub fn eject_after(mut self, failures: u32, pause: Duration) -> Self {
-        self.options.health = Health::new(failures, pause);
+        self.options.ejection = Ejection { failures, first_pause: pause };
         self
     }
 
@@ -99,7 +100,8 @@ impl ChannelBuilder {
         self
     }
 
-    /// Looks names up with `resolver`, in place of the system's. It runs on a thread of its own.
+    /// Looks names up with `resolver`, in place of the system's. Each lookup runs on a thread of
+    /// its own, and if one takes over a second, another starts beside it.
     pub fn resolver(
         mut self,
         resolver: impl Fn(&Address) -> Result<Vec<SocketAddr>> + Send + Sync + 'static,
@@ -133,10 +135,10 @@ impl ChannelBuilder {
         check_range("attempt_timeout", options.attempt_timeout.unwrap_or(hour), brief..=hour)?;
         check_range("hedge_after", options.hedge_after.unwrap_or(hour), brief..=hour)?;
         check_range("resolve_interval", options.resolve_interval, Duration::from_millis(1)..=hour)?;
-        check_range("eject_after's failures", options.health.tolerance, 1..=u32::MAX)?;
+        check_range("eject_after's failures", options.ejection.failures, 1..=u32::MAX)?;
         check_range(
             "eject_after's pause",
-            options.health.first_pause,
+            options.ejection.first_pause,
             Duration::from_millis(1)..=hour,
         )?;
         check_range("retry_budget's share", options.budget.share, 0.0..=100.0)?;

@@ -1,21 +1,23 @@
 //! One call through a channel: its attempts, and which failures allow another.
 
 use super::backoff::Backoff;
+use super::choice::Choice;
 use super::detached::Detached;
-use super::endpoints::{Choice, Endpoints, Wish};
+use super::endpoints::{Endpoints, Purpose, Wish};
+use super::health::Ending;
 use super::upkeep::supervise;
 use crate::client::Client;
 use coverb_core::event_loop::{Handle, sleep_until};
 use coverb_core::{
-    Cancellation, Connection, Error, ErrorKind, KeptCall, Message, Metadata, Op, Result,
-    RetryPolicy, Time, yield_now,
+    Cancellation, Connection, Error, ErrorKind, Metadata, Op, Result, Time, yield_now,
 };
 use futures_lite::future::or;
 use parking_lot::Mutex;
 use std::future::{pending, poll_fn};
 use std::pin::Pin;
 use std::sync::{Arc, Once};
-use std::task::Poll;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 /// What only the handles and their calls hold, so that the channel closes with the last of them.
 pub(super) struct Owner {
@@ -26,7 +28,7 @@ pub(super) struct Owner {
     pub started: Once,
     pub detached: Arc<Detached>,
     /// The connections that a close has taken, for which a later one waits too.
-    pub closing: Mutex<Vec<Arc<Connection>>>,
+    pub closing: Mutex<Vec<Connection>>,
 }
 
 impl Drop for Owner {
@@ -48,20 +50,6 @@ impl Owner {
     }
 }
 
-impl RetryPolicy for Owner {
-    fn retry(self: Arc<Self>, kept: KeptCall, error: Error) -> Op<Message> {
-        let KeptCall { method, idempotent, request, deadline, connection } = kept;
-        let terms =
-            Terms { deadline, idempotent, hedges: false, key: None, metadata: Metadata::new() };
-        let start = move |conn: &Connection| conn.call_method(method, request.clone());
-        Call::begin(self, terms, Beginning::Failed(connection, error), start)
-    }
-
-    fn detached(self: Arc<Self>) -> Box<dyn Send + Sync> {
-        Box::new(self.detached.count())
-    }
-}
-
 pub(super) struct Terms {
     /// For all attempts together.
     pub deadline: Time,
@@ -72,16 +60,34 @@ pub(super) struct Terms {
     pub metadata: Metadata,
 }
 
-pub(super) enum Beginning {
-    /// With the connection of the first attempt, if one has been picked.
-    Fresh(Option<Choice>),
-    /// The first attempt, on the connection with this id, has failed.
-    Failed(u64, Error),
+struct Attempt<T> {
+    op: Op<T>,
+    choice: Choice,
+    timeout: Option<Duration>,
+    /// Until it has been passed on to `op`.
+    cancellation: Option<Cancellation>,
 }
 
-struct Attempt<T> {
-    conn: u64,
-    outcome: Pin<Box<dyn Future<Output = Result<T>> + Send>>,
+impl<T> Attempt<T> {
+    /// Polls the operation, and reports how it ends.
+    fn poll(&mut self, all: &Endpoints, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.cancellation.take_if(|it| it.is_raised()).inspect(|_| self.op.cancel());
+        let outcome = ready!(Pin::new(&mut self.op).poll(context));
+        self.choice.end(outcome.as_ref().err().map_or(Ending::Answered, |error| {
+            all.check(self.choice.conn());
+            self.choice.ending_of(error, self.timeout, all.options.attempt_timeout)
+        }));
+        Poll::Ready(outcome)
+    }
+}
+
+impl<T> Drop for Attempt<T> {
+    /// A result that has come and was not collected is not one that the server withheld.
+    fn drop(&mut self) {
+        if !std::thread::panicking() && self.op.has_ended() {
+            self.choice.end(Ending::Inconclusive);
+        }
+    }
 }
 
 pub(super) struct Call<S> {
@@ -104,12 +110,12 @@ fn is_the_servers_fault(error: &Error) -> bool {
 
 impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Call<S> {
     /// `start` makes one attempt.
-    pub fn begin(owner: Arc<Owner>, terms: Terms, beginning: Beginning, start: S) -> Op<T> {
+    pub fn begin(owner: Arc<Owner>, terms: Terms, start: S) -> Op<T> {
         Op::in_steps(|cancellation| async move {
             let (backoff, detached) = (owner.all.options.backoff, owner.detached.clone());
             let mut call =
                 Call { owner, terms, start, cancellation, backoff, tried: Vec::new(), doubt: None };
-            let result = detached.watch(call.persist(beginning)).await;
+            let result = detached.watch(call.persist()).await;
             // The last failure must not claim that nothing ran if an earlier attempt may have.
             result.map_err(|last| match call.doubt {
                 Some(doubt) if !last.may_have_run() => {
@@ -120,20 +126,10 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
         })
     }
 
-    async fn persist(&mut self, beginning: Beginning) -> Result<T> {
-        let mut outcome = match beginning {
-            Beginning::Failed(conn, error) => {
-                self.tried.push(conn);
-                self.report(conn, Some(&error));
-                Err(error)
-            }
-            Beginning::Fresh(Some(choice)) => self.race(choice).await,
-            Beginning::Fresh(None) => {
-                let wish = Wish { key: self.terms.key, is_first: true, ..Wish::default() };
-                let choice = self.wait_for(wish, false).await?;
-                self.race(choice.expect("the wait does not give up")).await
-            }
-        };
+    async fn persist(&mut self) -> Result<T> {
+        let wish = Wish { key: self.terms.key, purpose: Purpose::First, tried: &[] };
+        let choice = self.wait_for(wish, false).await?;
+        let mut outcome = self.race(choice.expect("the wait does not give up")).await;
         loop {
             let error = match outcome {
                 Err(error) if self.has_attempts() && self.may_repeat(&error) => error,
@@ -178,19 +174,13 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
         is_passing && (self.terms.idempotent || !error.may_have_run())
     }
 
-    fn report(&self, conn: u64, error: Option<&Error>) {
-        error.inspect(|_| self.owner.all.check(conn));
-        if error.is_none_or(|it| it.kind() != ErrorKind::Cancelled) {
-            self.owner.all.report(conn, !error.is_some_and(is_the_servers_fault));
-        }
-    }
-
-    fn attempt(&mut self, Choice { conn, .. }: Choice) -> Attempt<T> {
-        self.tried.push(conn.id());
+    fn attempt(&mut self, choice: Choice) -> Attempt<T> {
+        self.tried.push(choice.conn().id());
         let limits = [self.terms.deadline.left(), self.owner.all.options.attempt_timeout];
-        let limited = conn.with_timeout(limits.into_iter().flatten().min()).for_attempts();
+        let timeout = limits.into_iter().flatten().min();
+        let limited = choice.conn().with_timeout(timeout).for_attempts();
         let op = (self.start)(&limited.with_metadata(self.terms.metadata.clone()));
-        Attempt { conn: conn.id(), outcome: Box::pin(self.cancellation.forward(op)) }
+        Attempt { op, choice, timeout, cancellation: Some(self.cancellation.clone()) }
     }
 
     /// Makes an attempt, and while that has not ended, hedges it with others.
@@ -213,23 +203,19 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
             };
             let first_to_end = poll_fn(|context| {
                 let mut polls =
-                    running.iter_mut().map(|it| it.outcome.as_mut().poll(context)).enumerate();
+                    running.iter_mut().map(|it| it.poll(&self.owner.all, context)).enumerate();
                 polls
                     .find(|it| it.1.is_ready())
                     .map_or(Poll::Pending, |(at, poll)| poll.map(|it| Some((at, it))))
             });
             let Some((at, outcome)) = or(first_to_end, hedge_is_due).await else {
-                let wish = Wish {
-                    key: self.terms.key,
-                    tried: &self.tried,
-                    is_hedge: true,
-                    is_first: false,
-                };
+                let wish =
+                    Wish { key: self.terms.key, tried: &self.tried, purpose: Purpose::Hedge };
                 let choice = self.owner.all.pick(wish).ok().flatten();
                 running.extend(choice.map(|choice| self.attempt(choice)));
                 continue;
             };
-            self.report(running.remove(at).conn, outcome.as_ref().err());
+            running.remove(at);
             match outcome {
                 Err(error)
                     if !running.is_empty()
@@ -239,7 +225,9 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
                 }
                 outcome => {
                     // Those that started earlier and have lost are slow.
-                    running[..at].iter().for_each(|it| self.owner.all.report(it.conn, false));
+                    let (earlier, later) = running.split_at_mut(at);
+                    earlier.iter_mut().for_each(|it| it.choice.end(Ending::Failed));
+                    later.iter_mut().for_each(|it| it.choice.end(Ending::Inconclusive));
                     return outcome.map_err(|error| {
                         let has_run = error.may_have_run() || !running.is_empty();
                         error.having_run(has_run)

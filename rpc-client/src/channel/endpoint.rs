@@ -1,6 +1,8 @@
 //! One server of a channel.
 
-use super::health::Health;
+use super::choice::Connected;
+use super::health::{Ejection, Health};
+use super::names::Host;
 use coverb_core::{Address, Connection, Error, Time, Transport};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -34,7 +36,7 @@ pub enum ChannelState {
 pub struct EndpointStatus {
     /// The address, as it was given.
     pub address: Address,
-    /// If that has a name: which of its IP addresses this is.
+    /// If that has a name: the IP address at which this server was last reached, or is first tried.
     pub host: Option<SocketAddr>,
     /// What the channel is doing about it.
     pub state: ChannelState,
@@ -54,19 +56,30 @@ impl EndpointStatus {
     }
 }
 
-/// It holds a connection exactly while it is `Ready` or `Ejected`.
+/// Dropping it ends the future that was made with it.
+pub(super) type Lifeline = async_channel::Sender<()>;
+
+pub(super) fn lifeline() -> (Lifeline, impl Future<Output = ()> + use<>) {
+    let (sender, receiver) = async_channel::bounded(1);
+    (sender, async move { _ = receiver.recv().await })
+}
+
 pub(super) struct Endpoint {
     /// No other endpoint of the channel has had it.
     pub id: u64,
+    /// Without what `health` knows, which [`Endpoint::snapshot`] adds.
     pub status: EndpointStatus,
-    /// Shared, since cloning a connection counts twice.
-    pub conn: Option<Arc<Connection>>,
-    pub health: Health,
+    pub host: Option<Host>,
+    /// It is there exactly while the state is `Ready`.
+    pub server: Option<Arc<Connected>>,
+    /// Goes with `server`, and so tells the task to connect again.
+    pub in_use: Option<Lifeline>,
+    pub health: Arc<Health>,
     /// The same in every process.
     pub hash: u64,
-    /// A task has taken it on.
-    pub is_kept: bool,
-    added: Time,
+    /// That of the task that has taken it on.
+    pub task: Option<Lifeline>,
+    pub added: Time,
 }
 
 /// Whether the address has a name to look up.
@@ -78,7 +91,7 @@ impl Endpoint {
     pub fn new(
         id: u64,
         (address, host): (Address, Option<SocketAddr>),
-        health: Health,
+        ejection: Ejection,
     ) -> Endpoint {
         let place = host.or(address.socket_addr()).map_or(address.to_string(), |it| it.to_string());
         let status = EndpointStatus {
@@ -91,11 +104,25 @@ impl Endpoint {
             last_error: None,
         };
         let hash = xxhash_rust::xxh3::xxh3_64(place.as_bytes());
-        Endpoint { id, status, conn: None, health, hash, is_kept: false, added: Time::now() }
+        let (health, added) = (Health::new(ejection).into(), Time::now());
+        let (host, server, in_use, task) = (None, None, None, None);
+        Endpoint { id, status, host, server, in_use, health, hash, task, added }
     }
 
-    pub fn holds(&self, conn: u64) -> bool {
-        self.conn.as_ref().is_some_and(|own| own.id() == conn)
+    pub fn conn(&self) -> Option<&Connection> {
+        self.server.as_ref().map(|it| &it.conn)
+    }
+
+    pub fn state(&self) -> ChannelState {
+        match self.status.state {
+            ChannelState::Ready if !self.health.is_serving() => ChannelState::Ejected,
+            state => state,
+        }
+    }
+
+    pub fn snapshot(&self) -> EndpointStatus {
+        let (attempts, ejections) = (self.health.attempts(), self.health.ejections());
+        EndpointStatus { state: self.state(), attempts, ejections, ..self.status.clone() }
     }
 
     /// Whether it only stands in for a name that has not been looked up.

@@ -3,40 +3,28 @@
 //! No connection is used or dropped under the lock, since either may wake a task that comes here.
 
 use super::balance::{Balance, next_from, owner_of};
-use super::budget::RetryBudget;
+use super::choice::{Choice, Connected};
 use super::endpoint::{ChannelState, Endpoint, EndpointStatus, FIRST_CONNECT};
+use super::names::Host;
 use super::options::Options;
+use super::table::Table;
 use coverb_core::{Address, Connection, Error, ErrorKind, Result, Time, within};
 use event_listener::Event;
 use parking_lot::Mutex;
-use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// The IP addresses of one name beyond these are left out.
-const MAX_HOSTS: usize = 256;
-
-pub(super) struct Table {
-    pub endpoints: Vec<Endpoint>,
-    pub addresses: Vec<Address>,
-    /// The names that a task looks up, with what it has found.
-    pub hosts: HashMap<Address, Vec<SocketAddr>>,
-    pub closed: bool,
-    started: bool,
-    last_id: u64,
-    next_turn: usize,
-    budget: RetryBudget,
-}
-
-impl Table {
-    pub fn get(&mut self, id: u64) -> Option<&mut Endpoint> {
-        self.endpoints.iter_mut().find(|it| it.id == id).filter(|_| !self.closed)
-    }
-
-    fn holder(&mut self, conn: u64) -> Option<&mut Endpoint> {
-        self.endpoints.iter_mut().find(|it| it.holds(conn))
-    }
+/// What a connection is picked for.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Purpose {
+    /// A call's first attempt, which adds to the retry budget.
+    First,
+    #[default]
+    Retry,
+    /// An ejected server will not do, and the retry budget must pay.
+    Hedge,
+    /// The application wants the connection itself.
+    Connection,
 }
 
 /// Where an attempt may go.
@@ -46,34 +34,24 @@ pub(super) struct Wish<'a> {
     pub key: Option<u64>,
     /// The ids of connections that will not do.
     pub tried: &'a [u64],
-    /// An ejected server will not do either, and the retry budget must pay.
-    pub is_hedge: bool,
-    /// It is a call's first, which adds to that budget.
-    pub is_first: bool,
-}
-
-pub(super) struct Choice {
-    pub conn: Arc<Connection>,
-    /// A success there need not be reported.
-    pub is_spotless: bool,
+    pub purpose: Purpose,
 }
 
 pub(super) struct Endpoints {
     pub options: Options,
     table: Mutex<Table>,
+    /// A call that waits for a connection may now find one, or give up.
     changed: Event,
+    /// The list has changed, or the channel has closed.
+    rearranged: Event,
     waiting: AtomicUsize,
 }
 
 impl Endpoints {
     pub fn new(addresses: Vec<Address>, options: Options) -> Endpoints {
-        // Clients that were given the same list should not all start at its top.
-        let (next_turn, budget) = (fastrand::usize(..addresses.len()), options.budget);
-        let (endpoints, hosts, closed, started, last_id) = Default::default();
-        let table =
-            Table { endpoints, addresses, hosts, closed, started, last_id, next_turn, budget };
-        let all =
-            Endpoints { options, table: table.into(), changed: Event::new(), waiting: 0.into() };
+        let table = Table::new(addresses, options.budget).into();
+        let (changed, rearranged) = (Event::new(), Event::new());
+        let all = Endpoints { options, table, changed, rearranged, waiting: 0.into() };
         all.rearrange(|_| ());
         all
     }
@@ -89,57 +67,63 @@ impl Endpoints {
         result
     }
 
-    pub async fn until<R>(&self, mut happened: impl FnMut(&mut Table) -> Option<R>) -> R {
+    /// Asks `happened` now and after each change of the list, until it has a result.
+    pub async fn after_rearranging<R>(
+        &self,
+        mut happened: impl FnMut(&mut Table) -> Option<R>,
+    ) -> R {
         loop {
-            let changed = self.changed.listen();
+            let rearranged = self.rearranged.listen();
             match self.look(&mut happened) {
                 Some(result) => return result,
-                None => changed.await,
+                None => rearranged.await,
             }
         }
     }
 
-    /// Changes the addresses or their hosts. Endpoints that are still wanted stay as they are.
+    /// Changes the addresses or their hosts.
     pub fn rearrange(&self, change: impl FnOnce(&mut Table)) {
-        let unwanted = self.update(|table| {
+        let removed = self.update(|table| {
             change(table);
-            let mut old: HashMap<_, Vec<_>> = HashMap::new();
-            for it in std::mem::take(&mut table.endpoints).into_iter().rev() {
-                old.entry((it.status.address.clone(), it.status.host)).or_default().push(it);
-            }
-            for address in &table.addresses {
-                let hosts =
-                    table.hosts.get(address).map_or(&[][..], |it| &it[..it.len().min(MAX_HOSTS)]);
-                for host in hosts.iter().copied().map(Some).chain(hosts.is_empty().then_some(None))
-                {
-                    let place = (address.clone(), host);
-                    let kept = old.get_mut(&place).and_then(Vec::pop);
-                    table.endpoints.push(kept.unwrap_or_else(|| {
-                        table.last_id += 1;
-                        let mut new = Endpoint::new(table.last_id, place, self.options.health);
-                        match (table.closed, table.started) {
-                            (true, _) => new.status.state = ChannelState::Closed,
-                            (_, true) => new.start(),
-                            _ => {}
-                        }
-                        new
-                    }));
-                }
-            }
-            old
+            table.rearrange(self.options.ejection)
         });
-        drop(unwanted);
+        self.rearranged.notify(usize::MAX);
+        drop(removed);
+    }
+
+    /// Takes the result of a lookup, which is usually no news.
+    pub fn set_hosts(&self, name: &Address, hosts: Vec<Host>) {
+        if self.look(|table| table.names.get(name).is_some_and(|it| it.hosts != hosts)) {
+            self.rearrange(|table| _ = table.names.get_mut(name).map(|it| it.hosts = hosts));
+        }
+    }
+
+    /// Marks `name` as down, unless servers of it are known.
+    pub fn fail_lookup(&self, name: &Address, why: &Error) {
+        let ids: Vec<_> = self.look(|table| {
+            let own = table.endpoints.iter().filter(|it| it.status.address == *name);
+            own.filter(|it| it.is_unresolved()).map(|it| it.id).collect()
+        });
+        let error = || Error::new(ErrorKind::Unreachable, why.to_string());
+        ids.into_iter().for_each(|id| self.fail(id, error()));
+    }
+
+    /// Marks an endpoint as down.
+    pub fn fail(&self, id: u64, error: Error) {
+        if self.look(|table| table.fail(id, error)) {
+            self.changed.notify(usize::MAX);
+        }
     }
 
     pub fn state(&self) -> ChannelState {
         use ChannelState::{BackingOff, Closed, Connecting, Ejected, Idle, Ready};
         let table = self.table.lock();
-        let any_is = |state: &_| table.endpoints.iter().any(|it| it.status.state == *state);
+        let any_is = |state: &_| table.endpoints.iter().any(|it| it.state() == *state);
         [Ready, Ejected, Connecting, BackingOff, Idle].into_iter().find(any_is).unwrap_or(Closed)
     }
 
     pub fn statuses(&self) -> Vec<EndpointStatus> {
-        self.table.lock().endpoints.iter().map(|it| it.status.clone()).collect()
+        self.table.lock().endpoints.iter().map(Endpoint::snapshot).collect()
     }
 
     /// Leaves the idle state.
@@ -150,55 +134,40 @@ impl Endpoints {
         });
     }
 
-    /// Returns the connections that were ready.
-    pub fn close(&self) -> Vec<Arc<Connection>> {
-        self.update(|table| {
+    /// Ends the tasks and lets go of the connections. Returns all those that are still open.
+    pub fn close(&self) -> Vec<Connection> {
+        let (held, open): (Vec<_>, _) = self.update(|table| {
             table.closed = true;
-            table.endpoints.iter_mut().for_each(|it| it.status.state = ChannelState::Closed);
-            table.endpoints.iter_mut().filter_map(|it| it.conn.take()).collect()
-        })
+            table.names.clear();
+            let release = |it: &mut Endpoint| {
+                (it.status.state, it.task) = (ChannelState::Closed, None);
+                it.server.take()
+            };
+            let held = table.endpoints.iter_mut().filter_map(release).collect();
+            (held, table.open.values().cloned().collect())
+        });
+        self.rearranged.notify(usize::MAX);
+        drop(held);
+        open
     }
 
     /// Sends no more calls to `conn`. Those in flight there go on.
     pub fn retire(&self, conn: u64, why: Error) {
         let text = why.to_string();
-        let retired = self.update(|table| {
+        let retired = self.look(|table| {
             let endpoint = table.holder(conn)?;
-            endpoint.fail(why);
-            endpoint.conn.take()
+            let (id, server, _) = (endpoint.id, endpoint.server.take(), endpoint.in_use.take());
+            table.fail(id, why);
+            server
         });
-        retired.inspect(
-            |it| tracing::debug!(peer = %it.peer_addr(), "a channel lost a connection: {text}"),
-        );
-    }
-
-    /// Takes the outcome of an attempt on `conn`: whether the server did its part.
-    pub fn report(&self, conn: u64, served: bool) {
-        let ejected = self.look(|table| {
-            let has_others = table.endpoints.len() > 1;
-            let Endpoint { health, status, .. } = table.holder(conn)?;
-            let ejected = match served {
-                true => {
-                    health.note_success();
-                    false
-                }
-                false => has_others && health.note_failure(),
-            };
-            status.ejections += u64::from(ejected);
-            status.state =
-                if health.is_serving() { ChannelState::Ready } else { ChannelState::Ejected };
-            ejected.then(|| status.address.clone())
+        retired.inspect(|it| {
+            tracing::debug!(peer = %it.conn.peer_addr(), "a channel lost a connection: {text}")
         });
-        if let Some(peer) = ejected {
-            tracing::warn!(%peer, "a channel has ejected a server that fails or is slow");
-            self.changed.notify(usize::MAX);
-        }
     }
 
     /// Retires `conn` if it is known to turn new calls away.
-    pub fn check(&self, conn: u64) {
-        let held = self.look(|table| table.holder(conn)?.conn.clone());
-        held.and_then(|it| it.load().err()).into_iter().for_each(|why| self.retire(conn, why));
+    pub fn check(&self, conn: &Connection) {
+        conn.load().err().into_iter().for_each(|why| self.retire(conn.id(), why));
     }
 
     /// Pays for one more attempt, if the budget can.
@@ -216,24 +185,21 @@ impl Endpoints {
         loop {
             let Some((mut best, rival)) = self.candidates(wish)? else { return Ok(None) };
             // Its task learns of the end only once the link is gone.
-            let load = match best.load() {
+            let load = match best.conn.load() {
                 Ok(load) => load,
                 Err(why) => {
-                    self.retire(best.id(), why);
+                    self.retire(best.conn.id(), why);
                     continue;
                 }
             };
-            best = rival.filter(|it| it.load().is_ok_and(|other| other < load)).unwrap_or(best);
-            let mut table = self.table.lock();
-            if wish.is_hedge && !table.budget.spend() {
+            best =
+                rival.filter(|it| it.conn.load().is_ok_and(|other| other < load)).unwrap_or(best);
+            if wish.purpose == Purpose::Hedge && !self.may_add_load() {
                 return Ok(None);
-            } else if wish.is_first {
-                table.budget.earn();
+            } else if wish.purpose == Purpose::First {
+                self.table.lock().budget.earn();
             }
-            let Some(endpoint) = table.holder(best.id()) else { continue };
-            endpoint.health.note_call();
-            endpoint.status.attempts += 1;
-            return Ok(Some(Choice { conn: best, is_spotless: endpoint.health.is_spotless() }));
+            return Ok(Some(Choice::new(best)));
         }
     }
 
@@ -241,13 +207,19 @@ impl Endpoints {
     fn candidates(
         &self,
         wish: Wish<'_>,
-    ) -> Result<Option<(Arc<Connection>, Option<Arc<Connection>>)>> {
-        let Table { endpoints, next_turn, closed, .. } = &mut *self.table.lock();
+    ) -> Result<Option<(Arc<Connected>, Option<Arc<Connected>>)>> {
+        let Table { endpoints, call_turn, connection_turn, closed, .. } = &mut *self.table.lock();
         if *closed {
             return Err(Error::new(ErrorKind::Closed, "the channel is closed"));
         }
-        let is_open =
-            |it: &Endpoint| it.conn.as_ref().is_some_and(|it| !wish.tried.contains(&it.id()));
+        // Only what takes turns moves its turn on. Any other pick that did could fall in step with
+        // the calls, and send them all to one server.
+        let next_turn = match (wish.key, wish.purpose) {
+            (None, Purpose::First) => call_turn,
+            (None, Purpose::Connection) => connection_turn,
+            _ => &mut fastrand::usize(..endpoints.len()),
+        };
+        let is_open = |it: &Endpoint| it.conn().is_some_and(|it| !wish.tried.contains(&it.id()));
         let is_well = |it: &Endpoint| is_open(it) && it.health.takes_calls();
         let find = |fits: &dyn Fn(&Endpoint) -> bool| match wish.key {
             None => next_from(endpoints, *next_turn, fits),
@@ -255,7 +227,8 @@ impl Endpoints {
             Some(_) if endpoints.iter().any(|it| it.is_coming() && it.is_unresolved()) => None,
             Some(key) => owner_of(endpoints, key, |it| fits(it) || it.is_coming()),
         };
-        let Some(best) = find(&is_well).or_else(|| find(&is_open).filter(|_| !wish.is_hedge))
+        let Some(best) =
+            find(&is_well).or_else(|| find(&is_open).filter(|_| wish.purpose != Purpose::Hedge))
         else {
             return Ok(None);
         };
@@ -264,8 +237,8 @@ impl Endpoints {
         let is_rival = |it: &Endpoint| it.id != endpoints[best].id && is_well(it);
         let rival =
             weighs.then(|| next_from(endpoints, fastrand::usize(..endpoints.len()), is_rival));
-        let rival = rival.flatten().and_then(|index| endpoints[index].conn.clone());
-        Ok(endpoints[best].conn.clone().map(|best| (best, rival)))
+        let rival = rival.flatten().and_then(|index| endpoints[index].server.clone());
+        Ok(endpoints[best].server.clone().map(|best| (best, rival)))
     }
 
     /// Waits until a connection fits `wish`, or `gives_up`.

@@ -1,8 +1,8 @@
 //! The channel as the application holds it.
 
-use super::call::{Beginning, Call, Owner, Terms};
+use super::call::{Call, Owner, Terms};
 use super::endpoint::{ChannelState, EndpointStatus};
-use super::endpoints::Wish;
+use super::endpoints::{Purpose, Wish};
 use super::options;
 use coverb_core::event_loop::forwarded;
 use coverb_core::{
@@ -41,7 +41,6 @@ impl Channel {
     fn begin<T: Send + 'static>(
         &self,
         (idempotent, hedges): (bool, bool),
-        beginning: Beginning,
         start: impl Fn(&Connection) -> Op<T> + Send + Sync + 'static,
     ) -> Op<T> {
         let mut metadata = forwarded();
@@ -51,7 +50,7 @@ impl Channel {
         let terms =
             Terms { deadline: self.deadline(), idempotent, hedges, key: self.key, metadata };
         self.owner.endpoints();
-        Call::begin(self.owner.clone(), terms, beginning, start)
+        Call::begin(self.owner.clone(), terms, start)
     }
 
     #[doc(hidden)]
@@ -59,30 +58,11 @@ impl Channel {
         &self,
         method: Method,
         idempotent: bool,
-        mut request: Payload<'_>,
+        request: Payload<'_>,
     ) -> Op<Message> {
-        let all = self.owner.endpoints();
-        let choice = match all.pick(Wish { key: self.key, is_first: true, ..Wish::default() }) {
-            Ok(choice) => choice,
-            Err(error) => return Op::ready(Err(error)),
-        };
-        let is_plain = (self.key, all.options.attempt_timeout) == (None, None)
-            && self.metadata.is_none()
-            && !(idempotent && all.options.hedge_after.is_some());
-        if let Some(choice) = choice.as_ref().filter(|it| is_plain && it.is_spotless) {
-            match choice.conn.call_with_retry(
-                (method, idempotent),
-                request,
-                self.timeout,
-                self.owner.clone(),
-            ) {
-                Ok(call) => return call,
-                Err(unsent) => request = unsent,
-            }
-        }
         let request = request.into_owned();
         let start = move |conn: &Connection| conn.call_method(method, request.clone());
-        self.begin((idempotent, idempotent), Beginning::Fresh(choice), start)
+        self.begin((idempotent, idempotent), start)
     }
 
     /// Calls function `id` on one of the servers. The call is tried again only if it certainly did
@@ -137,7 +117,7 @@ impl Channel {
                 reply
             })
         };
-        self.begin((idempotent, false), Beginning::Fresh(None), start).then(|call| async move {
+        self.begin((idempotent, false), start).then(|call| async move {
             let reply = call.await;
             Lent::of(reply, std::mem::take(&mut *shelf.lock()))
         })
@@ -152,24 +132,24 @@ impl Channel {
     #[doc(hidden)]
     pub fn open_stream_of(&self, method: Method, idempotent: bool) -> Op<Stream> {
         let (timeout, start) = (self.timeout, move |conn: &Connection| conn.open_stream_of(method));
-        let open = self.begin((idempotent, false), Beginning::Fresh(None), start);
+        let open = self.begin((idempotent, false), start);
         open.then(|open| async move { Ok(open.await?.with_timeout(timeout)) })
     }
 
     /// The connection whose turn it is, once there is one: for one-sided operations, notifications
     /// and calls that must stay in order. It has the channel's timeout and metadata, and nothing that is done on
-    /// it is tried again.
+    /// it is tried again. It closes with the channel, and once it is idle after its server was removed.
     pub fn connection(&self) -> Op<Connection> {
         let (channel, deadline) = (self.clone(), self.deadline());
         Op::in_steps(|cancellation| async move {
-            let wish = Wish { key: channel.key, ..Wish::default() };
+            let wish = Wish { key: channel.key, purpose: Purpose::Connection, tried: &[] };
             let choice =
                 cancellation
                     .interrupt(channel.owner.endpoints().wait_for(wish, deadline, || false));
             let conn = choice
                 .await?
                 .expect("the wait does not give up")
-                .conn
+                .conn()
                 .with_timeout(channel.timeout);
             Ok(conn.with_metadata(channel.metadata.as_deref().cloned().unwrap_or_default()))
         })
@@ -197,7 +177,8 @@ impl Channel {
     }
 
     /// Replaces the 1 to 1,024 addresses. One that stays keeps its connection. One that goes gets no
-    /// more calls, and its connection closes after the last. An error changes nothing.
+    /// more calls, and its connection closes after its last operation or stream, even if handles
+    /// to it are left. An error changes nothing.
     pub fn set_addresses(
         &self,
         addresses: impl IntoIterator<Item = impl fmt::Display>,
@@ -218,20 +199,23 @@ impl Channel {
     }
 
     /// Closes the channel for all its handles. No further attempt starts, and the connections close
-    /// as by [`Connection::close`]. The operation waits for detached calls, and fails if one never
+    /// as by [`Connection::close`], also those of removed servers. The operation waits for detached calls, and fails if one never
     /// ran or was cut off. Closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
         let mut closing = self.owner.closing.lock();
-        closing.extend(self.owner.all.close());
+        if closing.is_empty() {
+            *closing = self.owner.all.close();
+        }
         let conns = closing.clone();
         drop(closing);
         let closes: Vec<_> = conns.iter().map(|conn| conn.close()).collect();
         let owner = self.owner.clone();
         Op::from_future(async move {
+            let mut outcome = Ok(());
             for close in closes {
-                close.await?;
+                outcome = outcome.and(close.await);
             }
-            owner.detached.settle().await
+            outcome.and(owner.detached.settle().await)
         })
     }
 }

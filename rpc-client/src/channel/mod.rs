@@ -9,12 +9,15 @@ mod balance;
 mod budget;
 mod builder;
 mod call;
+mod choice;
 mod detached;
 mod endpoint;
 mod endpoints;
 mod handle;
 mod health;
+mod names;
 mod options;
+mod table;
 mod upkeep;
 
 pub use balance::Balance;

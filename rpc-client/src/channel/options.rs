@@ -3,7 +3,7 @@
 use super::backoff::Backoff;
 use super::balance::Balance;
 use super::budget::RetryBudget;
-use super::health::Health;
+use super::health::Ejection;
 use coverb_core::{Address, Connection, Result, check_range};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,8 +23,7 @@ pub(super) struct Options {
     pub balance: Balance,
     pub attempt_timeout: Option<Duration>,
     pub hedge_after: Option<Duration>,
-    /// That of a new connection.
-    pub health: Health,
+    pub ejection: Ejection,
     pub budget: RetryBudget,
     pub resolve_interval: Duration,
     pub resolver: Resolver,
