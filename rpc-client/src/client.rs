@@ -3,17 +3,16 @@
 use coverb_core::dispatch::{Dialer, Service};
 use coverb_core::meters::ClientStats;
 use coverb_core::settings::Settings;
-use coverb_core::{CallOutcome, Connection, Intercepted, Op, Pool, Result};
+use coverb_core::{CallOutcome, Connection, Intercepted, Op, PerProcess, Pool, Result};
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 /// Connects to `address` with the default settings, and waits for the connection. All such
 /// connections belong to one client. In `async` code use [`Client::connect`].
 pub fn connect(address: impl fmt::Display) -> Result<Connection> {
-    static SHARED: LazyLock<Client> = LazyLock::new(Client::default);
-    SHARED.connect(address).wait()
+    static SHARED: PerProcess<Client> = PerProcess::new();
+    SHARED.get().connect(address).wait()
 }
 
 /// Opens connections that share settings and handlers. Clones share them too.

@@ -1,6 +1,6 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `error`, `time` ← `address`, `lock`, `wire` ← `memory` ← `certificates` ←
+//! Imports point one way: `error`, `time` ← `address`, `fork`, `lock`, `wire` ← `memory` ← `certificates` ←
 //! `link`, `settings` ← `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
@@ -10,6 +10,7 @@ mod connection;
 pub mod dispatch;
 mod error;
 pub mod event_loop;
+mod fork;
 mod hints;
 mod link;
 mod lock;
@@ -33,6 +34,7 @@ pub use connection::{
 };
 pub use dispatch::{Call, Executor, Responder, spawn};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
+pub use fork::{Fd, PerProcess, forks, forks_so_far};
 pub use memory::{
     Budget, Buffer, Destination, Memory, Message, Payload, Pool, PoolStats, SharedBuffer, Source,
     TransferList, locked_memory_limit,
@@ -40,7 +42,7 @@ pub use memory::{
 pub use session::ConnectionStats;
 pub use settings::PollMode;
 pub use stream::Stream;
-pub use thread::{check_cores, forks, forks_so_far, pin_this_thread, spawn_thread};
+pub use thread::{check_cores, pin_this_thread, spawn_thread};
 pub use time::Time;
 pub use typed::TypedService;
 pub use wire::{Access, Metadata, RegionName, RemoteAddr, RemoteRegion, Rpc};

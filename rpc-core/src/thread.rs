@@ -6,10 +6,7 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use std::sync::atomic::{
-    AtomicPtr, AtomicU32, Ordering::AcqRel, Ordering::Acquire, Ordering::Relaxed,
-};
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
 use std::thread::JoinHandle;
 
 static FIRST_CORES: OnceLock<Option<CpuSet>> = OnceLock::new();
@@ -22,47 +19,6 @@ extern "C" fn note_first_cores() {
 #[unsafe(link_section = ".init_array")]
 #[used]
 static AT_START: extern "C" fn() = note_first_cores;
-
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// A number that is different in a forked child, once [`forks_so_far`] has been called.
-#[inline(always)]
-pub fn forks() -> u32 {
-    FORKS.load(Relaxed)
-}
-
-/// Like [`forks`], for something new that a child must leave alone.
-pub fn forks_so_far() -> u32 {
-    extern "C" fn count() {
-        FORKS.fetch_add(1, Relaxed);
-    }
-    static COUNTING: Once = Once::new();
-    // SAFETY: the handler only changes an atomic, which a forked child may do.
-    COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
-    forks()
-}
-
-/// A static of which a forked child gets a new one, since a thread that it lacks may hold the lock
-/// in its parent's. None is ever dropped.
-pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
-
-impl<T: Default + Send + Sync> PerProcess<T> {
-    pub const fn new() -> PerProcess<T> {
-        PerProcess(AtomicPtr::new(std::ptr::null_mut()))
-    }
-
-    pub fn get(&'static self) -> &'static T {
-        let (known, forks) = (self.0.load(Acquire), forks_so_far());
-        // SAFETY: the pointer is null or comes from a leaked box.
-        if let Some((_, own)) = unsafe { known.as_ref() }.filter(|it| it.0 == forks) {
-            return own;
-        }
-        // If another thread was first, all use its value.
-        let new = Box::into_raw(Box::new((forks, T::default())));
-        let _ = self.0.compare_exchange(known, new, AcqRel, Acquire);
-        self.get()
-    }
-}
 
 /// Starts the thread `coverb-NAME`.
 pub fn spawn_thread<T: Send + 'static>(

@@ -31,6 +31,7 @@ mod errors;
 mod examples;
 mod executors;
 mod faults;
+mod forks;
 mod hooks;
 mod large;
 mod late_data;
@@ -82,6 +83,7 @@ fn main() -> std::process::ExitCode {
         examples::tests(),
         executors::tests(),
         faults::tests(),
+        forks::tests(),
         hooks::tests(),
         large::tests(),
         late_data::tests(),

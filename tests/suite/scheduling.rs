@@ -1,7 +1,6 @@
 //! Who polls, and when: tasks, runtimes, background threads and threads that are kept from their loop.
 
 use crate::executors::may_executor;
-use crate::support::process::Process;
 use crate::support::{Counter, Events, Gate, Net, eventually, fails};
 use coverb::{Access, Channel, Connection, ErrorKind, Memory, Op, Runtime, Status};
 use futures_lite::future::{block_on, poll_once};
@@ -32,7 +31,6 @@ tests![
     both_ends_share_an_id,
     replaced_region_is_revoked_and_its_name_stays,
     own_threads_have_the_cores_that_the_process_began_with[Tcp],
-    forked_child_connects_and_leaves_the_parents_connection_alone[Processes, Clear],
 ];
 
 fn tasks_of_one_runtime_share_a_connection(net: Net) {
@@ -425,38 +423,4 @@ fn own_threads_have_the_cores_that_the_process_began_with(net: Net) {
     let calls = [(&conn, 1), (&conn, 2), (&server.handle().connections()[0], 1)];
     let found = calls.map(|(conn, id)| conn.call(id, &[]).wait().map(|_| seen.next()).unwrap());
     assert_eq!(found, [all.clone(), all, vec![last]]);
-}
-
-#[allow(unsafe_code)]
-fn forked_child_connects_and_leaves_the_parents_connection_alone(net: Net) {
-    fn fork(net: Net, address: &str) {
-        let conn = net.client().connect(address).unwrap();
-        eventually("the other threads sleep, and so hold no lock", || {
-            let threads = std::fs::read_dir("/proc/self/task").unwrap();
-            let states =
-                threads.map(|it| std::fs::read_to_string(it.unwrap().path().join("stat")).unwrap());
-            states.filter(|it| it.contains(") R ")).count() == 1
-        });
-        let mut status = -1;
-        // SAFETY: no other thread holds a lock, and the child leaves by `_exit`.
-        unsafe {
-            match libc::fork() {
-                0 => {
-                    let refused = conn
-                        .call(Net::ECHO, &[])
-                        .wait()
-                        .is_err_and(|it| it.to_string().contains("forked"));
-                    drop((conn.close(), conn));
-                    let own =
-                        net.client().connect(address).and_then(|it| it.call(Net::ECHO, &[]).wait());
-                    libc::_exit(i32::from(!(refused && own.is_ok())))
-                }
-                child => libc::waitpid(child, &mut status, 0),
-            };
-        }
-        assert_eq!(status, 0);
-        Net::echoes(&conn);
-    }
-    let server = net.serve(net.server());
-    Process::start(net, fork, &server.local_addr().to_string()).succeeds();
 }

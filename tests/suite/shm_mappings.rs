@@ -92,7 +92,7 @@ fn writer(net: Net, address: &str) {
     write_until_refused(net.client().connect(address).unwrap());
 }
 
-/// Its child holds the socket until the test closes their standard input.
+/// Its child lives until the test closes their standard input.
 #[allow(unsafe_code)]
 fn writer_with_a_child(net: Net, address: &str) {
     let conn = net.client().connect(address).unwrap();

@@ -3,12 +3,12 @@
 use super::mailbox::Mailbox;
 use super::timer::{TimerKey, Timers};
 use crate::error::{Error, Result};
+use crate::fork::Fd;
 use crate::time::{Time, nanos, timespec};
 use crate::transport::verbs::SharedQueues;
 use rustix::event::{EventfdFlags, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::cell::{Cell, RefCell};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,8 +41,8 @@ pub(super) enum Mail {
 pub(super) struct Shared {
     pub mailbox: Mailbox<Mail>,
     pub timers: Timers,
-    pub epoll: OwnedFd,
-    doorbell: OwnedFd,
+    pub epoll: Fd,
+    doorbell: Fd,
     alarm: Alarm,
     /// A background loop has none, since other threads poll its connections.
     queues: Option<Arc<SharedQueues>>,
@@ -111,9 +111,10 @@ impl Handle {
 
     pub(super) fn create(background: bool) -> Result<Handle> {
         let create = || {
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            let doorbell =
-                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let epoll = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+            let doorbell = Fd::open(|| {
+                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            })?;
             epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(OWN), EDGE)?;
             let alarm = Alarm::new(&epoll, OWN)?;
             let (mailbox, timers, busy_ns, round_began) = Default::default();
@@ -204,13 +205,15 @@ const EDGE: epoll::EventFlags = epoll::EventFlags::IN.union(epoll::EventFlags::E
 
 /// A kernel timer that ends a loop's sleep. Setting it wakes no thread.
 pub(crate) struct Alarm {
-    timer: OwnedFd,
+    timer: Fd,
     at: AtomicU64,
 }
 
 impl Alarm {
-    pub(super) fn new(epoll: &OwnedFd, data: u64) -> rustix::io::Result<Alarm> {
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+    pub(super) fn new(epoll: &Fd, data: u64) -> rustix::io::Result<Alarm> {
+        let timer = Fd::open(|| {
+            rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+        })?;
         epoll::add(epoll, &timer, epoll::EventData::new_u64(data), EDGE)?;
         Ok(Alarm { timer, at: 0.into() })
     }
@@ -220,7 +223,7 @@ impl Alarm {
     }
 
     pub fn set(&self, at: Time) {
-        if self.at.swap(at.0, Relaxed) != at.0 {
+        if self.at.swap(at.0, Relaxed) != at.0 && !self.timer.is_inherited() {
             let when = Itimerspec {
                 it_interval: timespec(Duration::ZERO),
                 it_value: timespec(at.since(Time::default())),

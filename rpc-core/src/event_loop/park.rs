@@ -2,13 +2,12 @@
 
 use super::watch::borrow;
 use crate::error::{Error, Result};
+use crate::fork::{Fd, forks_so_far};
 use crate::link::Interest;
-use crate::thread::forks_so_far;
 use crate::time::{Time, timespec};
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use smallvec::SmallVec;
 use std::cell::Cell;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, OnceLock};
@@ -23,7 +22,7 @@ const POLLING: u8 = 3;
 struct Signal {
     state: AtomicU8,
     thread: Thread,
-    doorbell: OnceLock<OwnedFd>,
+    doorbell: OnceLock<Fd>,
 }
 
 impl Wake for Signal {
@@ -92,8 +91,9 @@ impl Parker {
     /// Makes [`Parker::poll`] possible.
     pub fn open_doorbell(&self) -> Result<()> {
         if self.signal.doorbell.get().is_none() {
-            let doorbell =
-                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+            let doorbell = Fd::open(|| {
+                rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            });
             let _ =
                 self.signal.doorbell.set(doorbell.map_err(|cause| Error::os("eventfd", cause))?);
         }

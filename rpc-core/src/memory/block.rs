@@ -5,6 +5,7 @@
 
 use super::file::FaultGuard;
 use crate::error::{Error, ErrorKind, Result, contain};
+use crate::fork::Fd;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -12,7 +13,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use std::any::Any;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,10 +30,10 @@ pub(crate) trait Registration: Any + Send + Sync {
 
 enum Backing {
     Mapping {
-        memfd: Option<OwnedFd>,
+        memfd: Option<Fd>,
     },
     /// A mapping that can fault, with its file if that can be passed.
-    File(FaultGuard, Option<OwnedFd>),
+    File(FaultGuard, Option<Fd>),
     Boxed,
     Owner(Box<dyn Any + Send>),
     Nothing,
@@ -108,7 +109,7 @@ impl Block {
         }
         let create = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-            let memfd = rustix::fs::memfd_create("coverb", flags)?;
+            let memfd = Fd::open(|| rustix::fs::memfd_create("coverb", flags))?;
             rustix::fs::ftruncate(&memfd, len as u64)?;
             let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
             rustix::fs::fcntl_add_seals(&memfd, seals).map(|()| memfd)
@@ -143,7 +144,7 @@ impl Block {
         file: BorrowedFd<'_>,
         len: usize,
         writable: bool,
-        passable: Option<OwnedFd>,
+        passable: Option<Fd>,
     ) -> Result<Block> {
         let mut block = Block::map(len, writable, Some(file), MapFlags::SHARED)?;
         if len > 0 {

@@ -1,10 +1,11 @@
 //! Counted allowances of bytes.
 
+use crate::fork::PerProcess;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 /// The memory that messages may take at one server or client.
 ///
@@ -123,7 +124,7 @@ impl Drop for Hold {
 
 /// The bytes that this process may register with devices, or `None` if there is no limit.
 pub fn locked_memory_limit() -> Option<usize> {
-    static LIMIT: LazyLock<Option<usize>> = LazyLock::new(|| {
+    static LIMIT: PerProcess<Option<usize>> = PerProcess::with(|| {
         // The kernel heeds the capability only in the first user namespace, whose inode is fixed.
         let nested =
             rustix::fs::stat("/proc/self/ns/user").is_ok_and(|it| it.st_ino != 0xefff_fffd);
@@ -131,16 +132,17 @@ pub fn locked_memory_limit() -> Option<usize> {
             && capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
         getrlimit(Resource::Memlock).current.filter(|_| !exempt).map(|bytes| bytes as usize)
     });
-    *LIMIT
+    *LIMIT.get()
 }
 
 /// Leave to register the buffers of a bulk window. All of these together take at most 1 GiB and a
 /// quarter of the locked-memory limit, so that they cannot make a connect fail.
 pub(crate) fn hold_locked_memory(bytes: usize) -> Option<Hold> {
-    static WINDOWS: LazyLock<Allowance> = LazyLock::new(|| {
+    static WINDOWS: PerProcess<Allowance> = PerProcess::with(|| {
         Allowance::new((locked_memory_limit().unwrap_or(usize::MAX) / 4).min(1 << 30))
     });
-    (bytes <= WINDOWS.limit_bytes()).then(|| WINDOWS.try_hold(bytes)).flatten()
+    let windows = WINDOWS.get();
+    (bytes <= windows.limit_bytes()).then(|| windows.try_hold(bytes)).flatten()
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::between_forks;
 use rustix::mm::{MapFlags, ProtFlags};
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +13,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, RwLock};
 
 /// Each mapping's length and mark, by its start. The handler may take the lock, because the signal
-/// comes only from touching a mapping, and no holder of the lock does that.
+/// comes only from touching a mapping, and no holder of the lock does that. It is held only between
+/// forks, since a child needs the entries of the mappings that it inherits.
 static MAPPINGS: RwLock<BTreeMap<usize, (usize, Arc<AtomicBool>)>> = RwLock::new(BTreeMap::new());
 static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
 
@@ -27,21 +29,25 @@ pub(crate) fn damaged_file() -> Error {
     Error::new(ErrorKind::Io, fault)
 }
 
+fn install_handler() -> libc::sigaction {
+    // SAFETY: zero is a valid `sigaction`, and the handler has the signature of `SA_SIGINFO`.
+    unsafe {
+        let (mut ours, mut earlier): (libc::sigaction, _) = std::mem::zeroed();
+        ours.sa_sigaction = on_sigbus as *const () as usize;
+        ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        libc::sigaction(libc::SIGBUS, &ours, &mut earlier);
+        earlier
+    }
+}
+
 impl FaultGuard {
     pub fn new(start: *mut u8, len: usize) -> FaultGuard {
-        // SAFETY: zero is a valid `sigaction`, and the handler has the signature of `SA_SIGINFO`.
-        EARLIER.get_or_init(|| unsafe {
-            let (mut ours, mut earlier): (libc::sigaction, _) = std::mem::zeroed();
-            ours.sa_sigaction = on_sigbus as *const () as usize;
-            ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-            libc::sigaction(libc::SIGBUS, &ours, &mut earlier);
-            earlier
-        });
         let guard = FaultGuard { start: start.expose_provenance(), damaged: Arc::default() };
-        MAPPINGS
-            .write()
-            .expect("no holder panics")
-            .insert(guard.start, (len, guard.damaged.clone()));
+        between_forks(|| {
+            EARLIER.get_or_init(install_handler);
+            let mut mappings = MAPPINGS.write().expect("no holder panics");
+            mappings.insert(guard.start, (len, guard.damaged.clone()));
+        });
         guard
     }
 
@@ -52,7 +58,7 @@ impl FaultGuard {
 
 impl Drop for FaultGuard {
     fn drop(&mut self) {
-        MAPPINGS.write().expect("no holder panics").remove(&self.start);
+        between_forks(|| MAPPINGS.write().expect("no holder panics").remove(&self.start));
     }
 }
 
@@ -81,7 +87,7 @@ extern "C" fn on_sigbus(
     type Handler = extern "C" fn(libc::c_int, *mut libc::siginfo_t, *mut libc::c_void);
     // SAFETY: the kernel passes a valid `info`, and the earlier action is used as its flags say.
     unsafe {
-        if (*info).si_code > 0 && replace((*info).si_addr().addr()) {
+        if (*info).si_code > 0 && between_forks(|| replace((*info).si_addr().addr())) {
             return;
         }
         match EARLIER.get() {

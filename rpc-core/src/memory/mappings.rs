@@ -4,7 +4,7 @@
 use super::span::WeakSpan;
 use super::{Block, Span};
 use crate::error::{Error, Result};
-use crate::thread::PerProcess;
+use crate::fork::PerProcess;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;

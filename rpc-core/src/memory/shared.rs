@@ -3,6 +3,7 @@
 
 use super::{Block, Span};
 use crate::error::{Error, Result};
+use crate::fork::Fd;
 use std::fmt;
 use std::fs::File;
 use std::ops::RangeBounds;
@@ -47,8 +48,9 @@ impl Memory {
                 "only a regular file can be mapped; this is a device, pipe, socket or folder",
             ));
         }
-        let passable = Block::is_in_memory(file.as_fd()).then(|| file.try_clone()).transpose()?;
-        Block::file(file.as_fd(), about.len() as usize, writable, passable.map(File::into))
+        let passable =
+            Block::is_in_memory(file.as_fd()).then(|| Fd::duplicate(file)).transpose()?;
+        Block::file(file.as_fd(), about.len() as usize, writable, passable)
             .map(Span::whole)
             .map(Memory)
     }

@@ -5,7 +5,7 @@
 
 use super::series::{Labels, Series, SeriesKind};
 use super::snapshot::{ClientStats, PeerStats, ServerStats};
-use crate::thread::PerProcess;
+use crate::fork::PerProcess;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashSet};
 

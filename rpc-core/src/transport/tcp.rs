@@ -6,6 +6,7 @@ use super::{
 };
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, Result};
+use crate::fork::Fd;
 use crate::link::{Abilities, GATHERED_FRAMES, Interest, Interests, Link, Sink};
 use crate::memory::Raw;
 use crate::settings::Settings;
@@ -14,10 +15,11 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
 use smallvec::SmallVec;
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Frames are refused while this much waits for the kernel.
 const OUTPUT_BYTES: usize = 64 << 10;
 /// From this size a payload goes to the kernel from where it lies.
@@ -37,7 +39,7 @@ pub(super) fn in_the_clear() -> Layer {
 }
 
 pub(super) struct TcpLink {
-    socket: TcpStream,
+    socket: Fd,
     input: Vec<u8>,
     unread: std::ops::Range<usize>,
     pub output: Vec<u8>,
@@ -117,7 +119,7 @@ impl TcpLink {
 }
 
 #[allow(unsafe_code)]
-fn limit_kernel_backlog(socket: &TcpStream) {
+fn limit_kernel_backlog(socket: &Fd) {
     let (bytes, size) = (KERNEL_BACKLOG_BYTES, size_of::<libc::c_int>() as libc::socklen_t);
     let (fd, value) = (socket.as_raw_fd(), (&raw const bytes).cast());
     // SAFETY: the value is an int that outlives the call. Without the option the link still works.
@@ -206,11 +208,18 @@ impl Link for TcpLink {
     }
 }
 
-fn prepare(socket: TcpStream) -> io::Result<(TcpLink, Route)> {
-    socket.set_nonblocking(true)?;
-    socket.set_nodelay(true)?;
+fn local_addr(socket: &Fd) -> io::Result<SocketAddr> {
+    Ok(net::getsockname(socket)?.try_into()?)
+}
+
+fn peer_addr(socket: &Fd) -> io::Result<SocketAddr> {
+    Ok(net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into()?)
+}
+
+fn prepare(socket: Fd) -> io::Result<(TcpLink, Route)> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
     limit_kernel_backlog(&socket);
-    let route = Route::inet(Transport::Tcp, socket.local_addr()?, socket.peer_addr()?);
+    let route = Route::inet(Transport::Tcp, local_addr(&socket)?, peer_addr(&socket)?);
     let input = vec![0; FIRST_INPUT_BYTES];
     let link = TcpLink {
         socket,
@@ -232,10 +241,9 @@ fn establish(
     Ok(Established { link: layer(link, &mut route)?, route, stopwatch })
 }
 
-fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
+fn open_socket(address: SocketAddr, settings: &Settings) -> Result<Fd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(family, SocketType::STREAM, flags, None)
+    let socket = Fd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
         .map_err(|cause| Error::os("socket", cause))?;
     if let Some(class) = settings.traffic_class {
         // An IPv6 socket can have IPv4 peers, whose packets take the IPv4 option.
@@ -250,7 +258,7 @@ fn open_socket(address: SocketAddr, settings: &Settings) -> Result<OwnedFd> {
 }
 
 struct TcpDial {
-    socket: TcpStream,
+    socket: Fd,
     layer: Layer,
     stopwatch: Stopwatch,
 }
@@ -271,23 +279,21 @@ pub(super) fn dial(peer: SocketAddr, settings: &Settings, layer: Layer) -> Resul
         })?;
     }
     match net::connect(&socket, &peer) {
-        Ok(()) | Err(Errno::INPROGRESS) => {
-            Ok(Box::new(TcpDial { socket: socket.into(), layer, stopwatch }))
-        }
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(Box::new(TcpDial { socket, layer, stopwatch })),
         Err(cause) => Err(connect_failure(cause.into())),
     }
 }
 
 impl Dial for TcpDial {
     fn advance(&mut self) -> Result<Option<Established>> {
-        if let Some(cause) = self.socket.take_error()? {
-            return Err(connect_failure(cause));
+        if let Err(cause) = sockopt::socket_error(&self.socket).flatten() {
+            return Err(connect_failure(cause.into()));
         }
-        match self.socket.peer_addr() {
+        match peer_addr(&self.socket) {
             // With nobody on a local port, TCP can pick that port as the source and meet itself.
-            Ok(peer) if self.socket.local_addr()? == peer => Err(nobody_listens()),
+            Ok(peer) if local_addr(&self.socket)? == peer => Err(nobody_listens()),
             Ok(_) => Ok(Some(establish(
-                prepare(self.socket.try_clone()?)?,
+                prepare(Fd::duplicate(&self.socket)?)?,
                 &self.layer,
                 self.stopwatch.clone(),
             )?)),
@@ -301,7 +307,7 @@ impl Dial for TcpDial {
 }
 
 struct Acceptor {
-    socket: TcpListener,
+    socket: Fd,
     local: Address,
     layer: Layer,
 }
@@ -318,14 +324,14 @@ pub(super) fn listen(
         .and_then(|()| net::bind(&socket, &local))
         .and_then(|()| net::listen(&socket, i32::MAX))
         .map_err(io::Error::from)?;
-    let socket = TcpListener::from(socket);
-    Ok(Box::new(Acceptor { local: Address::inet(transport, socket.local_addr()?), socket, layer }))
+    Ok(Box::new(Acceptor { local: Address::inet(transport, local_addr(&socket)?), socket, layer }))
 }
 
 impl Listener for Acceptor {
     fn accept(&mut self, _: Option<&SharedQueues>) -> Result<Option<Established>> {
         loop {
-            match self.socket.accept().and_then(|(socket, _)| prepare(socket)) {
+            let accepted = Fd::open(|| net::accept_with(&self.socket, FLAGS));
+            match accepted.map_err(io::Error::from).and_then(prepare) {
                 Ok(link) => return establish(link, &self.layer, Stopwatch::start()).map(Some),
                 Err(error) if is_passing(&error) => return Ok(None),
                 // That peer has gone again already.
@@ -359,10 +365,9 @@ mod tests {
             Settings { traffic_class: Some(32), ..Settings::new(crate::Pool::default()) };
         let socket = open_socket(local, &settings).unwrap();
         net::bind(&socket, &local).and_then(|()| net::listen(&socket, 1)).unwrap();
-        let listener = TcpListener::from(socket);
-        listener.set_nonblocking(false).unwrap();
-        let _client =
-            TcpStream::connect(("127.0.0.1", listener.local_addr().unwrap().port())).unwrap();
-        assert_eq!(sockopt::ip_tos(listener.accept().unwrap().0), Ok(32));
+        rustix::io::ioctl_fionbio(&socket, false).unwrap();
+        let port = local_addr(&socket).unwrap().port();
+        let _client = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+        assert_eq!(sockopt::ip_tos(net::accept(&socket).unwrap()), Ok(32));
     }
 }

@@ -7,6 +7,7 @@ use super::gate::{GATES, Gate, Peer};
 use super::ring::{Layout, Rings};
 use super::socket::Socket;
 use crate::error::{CloseReason, Error, Result};
+use crate::fork::Fd;
 use crate::hints::Lines;
 use crate::link::{Abilities, Interest, Interests, Keys, Link, Posted, Sink, Withdrawal, Work};
 use crate::memory::{Raw, Span, map_passed};
@@ -149,7 +150,10 @@ impl ShmLink {
         let writable = access.contains(Access::WRITE);
         let read_only = match writable {
             true => None,
-            false => Some(File::open(format!("/proc/self/fd/{}", memfd.as_raw_fd())).ok()?),
+            false => {
+                let path = format!("/proc/self/fd/{}", memfd.as_raw_fd());
+                Some(Fd::open(|| File::open(path).map(File::into)).ok()?)
+            }
         };
         let notice =
             ShmNotice::Map { region, addr: span.alias(), bytes: span.len() as u64, writable };
@@ -265,7 +269,6 @@ impl Link for ShmLink {
         self.passed.retain(|gate, passed| !passed.close(&self.rings.own_gates()[gate]));
         if !self.passed.is_empty() {
             self.read_notices();
-            self.peer_gone = self.peer_gone || self.socket.peer_has_ended();
         }
         self.passed.is_empty() || self.peer_gone
     }

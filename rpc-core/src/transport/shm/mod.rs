@@ -19,6 +19,7 @@ use super::{
 };
 use crate::address::{Address, Transport};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Fd;
 use crate::link::Interest;
 use crate::memory::Block;
 use crate::settings::Settings;
@@ -91,7 +92,7 @@ impl Dial for ShmDial {
         };
         let layout = Layout::checked(ring_bytes as usize).map_err(|fault| unreachable(fault.0))?;
         let block = Block::passed(memfd.as_fd(), layout.block_bytes(), true)?;
-        let socket = Socket(self.socket.0.try_clone()?);
+        let socket = Socket(Fd::duplicate(&self.socket.0)?);
         let link = ShmLink::new(Rings::new(block, layout, End::Client), layout, socket);
         let local = process_address(std::process::id());
         Ok(Some(establish(link, local, Address::shm(&self.name), self.stopwatch.clone())))
@@ -125,7 +126,7 @@ pub(super) fn listen(name: &str, settings: &Arc<Settings>) -> Result<Box<dyn Lis
 impl Listener for Acceptor {
     fn accept(&mut self, _: Option<&SharedQueues>) -> Result<Option<Established>> {
         loop {
-            let socket = match net::accept_with(&self.socket.0, socket::FLAGS) {
+            let socket = match Fd::open(|| net::accept_with(&self.socket.0, socket::FLAGS)) {
                 Ok(socket) => Socket(socket),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause) => return Err(Error::os("accept", cause)),

@@ -17,7 +17,8 @@ pub(super) struct Restartable(isize);
 impl Restartable {
     /// glibc has registered every thread since 2.35.
     pub fn get() -> Option<Restartable> {
-        static OFFSET: std::sync::LazyLock<Option<isize>> = std::sync::LazyLock::new(|| {
+        use crate::fork::PerProcess;
+        static OFFSET: PerProcess<Option<isize>> = PerProcess::with(|| {
             // SAFETY: glibc gives these two constants these types.
             unsafe {
                 let size = libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_size".as_ptr()).cast::<u32>();
@@ -26,7 +27,7 @@ impl Restartable {
                 size.as_ref().filter(|&&size| size > 0).and(offset.as_ref().copied())
             }
         });
-        OFFSET.map(Restartable)
+        OFFSET.get().map(Restartable)
     }
 
     /// Copies `from` for as long as `word` is `expected`, and says whether it has copied all.

@@ -4,21 +4,20 @@
 //! across network namespaces.
 
 use crate::error::{CloseReason, Error, Result};
+use crate::fork::Fd;
 use crate::wire::ShmNotice;
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(super) struct Socket(pub OwnedFd);
+pub(super) struct Socket(pub Fd);
 
 pub(super) fn is_path(name: &str) -> bool {
     name.starts_with('/')
@@ -34,47 +33,22 @@ pub(super) fn address(name: &str) -> Result<SocketAddrUnix> {
 
 impl Socket {
     pub fn open() -> Result<Socket> {
-        let opened = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-        opened.map(Socket).map_err(|cause| Error::os("socket", cause))
-    }
-
-    /// # Safety
-    /// Every bit pattern is a `T`.
-    #[allow(unsafe_code)]
-    unsafe fn option<T>(&self, name: libc::c_int, mut value: T) -> std::io::Result<T> {
-        let mut len = size_of::<T>() as libc::socklen_t;
-        let (socket, place) = (self.0.as_raw_fd(), (&raw mut value).cast());
-        // SAFETY: `place` points to `len` writable bytes.
-        match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, name, place, &mut len) } {
-            0 => Ok(value),
-            _ => Err(std::io::Error::last_os_error()),
-        }
+        let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+        Fd::open(open).map(Socket).map_err(|cause| Error::os("socket", cause))
     }
 
     /// The peer's process. Its pid is 0 in another pid namespace, which rustix's type cannot hold.
     #[allow(unsafe_code)]
     pub fn peer(&self) -> Result<libc::ucred> {
-        let nobody = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        // SAFETY: a `ucred` is three integers.
-        unsafe { self.option(libc::SO_PEERCRED, nobody) }.map_err(|it| Error::os("SO_PEERCRED", it))
-    }
-
-    /// Whether the peer's process is known to have ended. A child of its may still hold the socket.
-    /// Across pid namespaces that takes Linux 6.5.
-    #[allow(unsafe_code)]
-    pub fn peer_has_ended(&self) -> bool {
-        let process = match self.peer().map(|it| Pid::from_raw(it.pid)) {
-            Ok(Some(pid)) => pidfd_open(pid, PidfdFlags::empty()).map_err(Into::into),
-            // SAFETY: the value is an integer, and a new descriptor.
-            _ => unsafe { self.option(libc::SO_PEERPIDFD, -1).map(|it| OwnedFd::from_raw_fd(it)) },
-        };
-        match process {
-            Ok(process) => {
-                let (ended, now) = (PollFd::new(&process, PollFlags::IN), Default::default());
-                poll(&mut [ended], Some(&now)) == Ok(1)
-            }
-            // It has been reaped, too.
-            Err(cause) => matches!(cause.raw_os_error(), Some(libc::ESRCH | libc::EINVAL)),
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (socket, place) = (self.0.as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: `place` points to `len` writable bytes, which are three integers.
+        match unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
+        } {
+            0 => Ok(peer),
+            _ => Err(Error::os("SO_PEERCRED", std::io::Error::last_os_error())),
         }
     }
 
@@ -88,6 +62,8 @@ impl Socket {
         net::sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
+    /// The caller maps a passed memfd and closes it at once. That is no [`Fd`], so that a wake-up
+    /// never waits for another thread's `fork`.
     pub fn receive(&self) -> Result<Option<(ShmNotice, Option<OwnedFd>)>, CloseReason> {
         let mut bytes = [0; ShmNotice::MAX_BYTES];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -5,37 +5,36 @@
 
 use super::socket::{self, Socket};
 use crate::error::{Error, ErrorKind, Result};
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use crate::fork::Fd;
+use rustix::fs::{FileType, FlockOperation, Mode, OFlags, Stat, fstat, lstat};
 use rustix::io::Errno;
-use std::fs::{self, File, Metadata, Permissions};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 /// Dropping it removes the socket and the lock.
 pub(super) struct SocketFile {
     path: String,
     /// The socket that was made at `path`, once there is one.
-    made: Option<Metadata>,
-    lock: File,
-    /// A forked child must leave its parent's files alone.
-    owner: u32,
+    made: Option<Stat>,
+    lock: Fd,
 }
 
 fn in_use(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::AddrInUse, why)
 }
 
-fn is_at(path: &str, file: &Metadata) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (file.dev(), file.ino()))
+fn is_at(path: &str, file: &Stat) -> bool {
+    lstat(path).is_ok_and(|it| (it.st_dev, it.st_ino) == (file.st_dev, file.st_ino))
 }
 
 fn lock_path(path: &str) -> String {
     format!("{path}.lock")
 }
 
-fn lock(path: &str) -> Result<File> {
+fn lock(path: &str) -> Result<Fd> {
     let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     loop {
-        let lock = rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)
+        let lock = Fd::open(|| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR))
             .map_err(|cause| Error::os(format_args!("cannot create {path}"), cause))?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::AGAIN) => return Err(in_use("another server listens there")),
@@ -43,9 +42,8 @@ fn lock(path: &str) -> Result<File> {
                 outcome.map_err(|cause| Error::os(format_args!("cannot lock {path}"), cause))?
             }
         }
-        let lock = File::from(lock);
         // Otherwise its last holder has removed it meanwhile, and it locks nothing.
-        if is_at(path, &lock.metadata()?) {
+        if is_at(path, &fstat(&lock).map_err(std::io::Error::from)?) {
             return Ok(lock);
         }
     }
@@ -67,11 +65,11 @@ fn remove_if_stale(path: &str) -> Result<()> {
 impl SocketFile {
     /// Binds `socket`, which does not listen yet, so nobody connects before the mode is set.
     pub fn bind(socket: &Socket, path: &str, for_all_users: bool) -> Result<SocketFile> {
-        let (lock, owner) = (lock(&lock_path(path))?, std::process::id());
-        let mut file = SocketFile { path: path.to_owned(), made: None, lock, owner };
+        let lock = lock(&lock_path(path))?;
+        let mut file = SocketFile { path: path.to_owned(), made: None, lock };
         remove_if_stale(path)?;
         rustix::net::bind(&socket.0, &socket::address(path)?).map_err(std::io::Error::from)?;
-        file.made = Some(fs::symlink_metadata(path)?);
+        file.made = Some(lstat(path).map_err(std::io::Error::from)?);
         let mode = Permissions::from_mode(if for_all_users { 0o666 } else { 0o600 });
         fs::set_permissions(path, mode)
             .map_err(|cause| Error::os("cannot set the socket's mode", cause))?;
@@ -81,17 +79,17 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.owner != std::process::id() {
+        // A forked child must leave its parent's files alone.
+        if self.lock.is_inherited() {
             return;
         }
         // A lock file with contents is somebody else's file of that name.
-        let lock = self.lock.metadata().ok().filter(|it| it.is_file() && it.len() == 0);
+        let is_ours = |it: &Stat| FileType::from_raw_mode(it.st_mode).is_file() && it.st_size == 0;
+        let lock = fstat(&self.lock).ok().filter(is_ours);
         for (path, file) in [(&self.path, &self.made), (&lock_path(&self.path), &lock)] {
             if file.as_ref().is_some_and(|file| is_at(path, file)) {
                 let _ = fs::remove_file(path);
             }
         }
-        // A forked child shares the lock, which would otherwise last as long as it does.
-        let _ = self.lock.unlock();
     }
 }

@@ -1,11 +1,11 @@
 //! Whose process is at the other end of a socket.
 
 use crate::error::{Error, ErrorKind};
+use crate::fork::PerProcess;
 use std::fs::read_to_string;
-use std::sync::LazyLock;
 
 /// The id under which the kernel shows every user that the reader's user namespace does not map.
-static OVERFLOW_UID: LazyLock<u32> = LazyLock::new(|| {
+static OVERFLOW_UID: PerProcess<u32> = PerProcess::with(|| {
     let text = read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
     text.trim().parse().unwrap_or(65_534)
 });
@@ -18,7 +18,7 @@ fn maps_every_user() -> bool {
 
 /// Whether the peer's id may stand for any of several users.
 fn is_unknown(peer: &libc::ucred) -> bool {
-    peer.uid == *OVERFLOW_UID && peer.pid as u32 != std::process::id() && !maps_every_user()
+    peer.uid == *OVERFLOW_UID.get() && peer.pid as u32 != std::process::id() && !maps_every_user()
 }
 
 pub(super) fn is_own_user(peer: &libc::ucred) -> bool {

@@ -7,6 +7,7 @@
 use super::library::{api, cm_result, created, require_device, text, unblock};
 use super::sys;
 use crate::error::Result;
+use crate::fork::{LibraryFd, between_forks};
 use crate::link::Interest;
 use crate::settings::Settings;
 use rustix::event::{PollFd, PollFlags};
@@ -19,7 +20,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) struct Channel(NonNull<sys::rdma_event_channel>);
+pub(super) struct Channel(NonNull<sys::rdma_event_channel>, LibraryFd);
 
 // SAFETY: librdmacm's objects belong to no thread, and it locks what a channel's users share.
 unsafe impl Send for Channel {}
@@ -59,23 +60,26 @@ impl Event {
 impl Channel {
     pub fn open() -> Result<Arc<Channel>> {
         require_device()?;
-        // SAFETY: the call takes no arguments.
-        let raw = unsafe { api().rdma_create_event_channel() };
-        let channel = Channel(created("rdma_create_event_channel", raw)?);
+        let channel = between_forks(|| {
+            // SAFETY: the call takes no arguments, and a channel that it returns is live.
+            unsafe {
+                created("rdma_create_event_channel", api().rdma_create_event_channel())
+                    .map(|raw| Channel(raw, LibraryFd::private(raw.as_ref().fd)))
+            }
+        })?;
         unblock(channel.interest().fd)?;
         Ok(Arc::new(channel))
     }
 
     pub fn interest(&self) -> Interest {
-        // SAFETY: the channel is live, and its descriptor does not change.
-        Interest::readable(unsafe { self.0.as_ref().fd })
+        Interest::readable(self.1.number())
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: each id holds its channel, so none is left on it.
-        unsafe { api().rdma_destroy_event_channel(self.0.as_ptr()) };
+        self.1.release(|| unsafe { api().rdma_destroy_event_channel(self.0.as_ptr()) });
     }
 }
 
@@ -110,6 +114,11 @@ impl Id {
 
     pub fn raw(&self) -> *mut sys::rdma_cm_id {
         self.raw.as_ptr()
+    }
+
+    /// Whether this is a forked child, and the id its parent's.
+    pub fn is_inherited(&self) -> bool {
+        self.channel.1.is_inherited()
     }
 
     /// A number that no other live id has.
@@ -319,8 +328,10 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: its queue pair, which owned the id, is gone, and no event is unacknowledged.
-        unsafe { api().rdma_destroy_id(self.raw()) };
+        if !self.is_inherited() {
+            // SAFETY: its queue pair, which owned the id, is gone, and no event is unacknowledged.
+            unsafe { api().rdma_destroy_id(self.raw()) };
+        }
     }
 }
 

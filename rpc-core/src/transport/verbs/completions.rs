@@ -6,6 +6,7 @@ use super::library::{api, created, is_gone, unblock, verbs_result};
 use super::registry::OpenDevice;
 use super::sys;
 use crate::error::Result;
+use crate::fork::{LibraryFd, between_forks};
 use crate::link::Interest;
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
@@ -14,12 +15,12 @@ use std::sync::Arc;
 /// What one poll takes at most.
 pub(super) type Batch = [sys::ibv_wc; 16];
 
-struct Channel(NonNull<sys::ibv_comp_channel>);
+struct Channel(NonNull<sys::ibv_comp_channel>, LibraryFd);
 
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: its completion queue has been destroyed.
-        unsafe { api().ibv_destroy_comp_channel(self.0.as_ptr()) };
+        self.1.release(|| _ = unsafe { api().ibv_destroy_comp_channel(self.0.as_ptr()) });
     }
 }
 
@@ -40,9 +41,11 @@ impl CompletionQueue {
         let (context, vector) = (device.context.raw, device.context.next_completion_vector());
         // SAFETY: the context is open, and the channel is passed on only once it exists.
         let (cq, channel) = unsafe {
-            let channel = api().ibv_create_comp_channel(context.as_ptr());
-            let channel = Channel(created("ibv_create_comp_channel", channel)?);
-            unblock(channel.0.as_ref().fd)?;
+            let channel = between_forks(|| {
+                created("ibv_create_comp_channel", api().ibv_create_comp_channel(context.as_ptr()))
+                    .map(|raw| Channel(raw, LibraryFd::private(raw.as_ref().fd)))
+            })?;
+            unblock(channel.1.number())?;
             let (context, user) = (context.as_ptr(), ptr::null_mut());
             let cq = api().ibv_create_cq(context, entries as _, user, channel.0.as_ptr(), vector);
             (created("ibv_create_cq", cq)?, channel)
@@ -93,13 +96,15 @@ impl CompletionQueue {
     }
 
     pub fn interest(&self) -> Interest {
-        // SAFETY: the channel is live.
-        Interest::readable(unsafe { self.channel.0.as_ref().fd })
+        Interest::readable(self.channel.1.number())
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        if self.channel.1.is_inherited() {
+            return;
+        }
         // SAFETY: its queue pairs have been destroyed, and every event was acknowledged when taken.
         // The channel serves this queue alone.
         unsafe {

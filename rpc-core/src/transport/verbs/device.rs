@@ -5,6 +5,7 @@ use super::cm::Id;
 use super::library::{api, created, text, unblock, verbs_result};
 use super::sys;
 use crate::error::Result;
+use crate::fork::LibraryFd;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -79,6 +80,8 @@ pub(super) struct Context {
     keeper: Option<Mutex<Id>>,
     /// See [`PLUG_ENTRIES`]. It may be null.
     plug: *mut sys::ibv_cq,
+    /// Its descriptors for commands and for events.
+    files: Vec<LibraryFd>,
     is_removed: AtomicBool,
     next_vector: AtomicU32,
     /// The largest message that any of its ports carries.
@@ -119,7 +122,9 @@ impl Context {
             };
             // Processes with one connection each must not all start at the same vector.
             let (is_removed, next_vector) = (false.into(), std::process::id().into());
-            Ok(Context { raw, limits, keeper, plug, is_removed, next_vector, message_bytes })
+            let files = [raw.as_ref().cmd_fd, raw.as_ref().async_fd];
+            let files = files.into_iter().filter(|&it| it >= 0).map(LibraryFd::shared).collect();
+            Ok(Context { raw, limits, keeper, plug, files, is_removed, next_vector, message_bytes })
         }
     }
 
@@ -155,6 +160,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.files.iter().any(LibraryFd::is_inherited) {
+            return;
+        }
         // SAFETY: the plug has no queue pair. The keeper still holds the context, whose descriptors
         // stay open under their numbers.
         unsafe {
@@ -167,10 +175,12 @@ impl Drop for Context {
                 && self.keeper.is_some()
                 && let Ok(nothing) = std::fs::File::open("/dev/null")
             {
-                for fd in [self.raw.as_ref().cmd_fd, self.raw.as_ref().async_fd] {
-                    libc::dup3(nothing.as_raw_fd(), fd, libc::O_CLOEXEC);
+                for file in &self.files {
+                    libc::dup3(nothing.as_raw_fd(), file.number(), libc::O_CLOEXEC);
                 }
             }
         }
+        // It is librdmacm that closes them, once the keeper has gone.
+        self.files.iter().for_each(|file| file.release(|| ()));
     }
 }

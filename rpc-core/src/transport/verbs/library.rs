@@ -3,7 +3,7 @@
 
 use super::sys::{self, Api};
 use crate::error::{Error, ErrorKind, Result};
-use crate::thread::forks_so_far;
+use crate::fork::forks_so_far;
 use rustix::fs::Access;
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;

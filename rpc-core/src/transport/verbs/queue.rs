@@ -246,6 +246,9 @@ fn create_pair(
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        if self.id.is_inherited() {
+            return;
+        }
         if self.fate == Fate::Live {
             self.destroy(|| true);
         }

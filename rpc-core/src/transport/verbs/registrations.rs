@@ -9,16 +9,16 @@
 use super::domain::{Domain, Mr, Scope};
 use super::sys;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::PerProcess;
 use crate::memory::{
     Allowance, Block, Hold, LARGE_BLOCK_BYTES, Pool, Registration, Span, locked_memory_limit,
 };
-use crate::thread::PerProcess;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 /// Without a locked-memory limit, this keeps a card's page tables to about 512 MiB.
@@ -29,7 +29,7 @@ const MOST_KEPT: usize = 1 << 15;
 /// Long enough for all who wait for a registration to learn of its failure.
 const FAILURE_KEPT: Duration = Duration::from_millis(500);
 
-static BUDGET: LazyLock<Allowance> = LazyLock::new(|| {
+static BUDGET: PerProcess<Allowance> = PerProcess::with(|| {
     Allowance::new(locked_memory_limit().map_or(usize::MAX, |all| all / 2).min(MOST_KEPT_BYTES))
 });
 
@@ -152,9 +152,10 @@ impl Registered {
         }
         // Each time, since a forked child does not list the blocks that it has inherited.
         BLOCKS.get().lock().insert(address(&of_block), of_block.clone());
-        let bytes = block.len().max(BUDGET.limit_bytes() / MOST_KEPT);
-        let budget =
-            (!is_shared && bytes <= BUDGET.limit_bytes()).then(|| BUDGET.try_hold(bytes)).flatten();
+        let bytes = block.len().max(BUDGET.get().limit_bytes() / MOST_KEPT);
+        let budget = (!is_shared && bytes <= BUDGET.get().limit_bytes())
+            .then(|| BUDGET.get().try_hold(bytes))
+            .flatten();
         if domain.is_closed.load(SeqCst) || !(is_shared || budget.is_some()) {
             return Ok(Whole::Unkept);
         }

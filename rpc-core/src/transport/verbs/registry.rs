@@ -7,7 +7,8 @@ use super::domain::{Domain, Scope};
 use super::events::Events;
 use super::registrations;
 use crate::error::{Error, ErrorKind, Result};
-use crate::thread::{PerProcess, spawn_thread};
+use crate::fork::PerProcess;
+use crate::thread::spawn_thread;
 use parking_lot::Mutex;
 use std::sync::Arc;
 

@@ -2,23 +2,24 @@
 #![allow(unsafe_code)]
 
 use crate::error::{Error, Result};
+use crate::fork::Fd;
 use crate::link::Interest;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 pub(super) struct Ticker {
-    epoll: OwnedFd,
-    timer: OwnedFd,
+    epoll: Fd,
+    timer: Fd,
 }
 
 impl Ticker {
     pub fn stopped() -> Result<Ticker> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)
+        let timer = Fd::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags))
             .map_err(|cause| Error::os("timerfd_create", cause))?;
-        let epoll = epoll::create(CreateFlags::CLOEXEC)
+        let epoll = Fd::open(|| epoll::create(CreateFlags::CLOEXEC))
             .map_err(|cause| Error::os("epoll_create", cause))?;
         let ticker = Ticker { epoll, timer };
         ticker.include(Interest::readable(ticker.timer.as_raw_fd())).map(|()| ticker)
