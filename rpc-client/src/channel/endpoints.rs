@@ -308,3 +308,32 @@ impl Drop for Waiting<'_> {
         self.0.fetch_sub(1, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Channel, Client};
+    use futures_lite::future::{block_on, or, poll_once};
+    use std::time::Duration;
+
+    /// Were every task and waiting call woken by each failure, a long list that is down would cost
+    /// the square of its length.
+    #[test]
+    fn server_that_stays_down_wakes_nobody_else() {
+        let (sender, lookups) = std::sync::mpsc::sync_channel(0);
+        let pause = Duration::from_millis(1);
+        let builder = Channel::builder(&Client::default(), ["tcp://down.invalid:1"]);
+        let builder = builder.backoff(pause, pause).resolver(move |_| {
+            sender.send(()).ok();
+            Ok(Vec::new())
+        });
+        let channel = builder.build().unwrap();
+        let all = channel.owner.endpoints();
+        let await_lookups =
+            || (0..5).for_each(|_| lookups.recv_timeout(Duration::from_secs(60)).unwrap());
+        await_lookups();
+        let woken = or(all.changed.listen(), all.rearranged.listen());
+        await_lookups();
+        assert!(block_on(poll_once(woken)).is_none());
+    }
+}
