@@ -74,6 +74,8 @@ struct Details {
     for_caller: bool,
     /// It is how an intercepted call itself ended.
     of_the_call: bool,
+    /// The call ended in this side's interceptors, before they had let it go.
+    held_back: bool,
     bytes_done: u64,
     /// None of a transfer's work can land any more.
     stopped: bool,
@@ -95,6 +97,7 @@ impl Error {
             may_have_run: false,
             for_caller: false,
             of_the_call: false,
+            held_back: false,
             bytes_done: 0,
             stopped: false,
             piece: None,
@@ -226,6 +229,17 @@ impl Error {
 
     pub(crate) fn is_of_the_call(&self) -> bool {
         self.0.of_the_call
+    }
+
+    pub(crate) fn held_back(mut self, held_back: bool) -> Error {
+        self.0.held_back = held_back;
+        self
+    }
+
+    /// Whether the call ended in this side's interceptors, so that the peer had no part in it.
+    #[doc(hidden)]
+    pub fn was_held_back(&self) -> bool {
+        self.0.held_back
     }
 
     pub(crate) fn is_for_caller(&self) -> bool {

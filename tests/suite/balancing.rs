@@ -22,6 +22,7 @@ tests![
     scattered_failures_eject_nobody_in_whatever_order_they_are_collected,
     calls_that_gave_the_server_no_chance_move_no_keys,
     server_that_hangs_is_ejected_when_callers_give_up_by_themselves,
+    refusals_of_the_clients_own_interceptor_eject_nobody,
     other_picks_do_not_disturb_the_turn,
     host_with_two_address_families_is_one_server[Tcp],
     lookup_that_never_returns_is_overtaken[Tcp],
@@ -238,6 +239,18 @@ fn server_that_hangs_is_ejected_when_callers_give_up_by_themselves(net: Net) {
         assert_eq!(states, [ChannelState::Ejected, ChannelState::Ready]);
         (0..4).for_each(|_| assert_eq!(who(&channel), 1));
     }
+}
+
+fn refusals_of_the_clients_own_interceptor_eject_nobody(net: Net) {
+    let servers: [_; 2] = cluster(net, |_| Ok(()));
+    let limiter = |_| async { Err(Error::new(ErrorKind::Overloaded, "too many calls")) };
+    let client = net.client().intercept(limiter).build().unwrap();
+    let addresses = servers.iter().map(Server::local_addr);
+    let channel = connected(Channel::builder(&client, addresses).max_attempts(1));
+    for _ in 0..20 {
+        fails(channel.call(WHO, &[]).wait(), ErrorKind::Overloaded, "too many calls");
+    }
+    assert_eq!(ejections(&channel), 0);
 }
 
 fn other_picks_do_not_disturb_the_turn(net: Net) {

@@ -65,6 +65,7 @@ impl Choice {
         let was_fair = waited.min(timeout.unwrap_or(waited))
             >= attempt_timeout.map_or(FAIR_TIMEOUT, |it| it.min(FAIR_TIMEOUT));
         match error.kind() {
+            _ if error.was_held_back() => Ending::Inconclusive,
             Handler | Overloaded | Unavailable => Ending::Failed,
             DeadlineExceeded if was_fair && error.may_have_run() => Ending::Failed,
             // It never left, but it may have waited for a slot that the server does not free.

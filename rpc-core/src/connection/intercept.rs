@@ -208,7 +208,7 @@ impl Connection {
                         // An interceptor's own error knows nothing of whether the call has left.
                         let has_run = started.load(Relaxed)
                             && (error.may_have_run() || !error.is_of_the_call());
-                        Err(error.having_run(has_run))
+                        Err(error.having_run(has_run).held_back(!started.load(Relaxed)))
                     }
                     CallOutcome { value, .. } => {
                         value.and_then(|it| it.downcast().ok().map(|it| *it)).ok_or_else(|| {
