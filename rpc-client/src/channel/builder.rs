@@ -146,7 +146,7 @@ impl ChannelBuilder {
         let (timeout, all) =
             (client.0.settings().timeout, Endpoints::new(addresses, options).into());
         let owner = Owner {
-            client,
+            client: Some(client).into(),
             all,
             home: Handle::background()?,
             started: Once::new(),

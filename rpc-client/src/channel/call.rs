@@ -21,7 +21,8 @@ use std::time::Duration;
 
 /// What only the handles and their calls hold, so that the channel closes with the last of them.
 pub(super) struct Owner {
-    pub client: Client,
+    /// Until the channel starts or closes, so that a closed channel keeps no client's threads.
+    pub client: Mutex<Option<Client>>,
     pub all: Arc<Endpoints>,
     /// The background loop. A receiver thread could end before the channel does.
     pub home: Handle,
@@ -41,7 +42,8 @@ impl Owner {
     /// The endpoints, with their tasks at work.
     pub fn endpoints(&self) -> &Endpoints {
         self.started.call_once(|| {
-            let (client, all) = (self.client.clone(), self.all.clone());
+            let Some(client) = self.client.lock().take() else { return };
+            let all = self.all.clone();
             all.start();
             self.home
                 .run(|event_loop| event_loop.spawn(supervise(event_loop.clone(), client, all)));

@@ -207,7 +207,7 @@ impl Channel {
             *closing = self.owner.all.close();
         }
         let conns = closing.clone();
-        drop(closing);
+        drop((closing, self.owner.client.lock().take()));
         let closes: Vec<_> = conns.iter().map(|conn| conn.close()).collect();
         let owner = self.owner.clone();
         Op::from_future(async move {
