@@ -2,15 +2,17 @@
 
 use crate::client::Client;
 use crate::error::{Outcome, invalid, unsigned};
-use crate::job::{Input, Jobs};
+use crate::job::{Function, Input, Jobs};
 use crate::memory::{self, Loans, payload, sized};
 use crate::metadata::{self, Pairs};
 use crate::op::Op;
 use crate::process::Local;
 use crate::settings::{self, Setting};
 use coverb::{Balance, ChannelBuilder};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use std::sync::Arc;
 
 fn set(builder: ChannelBuilder, setting: Setting<'_, '_>) -> Outcome<ChannelBuilder> {
     Ok(match setting.0 {
@@ -38,11 +40,28 @@ fn set(builder: ChannelBuilder, setting: Setting<'_, '_>) -> Outcome<ChannelBuil
         }
         "retry_budget" => {
             let (share, burst) = setting.pair()?;
-            let share = setting.part(&share).typed("a number")?;
+            let share = setting.part(&share).real("a number")?;
             builder.retry_budget(share, setting.part(&burst).number()?)
         }
         _ => return Err(setting.unknown("a channel")),
     })
+}
+
+/// A channel's connect hook. Closing it ends the hook's threads while handles to the channel remain.
+#[pyclass(frozen, module = "coverb._native")]
+pub struct ConnectHook(Local<Arc<Mutex<Option<Function>>>>);
+
+#[pymethods]
+impl ConnectHook {
+    #[new]
+    fn new(jobs: &Jobs) -> Outcome<ConnectHook> {
+        Ok(ConnectHook(Local::new(Arc::new(Mutex::new(Some(jobs.function(0)?))))))
+    }
+
+    fn close(&self) -> Outcome<()> {
+        self.0.get()?.lock().take();
+        Ok(())
+    }
 }
 
 /// The fields of `coverb.Endpoint`.
@@ -58,13 +77,17 @@ impl Channel {
         client: &Client,
         addresses: Vec<String>,
         settings: &Bound<'_, PyDict>,
-        on_connect: Option<&Jobs>,
+        on_connect: Option<&ConnectHook>,
     ) -> Outcome<Channel> {
         let mut builder =
-            settings::apply(coverb::Channel::builder(client.0.get()?, addresses), settings, set)?;
-        if let Some(jobs) = on_connect {
-            let hook = jobs.function(0)?;
-            builder = builder.on_connect(move |conn| hook.run_hook(conn, Input::Connect));
+            settings::apply(coverb::Channel::builder(&client.inner()?, addresses), settings, set)?;
+        if let Some(hook) = on_connect {
+            let hook = hook.0.get()?.clone();
+            builder = builder.on_connect(move |conn| {
+                let function = hook.lock().clone();
+                let closed = || coverb::Error::closed(&coverb::CloseReason::Local);
+                function.ok_or_else(closed)?.run_hook(conn, Input::Connect)
+            });
         }
         Ok(Channel(Local::new(builder.build()?)))
     }
@@ -111,7 +134,7 @@ impl Channel {
         let (py, channel, id, request) =
             (id.py(), self.0.get()?, unsigned("id", id)?, payload(request)?);
         let lent = memory::loans(&lent)?;
-        Ok(py.detach(|| channel.call_lending(id, request, lent)).into())
+        Ok(Op::from(py.detach(|| channel.call_lending(id, request, lent))).landing_here(true))
     }
 
     fn connection(&self) -> Outcome<Op> {

@@ -2,7 +2,7 @@
 
 use crate::error::{Outcome, unsigned};
 use crate::events::Held;
-use crate::memory::{self, Loans, Memory, Region, RemoteRegion, payload, region_name, sized};
+use crate::memory::{self, Loans, Region, RemoteRegion, Source, payload, region_name, sized};
 use crate::metadata::{self, Pairs};
 use crate::op::{Op, Value, json};
 use crate::process::Local;
@@ -80,7 +80,7 @@ impl Connection {
         let (py, conn, id, request) =
             (id.py(), self.inner()?, unsigned("id", id)?, payload(request)?);
         let lent = memory::loans(&lent)?;
-        Ok(py.detach(|| conn.call_lending(id, request, lent)).into())
+        Ok(Op::from(py.detach(|| conn.call_lending(id, request, lent))).landing_here(true))
     }
 
     fn open_region(&self, name: &Bound<'_, PyAny>, wait: bool) -> Outcome<Op> {
@@ -88,7 +88,7 @@ impl Connection {
         Ok(if wait { conn.wait_for_region(name) } else { conn.open_region(name) }.into())
     }
 
-    fn expose(&self, memory: &Memory, access: &Bound<'_, PyAny>) -> Outcome<Region> {
+    fn expose(&self, memory: Source<'_>, access: &Bound<'_, PyAny>) -> Outcome<Region> {
         let (py, conn, memory, access) =
             (access.py(), self.inner()?, memory.inner()?.clone(), memory::access(access)?);
         Ok(py.detach(|| conn.expose(memory, access))?.into())
@@ -96,7 +96,7 @@ impl Connection {
 
     fn write(
         &self,
-        source: &Memory,
+        source: Source<'_>,
         region: &RemoteRegion,
         offset: &Bound<'_, PyAny>,
         imm: Option<&Bound<'_, PyAny>>,
@@ -110,7 +110,12 @@ impl Connection {
         Ok(op.into())
     }
 
-    fn read(&self, into: &Memory, region: &RemoteRegion, offset: &Bound<'_, PyAny>) -> Outcome<Op> {
+    fn read(
+        &self,
+        into: Source<'_>,
+        region: &RemoteRegion,
+        offset: &Bound<'_, PyAny>,
+    ) -> Outcome<Op> {
         let (conn, into, from) = (self.inner()?, into.inner()?.clone(), at(region, offset)?);
         let read = offset.py().detach(|| conn.read(into.clone(), from));
         // Python's own stores do not wait for a card, so a read that fails does.
@@ -122,27 +127,29 @@ impl Connection {
             }
             result
         });
-        Ok(settled.into())
+        Ok(Op::from(settled).landing_here(true))
     }
 
     fn transfer(
         &self,
         py: Python<'_>,
-        writes: bool,
-        memory: &Memory,
+        writes_and_keeps_order: (bool, bool),
+        memory: Source<'_>,
         region: &RemoteRegion,
         list: &TransferList,
         imm: Option<&Bound<'_, PyAny>>,
     ) -> Outcome<Op> {
         let (conn, memory, imm) = (self.inner()?, memory.inner()?.clone(), immediate(imm)?);
-        let (region, list) = (region.0, &list.0);
-        let op = py.detach(|| match (writes, imm) {
+        let (region, list, (writes, keeps_order)) = (region.0, &list.0, writes_and_keeps_order);
+        let submit = |conn: &coverb::Connection| match (writes, imm) {
             (true, None) => conn.write_list(memory, region, list),
             (true, Some(imm)) => conn.write_list_with_imm(memory, region, list, imm),
             (false, None) => conn.read_list(memory, region, list),
             (false, Some(imm)) => conn.read_list_with_imm(memory, region, list, imm),
-        });
-        Ok(op.into())
+        };
+        // In a batch, a list keeps its place among the connection's other operations.
+        let op = py.detach(|| if keeps_order { conn.batch(submit) } else { submit(conn) });
+        Ok(Op::from(op).landing_here(!writes))
     }
 
     fn fetch_add(

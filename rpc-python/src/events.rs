@@ -66,16 +66,31 @@ impl Drop for Held {
     }
 }
 
-/// Waits until `release` or `take_logs` may have something.
+/// Waits until [`Released`] or [`take_logs`] may have something.
 #[pyfunction]
 pub fn next_events(py: Python<'_>) {
-    events().bell.next(py);
+    events().bell.next(py, |()| true);
 }
 
-/// The objects that coverb has finished with, for the caller to drop.
-#[pyfunction]
-pub fn release() -> Vec<Py<PyAny>> {
-    std::mem::take(&mut events().released.lock().expect("no holder panics"))
+/// Yields the objects that coverb has finished with, for the caller to drop. It can be used again
+/// after it has run out.
+#[pyclass(frozen, module = "coverb._native")]
+pub struct Released;
+
+#[pymethods]
+impl Released {
+    #[new]
+    fn new() -> Released {
+        Released
+    }
+
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(&self) -> Option<Py<PyAny>> {
+        events().released.lock().expect("no holder panics").pop()
+    }
 }
 
 /// The waiting lines with their levels in `logging`, and how many were dropped.

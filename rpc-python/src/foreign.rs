@@ -6,7 +6,7 @@ use crate::events::Held;
 use coverb::Memory;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyMemoryView};
+use pyo3::types::{PyCapsule, PyMemoryView, PyTuple};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
@@ -43,10 +43,14 @@ unsafe fn wrap(start: *mut u8, len: usize, read_only: bool, owner: &Bound<'_, Py
     }
 }
 
-/// The bytes behind `view`, and whether they are read-only.
-pub fn of_buffer(view: &Bound<'_, PyMemoryView>) -> Outcome<(Memory, bool)> {
+/// The bytes behind `view`, and whether they are read-only. `pin` is kept for as long as they are.
+pub fn of_buffer(
+    view: &Bound<'_, PyMemoryView>,
+    pin: &Bound<'_, PyAny>,
+) -> Outcome<(Memory, bool)> {
     // Nobody else has this one, so nobody can release it.
     let own = PyMemoryView::from(view)?;
+    let owner = PyTuple::new(view.py(), [own.as_any(), pin])?;
     let mut found = std::mem::MaybeUninit::<View>::uninit();
     // SAFETY: we have the GIL, and `found` is read only once it has been filled. `own` holds an
     // export of its own, which keeps the bytes in place after this one is released.
@@ -56,7 +60,7 @@ pub fn of_buffer(view: &Bound<'_, PyMemoryView>) -> Outcome<(Memory, bool)> {
         }
         let &View { start, len, read_only, .. } = found.assume_init_ref();
         PyBuffer_Release(found.as_mut_ptr());
-        Ok((wrap(start, len as usize, read_only != 0, &own), read_only != 0))
+        Ok((wrap(start, len as usize, read_only != 0, &owner), read_only != 0))
     }
 }
 
@@ -87,11 +91,17 @@ struct Versioned {
 
 const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
+/// Items of under 8 bits take a byte each, and are not packed.
+const PADDED: u64 = 4;
 /// The CPU's memory, and that which CUDA and ROCm have pinned.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
 
 /// Like [`of_buffer`]. The capsule stays unconsumed, so its own destructor frees the tensor.
-pub fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<(Memory, bool)> {
+/// `owner` is the capsule, or something else that keeps the tensor's bytes in place.
+pub fn of_dlpack(
+    capsule: &Bound<'_, PyCapsule>,
+    owner: &Bound<'_, PyAny>,
+) -> Outcome<(Memory, bool)> {
     // SAFETY: we have the GIL, and a pointer is asked for only under the name that it has. By
     // DLPack, a capsule of that name points to that struct for as long as it lives.
     let (tensor, flags) = unsafe {
@@ -117,6 +127,7 @@ pub fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<(Memory, bool)> {
         _ => &[],
     };
     let item_bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    let item_bits = if flags & PADDED == 0 { item_bits } else { item_bits.next_multiple_of(8) };
     let len = count_items(numbers(tensor.shape), numbers(tensor.strides))?.checked_mul(item_bits);
     let len = len.ok_or_else(bad_shape)?.div_ceil(8);
     if tensor.data.is_null() && len > 0 {
@@ -124,8 +135,8 @@ pub fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<(Memory, bool)> {
     }
     let (start, read_only) =
         (tensor.data.wrapping_add(tensor.byte_offset as usize), flags & READ_ONLY != 0);
-    // SAFETY: the capsule keeps the tensor, whose items lie in the host's memory with no gaps.
-    Ok((unsafe { wrap(start, len, read_only, capsule) }, read_only))
+    // SAFETY: `owner` keeps the items, which lie in the host's memory with no gaps.
+    Ok((unsafe { wrap(start, len, read_only, owner) }, read_only))
 }
 
 fn bad_shape() -> crate::error::Failure {

@@ -16,7 +16,7 @@ use futures_lite::future::yield_now;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -44,6 +44,8 @@ struct Run {
     function: usize,
     conn: coverb::Connection,
     input: Input,
+    /// How many hooks for immediates were queued before this.
+    immediates_before: u64,
     progress: Mutex<Progress>,
 }
 
@@ -72,9 +74,18 @@ impl Run {
     }
 }
 
+/// Counts the hooks for immediates. They have threads of their own, so that no busy handler delays
+/// them, and yet a call must not start before the hook of an immediate that came before it.
+#[derive(Default)]
+struct Immediates {
+    queued: AtomicU64,
+    started: AtomicU64,
+}
+
 /// The end of a queue that handlers hold. The queue closes when the last has gone.
 struct Sender {
     queue: Arc<Queue<Arc<Run>>>,
+    immediates: Arc<Immediates>,
     /// The calls that were cancelled before they started, since those were last cleared out.
     stale: AtomicUsize,
 }
@@ -117,8 +128,14 @@ pub struct Function {
 impl Function {
     fn start(&self, conn: &coverb::Connection, input: Input, request: Message) -> Arc<Run> {
         let progress = Mutex::new(Progress { request, ..Progress::default() });
-        let run = Arc::new(Run { function: self.index, conn: conn.clone(), input, progress });
-        self.sender.queue.lock().items.push_back(run.clone());
+        let (function, conn, mut queue) = (self.index, conn.clone(), self.sender.queue.lock());
+        let queued = &self.sender.immediates.queued;
+        let immediates_before = match input {
+            Input::Immediate(_) => queued.fetch_add(1, Relaxed),
+            _ => queued.load(Relaxed),
+        };
+        let run = Arc::new(Run { function, conn, input, immediates_before, progress });
+        queue.items.push_back(run.clone());
         run
     }
 
@@ -165,13 +182,18 @@ fn answered(run: &Run) -> impl Future<Output = Answer> {
 pub struct Jobs {
     queue: Local<Arc<Queue<Arc<Run>>>>,
     sender: Mutex<Weak<Sender>>,
+    immediates: Arc<Immediates>,
+    /// In a queue of hooks: the queue of the calls that wait for its immediates.
+    calls: Option<Local<Arc<Queue<Arc<Run>>>>>,
 }
 
 impl Jobs {
     pub fn function(&self, index: usize) -> Outcome<Function> {
-        let queue = self.queue.get()?.clone();
+        let (queue, immediates) = (self.queue.get()?.clone(), self.immediates.clone());
         let mut known = self.sender.lock().expect("no holder panics");
-        let sender = known.upgrade().unwrap_or_else(|| Arc::new(Sender { queue, stale: 0.into() }));
+        let sender = known
+            .upgrade()
+            .unwrap_or_else(|| Arc::new(Sender { queue, immediates, stale: 0.into() }));
         *known = Arc::downgrade(&sender);
         Ok(Function { sender, index })
     }
@@ -182,12 +204,32 @@ impl Jobs {
     #[new]
     fn new(for_event_loop: bool) -> Outcome<Jobs> {
         let queue = if for_event_loop { Queue::for_event_loop()? } else { Queue::for_threads() };
-        Ok(Jobs { queue: Local::new(Arc::new(queue)), sender: Mutex::default() })
+        let (sender, immediates) = Default::default();
+        Ok(Jobs { queue: Local::new(Arc::new(queue)), sender, immediates, calls: None })
+    }
+
+    /// The queue of the hooks that belong to this queue's handlers.
+    fn for_hooks(&self) -> Outcome<Jobs> {
+        let calls = Some(Local::new(self.queue.get()?.clone()));
+        Ok(Jobs { immediates: self.immediates.clone(), calls, ..Jobs::new(false)? })
     }
 
     /// Waits for a job. `None` means that no more can come.
     fn next(&self, py: Python<'_>) -> Outcome<Option<Job>> {
-        Ok(self.queue.get()?.next(py).map(Job::new))
+        let started = &self.immediates.started;
+        let run = self.queue.get()?.next(py, |run| run.immediates_before <= started.load(Relaxed));
+        if let (Some(run), Some(calls)) = (&run, &self.calls)
+            && let Input::Immediate(_) = run.input
+        {
+            started.fetch_add(1, Relaxed);
+            calls.get()?.announce();
+        }
+        Ok(run.map(Job::new))
+    }
+
+    /// The jobs in the queue, which stay there.
+    fn waiting(&self) -> Outcome<Vec<Job>> {
+        Ok(self.queue.get()?.lock().items.iter().cloned().map(Job::new).collect())
     }
 
     fn fileno(&self) -> Outcome<Option<i32>> {

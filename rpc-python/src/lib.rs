@@ -33,11 +33,11 @@ mod native {
 
     #[pymodule_export]
     use crate::{
-        channel::Channel,
+        channel::{Channel, ConnectHook},
         client::Client,
         connection::Connection,
         error::set_errors,
-        events::{next_events, release, take_logs},
+        events::{Released, next_events, take_logs},
         job::{Job, Jobs},
         memory::{Memory, Region, RemoteRegion},
         op::{Op, Wakeups},

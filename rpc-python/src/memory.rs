@@ -4,6 +4,7 @@ use crate::error::{Failure, Outcome, invalid, unsigned, wrong_type};
 use crate::foreign;
 use crate::op::{Op, Value};
 use crate::process::Local;
+use crate::settings::Setting;
 use coverb::{Access, Payload, RegionName};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -15,7 +16,7 @@ use std::sync::{Mutex, MutexGuard};
 const RIGHTS: [Access; 4] = [Access::READ, Access::WRITE, Access::ATOMIC, Access::HOST_ATOMIC];
 
 pub fn access(value: &Bound<'_, PyAny>) -> Outcome<Access> {
-    let bits: u8 = unsigned("access", value)?;
+    let bits: u8 = Setting("access", value).number()?;
     let held = (0..).zip(RIGHTS).filter(|(bit, _)| bits >> bit & 1 == 1).map(|it| it.1);
     let all = held.reduce(|all, right| all | right).filter(|_| bits >> RIGHTS.len() == 0);
     all.ok_or_else(|| invalid("access must be one or more of the rights in coverb.Access"))
@@ -32,11 +33,25 @@ pub fn range(start: &Bound<'_, PyAny>, stop: &Bound<'_, PyAny>) -> Outcome<Range
     Ok(unsigned("start", start)?..unsigned("stop", stop)?)
 }
 
+/// A `coverb.Memory` as an argument. One that was made just for the call is dropped after it, which
+/// frees its source at once if the call has failed.
+#[derive(FromPyObject)]
+pub struct Source<'py> {
+    #[pyo3(attribute("_native"))]
+    native: Bound<'py, Memory>,
+}
+
+impl Source<'_> {
+    pub fn inner(&self) -> Outcome<&coverb::Memory> {
+        self.native.get().inner()
+    }
+}
+
 /// Memories to lend, each with its access.
-pub type Loans<'py> = Vec<(Bound<'py, Memory>, Bound<'py, PyAny>)>;
+pub type Loans<'py> = Vec<(Source<'py>, Bound<'py, PyAny>)>;
 
 pub fn loans(lent: &Loans<'_>) -> Outcome<Vec<(coverb::Memory, Access)>> {
-    lent.iter().map(|it| Ok((it.0.get().inner()?.clone(), access(&it.1)?))).collect()
+    lent.iter().map(|it| Ok((it.0.inner()?.clone(), access(&it.1)?))).collect()
 }
 
 /// A request or a reply. Those are `bytes` or a [`Memory`] by now.
@@ -73,13 +88,13 @@ impl Memory {
 #[pymethods]
 impl Memory {
     #[staticmethod]
-    fn of_buffer(view: &Bound<'_, PyMemoryView>) -> Outcome<Memory> {
-        foreign::of_buffer(view).map(Memory::new)
+    fn of_buffer(view: &Bound<'_, PyMemoryView>, pin: &Bound<'_, PyAny>) -> Outcome<Memory> {
+        foreign::of_buffer(view, pin).map(Memory::new)
     }
 
     #[staticmethod]
-    fn of_dlpack(capsule: &Bound<'_, PyCapsule>) -> Outcome<Memory> {
-        foreign::of_dlpack(capsule).map(Memory::new)
+    fn of_dlpack(capsule: &Bound<'_, PyCapsule>, owner: &Bound<'_, PyAny>) -> Outcome<Memory> {
+        foreign::of_dlpack(capsule, owner).map(Memory::new)
     }
 
     #[staticmethod]

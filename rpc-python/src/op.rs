@@ -3,7 +3,7 @@
 use crate::courtesy::offer_core;
 use crate::error::{Failure, Outcome, exception, invalid};
 use crate::metadata::to_dict;
-use crate::process::Local;
+use crate::process::{Local, is_exiting};
 use crate::queue::Queue;
 use coverb::{Error, ErrorKind, Message, Result};
 use parking_lot::{Mutex, MutexGuard};
@@ -13,8 +13,8 @@ use pyo3::types::{PyBytes, PyDict};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::{Duration, Instant};
 
 type MakeObject = dyn Fn(Python<'_>) -> PyResult<Py<PyAny>> + Send + Sync;
 
@@ -78,6 +78,45 @@ impl<T: Into<Value> + Send + 'static> Running for coverb::Op<T> {
     }
 }
 
+/// Operations that go on by themselves. This ends with the last of them, and has the first failure.
+struct All {
+    running: Vec<Box<dyn Running>>,
+    result: Result<()>,
+}
+
+impl All {
+    fn advance(
+        &mut self,
+        mut step: impl FnMut(&mut dyn Running) -> Poll<Result<Value>>,
+    ) -> Poll<Result<Value>> {
+        while let Some(op) = self.running.last_mut() {
+            let result = ready!(step(&mut **op));
+            self.running.pop();
+            self.result = std::mem::replace(&mut self.result, Ok(())).and(result.map(drop));
+        }
+        Poll::Ready(std::mem::replace(&mut self.result, Ok(())).map(Value::from))
+    }
+}
+
+impl Running for All {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Value>> {
+        self.advance(|op| op.poll(waker))
+    }
+
+    fn wait_at_most(&mut self, most: Duration) -> Poll<Result<Value>> {
+        let until = Instant::now() + most;
+        self.advance(|op| op.wait_at_most(until.saturating_duration_since(Instant::now())))
+    }
+
+    fn cancel(&mut self) {
+        self.running.iter_mut().for_each(|op| op.cancel());
+    }
+
+    fn detach(self: Box<Self>) -> Result<()> {
+        self.running.into_iter().map(Running::detach).fold(self.result, Result::and)
+    }
+}
+
 type Slot = Option<Box<dyn Running>>;
 
 struct State {
@@ -118,22 +157,48 @@ impl State {
 }
 
 #[pyclass(frozen, module = "coverb._native")]
-pub struct Op(Local<State>, Option<Arc<AtomicU64>>);
+pub struct Op {
+    state: Local<State>,
+    bytes_done: Option<Arc<AtomicU64>>,
+    lands_here: bool,
+}
 
 impl Op {
+    fn new(op: Box<dyn Running>) -> Op {
+        let (result, cancel_asked, tasks) = Default::default();
+        let state = State { running: Mutex::new(Some(op)), result, cancel_asked, tasks };
+        Op { state: Local::new(state), bytes_done: None, lands_here: false }
+    }
+
     /// An operation that keeps count of the bytes that it has done.
     pub fn with_progress(op: coverb::Op<()>) -> Op {
         let done = Arc::<AtomicU64>::default();
         let own = done.clone();
-        Op(Op::from(op.on_progress(move |bytes| own.store(bytes, SeqCst))).0, Some(done))
+        let mut op = Op::from(op.on_progress(move |bytes| own.store(bytes, SeqCst)));
+        op.bytes_done = Some(done);
+        op
+    }
+
+    /// Says whether the operation writes this process's memory. Python's own stores do not wait
+    /// for a card, so whoever gives such an operation up waits until it has stopped.
+    pub fn landing_here(mut self, lands_here: bool) -> Op {
+        self.lands_here = lands_here;
+        self
     }
 }
 
 impl<T: Into<Value> + Send + 'static> From<coverb::Op<T>> for Op {
     fn from(op: coverb::Op<T>) -> Op {
-        let (result, cancel_asked, tasks) = Default::default();
-        let state = State { running: Mutex::new(Some(Box::new(op))), result, cancel_asked, tasks };
-        Op(Local::new(state), None)
+        Op::new(Box::new(op))
+    }
+}
+
+impl Drop for Op {
+    fn drop(&mut self) {
+        if self.lands_here && !is_exiting() {
+            // Python drops this, so the thread has the GIL. It fails only in a forked child.
+            let _ = Python::attach(|py| self.give_up(py));
+        }
     }
 }
 
@@ -142,7 +207,7 @@ impl Op {
     /// Waits for up to `seconds`, and says whether the operation has ended.
     fn wait(&self, py: Python<'_>, seconds: f64) -> Outcome<bool> {
         let (state, most) =
-            (self.0.get()?, Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            (self.state.get()?, Duration::try_from_secs_f64(seconds).unwrap_or_default());
         Ok(state.result.get().is_some()
             || py.detach(|| {
                 let ended = state.advance(state.running.try_lock_for(most), |op| match most {
@@ -157,7 +222,7 @@ impl Op {
     /// Says whether the operation has ended. If not, `wakeups` gets `token` when it is worth asking
     /// again. The list has the tokens that have come meanwhile.
     fn poll(&self, py: Python<'_>, wakeups: &Wakeups, token: u64) -> Outcome<(bool, Vec<u64>)> {
-        let (state, queue) = (self.0.get()?, wakeups.0.get()?);
+        let (state, queue) = (self.state.get()?, wakeups.0.get()?);
         if state.result.get().is_some() {
             return Ok((true, Vec::new()));
         }
@@ -179,7 +244,8 @@ impl Op {
     }
 
     fn result(&self, py: Python<'_>) -> Outcome<Py<PyAny>> {
-        let result = self.0.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))?;
+        let result =
+            self.state.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))?;
         Ok(match result.as_ref().map_err(|error| Failure::from(exception(py, error)))? {
             Value::Nothing => Ok(py.None()),
             Value::Reply(reply) => PyBytes::new(py, reply).into_py_any(py),
@@ -190,24 +256,45 @@ impl Op {
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
-        Ok(match self.0.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))? {
-            Ok(Value::Reply(reply)) => to_dict(py, reply.metadata())?,
-            Ok(_) => PyDict::new(py),
-            Err(error) => to_dict(py, error.metadata())?,
-        })
+        Ok(
+            match self.state.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))? {
+                Ok(Value::Reply(reply)) => to_dict(py, reply.metadata())?,
+                Ok(_) => PyDict::new(py),
+                Err(error) => to_dict(py, error.metadata())?,
+            },
+        )
     }
 
     fn progress(&self) -> u64 {
-        self.1.as_ref().map_or(0, |it| it.load(SeqCst))
+        self.bytes_done.as_ref().map_or(0, |it| it.load(SeqCst))
     }
 
     fn cancel(&self, py: Python<'_>) -> Outcome<()> {
-        self.0.get()?.cancel_asked.store(true, SeqCst);
+        self.state.get()?.cancel_asked.store(true, SeqCst);
         self.wait(py, 0.0).map(drop)
     }
 
+    /// Cancels the operation, and waits until no byte of it can land in this process's memory.
+    /// Signal handlers run only afterwards, so nothing can cut that wait short.
+    fn give_up(&self, py: Python<'_>) -> Outcome<()> {
+        const SLICE_SECONDS: f64 = 0.02;
+        self.cancel(py)?;
+        while self.lands_here && !self.wait(py, SLICE_SECONDS)? {}
+        Ok(())
+    }
+
+    /// One operation in place of `ops`, which nobody else may wait for.
+    #[staticmethod]
+    fn all(ops: Vec<Bound<'_, Op>>) -> Outcome<Op> {
+        let mut running = Vec::new();
+        for op in ops {
+            running.extend(op.get().state.get()?.running.lock().take());
+        }
+        Ok(Op::new(Box::new(All { running, result: Ok(()) })))
+    }
+
     fn detach(&self, py: Python<'_>) -> Outcome<()> {
-        let state = self.0.get()?;
+        let state = self.state.get()?;
         let running = state.running.try_lock().map(|mut it| it.take());
         let Some(op) = running.ok_or_else(|| invalid("a thread is waiting for the operation"))?
         else {

@@ -27,6 +27,13 @@ fn inherited() -> Failure {
     Error::closed(&CloseReason::Lost(cause.into())).into()
 }
 
+/// Whether the interpreter is ending, so that the program runs no more code of its own.
+#[allow(unsafe_code)]
+pub fn is_exiting() -> bool {
+    // SAFETY: this only reads a flag, and may be called at any time.
+    unsafe { pyo3::ffi::Py_IsInitialized() == 0 }
+}
+
 impl<T> Drop for Local<T> {
     fn drop(&mut self) {
         if self.forks != forks() {

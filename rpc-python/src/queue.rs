@@ -81,13 +81,14 @@ impl<T> Queue<T> {
     }
 
     /// Waits for an item without the GIL, and takes it with the GIL, so that items start in order.
-    pub fn next(&self, py: Python<'_>) -> Option<T>
+    /// The first item stays until it `is_ready`, and whoever makes it so calls [`Queue::announce`].
+    pub fn next(&self, py: Python<'_>, is_ready: impl Fn(&T) -> bool) -> Option<T>
     where
         T: Send,
     {
         let mut state = self.lock();
         loop {
-            if let Some(item) = state.items.pop_front() {
+            if let Some(item) = state.items.pop_front_if(|item| is_ready(item)) {
                 if !state.items.is_empty() {
                     // This item may keep its thread for long.
                     self.summon(state);

@@ -3,7 +3,7 @@
 use crate::channel::Channel;
 use crate::connection::immediate;
 use crate::error::Outcome;
-use crate::memory::{Memory, region_name};
+use crate::memory::{Source, region_name};
 use crate::op::Op;
 use crate::process::Local;
 use crate::settings::Setting;
@@ -29,7 +29,7 @@ impl Rails {
     fn transfer(
         &self,
         writes: bool,
-        memory: &Memory,
+        memory: Source<'_>,
         name: &Bound<'_, PyAny>,
         list: &TransferList,
         imm: Option<&Bound<'_, PyAny>>,
@@ -42,7 +42,7 @@ impl Rails {
             (false, None) => rails.read_list(memory, name, list),
             (false, Some(imm)) => rails.read_list_with_imm(memory, name, list, imm),
         });
-        Ok(op.into())
+        Ok(Op::from(op).landing_here(!writes))
     }
 
     fn status(&self) -> Outcome<Vec<(Option<String>, String, u64)>> {
@@ -50,9 +50,5 @@ impl Rails {
             (it.address.map(|it| it.to_string()), format!("{:?}", it.state), it.bytes)
         };
         Ok(self.0.get()?.status().into_iter().map(row).collect())
-    }
-
-    fn close(&self) -> Outcome<Op> {
-        Ok(self.0.get()?.close().into())
     }
 }

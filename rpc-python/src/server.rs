@@ -3,7 +3,7 @@
 use crate::connection::Connection;
 use crate::error::{Outcome, invalid};
 use crate::functions::{self, Functions};
-use crate::memory::{self, Memory, region_name};
+use crate::memory::{self, Source, region_name};
 use crate::op::{Op, json};
 use crate::process::Local;
 use crate::settings;
@@ -69,7 +69,7 @@ impl Server {
     fn publish(
         &self,
         name: &Bound<'_, PyAny>,
-        memory: &Memory,
+        memory: Source<'_>,
         access: &Bound<'_, PyAny>,
     ) -> Outcome<()> {
         let (py, handle, memory) = (name.py(), self.handle()?, memory.inner()?.clone());
@@ -80,7 +80,7 @@ impl Server {
     fn replace(
         &self,
         name: &Bound<'_, PyAny>,
-        memory: &Memory,
+        memory: Source<'_>,
         access: &Bound<'_, PyAny>,
     ) -> Outcome<Op> {
         let (py, handle, memory) = (name.py(), self.handle()?, memory.inner()?.clone());

@@ -14,7 +14,16 @@ pub struct Setting<'a, 'py>(pub &'a str, pub &'a Bound<'py, PyAny>);
 
 impl<'py> Setting<'_, 'py> {
     pub fn number<T: TryFrom<u64>>(&self) -> Outcome<T> {
-        unsigned(self.0, self.1)
+        unsigned(self.0, self.unless_bool("an integer")?)
+    }
+
+    pub fn real(&self, wanted: &str) -> Outcome<f64> {
+        self.part(self.unless_bool(wanted)?).typed(wanted)
+    }
+
+    /// Python counts a `bool` as a number, but `timeout=False` was not meant as 0 seconds.
+    fn unless_bool(&self, wanted: &str) -> Outcome<&Bound<'py, PyAny>> {
+        self.flag().map_or(Ok(self.1), |_| Err(wrong_type(self.0, wanted, self.1)))
     }
 
     /// One item of a tuple.
@@ -41,7 +50,7 @@ impl<'py> Setting<'_, 'py> {
 
     pub fn seconds(&self) -> Outcome<Duration> {
         const MOST: f64 = 1e9;
-        match self.typed::<f64>("a number of seconds")? {
+        match self.real("a number of seconds")? {
             seconds @ 0.0..=MOST => Ok(Duration::from_secs_f64(seconds)),
             other => {
                 Err(invalid(format!("{} is {other}; it must be from 0 to {MOST} seconds", self.0)))
@@ -58,7 +67,12 @@ impl<'py> Setting<'_, 'py> {
     }
 
     fn cores(&self) -> Outcome<Vec<usize>> {
-        self.typed("a list of core numbers")
+        const WANTED: &str = "a list of core numbers";
+        if self.1.is_instance_of::<PyBytes>() {
+            return Err(wrong_type(self.0, WANTED, self.1));
+        }
+        let cores: Vec<Bound<'_, PyAny>> = self.typed(WANTED)?;
+        cores.iter().map(|core| Setting("a core in pin_to", core).number()).collect()
     }
 
     fn keys(&self) -> Outcome<Vec<String>> {

@@ -6,41 +6,15 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Iterator
 
 import coverb
 import numpy as np
 import pytest
-from support import LOOPBACK, PATIENCE, READ_WRITE, connected, program
+from support import LOOPBACK, PATIENCE, READ_WRITE, connected, frozen, owner_of_sevens
 
 PAGES, PAGE_BYTES = 1024, 8192
 SIZE = PAGES * PAGE_BYTES
 SCATTERED = coverb.TransferList.pages(range(PAGES), np.arange(PAGES) * 7 % PAGES, PAGE_BYTES)
-
-
-@contextlib.contextmanager
-def frozen(process: int) -> Iterator[None]:
-    os.kill(process, signal.SIGSTOP)
-    os.waitpid(process, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        os.kill(process, signal.SIGCONT)
-
-
-@contextlib.contextmanager
-def owner_of_sevens(address: str) -> Iterator[tuple[int, coverb.Connection, coverb.RemoteRegion]]:
-    source = f"""
-        import coverb, sys
-        server = coverb.Server()
-        server.publish(0, bytearray([7]) * {SIZE}, coverb.Access.READ | coverb.Access.WRITE)
-        server.listen(sys.argv[1])
-        print(server.address, flush=True)
-        server.stopped().wait()
-    """
-    with program(source, address) as peer:
-        conn = coverb.connect(peer.stdout.readline().strip())
-        yield peer.pid, conn, conn.open_region(0).wait()
 
 
 def test_no_byte_lands_after_a_read_is_given_up(address: str) -> None:

@@ -1,8 +1,12 @@
 """Awaiting operations, and `async` handlers."""
 
 import asyncio
+import gc
 import os
+import sys
 import threading
+import time
+from typing import Any
 
 import coverb
 import pytest
@@ -162,3 +166,61 @@ def test_handlers_move_to_another_loop_when_theirs_closes(server: coverb.Server)
     with pytest.raises(coverb.HandlerError):
         stranded.wait()
     assert queued.wait() == conn.call(OTHER).wait() == b"coverb-loop"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+def test_handlers_that_finish_as_eager_tasks_are_let_go(server: coverb.Server) -> None:
+    async def main() -> int:
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        server.register_rpc_func(OTHER, nothing)
+        conn = connected(server, LOOPBACK)
+        assert await asyncio.gather(*(conn.call(OTHER) for _ in range(200))) == [b""] * 200
+        await asyncio.sleep(0)
+        gc.collect()
+        return sum(type(it) is asyncio.Task for it in gc.get_objects())
+
+    assert asyncio.run(main()) < 20
+
+
+async def nothing(*_: object) -> None:
+    pass
+
+
+def test_a_wait_that_needs_its_own_loop_fails_and_can_be_awaited(address: str) -> None:
+    async def refused(op: coverb.Op[Any]) -> Any:
+        with pytest.raises(coverb.WouldDeadlock, match="await the operation instead"):
+            op.wait()
+        return await op
+
+    async def main() -> None:
+        async with coverb.Server() as server, coverb.Client(timeout=None) as client:
+            server.register_rpc_func(OTHER, nothing)
+            server.on_connect(nothing)
+            server.on_disconnect(nothing)
+            client.register_rpc_func(OTHER, nothing)
+            server.listen(address)
+            conn = await refused(client.connect(server.address))
+            await refused(conn.call(OTHER))
+            await refused(server.connections()[0].call(OTHER))
+            channel = coverb.Channel(server.address, client=client, on_connect=nothing)
+            await refused(channel.connection())
+            await refused(channel.call(OTHER))
+            await refused(server.stop())
+
+    asyncio.run(main())
+
+
+def test_a_wait_that_only_delays_its_loop_works(server: coverb.Server) -> None:
+    async def main() -> None:
+        client = coverb.Client()
+        client.register_rpc_func(OTHER, nothing)
+        conn = client.connect(server.address).wait()
+        delayed = server.connections()[0].call(OTHER)
+        assert conn.call(OTHER).wait() == b"slow"
+        with pytest.raises(coverb.DeadlineExceeded, match="from running on this event loop"):
+            delayed.wait(0.1)
+        assert await delayed == b""
+
+    server.register_rpc_func(OTHER, lambda call: time.sleep(0.2) or b"slow")
+    server.listen(LOOPBACK)
+    asyncio.run(main())

@@ -1,10 +1,12 @@
 """Calls, handlers, deadlines and errors."""
 
+import asyncio
 import logging
 import pickle
 import queue
 import random
 import resource
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import coverb
 import numpy as np
 import pytest
+from coverb import _settings
 from support import ECHO, LOOPBACK, OTHER, PATIENCE, READ_WRITE, Gate, connected
 
 
@@ -158,6 +161,35 @@ def test_an_exception_fails_the_call_and_is_logged_as_text(
     assert conn.call(ECHO, b"alive").wait() == b"alive"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="groups and notes came with Python 3.11")
+def test_the_log_has_every_cause_of_an_exception(
+    server: coverb.Server, caplog: pytest.LogCaptureFixture
+) -> None:
+    async def shard() -> None:
+        try:
+            raise OSError("bad\nsector".upper())
+        except OSError as cause:
+            error = KeyError("lookup".upper())
+            error.add_note("layer\nthree".upper())
+            raise error from cause
+
+    async def fan_out(call: coverb.Call) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(shard())
+
+    async def cancel_itself(call: coverb.Call) -> None:
+        raise asyncio.CancelledError("inner".upper())
+
+    server.register_rpc_func(3, fan_out)
+    server.register_rpc_func(4, cancel_itself)
+    conn = connected(server, LOOPBACK)
+    for id in (3, 4):
+        with pytest.raises(coverb.HandlerError):
+            conn.call(id).wait()
+    for part in (r"BAD\nSECTOR", "LOOKUP", r"LAYER\nTHREE", "in shard", "INNER"):
+        assert part in caplog.text
+
+
 def test_a_reply_of_the_wrong_type_names_it(
     server: coverb.Server, caplog: pytest.LogCaptureFixture
 ) -> None:
@@ -205,12 +237,34 @@ def test_connecting_and_listening_fail_by_kind(server: coverb.Server) -> None:
         ({"retry_count": -1}, coverb.InvalidInput, "retry_count is -1"),
         ({"retry_count": 8}, coverb.InvalidInput, "retry_count is 8; it must be from 0 to 7"),
         ({"poll_mode": "busy"}, coverb.InvalidInput, "adaptive, spin or sleep"),
+        ({"timeout": False}, TypeError, "timeout must be a number of seconds, not bool"),
+        ({"max_handlers": True}, TypeError, "max_handlers must be an integer, not bool"),
+        ({"allow_other_users": "false"}, TypeError, "allow_other_users must be a bool, not str"),
+        ({"forward_metadata": "tenant"}, TypeError, "forward_metadata must be a list of str"),
+        ({"pin_to": b"0"}, TypeError, "pin_to must be a list of core numbers, not bytes"),
+        ({"pin_to": [False]}, TypeError, "a core in pin_to must be an integer, not bool"),
+        ({"handler_threads": "8"}, TypeError, "handler_threads must be an integer, not str"),
         ({"handler_threads": 0}, coverb.InvalidInput, "from 1 to 1024"),
     ],
 )
 def test_a_bad_setting_is_named(settings: dict[str, Any], kind: type[Exception], text: str) -> None:
     with pytest.raises(kind, match=text):
         coverb.Client(**settings)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (coverb.Server, _settings.ServerSettings),
+        (coverb.Client, _settings.ClientSettings),
+        (lambda **it: coverb.Channel("shm://unused", **it), _settings.ChannelSettings),
+    ],
+)
+def test_every_setting_refuses_another_type(make: Any, settings: Any) -> None:
+    for name, kind in settings.__annotations__.items():
+        for wrong in (object(), 1 if kind is bool else True):
+            with pytest.raises(TypeError, match=f"{name} must be"):
+                make(**{name: wrong})
 
 
 def test_misuse_is_named(server: coverb.Server) -> None:

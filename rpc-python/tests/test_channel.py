@@ -112,6 +112,9 @@ def test_a_channel_lends_memory(server: coverb.Server, address: str) -> None:
     [
         ({"balance": "random"}, coverb.InvalidInput, "in_turn or least_load"),
         ({"eject_after": 5}, TypeError, "eject_after must be a tuple"),
+        ({"retry_budget": (True, 5)}, TypeError, "retry_budget must be a number, not bool"),
+        ({"client": False}, TypeError, "client must be a coverb.Client, not bool"),
+        ({"on_connect": False}, TypeError, "on_connect needs a function, not bool"),
         ({"resolve_interval": 0}, coverb.InvalidInput, "resolve_interval"),
     ],
 )

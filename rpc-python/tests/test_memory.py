@@ -1,5 +1,7 @@
 """What can be a `Memory`, and how long it is kept."""
 
+import contextlib
+import ctypes
 import gc
 import mmap
 import threading
@@ -41,23 +43,6 @@ def test_a_peer_writes_into_the_object_itself(server: coverb.Server, address: st
             assert (len(region), region.access) == (16, READ_WRITE)
             conn.write(b"0123456789abcdef", region).wait()
     assert [bytes(it) for it in (*arrays, *plain, allocated.view())] == [b"0123456789abcdef"] * 6
-
-
-def test_torch_tensors_are_shared_and_cannot_be_freed(server: coverb.Server) -> None:
-    torch = pytest.importorskip("torch")
-    tensor = torch.zeros(4, 4, dtype=torch.bfloat16)
-    server.publish("row", tensor[1], READ_WRITE)
-    with connected(server, LOOPBACK) as conn:
-        conn.write(torch.ones(4, dtype=torch.bfloat16), conn.open_region("row").wait()).wait()
-        assert conn.call(ECHO, torch.tensor([1, 2], dtype=torch.uint8)).wait() == b"\1\2"
-    assert tensor.sum(1).tolist() == [0, 4, 0, 0]
-    assert len(coverb.TransferList(torch.arange(3), torch.arange(3), torch.tensor(1))) == 3
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.resize_(1 << 20)
-    with pytest.raises(coverb.InvalidInput, match="strided"):
-        coverb.Memory(torch.zeros(4, 4).T)
-    with pytest.raises(coverb.InvalidInput, match="detach"):
-        coverb.Memory(torch.zeros(4, requires_grad=True))
 
 
 @pytest.mark.parametrize(
@@ -141,3 +126,70 @@ def test_a_view_keeps_allocated_memory() -> None:
     assert array.sum() == 4096
     with pytest.raises(coverb.BadAccess, match="out of bounds"):
         coverb.Memory.alloc(8)[:9]
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_items_of_four_bits_are_packed_unless_dlpack_says_otherwise(is_padded: bool) -> None:
+    class FourBits(OnlyDlpack):
+        def __dlpack__(self, **options: Any) -> object:
+            capsule = super().__dlpack__(**options)
+            signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            pointer_of = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+            managed = pointer_of(capsule, b"dltensor_versioned")
+            # The offsets of `flags` and of `dl_tensor.dtype.bits` in `DLManagedTensorVersioned`.
+            ctypes.c_uint64.from_address(managed + 24).value = 4 * is_padded
+            ctypes.c_uint8.from_address(managed + 53).value = 4
+            return capsule
+
+    assert len(coverb.Memory(FourBits(np.zeros(16, np.uint8)))) == (16 if is_padded else 8)
+
+
+def test_a_source_is_free_once_its_operation_has_ended(server: coverb.Server, address: str) -> None:
+    """A mapping that is still in use cannot be closed."""
+    size = 1 << 17
+    server.publish(0, bytearray(size), READ_WRITE)
+    conn = connected(server, address)
+    region, whole = conn.open_region(0).wait(), coverb.TransferList([0], [0], size)
+
+    def polled(op: coverb.Op[None]) -> None:
+        while not op.done():
+            pass
+
+    def refused(source: mmap.mmap) -> None:
+        with pytest.raises(coverb.InvalidInput):
+            conn.write(source, region, -1)
+
+    def given_up(op: coverb.Op[None]) -> None:
+        with contextlib.suppress(coverb.Cancelled):
+            op.abort().wait()
+
+    def withdrawn(source: mmap.mmap) -> None:
+        server.publish(1, source, READ_WRITE)
+        conn.write(b"x", conn.open_region(1).wait()).wait()
+        server.withdraw(1).wait()
+
+    with coverb.Rails(server.address) as rails:
+        uses = [
+            lambda it: conn.write(it, region).wait(),
+            lambda it: polled(conn.read(it, region)),
+            lambda it: conn.read(it, region).done(),
+            lambda it: given_up(conn.write(it, region)),
+            lambda it: conn.write_many(it, [0], region, [0], size).wait(),
+            lambda it: rails.read_list(it, 0, whole).wait(),
+            lambda it: conn.call(ECHO, coverb.Memory(it)).wait(),
+            lambda it: conn.call_lending(ECHO, b"", [(it, READ_WRITE)]).wait(),
+            lambda it: conn.expose(it, READ_WRITE).revoke().wait(),
+            lambda it: coverb.Memory(it).register().wait(),
+            refused,
+            withdrawn,
+        ]
+        for index, use in enumerate(uses):
+            held = 0
+            for _ in range(5 if address.startswith("rdma") else 100):
+                source = mmap.mmap(-1, size)
+                use(source)
+                try:
+                    source.close()
+                except BufferError:
+                    held += 1
+            assert (index, held) == (index, 0)

@@ -133,3 +133,21 @@ def test_a_handler_writes_what_is_exposed_or_lent(server: coverb.Server, address
         with pytest.raises(coverb.HandlerError):
             conn.call(OTHER, bytes(region.remote)).wait()
     assert exposed == b"mine"
+
+
+def test_many_pieces_keep_their_place_in_the_order(server: coverb.Server, address: str) -> None:
+    count, size = 500, 8192
+    target, offsets = np.zeros(count * size, np.uint8), np.arange(count)[::-1] * size
+    server.register_rpc_func(OTHER, lambda call: np.unique(target[::size]))
+    server.publish("pages", target, READ_WRITE)
+    with connected(server, address) as conn:
+        pages, first = conn.open_region("pages").wait(), bytearray(1)
+        for value in range(1, 4):
+            write = conn.write_many(np.full_like(target, value), offsets, pages, offsets, size)
+            assert conn.call(OTHER).wait() == bytes([value])
+            write.wait()
+        write = conn.write(np.full_like(target, 9), pages)
+        conn.read_many(first, [0], pages, [len(target) - 1], 1).wait()
+        write.wait()
+        conn.write_many(b"abc", [0, 2, 1], pages, [0, 0, 0], 1).wait()
+    assert (first, bytes(target[:1])) == (b"\x09", b"b")

@@ -1,13 +1,15 @@
 """Signals, exits, forks, and peers in other processes."""
 
+import gc
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import coverb
 import pytest
-from support import ECHO, LOOPBACK, OTHER, PATIENCE, Gate, output_of, program
+from support import ECHO, LOOPBACK, OTHER, PATIENCE, Gate, connected, output_of, program
 
 
 def test_import_needs_no_other_library_and_starts_no_thread() -> None:
@@ -48,6 +50,36 @@ def test_ctrl_c_ends_a_wait_that_has_no_deadline(
     """
     assert output_of(source, server.address) == "interrupted\n"
     gate.opened.set()
+
+
+def test_no_python_code_runs_when_an_object_is_dropped(server: coverb.Server) -> None:
+    """Python would ignore a Ctrl-C that it raised there."""
+    server.publish(0, bytearray(8), coverb.Access.READ)
+    conn, into, entered = connected(server, LOOPBACK), bytearray(8), []
+    region = conn.open_region(0).wait()
+    doomed = [conn.call(ECHO), conn.read(into, region), conn.read(into, region)]
+    doomed[0].wait(), doomed[1].wait(), doomed[2].done()
+    doomed += [coverb.Memory(into), coverb.Channel(server.address), coverb.connect(server.address)]
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
+    doomed.clear()
+    sys.setprofile(None)
+    assert entered == []
+    into.clear()
+
+
+def test_the_cause_of_a_failure_is_on_standard_error_by_default() -> None:
+    source = f"""
+        import coverb
+        with coverb.Server() as server:
+            server.register_rpc_func(1, lambda call: open("/no/such" + "/file"))
+            server.listen("{LOOPBACK}")
+            coverb.connect(server.address).call(1).wait()
+    """
+    with program(source) as process:
+        errors = process.communicate(timeout=PATIENCE)[1]
+    assert "the handler of RPC 1 raised" in errors
+    assert "/no/such/file" in errors
 
 
 def test_a_handler_that_keeps_the_gil_stops_no_heartbeat_and_no_transfer(address: str) -> None:

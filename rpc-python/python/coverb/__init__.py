@@ -28,6 +28,7 @@ from ._errors import (
     UnknownRpc,
     Unreachable,
     Unsupported,
+    WouldDeadlock,
 )
 from ._memory import Access, Memory, Region, RemoteRegion
 from ._op import Op
@@ -75,6 +76,7 @@ __all__ = [
     "UnknownRpc",
     "Unreachable",
     "Unsupported",
+    "WouldDeadlock",
     "connect",
 ]
 

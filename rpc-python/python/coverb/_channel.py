@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import _native
-from ._client import Client
+from ._client import Client, client_or_default
 from ._closing import Closing
 from ._connection import Connection
+from ._deadlock import Needs, Owner, channel_needs
 from ._dispatch import Dispatcher
-from ._memory import Access, Data, memory_of, payload_of
+from ._memory import Access, Data, loans_of, payload_of
 from ._metadata import Metadata, Pairs, bytes_of, forwarding, pairs_of
-from ._op import Op, Read
+from ._op import Op
 from ._service import connect_hook
 from ._settings import ChannelSettings
+from ._transfer_op import Read
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,11 +43,30 @@ def address_list(addresses: str | Iterable[str]) -> list[str]:
     return [addresses] if isinstance(addresses, str) else list(addresses)
 
 
+class _Shared:
+    """What all handles to a channel have in common."""
+
+    def __init__(
+        self, native: _native.Channel, hook: _native.ConnectHook | None, owner: Owner
+    ) -> None:
+        self._native, self._hook, self._owner = native, hook, owner
+
+    def needs(self, id: int | None) -> Needs:
+        return partial(channel_needs, self._native, self._owner, id)
+
+    def close(self) -> _native.Op:
+        closing = self._native.close()
+        if self._hook is not None:
+            self._hook.close()
+        return closing
+
+
 class Channel(Closing):
     """Calls any of up to 1,024 equivalent servers, and reconnects to those that it loses.
 
     It starts to connect at its first use, with the settings and handlers of `client`.
-    `on_connect(conn)` runs for each new connection before any call goes there.
+    `on_connect(conn)` runs for each new connection before any call goes there. It accepts or
+    rejects the connection as the hook of `Server.on_connect` does.
     """
 
     def __init__(
@@ -55,10 +77,15 @@ class Channel(Closing):
         on_connect: Callable[[Connection], object] | None = None,
         **settings: Unpack[ChannelSettings],
     ) -> None:
-        dispatcher = Dispatcher([] if on_connect is None else [connect_hook(on_connect)], 4)
-        jobs = next((jobs for _, jobs in dispatcher.queues()), None)
-        native_client = (client or Client())._started()
-        self._native = _native.Channel(native_client, address_list(addresses), settings, jobs)
+        client, owner = client_or_default(client), Owner()
+        dispatcher = Dispatcher([] if on_connect is None else [connect_hook(on_connect)], 4, owner)
+        hook = next((_native.ConnectHook(jobs) for _, jobs in dispatcher.queues()), None)
+        with client._lock:
+            self._native = _native.Channel(
+                client._started(), address_list(addresses), settings, hook
+            )
+            self._shared = _Shared(self._native, hook, owner)
+            client._adopt(self._shared)
         self._pairs: Pairs = []
         dispatcher.start()
 
@@ -67,19 +94,20 @@ class Channel(Closing):
 
         An `idempotent` call is also tried again after a lost connection or a timeout, and hedged.
         """
-        return Op(forwarding(self._native, self._pairs).call(id, payload_of(request), idempotent))
+        call = forwarding(self._native, self._pairs).call(id, payload_of(request), idempotent)
+        return Op(call, None, self._shared.needs(id))
 
     def call_lending(
         self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
     ) -> Op[bytes]:
         """Like `Connection.call_lending`. The memories are lent to one server at a time."""
-        memories = [(memory_of(memory), access) for memory, access in lent]
-        sender = forwarding(self._native, self._pairs)
-        return Read(sender.call_lending(id, payload_of(request), memories))
+        sender, needs = forwarding(self._native, self._pairs), self._shared.needs(id)
+        return Read(sender.call_lending(id, payload_of(request), loans_of(lent)), needs)
 
     def connection(self) -> Op[Connection]:
         """The connection whose turn it is, for one-sided operations. Those are not tried again."""
-        return Op(self._native.connection(), lambda native: Connection(native, self._pairs))
+        handle = partial(Connection, pairs=self._pairs)
+        return Op(self._native.connection(), handle, self._shared.needs(None))
 
     def with_timeout(self, timeout: float | None) -> Channel:
         """A handle whose calls have this deadline in seconds for all their attempts, or none."""
@@ -116,4 +144,4 @@ class Channel(Closing):
 
     def close(self) -> Op[None]:
         """Closes the channel for all its handles, whether or not you wait for that."""
-        return Op(self._native.close(), attended=True)
+        return Op(self._shared.close(), attended=True)

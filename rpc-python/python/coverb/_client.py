@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import json
 import threading
-from typing import TYPE_CHECKING, Any
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from . import _native
+from ._closing import Closing
 from ._connection import Connection
+from ._deadlock import connect_needs
+from ._errors import Error
 from ._op import Op
 from ._service import Service
 from ._settings import ClientSettings
@@ -16,10 +21,35 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Client(Service):
+class Opened(Protocol):
+    """What a client closes along with itself. The handles to a connection or channel share one."""
+
+    def close(self) -> _native.Op | None: ...
+
+
+class _Attempt:
+    """An attempt to connect, and then its connection."""
+
+    def __init__(self, connecting: _native.Op) -> None:
+        self._connecting = connecting
+
+    def handle(self, native: _native.Connection) -> Connection:
+        return Connection(native, origin=self)
+
+    def close(self) -> _native.Op | None:
+        self._connecting.cancel()
+        try:
+            conn: _native.Connection = self._connecting.result()
+        except Error:
+            return None
+        return conn.close()
+
+
+class Client(Service, Closing):
     """Opens connections that share settings, handlers and hooks.
 
-    The settings are those of the manual's configuration page, with times in seconds.
+    `with` and `async with` close it. The settings are those of the manual's configuration page,
+    with times in seconds.
     """
 
     def __init__(self, *, handler_threads: int = 8, **settings: Unpack[ClientSettings]) -> None:
@@ -27,25 +57,50 @@ class Client(Service):
         self._settings = settings
         # This checks the settings, and serves unless a handler is registered.
         self._native = _native.Client(settings, [])
-        self._starting = threading.Lock()
+        # These are weak, because dropping a connection or a channel closes it.
+        self._opened: set[weakref.ref[Opened]] = set()
+        # Held to start the client, to open something with it, and to close it.
+        self._lock = threading.RLock()
 
     def connect(self, address: str) -> Op[Connection]:
         """Connects to `rdma://`, `tcp://` or `tls://host:port`, or to `shm://name`."""
-        return Op(self._started().connect(address), Connection)
+        with self._lock:
+            connecting = self._started().connect(address)
+            self._adopt(attempt := _Attempt(connecting))
+        return Op(connecting, attempt.handle, partial(connect_needs, address))
 
     def stats(self) -> dict[str, Any]:
         """A snapshot of the counters of its connections."""
         return dict(json.loads(self._native.stats()))
 
+    def close(self) -> Op[None]:
+        """Closes the client's connections, channels and rails, whether or not you wait for that.
+
+        Its threads end, and it lets go of its handlers, once the last disconnect hook has run.
+        """
+        with self._lock:
+            self._native.close()
+            self._is_started = True
+            self._functions.clear()
+            opened = [it for ref in self._opened.copy() if (it := ref())]
+        closing = [op for it in opened if (op := it.close())]
+        return Op(_native.Op.all(closing), attended=True)
+
+    def _adopt(self, opened: Opened) -> None:
+        self._opened.add(weakref.ref(opened, self._opened.discard))
+
     def _started(self) -> _native.Client:
-        with self._starting:
-            if self._dispatcher is None:
-                self._native = self._start(
-                    lambda queues: (
-                        _native.Client(self._settings, queues) if queues else self._native
-                    )
-                )
+        if not self._is_started:
+            self._native = self._start(
+                lambda queues: _native.Client(self._settings, queues) if queues else self._native
+            )
         return self._native
+
+
+def client_or_default(client: Client | None) -> Client:
+    if not isinstance(client, Client | None):
+        raise TypeError(f"client must be a coverb.Client, not {type(client).__name__}")
+    return Client() if client is None else client
 
 
 def connect(address: str, **settings: Unpack[ClientSettings]) -> Connection:

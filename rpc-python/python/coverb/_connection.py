@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, SupportsIndex
 
 from . import _native
 from ._closing import Closing
-from ._memory import Access, Data, Region, RemoteRegion, memory_of, payload_of, region_of
+from ._deadlock import call_needs
+from ._memory import Access, Data, Region, RemoteRegion, loans_of, memory_of, payload_of, region_of
 from ._metadata import Metadata, Pairs, forwarding, pairs_of
-from ._op import Op, Read, Write
+from ._op import Op
 from ._tls import PeerCertificate
 from ._transfer import Integers, TransferList, list_of
+from ._transfer_op import Read, Transfer
 
 
 class Connection(Closing):
@@ -22,27 +25,32 @@ class Connection(Closing):
     close it, and on a client so does dropping it. Handles to one connection are equal.
     """
 
-    __slots__ = ("_native", "_pairs")
+    __slots__ = ("_native", "_origin", "_pairs")
 
-    def __init__(self, native: _native.Connection, pairs: Pairs | None = None) -> None:
+    def __init__(
+        self, native: _native.Connection, pairs: Pairs | None = None, origin: object = None
+    ) -> None:
+        # The client finds the connection by this, for as long as one of its handles lives.
+        self._origin = origin
         self._native = native
         self._pairs = pairs or []
 
     def with_timeout(self, timeout: float | None) -> Connection:
         """A handle whose operations have this deadline in seconds, or none. The default is 30."""
-        return Connection(self._native.with_timeout(timeout), self._pairs)
+        return Connection(self._native.with_timeout(timeout), self._pairs, self._origin)
 
     def with_metadata(self, metadata: Metadata) -> Connection:
         """A handle whose calls carry up to 128 pairs, of 8 KiB in all, in place of this one's."""
         pairs = pairs_of(metadata)
-        return Connection(self._native.with_metadata(pairs), pairs)
+        return Connection(self._native.with_metadata(pairs), pairs, self._origin)
 
     def call(self, id: int, request: Data = b"") -> Op[bytes]:
         """Calls the peer's function `id`, a 32-bit number. The result is its reply.
 
         `request` is bytes or any buffer, which is copied, or a `Memory`, which is not.
         """
-        return Op(forwarding(self._native, self._pairs).call(id, payload_of(request)))
+        call = forwarding(self._native, self._pairs).call(id, payload_of(request))
+        return Op(call, None, partial(call_needs, self._native, id))
 
     def notify(self, id: int, request: Data = b"") -> Op[None]:
         """Calls one way. The operation ends when the request is sure to run."""
@@ -52,9 +60,8 @@ class Connection(Closing):
         self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
     ) -> Op[bytes]:
         """Like `call`, and the handler can reach up to 4,096 memories as `Call.lent` meanwhile."""
-        memories = [(memory_of(memory), access) for memory, access in lent]
-        sender = forwarding(self._native, self._pairs)
-        return Read(sender.call_lending(id, payload_of(request), memories))
+        sender, needs = forwarding(self._native, self._pairs), partial(call_needs, self._native, id)
+        return Read(sender.call_lending(id, payload_of(request), loans_of(lent)), needs)
 
     def open_region(self, name: str | int) -> Op[RemoteRegion]:
         """Opens what the server has published as `name`, or fails with `NotFound`."""
@@ -78,7 +85,7 @@ class Connection(Closing):
 
         With `imm`, a 32-bit number, the peer's `on_write_imm` hook runs once the bytes are there.
         """
-        return Write(self._native.write(memory_of(source), region_of(region), offset, imm))
+        return Transfer(self._native.write(memory_of(source), region_of(region), offset, imm))
 
     def read(self, into: Data, region: RemoteRegion, offset: int = 0) -> Op[None]:
         """Fills all of `into` from byte `offset` of `region`."""
@@ -94,8 +101,12 @@ class Connection(Closing):
         *,
         imm: int | None = None,
     ) -> Op[None]:
-        """`write_list` with `TransferList(local, remote, length)`."""
-        return self.write_list(source, region, TransferList(local, remote, length), imm=imm)
+        """Writes the pieces of `TransferList(local, remote, length)` as one operation.
+
+        It keeps its place in the connection's order as `write` does: a later call sees the bytes.
+        """
+        pieces = TransferList(local, remote, length)
+        return Transfer(self._transfer(source, region, pieces, imm, writes=True, keeps_order=True))
 
     def read_many(
         self,
@@ -107,8 +118,9 @@ class Connection(Closing):
         *,
         imm: int | None = None,
     ) -> Op[None]:
-        """`read_list` with `TransferList(local, remote, length)`."""
-        return self.read_list(into, region, TransferList(local, remote, length), imm=imm)
+        """The counterpart of `write_many`. It sees the writes that were submitted before it."""
+        pieces = TransferList(local, remote, length)
+        return Read(self._transfer(into, region, pieces, imm, writes=False, keeps_order=True))
 
     def write_list(
         self, source: Data, region: RemoteRegion, pieces: TransferList, *, imm: int | None = None
@@ -118,16 +130,26 @@ class Connection(Closing):
         They land in any order, and later calls pass them, so wait before you announce them. Or
         give `imm`: the peer's `on_write_imm` hook then runs once all have landed.
         """
-        return Write(
-            self._native.transfer(True, memory_of(source), region_of(region), list_of(pieces), imm)
-        )
+        return Transfer(self._transfer(source, region, pieces, imm, writes=True, keeps_order=False))
 
     def read_list(
         self, into: Data, region: RemoteRegion, pieces: TransferList, *, imm: int | None = None
     ) -> Op[None]:
         """The counterpart of `write_list`."""
-        return Read(
-            self._native.transfer(False, memory_of(into), region_of(region), list_of(pieces), imm)
+        return Read(self._transfer(into, region, pieces, imm, writes=False, keeps_order=False))
+
+    def _transfer(
+        self,
+        memory: Data,
+        region: RemoteRegion,
+        pieces: TransferList,
+        imm: int | None,
+        *,
+        writes: bool,
+        keeps_order: bool,
+    ) -> _native.Op:
+        return self._native.transfer(
+            (writes, keeps_order), memory_of(memory), region_of(region), list_of(pieces), imm
         )
 
     def fetch_add(self, region: RemoteRegion, offset: int, addend: int) -> Op[int]:

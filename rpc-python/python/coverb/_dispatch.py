@@ -1,83 +1,54 @@
-"""Where Python handlers and hooks run: plain ones on a pool of threads, `async` ones on a loop."""
+"""Where Python handlers and hooks run: plain ones on pools of threads, `async` ones on a loop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import inspect
 import os
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-from . import _native
-from ._errors import Status, Unavailable
-from ._events import log
-from ._memory import payload_of
+from . import _deadlock, _native
+from ._deadlock import Owner, Stalled
+from ._function import Function
 from ._metadata import forwarded
 
-# Its `jobs` is the queue that this thread serves.
+# Its `owner` has the functions that this thread runs.
 _this_thread = threading.local()
 
 
-class Function(NamedTuple):
-    """A handler or a hook."""
-
-    role: int | str
-    """The RPC's id, or the hook's name."""
-    body: Callable[..., Any]
-    arguments: Callable[[_native.Job, bytes], tuple[Any, ...]]
-
-    def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.body, type(self.body).__call__)))
-
-    def reply(self, job: _native.Job, reply: object) -> None:
-        if type(reply) is bytes:
-            job.reply(reply)
-        elif inspect.iscoroutine(reply):
-            reply.close()
-            raise TypeError("a plain function returned a coroutine; register an `async def`")
-        else:
-            job.reply(b"" if reply is None or isinstance(self.role, str) else payload_of(reply))
-
-    def fail(self, job: _native.Job, error: BaseException) -> None:
-        if self.role not in ("on_disconnect", "on_write_imm"):
-            if isinstance(error, Status):
-                return job.refuse(error.code, error.message.encode(errors="replace").decode())
-            # One that a nested call has raised does not say that this handler has done nothing.
-            if isinstance(error, Unavailable) and "may_have_run" not in vars(error):
-                return job.decline(str(error).encode(errors="replace").decode())
-        # The error may quote a peer, so it is escaped. The frames are only this program's code.
-        name = self.role if isinstance(self.role, str) else f"the handler of RPC {self.role}"
-        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        cause = traceback.format_exception_only(error)[-1].rstrip()
-        log.error("%s raised %r\n%s", name, cause, frames)
-        job.fail(type(error).__name__)
+def is_serving_here(owner: Owner) -> bool:
+    """Whether this is one of the threads that run the plain functions of `owner`."""
+    return getattr(_this_thread, "owner", None) is owner
 
 
 class Dispatcher:
     """Runs `functions`. Its threads end when the native side has dropped the last of them."""
 
-    def __init__(self, functions: list[Function], threads: int) -> None:
+    def __init__(self, functions: list[Function], threads: int, owner: Owner) -> None:
         self._functions = functions
         self._threads = threads
-        self._plain = _native.Jobs(False)
+        self._owner = owner
+        self._handlers = _native.Jobs(False)
+        self._hooks = self._handlers.for_hooks()
         self._async = _native.Jobs(True) if any(map(Function.is_async, functions)) else None
         self._tasks: dict[int, tuple[asyncio.Task[None], _native.Job]] = {}
 
     def queues(self) -> list[tuple[int | str, _native.Jobs]]:
         """Each function's role and queue, for the native side."""
-        return [
-            (it.role, self._async if self._async and it.is_async() else self._plain)
-            for it in self._functions
-        ]
+        return [(it.role, self._queue_of(it)) for it in self._functions]
+
+    def _queue_of(self, function: Function) -> _native.Jobs:
+        if self._async and function.is_async():
+            return self._async
+        return self._hooks if isinstance(function.role, str) else self._handlers
 
     def start(self) -> None:
-        if not all(map(Function.is_async, self._functions)):
-            for _ in range(self._threads):
-                threading.Thread(target=self._serve, name="coverb-handler", daemon=True).start()
+        used = [jobs for _, jobs in self.queues()]
+        for jobs, name in (self._handlers, "coverb-handler"), (self._hooks, "coverb-hook"):
+            for _ in range(self._threads if jobs in used else 0):
+                threading.Thread(target=self._serve, args=[jobs], name=name, daemon=True).start()
         if self._async is None:
             return
         try:
@@ -94,18 +65,23 @@ class Dispatcher:
 
     def _on_loop_closed(self, jobs: _native.Jobs, process: int) -> None:
         if process == os.getpid():
+            del _deadlock.loops[self._stalled]
             while self._tasks:
                 self._tasks.popitem()[1][1].fail("its event loop was closed")
             with contextlib.suppress(RuntimeError):  # The interpreter is ending.
                 self._start_own_loop(jobs)
 
-    def is_serving_here(self) -> bool:
-        """Whether this is one of the pool's threads."""
-        return getattr(_this_thread, "jobs", None) is self._plain
+    def _stalled(self) -> list[Stalled]:
+        waiting = self._async.waiting() if self._async else []
+        return [
+            Stalled(self._functions[job.function].role, job.conn(), self._owner)
+            for job in (*waiting, *(job for _, job in self._tasks.values()))
+            if not job.is_cancelled()
+        ]
 
-    def _serve(self) -> None:
-        _this_thread.jobs = self._plain
-        while self._run(self._plain.next()):
+    def _serve(self, jobs: _native.Jobs) -> None:
+        _this_thread.owner = self._owner
+        while self._run(jobs.next()):
             pass
 
     def _run(self, job: _native.Job | None) -> bool:
@@ -130,15 +106,19 @@ class Dispatcher:
             taken, is_open = jobs.take()
             for job in taken:
                 if (request := job.start()) is not None:
-                    self._tasks[job.key] = loop.create_task(self._run_async(job, request)), job
+                    task = loop.create_task(self._run_async(job, request))
+                    if not task.done():  # An eager task may have finished already.
+                        self._tasks[job.key] = task, job
                 elif running := self._tasks.pop(job.key, None):
                     running[0].cancel()
             if not is_open:
                 watch.detach()
+                del _deadlock.loops[self._stalled]
                 loop.remove_reader(jobs.fileno())
                 on_close()
 
         loop.add_reader(jobs.fileno(), on_readable)
+        _deadlock.loops[self._stalled] = id(loop)
         # A loop tells nobody that it closes, but it drops its readers.
         watch = weakref.finalize(on_readable, self._on_loop_closed, jobs, os.getpid())
         watch.atexit = False
@@ -151,7 +131,9 @@ class Dispatcher:
         except Exception as error:
             function.fail(job, error)
         except BaseException as error:
-            job.fail(type(error).__name__)
+            # Nobody hears of it if the call was cancelled, or the coroutine's loop has closed.
+            if not (isinstance(error, GeneratorExit) or job.is_cancelled()):
+                function.fail(job, error)
             raise
         finally:
             self._tasks.pop(job.key, None)

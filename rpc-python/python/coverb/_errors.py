@@ -47,7 +47,7 @@ class Status(Error):
 
 
 class HandlerError(Error):
-    """The handler raised something other than a `Status`. The cause is in the log at its end."""
+    """The handler raised something other than a `Status`. Its process has logged the cause."""
 
 
 class Unavailable(Error):
@@ -108,6 +108,10 @@ class AddressInUse(Error, OSError):
 
 class Unsupported(Error):
     """This machine or device cannot do that."""
+
+
+class WouldDeadlock(Error):
+    """The wait could never end, because what it waits for needs the waiter to return first."""
 
 
 class InvalidInput(Error, ValueError):

@@ -1,6 +1,8 @@
 """The thread that passes coverb's log on to `logging`, and lets go of finished memory."""
 
 import atexit
+import collections
+import functools
 import logging
 import os
 import threading
@@ -9,6 +11,23 @@ from . import _native
 
 log = logging.getLogger("coverb")
 _started = False
+
+release = functools.partial(collections.deque[object](maxlen=0).extend, _native.Released())
+"""Drops the sources that coverb has finished with.
+
+No bytecode runs in it. So no thread can lose the GIL while it holds a source that another thread
+expects to be free, and Ctrl-C, which Python ignores in a destructor, is never raised in it.
+"""
+
+
+class ReleaseOnDrop:
+    """Calls `release` when its owner is dropped, after the owner's native object has gone.
+
+    Python clears slots in the order of their names, so `_release` goes after `_native`.
+    """
+
+    __slots__ = ()
+    __del__ = staticmethod(release)
 
 
 def start() -> None:
@@ -22,7 +41,7 @@ def start() -> None:
 def _run() -> None:
     while True:
         _native.next_events()
-        _native.release()
+        release()
         _flush_log()
 
 

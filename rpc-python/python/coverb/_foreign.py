@@ -1,11 +1,10 @@
 """The memory of other libraries' objects, by the buffer protocol or DLPack."""
 
-import contextlib
+import ctypes
 import re
-import sys
 from typing import Any
 
-from . import _native
+from . import _events, _native, _torch
 from ._errors import InvalidInput
 
 # DLPack's numbers for the CPU's memory, and for that which CUDA and ROCm have pinned.
@@ -18,7 +17,8 @@ def native_memory(source: Any) -> _native.Memory:
         view = memoryview(source)
     except (TypeError, ValueError, BufferError) as fault:
         if hasattr(source, "__dlpack__"):
-            return _of_dlpack(source)
+            capsule = _export(source)
+            return _native.Memory.of_dlpack(capsule, _pin_behind(source) or capsule)
         if isinstance(fault, TypeError):
             raise TypeError(
                 f"{type(source).__name__} has neither the buffer protocol nor DLPack"
@@ -33,7 +33,7 @@ def native_memory(source: Any) -> _native.Memory:
                 f"the {type(source).__name__} is strided, with shape {view.shape} and strides "
                 f"{view.strides}; pass a C-contiguous one, or its base with offsets"
             )
-        return _native.Memory.of_buffer(view)
+        return _native.Memory.of_buffer(view, _pin_behind(view))
 
 
 def refuse_objects(view: memoryview) -> None:
@@ -42,7 +42,26 @@ def refuse_objects(view: memoryview) -> None:
         raise InvalidInput("the array holds references to Python objects, and not plain data")
 
 
-def _of_dlpack(source: Any) -> _native.Memory:
+def copy_of_dlpack(source: Any) -> bytes:
+    """A copy of the bytes of `source`, of which nothing is kept."""
+    capsule = _export(source)
+    memory = _native.Memory.of_dlpack(capsule, capsule)
+    copy = bytes((ctypes.c_ubyte * memory.size()).from_address(memory.address()))
+    del memory
+    _events.release()
+    return copy
+
+
+def _pin_behind(source: Any) -> _torch.Pin | None:
+    """Pins the tensor that `source` is, or is a view of, as the result of `tensor.numpy()` is."""
+    while source is not None and not _torch.is_tensor(source):
+        base = source.obj if isinstance(source, memoryview) else getattr(source, "base", None)
+        source = None if base is source else base
+    return None if source is None else _torch.Pin.of(source)
+
+
+def _export(source: Any) -> object:
+    """The DLPack capsule of `source`."""
     name = type(source).__name__
     try:
         device = source.__dlpack_device__()[0]
@@ -57,14 +76,6 @@ def _of_dlpack(source: Any) -> _native.Memory:
             capsule = source.__dlpack__()
     except (BufferError, RuntimeError, ValueError) as fault:
         raise InvalidInput(f"the {name} does not share its memory: {fault}") from fault
-    memory = _native.Memory.of_dlpack(capsule)
-    _forbid_resizing(source)
-    return memory
-
-
-def _forbid_resizing(source: Any) -> None:
-    """torch's `resize_` frees even storage that DLPack has lent, but none that numpy has seen."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(source, torch.Tensor):
-        with contextlib.suppress(RuntimeError):  # numpy is not installed
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(source.untyped_storage()).numpy()
+    if _torch.is_tensor(source):
+        _torch.check_within_storage(source)
+    return capsule

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from . import _events, _native
-from ._foreign import native_memory, refuse_objects
-from ._native import release
+from ._foreign import copy_of_dlpack, native_memory, refuse_objects
 from ._op import Op, Reporting
 
 Data: TypeAlias = Any
@@ -35,10 +34,11 @@ class Memory:
     so make it once and keep it. Offsets and lengths count bytes, whatever the source's items are.
     """
 
-    __slots__ = ("_native",)
+    __slots__ = ("_native", "_release")
 
     def __init__(self, source: Data) -> None:
         _events.start()
+        self._release = _events.ReleaseOnDrop()
         self._native: _native.Memory = (
             source._native if isinstance(source, Memory) else native_memory(source)
         )
@@ -46,7 +46,7 @@ class Memory:
     @classmethod
     def _wrap(cls, native: _native.Memory) -> Memory:
         memory = cls.__new__(cls)
-        memory._native = native
+        memory._native, memory._release = native, _events.ReleaseOnDrop()
         return memory
 
     @classmethod
@@ -103,15 +103,13 @@ class Memory:
         """The owner's `Connection.compare_swap`, which is atomic against those of its peers."""
         return self._native.compare_swap(offset, expected, new)
 
-    def __del__(self, release: Any = release) -> None:
-        # If this was its last user, the source can be resized or closed straight away.
-        if hasattr(self, "_native"):
-            del self._native
-            release()
+
+def memory_of(source: Data) -> Memory:
+    return source if isinstance(source, Memory) else Memory(source)
 
 
-def memory_of(source: Data) -> _native.Memory:
-    return (source if isinstance(source, Memory) else Memory(source))._native
+def loans_of(lent: Iterable[tuple[Data, Access]]) -> list[tuple[Memory, Access]]:
+    return [(memory_of(memory), access) for memory, access in lent]
 
 
 def payload_of(message: Data) -> bytes | _native.Memory:
@@ -127,7 +125,7 @@ def payload_of(message: Data) -> bytes | _native.Memory:
             raise TypeError(
                 f"a message must be bytes, a buffer or a Memory, not {type(message).__name__}"
             ) from None
-        view = Memory(message).view()
+        return copy_of_dlpack(message)
     with view:
         refuse_objects(view)
         return view.tobytes()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import functools
+import operator
 import select
-import sys
 import time
 import warnings
-from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _native, _wakeups
-from ._errors import DeadlineExceeded, Error, InvalidInput
+from ._deadlock import Needs, stalled_here
+from ._errors import DeadlineExceeded, Error, InvalidInput, WouldDeadlock
+from ._events import release
 
 T = TypeVar("T", covariant=True)
 
@@ -21,26 +23,40 @@ T = TypeVar("T", covariant=True)
 _SLICE_SECONDS, _POLLING_SECONDS = 0.02, 0.2
 _LONGEST_SLEEP_SECONDS = 86_400
 
+# What happens when an operation is dropped. Python ignores a Ctrl-C that is raised in a destructor,
+# and raises none in a function that is written in C, as these are.
+_NOTHING = object
+_WARN = functools.partial(
+    warnings.warn,
+    "a coverb operation was dropped, which cancels it; wait, await or detach it",
+    RuntimeWarning,
+)
 
-class Op(Generic[T]):
+
+class Op(Coroutine[Any, Any, T], Generic[T]):
     """An operation that has been submitted. Get its result with `wait` or `await`.
 
     Dropping it cancels it, with a `RuntimeWarning` if it was never waited for. To let it run on,
     call `detach`. Any number of threads and tasks may wait for it, and may do so again.
     """
 
-    __slots__ = ("_attended", "_convert", "_native")
+    __slots__ = ("_awaits", "_convert", "_native", "_needs", "_on_drop", "_release")
+
+    __del__ = property(operator.attrgetter("_on_drop"))
 
     def __init__(
         self,
         native: _native.Op,
         convert: Callable[[Any], T] | None = None,
+        needs: Needs | None = None,
         *,
         attended: bool = False,
     ) -> None:
         self._native = native
         self._convert = convert
-        self._attended = attended
+        self._needs = needs
+        self._on_drop: Callable[[], object] = _NOTHING if attended else _WARN
+        self._awaits: dict[object, Generator[Any, None, T]] | None = None
 
     def wait(self, timeout: float | None = None) -> T:
         """Waits without the GIL, and returns the result or raises the operation's `Error`.
@@ -48,28 +64,54 @@ class Op(Generic[T]):
         After `timeout` seconds it raises `DeadlineExceeded`, and the operation goes on; its own
         deadline is set by `Connection.with_timeout`. Ctrl-C cancels only a transfer.
         """
-        self._attended = True
-        if timeout is not None and not timeout >= 0:
-            raise InvalidInput(f"timeout is {timeout}; it must be 0 or more seconds")
+        self._on_drop = _NOTHING
+        if timeout is not None:
+            _check_timeout(timeout)
         try:
             ended = (timeout is None and self._native.wait(_SLICE_SECONDS)) or self._wait(timeout)
         except BaseException:
             self._interrupted()
             raise
-        if not ended:
-            error = DeadlineExceeded(f"the operation has not ended after {timeout} s, and goes on")
-            error.may_have_run, error.has_stopped = True, False
-            raise error
-        return self._result()
+        try:
+            if not ended:
+                _still_running(
+                    DeadlineExceeded(f"the operation has not ended after {timeout} s, and goes on")
+                )
+            return self._result()
+        except DeadlineExceeded as error:
+            if stalled_here():
+                error.args = (
+                    f"{error}; wait() has kept `async` handlers or hooks from running on this "
+                    "event loop, so use await",
+                )
+            raise
 
     def _wait(self, timeout: float | None) -> bool:
         began = time.monotonic()
         end = began + (float("inf") if timeout is None else timeout)
+        if timeout is None and self._needs and stalled_here() is not None:
+            return self._wait_unless_deadlocked(self._needs)
         while not self._native.wait(min(end - time.monotonic(), _SLICE_SECONDS)):
             if (now := time.monotonic()) >= end:
                 return False
             if now - began >= _POLLING_SECONDS:
                 return self._sleep(end)
+        return True
+
+    def _wait_unless_deadlocked(self, needs: Needs) -> bool:
+        pause = _SLICE_SECONDS
+        while not needs(stalled_here() or []):
+            if self._sleep(time.monotonic() + pause):
+                return True
+            pause *= 2
+        if not self._native.wait(0):
+            _still_running(
+                WouldDeadlock(
+                    "this blocks the event loop, and waits for an `async` handler or hook that "
+                    "needs that loop; await the operation instead, such as `conn.call(...)`, "
+                    "`Client().connect(...)` or `server.stop()`"
+                )
+            )
         return True
 
     def _sleep(self, end: float) -> bool:
@@ -91,34 +133,66 @@ class Op(Generic[T]):
         return self._native.poll(wakeups, token)
 
     def _interrupted(self) -> None:
-        """A signal's handler has raised an exception in `wait`."""
+        """`wait` ends with an exception that is not the operation's, as it does on Ctrl-C."""
+
+    def _give_up(self) -> None:
+        """Cancels the operation, and blocks until no byte of it can land in this process.
+
+        That blocks an event loop too. `asyncio.gather` lets a cancelled task go on as soon as one
+        of its children has ended, so every child must have stopped by its next step.
+        """
+        self._native.give_up()
+        self._on_drop, self._needs = _NOTHING, None
+        release()
 
     def __await__(self) -> Generator[Any, None, T]:
         """Like `wait`, under asyncio. Cancelling the task cancels the operation."""
-        self._attended = True
+        self._on_drop = _NOTHING
         loop = asyncio.get_running_loop()
-        wakeups, token, cancellation = _wakeups.of_loop(loop), next(_wakeups.tokens), None
-        while True:
-            ended, woken = self._poll(wakeups.native, token)
-            if woken:
-                wakeups.resume(woken)
-            if ended:
-                if cancellation is not None:
-                    raise cancellation
-                return self._result()
-            try:
+        wakeups, token = _wakeups.of_loop(loop), next(_wakeups.tokens)
+        try:
+            while True:
+                ended, woken = self._poll(wakeups.native, token)
+                if woken:
+                    wakeups.resume(woken)
+                if ended:
+                    break
                 if token in woken:
                     # This task polls the connection for all, once the others have run.
                     yield
                 else:
-                    future = wakeups.waiting[token] = loop.create_future()
+                    future = wakeups.waiting[token] = self._new_future(loop)
                     yield from future
-            except (asyncio.CancelledError, GeneratorExit) as error:
-                wakeups.waiting.pop(token, None)
-                self._native.cancel()
-                if cancellation or isinstance(error, GeneratorExit) or not isinstance(self, Read):
-                    raise
-                cancellation = error
+        except BaseException:
+            self._give_up()
+            wakeups.waiting.pop(token, None)
+            raise
+        return self._result()
+
+    def _new_future(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        return loop.create_future()
+
+    # asyncio would wrap a mere awaitable in a coroutine, which tells it nothing if its task is
+    # cancelled before the first step. With the next three methods it is a task's coroutine itself.
+
+    def send(self, value: None, /) -> Any:
+        """For asyncio: takes one step of the current task's `await`."""
+        task, self._awaits = asyncio.current_task(), self._awaits or {}
+        steps = self._awaits.pop(task, None) or self.__await__()
+        awaited = steps.send(value)
+        self._awaits[task] = steps
+        return awaited
+
+    def throw(self, error: Any, *_: object) -> NoReturn:
+        """For asyncio: cancels the operation, and raises `error`."""
+        self._give_up()
+        if self._awaits and (steps := self._awaits.pop(asyncio.current_task(), None)):
+            steps.close()
+        raise error
+
+    def close(self) -> None:
+        """For asyncio: cancels the operation."""
+        self._give_up()
 
     @property
     def metadata(self) -> dict[str, bytes]:
@@ -127,13 +201,17 @@ class Op(Generic[T]):
 
     def done(self) -> bool:
         """Whether the operation has ended, so that `wait` would return at once."""
-        self._attended = True
-        return self._native.wait(0)
+        self._on_drop = _NOTHING
+        if ended := self._native.wait(0):
+            self._needs = None
+            release()
+        return ended
 
     def cancel(self) -> None:
         """Cancels the operation unless it has ended. `wait` then says whether it may have run."""
-        self._attended = True
         self._native.cancel()
+        self._on_drop, self._needs = _NOTHING, None
+        release()
 
     def abort(self) -> Op[None]:
         """Cancels the operation, and ends once no byte of it can land at either end.
@@ -149,20 +227,30 @@ class Op(Generic[T]):
 
         If a notification or a write fails later, `Connection.close` reports that.
         """
-        self._attended = True
+        self._on_drop, self._needs = _NOTHING, None
         self._native.detach()
 
     def _result(self) -> T:
+        self._needs = None
+        release()
         value: T = self._native.result()
         return value if self._convert is None else self._convert(value)
 
-    def __del__(self) -> None:
-        if not self._attended:
-            warnings.warn(
-                "a coverb operation was dropped, which cancels it; wait, await or detach it",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+
+def _check_timeout(timeout: float) -> None:
+    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise InvalidInput(f"timeout is {timeout}; it must be 0 or more seconds")
+
+
+def _still_running(error: Error) -> NoReturn:
+    error.may_have_run, error.has_stopped = True, False
+    try:
+        raise error
+    finally:
+        # Its traceback leads here, and that cycle would keep the operation from being dropped.
+        del error
 
 
 class _Abort(Op[None]):
@@ -170,36 +258,11 @@ class _Abort(Op[None]):
 
     def _result(self) -> None:
         try:
-            self._native.result()
+            super()._result()
         except Error as error:
             if not error.has_stopped:
                 error.args = (f"the abort is not confirmed: {error}",)
                 raise
-
-
-class Write(Op[T]):
-    """A transfer, which Ctrl-C cancels, since the program that catches it may reuse the memory."""
-
-    __slots__ = ()
-
-    def _interrupted(self) -> None:
-        self._native.cancel()
-
-
-class Read(Op[T]):
-    """What lands in this program's memory. Whoever gives it up waits until nothing more can."""
-
-    __slots__ = ()
-
-    def _interrupted(self) -> None:
-        self._native.cancel()
-        self._wait(None)
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            with contextlib.suppress(Error):  # It belongs to the parent of this forked process.
-                self._interrupted()
-        super().__del__()
 
 
 class Reporting(Op[None]):

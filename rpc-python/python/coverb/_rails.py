@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from . import _native
 from ._channel import Channel
-from ._client import Client
+from ._client import Client, client_or_default
 from ._closing import Closing
 from ._memory import Data, memory_of
-from ._op import Op, Read, Write
+from ._op import Op
 from ._transfer import TransferList, list_of
+from ._transfer_op import Read, Transfer
 
 
 class RailStatus(NamedTuple):
@@ -35,9 +36,11 @@ class Rails(Closing):
     def __init__(
         self, rails: str | Iterable[str | Channel], *, client: Client | None = None
     ) -> None:
-        client, rails = client or Client(), [rails] if isinstance(rails, str) else rails
-        channels = (it if isinstance(it, Channel) else Channel([it], client=client) for it in rails)
-        self._native = _native.Rails([it._native for it in channels])
+        client, rails = client_or_default(client), [rails] if isinstance(rails, str) else rails
+        self._channels = [
+            it if isinstance(it, Channel) else Channel([it], client=client) for it in rails
+        ]
+        self._native = _native.Rails([it._native for it in self._channels])
 
     def with_timeout(self, timeout: float | None) -> Rails:
         """A handle whose transfers have this deadline in seconds, or none."""
@@ -49,7 +52,7 @@ class Rails(Closing):
         self, source: Data, name: str | int, pieces: TransferList, *, imm: int | None = None
     ) -> Op[None]:
         """Like `Connection.write_list`, into what the server has published as `name`."""
-        return Write(self._native.transfer(True, memory_of(source), name, list_of(pieces), imm))
+        return Transfer(self._native.transfer(True, memory_of(source), name, list_of(pieces), imm))
 
     def read_list(
         self, into: Data, name: str | int, pieces: TransferList, *, imm: int | None = None
@@ -63,4 +66,4 @@ class Rails(Closing):
 
     def close(self) -> Op[None]:
         """Closes every rail, whether or not you wait for that."""
-        return Op(self._native.close(), attended=True)
+        return Op(_native.Op.all([it._shared.close() for it in self._channels]), attended=True)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _native
+from . import _events, _native
 from ._connection import Connection
+from ._deadlock import stop_needs
+from ._dispatch import is_serving_here
 from ._errors import InvalidInput
 from ._memory import Access, Data, memory_of
 from ._op import Op
@@ -34,9 +37,11 @@ class Server(Service):
         """Where the server listens, with the ports that it got."""
 
     def on_connect(self, hook: ConnectHook) -> ConnectHook:
-        """Runs `hook(conn)` for each client before its calls. An exception refuses the client.
+        """Runs `hook(conn)` for each client before its calls.
 
-        That is shown only the message of a `Status`. It answers nothing until the hook returns.
+        `None` or `True` admits the client. Any other result refuses it, and so does an exception.
+        The client is shown only the message of a `Status`, whether that is raised or returned. It
+        answers nothing until the hook returns.
         """
         self._add(connect_hook(hook))
         return hook
@@ -47,6 +52,7 @@ class Server(Service):
         Port 0 picks a free port. A server can try this only once.
         """
         self.addresses = self._start(lambda queues: self._native.listen(addresses, queues))
+        self._owner.addresses = self.addresses
 
     @property
     def address(self) -> str:
@@ -88,22 +94,22 @@ class Server(Service):
 
     def stop(self) -> Op[None]:
         """Asks the server to stop. Calls in flight get until `drain_timeout` to finish."""
-        return Op(self._native.stopped(True), attended=True)
+        return Op(self._native.stopped(True), None, partial(stop_needs, self._owner), attended=True)
 
     def stopped(self) -> Op[None]:
         """Ends when the server has stopped, so `server.stopped().wait()` serves until then."""
-        return Op(self._native.stopped(False))
+        return Op(self._native.stopped(False), None, partial(stop_needs, self._owner))
 
     def shutdown(self) -> None:
         """Stops the server, waits for that, and lets go of its memory.
 
-        In one of its plain handlers it does not wait. On an event loop, await `stop` first.
+        In its plain handlers and hooks it does not wait. On an event loop, await `stop` first.
         """
         stopping = self.stop()
-        if self._dispatcher is None or not self._dispatcher.is_serving_here():
+        if not is_serving_here(self._owner):
             stopping.wait()
             self._native.finish()
-            _native.release()
+            _events.release()
 
     def __enter__(self) -> Server:
         return self

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from . import _events, _native
 from ._connection import Connection
-from ._dispatch import Dispatcher, Function
+from ._deadlock import Owner
+from ._dispatch import Dispatcher
 from ._errors import InvalidInput
+from ._function import Function
 from ._memory import RemoteRegion
 from ._metadata import bytes_of
 
@@ -61,6 +63,12 @@ class Call:
         return list(map(RemoteRegion, self._job.lent()))
 
 
+def _integer(name: str, value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    return operator.index(value)
+
+
 def connect_hook(hook: Callable[[Connection], object]) -> Function:
     return Function("on_connect", hook, lambda job, _: (Connection(job.conn()),))
 
@@ -68,19 +76,21 @@ def connect_hook(hook: Callable[[Connection], object]) -> Function:
 class Service:
     """Handlers and hooks, which are registered before the server listens or the client connects.
 
-    A plain function runs on one of `handler_threads` threads. An `async def` runs on the event loop
-    that is running at that `listen` or `connect`, or else on a loop of coverb's own.
+    A plain handler runs on one of `handler_threads` threads, and plain hooks have as many threads
+    of their own. An `async def` runs on the event loop that is running at that `listen` or
+    `connect`, or else on a loop of coverb's own.
     """
 
     def __init__(self, handler_threads: int) -> None:
-        if not 1 <= operator.index(handler_threads) <= MAX_HANDLER_THREADS:
+        if not 1 <= _integer("handler_threads", handler_threads) <= MAX_HANDLER_THREADS:
             raise InvalidInput(
                 f"handler_threads is {handler_threads}; it must be from 1 to {MAX_HANDLER_THREADS}"
             )
         _events.start()
         self._handler_threads = handler_threads
         self._functions: dict[int | str, Function] = {}
-        self._dispatcher: Dispatcher | None = None
+        self._owner = Owner()
+        self._is_started = False
 
     def register_rpc_func(self, id: int, handler: Callable[[Call], object]) -> None:
         """Has `handler(call)` answer the calls to `id`, a 32-bit number.
@@ -89,7 +99,7 @@ class Service:
         raises a `Status` or `Unavailable`, so does the caller. Any other exception is logged here,
         and is a `HandlerError` there. An `async def` is cancelled when its call is.
         """
-        id = operator.index(id)
+        id = _integer("id", id)
         if not 0 <= id < 1 << 32:
             raise InvalidInput(f"id is {id}; it must be from 0 to {(1 << 32) - 1}")
         self._add(Function(id, handler, lambda job, request: (Call(job, id, request),)))
@@ -109,10 +119,8 @@ class Service:
         return hook
 
     def _add(self, function: Function) -> None:
-        name = function.role if isinstance(function.role, str) else f"RPC {function.role}"
-        if not callable(function.body):
-            raise TypeError(f"{name} needs a function, not {type(function.body).__name__}")
-        if self._dispatcher is not None:
+        name = function.name
+        if self._is_started:
             raise InvalidInput(f"{name} comes too late: register it before `listen` or `connect`")
         if function.role in self._functions:
             raise InvalidInput(f"{name} is registered twice")
@@ -120,8 +128,10 @@ class Service:
 
     def _start(self, build: Callable[[list[tuple[int | str, _native.Jobs]]], Any]) -> Any:
         """Has `build` make the native side from the queues, and starts to serve those."""
-        dispatcher = Dispatcher(list(self._functions.values()), self._handler_threads)
+        dispatcher = Dispatcher(list(self._functions.values()), self._handler_threads, self._owner)
         built = build(dispatcher.queues())
-        self._dispatcher = dispatcher
+        # From here on only the dispatcher's threads keep the functions, until those end.
+        self._is_started = True
+        self._functions.clear()
         dispatcher.start()
         return built

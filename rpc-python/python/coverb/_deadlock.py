@@ -1,0 +1,80 @@
+"""Finds the blocking waits that need a handler or hook on the event loop that they block.
+
+A wait is refused only when that is certain. Other calls may be waiting for the loop too, and those
+are only delayed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from . import _native
+
+
+@dataclass(eq=False)
+class Owner:
+    """Stands for the server, client or channel that has registered a function."""
+
+    addresses: list[str] = field(default_factory=list)
+    """Where it listens."""
+
+
+class Stalled(NamedTuple):
+    """A run of an `async` handler or hook, which cannot go on while its loop is blocked."""
+
+    role: int | str
+    conn: _native.Connection
+    owner: Owner
+
+    def serves(self, address: str) -> bool:
+        return address in self.owner.addresses or address == self.conn.local_address()
+
+
+Needs: TypeAlias = Callable[[list[Stalled]], bool]
+"""Says whether an operation cannot end before one of these runs has."""
+
+# For each way to list unfinished runs, the id of the loop that they are on.
+loops: dict[Callable[[], list[Stalled]], int] = {}
+os.register_at_fork(after_in_child=loops.clear)
+
+
+def stalled_here() -> list[Stalled] | None:
+    """The unfinished runs on this thread's loop, or `None` if no function is served there."""
+    try:
+        here = id(asyncio.get_running_loop())
+    except RuntimeError:
+        return None
+    listings = [listing() for listing, loop in loops.copy().items() if loop == here]
+    return [run for runs in listings for run in runs] if listings else None
+
+
+def call_needs(conn: _native.Connection, id: int, runs: list[Stalled]) -> bool:
+    return any(
+        it.role == id and it.conn.id != conn.id and it.conn.shared_id() == conn.shared_id()
+        for it in runs
+    )
+
+
+def connect_needs(address: str, runs: list[Stalled]) -> bool:
+    return any(it.role == "on_connect" and it.serves(address) for it in runs)
+
+
+def stop_needs(server: Owner, runs: list[Stalled]) -> bool:
+    # Handlers are cancelled after `drain_timeout`, but hooks are waited for.
+    return any(isinstance(it.role, str) and it.owner is server for it in runs)
+
+
+def channel_needs(
+    channel: _native.Channel, owner: Owner, id: int | None, runs: list[Stalled]
+) -> bool:
+    """Whether every one of the channel's servers is out of reach."""
+    return all(
+        any(it.role == id and it.serves(address) for it in runs)
+        if state in ("Ready", "Ejected")
+        else connect_needs(address, runs) or any(it.owner is owner for it in runs)
+        for address, _, state, *_ in channel.endpoints()
+    )

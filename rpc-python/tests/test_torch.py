@@ -1,0 +1,109 @@
+"""Tensors, whose storage torch can replace, resize and move."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import coverb
+import pytest
+from support import ECHO, LOOPBACK, READ_WRITE, connected
+
+torch = pytest.importorskip("torch")
+
+
+def test_torch_tensors_are_shared_and_cannot_be_freed(server: coverb.Server) -> None:
+    tensor = torch.zeros(4, 4, dtype=torch.bfloat16)
+    server.publish("row", tensor[1], READ_WRITE)
+    with connected(server, LOOPBACK) as conn:
+        conn.write(torch.ones(4, dtype=torch.bfloat16), conn.open_region("row").wait()).wait()
+        assert conn.call(ECHO, torch.tensor([1, 2], dtype=torch.uint8)).wait() == b"\1\2"
+    assert tensor.sum(1).tolist() == [0, 4, 0, 0]
+    assert len(coverb.TransferList(torch.arange(3), torch.arange(3), torch.tensor(1))) == 3
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(1 << 20)
+    with pytest.raises(coverb.InvalidInput, match="strided"):
+        coverb.Memory(torch.zeros(4, 4).T)
+    with pytest.raises(coverb.InvalidInput, match="detach"):
+        coverb.Memory(torch.zeros(4, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model: model.to(torch.bfloat16),
+        lambda model: setattr(model.weight, "data", torch.zeros(1)),
+        lambda model: model.weight.set_(torch.zeros(1)),
+        lambda model: torch.utils.swap_tensors(model.weight, torch.nn.Parameter(torch.zeros(1))),
+    ],
+)
+def test_a_storage_outlives_its_tensors_move_to_another(
+    server: coverb.Server, replace: Callable[[Any], object]
+) -> None:
+    model = torch.nn.Linear(1024, 1024, bias=False).requires_grad_(False)
+    storage, back = weakref.ref(model.weight.untyped_storage()), torch.zeros(1024, 1024)
+    server.publish("weight", model.weight, READ_WRITE)
+    replace(model)
+    gc.collect()
+    assert storage() is not None
+    with connected(server, LOOPBACK) as conn:
+        region = conn.open_region("weight").wait()
+        conn.write(torch.ones(1024, 1024), region).wait()
+        conn.read(back, region).wait()
+        server.withdraw("weight").wait()
+    assert (back.min(), storage()) == (1, None)
+
+
+@pytest.mark.parametrize("view", [lambda it: it, lambda it: it[2:4], lambda it: it.numpy()[1:]])
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, ForkingPickler.dumps])
+def test_a_storage_moves_only_once_its_last_memory_has_gone(
+    view: Callable[[Any], Any], move: Callable[[Any], object]
+) -> None:
+    tensor = torch.arange(8)
+    memories, address = [coverb.Memory(view(tensor)) for _ in range(2)], tensor.data_ptr()
+    while memories:
+        with pytest.raises(RuntimeError, match="call share_memory_"):
+            move(tensor)
+        assert tensor.data_ptr() == address
+        memories.pop()
+    assert tensor.share_memory_().tolist() == list(range(8))
+
+
+def test_a_tensor_in_shared_memory_can_go_to_another_process() -> None:
+    tensor = torch.zeros(8, dtype=torch.uint8).share_memory_()
+    memory = coverb.Memory(tensor)
+    ForkingPickler.loads(ForkingPickler.dumps(tensor))[0] = 7
+    assert memory.view()[0] == 7
+
+
+def test_a_tensor_that_was_copied_into_a_call_can_free_its_storage(server: coverb.Server) -> None:
+    tensor = torch.ones(1024, dtype=torch.bfloat16)
+    assert len(connected(server, LOOPBACK).call(ECHO, tensor).wait()) == 2048
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot undo a pin"
+)
+def test_a_tensor_can_be_resized_once_its_transfer_has_ended(server: coverb.Server) -> None:
+    server.publish(0, bytearray(4), READ_WRITE)
+    conn, tensor = connected(server, LOOPBACK), torch.ones(1)
+    conn.write(tensor, conn.open_region(0).wait()).wait()
+    assert tensor.resize_(1 << 20)[0] == 1
+    assert vars(tensor.untyped_storage()) == {}
+
+
+def test_a_tensor_that_is_larger_than_its_storage_is_refused() -> None:
+    tensor = torch.ones(1024)
+    tensor.untyped_storage().resize_(8)
+    with pytest.raises(coverb.InvalidInput, match="needs 4096 bytes, but its storage has only 8"):
+        coverb.Memory(tensor)
+
+
+@pytest.mark.parametrize("name", ["uint4", "float4_e2m1fn_x2", "bool"])
+def test_a_tensor_of_small_items_has_all_its_bytes(name: str) -> None:
+    tensor = torch.empty(
+        16, dtype=getattr(torch, name, None) or pytest.skip(f"torch has no {name}")
+    )
+    assert len(coverb.Memory(tensor)) == tensor.nbytes == 16
