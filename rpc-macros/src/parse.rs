@@ -16,8 +16,6 @@ use syn::{
 /// The methods that the generated code defines.
 const RESERVED: [&str; 4] = ["new", "conn", "with_timeout", "into_service"];
 const RIGHTS: [&str; 4] = ["READ", "WRITE", "ATOMIC", "HOST_ATOMIC"];
-const POSTCARD_IS_GONE: &str = "postcard is no longer a codec, since it took fields by position; \
-    remove `codec = \"postcard\"` and rebuild both ends; the types stay as they are";
 
 fn refuse<T>(at: impl ToTokens, fault: impl std::fmt::Display) -> Result<T> {
     Err(Error::new_spanned(at, fault))
@@ -33,7 +31,6 @@ pub fn service(options: TokenStream, item: &ItemTrait) -> Result<Service> {
             match &*choice.value() {
                 "cbor" => {}
                 "prost" => codec = Codec::Prost,
-                "postcard" => return refuse(choice, POSTCARD_IS_GONE),
                 _ => return refuse(choice, r#"the codecs are "cbor" and "prost""#),
             }
         } else {

@@ -4,9 +4,6 @@ struct NotATrait;
 #[coverb::service(codec = "json")]
 trait UnknownCodec {}
 
-#[coverb::service(codec = "postcard")]
-trait FormerCodec {}
-
 #[coverb::service(version = 2)]
 trait UnknownOption {}
 
