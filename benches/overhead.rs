@@ -1,12 +1,13 @@
-//! What a typed or `async` call on shm costs beyond a raw one, and what bytes cost inside
-//! another type beyond bare ones, in alternating rounds.
+//! What a typed or `async` call on shm costs beyond a raw one, what bytes cost inside another
+//! type beyond bare ones, and what a list of numbers costs beyond bytes, in alternating rounds.
 //!
 //!     cargo bench --bench overhead
 //!
 //! With `ADDRESS CALLS` it instead makes that many raw calls, for `benches/instructions` to count.
 
-use coverb::{Client, PollMode, Result, Server, ServerBuilder};
+use coverb::{Client, Op, PollMode, Result, Server, ServerBuilder};
 use serde::{Deserialize, Serialize};
+use std::cell::RefCell;
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -16,6 +17,8 @@ const ROUNDS: usize = 101;
 const SMALL_CALLS_PER_ROUND: u32 = 20_000;
 const LARGE_CALLS_PER_ROUND: u32 = 50;
 const LARGE_BYTES: usize = 64 << 10;
+const LIST_CALLS_PER_ROUND: u32 = 10;
+const LIST_BYTES: usize = 1 << 20;
 
 type Case<'a> = &'a dyn Fn() -> Result<bool>;
 
@@ -52,6 +55,15 @@ trait Typed {
     }
     fn listed(&self, data: Vec<Vec<u8>>) -> usize {
         black_box(data)[0].len()
+    }
+    fn list_of_u8(&self, list: Vec<u8>) -> Vec<u8> {
+        list
+    }
+    fn list_of_f32(&self, list: Vec<f32>) -> Vec<f32> {
+        list
+    }
+    fn list_of_i64(&self, list: Vec<i64>) -> Vec<i64> {
+        list
     }
 }
 
@@ -131,7 +143,27 @@ fn compare() -> Result<()> {
         ("64 KiB in a struct", &|| Ok(typed.field(page()).wait()? == LARGE_BYTES)),
         ("64 KiB in a Vec", &|| Ok(typed.listed(vec![data()]).wait()? == LARGE_BYTES)),
     ];
-    report(("bare", &bare), &others, LARGE_CALLS_PER_ROUND)
+    report(("bare", &bare), &others, LARGE_CALLS_PER_ROUND)?;
+
+    let bytes = echo_of_list(200, |list| typed.list_of_u8(list));
+    let others: [(&str, Case<'_>); 2] = [
+        ("1 MiB as Vec<f32>", &echo_of_list(0.1, |list| typed.list_of_f32(list))),
+        ("1 MiB as Vec<i64>", &echo_of_list(-1 << 40, |list| typed.list_of_i64(list))),
+    ];
+    report(("as Vec<u8>", &bytes), &others, LIST_CALLS_PER_ROUND)
+}
+
+/// Each call sends the reply to the last one, so that making the list is not timed.
+fn echo_of_list<T: Copy + PartialEq + 'static>(
+    element: T,
+    echo: impl Fn(Vec<T>) -> Op<Vec<T>>,
+) -> impl Fn() -> Result<bool> {
+    let len = LIST_BYTES / size_of::<T>();
+    let list = RefCell::new(vec![element; len]);
+    move || {
+        list.replace(echo(list.take()).wait()?);
+        Ok(list.borrow().get(len - 1) == Some(&element))
+    }
 }
 
 /// Neither end sleeps, as it would not at full speed.

@@ -3,6 +3,7 @@
 use coverb_core::Payload;
 use minicbor::encode;
 use std::convert::Infallible;
+use std::mem::MaybeUninit;
 
 /// A message up to this size is built on the stack.
 const INLINE_BYTES: usize = 512;
@@ -11,7 +12,8 @@ const SPILLED: usize = INLINE_BYTES + 1;
 
 /// A message that is being built.
 pub struct Encoder {
-    inline: [u8; INLINE_BYTES],
+    /// The first `inline_len` of these are filled. Zeroing the rest would be a fifth of a small call's coding.
+    inline: [MaybeUninit<u8>; INLINE_BYTES],
     inline_len: usize,
     heap: Vec<u8>,
     /// Bytes that are sent from where they lie, and their place among the others.
@@ -21,7 +23,12 @@ pub struct Encoder {
 impl Default for Encoder {
     #[inline(always)]
     fn default() -> Encoder {
-        Encoder { inline: [0; INLINE_BYTES], inline_len: 0, heap: Vec::new(), shared: None }
+        Encoder {
+            inline: [const { MaybeUninit::uninit() }; INLINE_BYTES],
+            inline_len: 0,
+            heap: Vec::new(),
+            shared: None,
+        }
     }
 }
 
@@ -33,6 +40,14 @@ impl encode::Write for Encoder {
         self.extend(bytes);
         Ok(())
     }
+}
+
+/// The bytes of an encoder whose fields these are, unless they are on the heap.
+#[inline(always)]
+#[allow(unsafe_code)]
+fn filled(inline: &mut [MaybeUninit<u8>; INLINE_BYTES], inline_len: usize) -> Option<&mut [u8]> {
+    // SAFETY: only `inline_room` lengthens the inline part, and its callers fill what it adds.
+    inline.get_mut(..inline_len).map(|bytes| unsafe { bytes.assume_init_mut() })
 }
 
 type Cbor<'a> = minicbor::Encoder<&'a mut Encoder>;
@@ -53,7 +68,7 @@ impl Encoder {
     #[inline(always)]
     pub(super) fn extend(&mut self, bytes: &[u8]) {
         match self.inline_room(bytes.len()) {
-            Some(room) => room.copy_from_slice(bytes),
+            Some(room) => _ = room.write_copy_of_slice(bytes),
             None => self.extend_heap(None, bytes),
         }
     }
@@ -63,8 +78,8 @@ impl Encoder {
     pub(super) fn extend_after(&mut self, first: u8, bytes: &[u8]) {
         match self.inline_room(1 + bytes.len()) {
             Some([head, room @ ..]) => {
-                *head = first;
-                room.copy_from_slice(bytes);
+                head.write(first);
+                room.write_copy_of_slice(bytes);
             }
             _ => self.extend_heap(Some(first), bytes),
         }
@@ -82,14 +97,16 @@ impl Encoder {
     #[cfg(feature = "prost")]
     pub(super) fn grow(&mut self, len: usize) -> &mut [u8] {
         let start = self.bytes().len();
-        if self.inline_room(len).is_none() {
-            self.spill(len).resize(start + len, 0);
+        match self.inline_room(len) {
+            Some(room) => room.fill(MaybeUninit::new(0)),
+            None => self.spill(len).resize(start + len, 0),
         }
         &mut self.bytes()[start..]
     }
 
+    /// Adds `len` bytes, if they fit inline. The caller must fill them all.
     #[inline(always)]
-    fn inline_room(&mut self, len: usize) -> Option<&mut [u8]> {
+    fn inline_room(&mut self, len: usize) -> Option<&mut [MaybeUninit<u8>]> {
         let start = self.inline_len;
         if start > INLINE_BYTES.checked_sub(len)? {
             return None;
@@ -104,7 +121,8 @@ impl Encoder {
         if self.heap.capacity() - self.heap.len() < len {
             self.heap.reserve(len + 2 * INLINE_BYTES);
         }
-        if let Some(bytes) = self.inline.get(..std::mem::replace(&mut self.inline_len, SPILLED)) {
+        let inline_len = std::mem::replace(&mut self.inline_len, SPILLED);
+        if let Some(bytes) = filled(&mut self.inline, inline_len) {
             self.heap.extend_from_slice(bytes);
         }
         &mut self.heap
@@ -112,7 +130,7 @@ impl Encoder {
 
     #[inline]
     pub(super) fn bytes(&mut self) -> &mut [u8] {
-        self.inline.get_mut(..self.inline_len).unwrap_or(&mut self.heap)
+        filled(&mut self.inline, self.inline_len).unwrap_or(&mut self.heap)
     }
 
     /// Adds `bytes` without a copy, and says whether it could: a message has room for one such part.
@@ -122,11 +140,12 @@ impl Encoder {
     }
 
     /// An encoder that copies all that it is given.
-    pub(super) fn contiguous() -> Encoder {
+    pub fn contiguous() -> Encoder {
         Encoder { shared: Some(Box::new((Payload::from(&[]), 0))), ..Encoder::default() }
     }
 
-    pub(super) fn into_vec(mut self) -> Vec<u8> {
+    /// The message, from an encoder that has not been given a large `Bytes` to share.
+    pub fn into_vec(mut self) -> Vec<u8> {
         std::mem::take(self.spill(0))
     }
 
@@ -142,8 +161,8 @@ impl Encoder {
         if let Some(shared) = self.shared.take() {
             return self.parts(*shared);
         }
-        match self.inline.get(..self.inline_len) {
-            Some(bytes) => bytes.into(),
+        match filled(&mut self.inline, self.inline_len) {
+            Some(bytes) => (&*bytes).into(),
             None => std::mem::take(&mut self.heap).into(),
         }
     }

@@ -88,7 +88,9 @@ pub fn put_argument<T>(
 
 /// Says that the argument `name` is the call's lent buffer number `index`.
 pub fn put_lent(output: &mut Encoder, name: &str, index: u64) {
-    output.cbor(|cbor| cbor.str(name)?.tag(LENT_TAG)?.u64(index));
+    output.name(name);
+    output.head(Major::Tag, LENT_TAG);
+    output.head(Major::Unsigned, index);
 }
 
 /// Gives each argument of a request to `take`, which takes its value or skips it.
@@ -99,14 +101,30 @@ pub(super) fn take_request<'de>(
     mut take: impl FnMut(&str, &mut Decoder<'de>) -> Coded,
 ) -> Coded {
     let mut input = codec.open(request)?;
-    let Some(count) = input.head(Major::Map) else {
-        return Err(Fault::malformed("it is not a map of arguments"));
+    let len = match input.head(Major::Map) {
+        Some(len) => Some(len as usize),
+        None => open_map(&mut input, "it is not a map of arguments")?,
     };
-    for _ in 0..count {
-        let name = input.name()?;
+    let mut count = 0;
+    while !input.take_end(len, count) {
+        let other_form;
+        let name = match input.plain_text()? {
+            Some(name) => name,
+            None => {
+                other_form = input.name()?;
+                &other_form
+            }
+        };
         take(name, &mut input).map_err(|fault| fault.in_field(name))?;
+        count += 1;
     }
     input.finish()
+}
+
+/// Takes the head of a message's map in any form, and gives its length.
+#[cold]
+fn open_map(input: &mut Decoder<'_>, otherwise: &str) -> Coded<Option<usize>> {
+    input.open_map(&"a map").map_err(|_| Fault::malformed(otherwise))
 }
 
 /// Takes the value of an argument, which must come only once.
@@ -153,14 +171,30 @@ pub fn take_either<'de, T, E>(
     take_error: impl FnOnce(&mut Decoder<'de>) -> Coded<E>,
 ) -> Coded<Result<T, E>> {
     let mut input = codec.open(reply)?;
-    let either = if input.take(VALUE) {
-        Ok(take_value(&mut input)?)
-    } else if input.take(ERROR) {
-        Err(take_error(&mut input).map_err(|fault| fault.in_field("Err"))?)
-    } else {
-        return Err(Fault::malformed("it has neither a value nor an error"));
+    let (len, is_error) = match input.take(VALUE) {
+        true => (Some(1), false),
+        false if input.take(ERROR) => (Some(1), true),
+        false => open_other_reply(&mut input)?,
     };
+    let either = match is_error {
+        false => Ok(take_value(&mut input)?),
+        true => Err(take_error(&mut input).map_err(|fault| fault.in_field("Err"))?),
+    };
+    if !input.take_end(len, 1) {
+        return Err(Fault::malformed("it has more than a value or an error"));
+    }
     input.finish().map(|()| either)
+}
+
+/// Takes the start of a reply in a form that coverb does not write. Gives the length of its map, and
+/// whether it is an error.
+#[cold]
+fn open_other_reply(input: &mut Decoder<'_>) -> Coded<(Option<usize>, bool)> {
+    const NEITHER: &str = "it has neither a value nor an error";
+    match (open_map(input, NEITHER)?, input.name().as_deref()) {
+        (len, Ok(key @ ("value" | "error"))) => Ok((len, key == "error")),
+        _ => Err(Fault::malformed(NEITHER)),
+    }
 }
 
 /// Decodes the reply of a method that has no error type.

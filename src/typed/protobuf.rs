@@ -25,7 +25,7 @@ impl<T: Message> Encode<T> for Prost {
 impl<T: Message + Default> Decode<'_, T> for Prost {
     #[inline]
     fn decode(input: &mut Decoder<'_>) -> Coded<T> {
-        let bytes = input.bytes(&"a protobuf message")?;
+        let bytes = &input.bytes(&"a protobuf message")?;
         let mut source = Source { bytes, depth: Depth::new(), too_deep: None };
         let decoded = T::decode(&mut source);
         source.too_deep.map_or(decoded.map_err(|error| Fault::new(error, SAME_TYPE)), Err)

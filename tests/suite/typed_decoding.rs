@@ -3,6 +3,7 @@
 use crate::support::{Counter, Net, fails};
 use coverb::{Call, Connection, ErrorKind, Executor, RemoteRegion, ReplySender, Server};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use std::collections::HashSet;
 
 tests![
@@ -16,6 +17,8 @@ tests![
     claimed_length_is_refused_at_once,
     deep_request_is_refused_on_any_stack,
     deep_reply_is_refused_on_any_stack,
+    values_as_deep_as_json_allows_arrive_on_the_default_stack,
+    large_lists_of_numbers_arrive_in_any_width,
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -375,4 +378,65 @@ fn deep_reply_is_refused_on_any_stack(net: Net) {
     for outcome in [thread.join().unwrap(), coroutine.join().unwrap()] {
         fails(outcome, ErrorKind::Codec, "nests too deeply for the stack that is left");
     }
+}
+
+/// serde buffers this, with the value in it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type")]
+enum Event {
+    Changed { value: Value },
+}
+
+#[coverb::service]
+trait Echo {
+    fn plain(&self, value: Value) -> Value {
+        value
+    }
+    async fn task(&self, value: Value) -> Value {
+        value
+    }
+    fn event(&self, event: Event) -> Event {
+        event
+    }
+    /// Has the caller's own handler echo `value`, so that a reply is decoded on a coroutine.
+    fn relay(&self, call: &Call<'_>, value: Value) -> coverb::Result<Value> {
+        EchoClient::new(call.conn().clone()).plain(value).wait()
+    }
+    fn floats(&self, numbers: Vec<f32>) -> Vec<f32> {
+        numbers
+    }
+}
+
+impl Echo for () {}
+
+fn values_as_deep_as_json_allows_arrive_on_the_default_stack(net: Net) {
+    let server = net.serve(net.server().register_service(Echo::into_service(())));
+    let client = net.client().register_service(Echo::into_service(()));
+    let echo = EchoClient::new(client.connect(server.local_addr()).unwrap());
+    let wrappers: [fn(Value) -> Value; 2] =
+        [|it| Value::Object([("a".into(), it)].into_iter().collect()), |it| vec![it].into()];
+    for wrap in wrappers {
+        let value = (0..127).fold(json!("leaf"), |inner, _| wrap(inner));
+        assert!(echo.plain(value.clone()).wait().unwrap() == value);
+        assert!(echo.task(value.clone()).wait().unwrap() == value);
+        assert!(echo.relay(value.clone()).wait().unwrap() == value);
+        let event = Event::Changed { value };
+        assert!(echo.event(event.clone()).wait().unwrap() == event);
+    }
+}
+
+#[coverb::service(name = "Echo")]
+#[allow(dead_code)]
+trait WiderEcho {
+    fn floats(&self, numbers: Vec<f64>) -> Vec<Option<f64>>;
+}
+
+fn large_lists_of_numbers_arrive_in_any_width(net: Net) {
+    let (_server, conn) = net.pair(net.server().register_service(Echo::into_service(())));
+    let (same, wider) = (EchoClient::new(conn.clone()), WiderEchoClient::new(conn));
+    let numbers: Vec<f32> = (0..40_000u16).map(|it| f32::from(it) / 3.0).collect();
+    assert!(same.floats(numbers.clone()).wait().unwrap() == numbers);
+    let wide: Vec<f64> = numbers.into_iter().map(f64::from).collect();
+    assert!(wider.floats(wide.clone()).wait().unwrap().into_iter().eq(wide.into_iter().map(Some)));
+    did_not_run(wider.floats(vec![0.5, 0.1]).wait(), "`numbers[1]`: invalid type");
 }

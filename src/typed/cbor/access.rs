@@ -2,41 +2,37 @@
 
 use super::{BREAK, Decoder};
 use crate::__private::fault::{Coded, Fault, SAME_TYPE};
-use serde::de::value::{BorrowedStrDeserializer, U8Deserializer};
+use serde::de::value::{BorrowedStrDeserializer, StrDeserializer};
 use serde::de::{self, DeserializeSeed, Deserializer, Error, Unexpected, Visitor};
+use std::borrow::Cow;
 
-#[inline(always)]
-pub(super) fn visit_u8s<'de, V: Visitor<'de>>(bytes: &[u8], visitor: V) -> Coded<V::Value> {
-    let mut rest = bytes;
-    let value = visitor.visit_seq(U8s(&mut rest));
-    if value.is_ok() && !rest.is_empty() { Err(surplus(bytes.len() - rest.len())) } else { value }
-}
-
-struct U8s<'a, 'b>(&'a mut &'b [u8]);
-
-impl<'de> de::SeqAccess<'de> for U8s<'_, '_> {
-    type Error = Fault;
-
-    #[inline(always)]
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
-        self.0.split_off_first().map(|&it| seed.deserialize(U8Deserializer::new(it))).transpose()
-    }
-
-    fn size_hint(&self) -> Option<usize> {
-        Some(self.0.len())
+/// Gives `seed` the name of a field or a variant.
+fn visit_name<'de, S: DeserializeSeed<'de>>(name: &Cow<'de, str>, seed: S) -> Coded<S::Value> {
+    match name {
+        Cow::Borrowed(name) => seed.deserialize(BorrowedStrDeserializer::new(name)),
+        Cow::Owned(name) => seed.deserialize(StrDeserializer::new(name)),
     }
 }
 
 #[cold]
+#[inline(never)]
+fn visit_other_name<'de, S: DeserializeSeed<'de>>(
+    input: &mut Decoder<'de>,
+    seed: S,
+) -> Coded<S::Value> {
+    visit_name(&input.name()?, seed)
+}
+
+#[cold]
 fn in_entry(fault: Fault, key: &[u8], index: usize) -> Fault {
-    match minicbor::Decoder::new(key).str() {
-        Ok(name) => fault.in_field(name),
+    match Decoder::new(key).name() {
+        Ok(name) => fault.in_field(&name),
         Err(_) => fault.in_element(index),
     }
 }
 
 #[cold]
-fn surplus(expected: usize) -> Fault {
+pub(super) fn surplus(expected: usize) -> Fault {
     Fault::new(format_args!("it has more than the {expected} elements expected"), SAME_TYPE)
 }
 
@@ -123,7 +119,10 @@ impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
         self.count += 1;
         self.key = self.input.rest;
         match self.keys {
-            Keys::Names => seed.deserialize(BorrowedStrDeserializer::new(self.input.name()?)),
+            Keys::Names => match self.input.plain_text()? {
+                Some(name) => seed.deserialize(BorrowedStrDeserializer::new(name)),
+                None => visit_other_name(self.input, seed),
+            },
             Keys::Any => seed.deserialize(&mut *self.input),
         }
         .map(Some)
@@ -144,7 +143,7 @@ impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
 
 /// A variant of an enum, whose name has been read.
 pub(super) struct Variant<'a, 'de> {
-    pub name: &'de str,
+    pub name: Cow<'de, str>,
     pub content: Option<&'a mut Decoder<'de>>,
 }
 
@@ -155,7 +154,7 @@ impl<'de> Variant<'_, 'de> {
             Some(input) => read(input),
             None => Err(Fault::invalid_type(Unexpected::UnitVariant, &"a variant with values")),
         }
-        .map_err(|fault| fault.in_field(self.name))
+        .map_err(|fault| fault.in_field(&self.name))
     }
 }
 
@@ -165,7 +164,7 @@ impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
 
     #[inline]
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Coded<(S::Value, Self)> {
-        Ok((seed.deserialize(BorrowedStrDeserializer::<Fault>::new(self.name))?, self))
+        Ok((visit_name(&self.name, seed)?, self))
     }
 }
 

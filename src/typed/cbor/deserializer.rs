@@ -1,10 +1,13 @@
 //! Items to serde's values. An item becomes a value of another type only if nothing is lost.
 
-use super::access::{Entries, Keys, Variant, visit_u8s};
-use super::bytes::{as_shared, as_vec};
-use super::{Decoder, FALSE, HUMAN_READABLE, Item, Major, SOME, TRUE, UNIT};
-use crate::__private::fault::{Coded, Fault};
-use serde::de::{Deserializer, Visitor};
+use super::access::{Entries, Keys, Variant};
+use super::known_types::{as_list, as_shared, is_serde_buffer};
+use super::number::{Format, Number};
+use super::packed::{Opaque, Packing, U8s, visit_elements};
+use super::{Decoder, F32, F64, FALSE, Item, Major, SOME, TRUE, UNIT};
+use crate::__private::fault::{Coded, Fault, SAME_TYPE};
+use serde::de::{Deserializer, Expected, IntoDeserializer, Visitor};
+use std::borrow::Cow;
 
 macro_rules! forward {
     ($($target:ident: $($method:ident)*;)*) => {$($(
@@ -15,8 +18,30 @@ macro_rules! forward {
     )*)*};
 }
 
+fn visit_text<'de, V: Visitor<'de>>(text: Cow<'de, str>, visitor: V) -> Coded<V::Value> {
+    match text {
+        Cow::Borrowed(text) => visitor.visit_borrowed_str(text),
+        Cow::Owned(text) => visitor.visit_string(text),
+    }
+}
+
+fn visit_bytes<'de, V: Visitor<'de>>(bytes: Cow<'de, [u8]>, visitor: V) -> Coded<V::Value> {
+    match bytes {
+        Cow::Borrowed(bytes) => visitor.visit_borrowed_bytes(bytes),
+        Cow::Owned(bytes) => visitor.visit_byte_buf(bytes),
+    }
+}
+
 impl<'de> Decoder<'de> {
-    /// The visitor checks the range.
+    /// Takes a number in any form, or else refuses what comes next.
+    #[inline(never)]
+    fn number(&mut self, expected: &dyn Expected) -> Coded<Number> {
+        match self.item()? {
+            Item::Number(number) => Ok(number),
+            other => Err(other.mismatch(expected)),
+        }
+    }
+
     #[inline(always)]
     fn integer<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
         match self.head(Major::Unsigned) {
@@ -27,16 +52,60 @@ impl<'de> Decoder<'de> {
 
     #[inline(never)]
     fn other_integer<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
+        match self.head(Major::Negative) {
+            Some(magnitude) => Number::negative(magnitude).visit_integer(visitor),
+            None => self.number(&visitor)?.visit_integer(visitor),
+        }
+    }
+
+    #[cold]
+    fn other_bool(&mut self, expected: &dyn Expected) -> Coded<bool> {
         match self.item()? {
-            Item::Negative(value) => visitor.visit_i64(value),
-            Item::Big(value) => match value.try_into() {
-                Ok(narrow) => visitor.visit_u64(narrow),
-                Err(_) => visitor.visit_u128(value),
-            },
-            Item::BigNegative(value) => match value.try_into() {
-                Ok(narrow) => visitor.visit_i64(narrow),
-                Err(_) => visitor.visit_i128(value),
-            },
+            Item::Bool(value) => Ok(value),
+            other => Err(other.mismatch(expected)),
+        }
+    }
+
+    /// Takes `()` or `Some(())`. Other writers of CBOR have `null` for both.
+    #[cold]
+    fn other_unit(&mut self, expected: &dyn Expected) -> Coded {
+        match (self.take(SOME), self.item()?) {
+            (_, Item::Unit) | (false, Item::None) => Ok(()),
+            (_, other) => Err(other.mismatch(expected)),
+        }
+    }
+
+    #[cold]
+    fn other_bytes<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
+        match self.item()? {
+            Item::Bytes(bytes) | Item::Numbers(Format::U8, bytes) => visit_bytes(bytes, visitor),
+            Item::Array(len) => {
+                self.depth.check()?;
+                Entries::new(self, len, Keys::Any).visit_seq(visitor)
+            }
+            other => Err(other.mismatch(&visitor)),
+        }
+    }
+
+    /// Copies a list whole if `visitor` would keep it as it is, or else visits each element.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn packed<V: Visitor<'de>>(
+        &mut self,
+        (packing, bytes): (impl Packing, &[u8]),
+        visitor: V,
+    ) -> Coded<V::Value> {
+        match as_list::<V>(packing.format(), bytes) {
+            Some(list) => Ok(list),
+            None => visit_elements((packing, bytes), &mut self.depth, visitor),
+        }
+    }
+
+    /// Visits an `item` that is not a plain array, for a type that expects a list.
+    #[inline(never)]
+    fn other_list<V: Visitor<'de>>(&mut self, item: Item<'de>, visitor: V) -> Coded<V::Value> {
+        match item {
+            Item::Numbers(format, bytes) => self.packed((format, &bytes), visitor),
+            Item::Bytes(bytes) => self.packed((Opaque, &bytes), visitor),
             other => Err(other.mismatch(&visitor)),
         }
     }
@@ -44,30 +113,44 @@ impl<'de> Decoder<'de> {
     /// Visits what holds other values, for a type that has not said what it expects.
     fn nested<V: Visitor<'de>>(&mut self, item: Item<'de>, visitor: V) -> Coded<V::Value> {
         self.depth.check()?;
-        self.depth.buffered += 1;
+        let buffered = usize::from(is_serde_buffer::<V>());
+        self.depth.buffered += buffered;
         let value = match item {
             Item::Array(len) => Entries::new(self, len, Keys::Any).visit_seq(visitor),
             Item::Map(len) => Entries::new(self, len, Keys::Any).visit_map(visitor),
             _ => visitor.visit_some(&mut *self),
         };
-        self.depth.buffered -= 1;
+        self.depth.buffered -= buffered;
         value
     }
 
-    fn flat<V: Visitor<'de>>(item: Item<'de>, visitor: V) -> Coded<V::Value> {
+    /// Visits any other `item`, for such a type.
+    fn flat<V: Visitor<'de>>(&mut self, item: Item<'de>, visitor: V) -> Coded<V::Value> {
         match item {
             Item::Bool(value) => visitor.visit_bool(value),
-            Item::Unsigned(value) => visitor.visit_u64(value),
-            Item::Negative(value) => visitor.visit_i64(value),
-            Item::Big(value) => visitor.visit_u128(value),
-            Item::BigNegative(value) => visitor.visit_i128(value),
-            Item::F32(value) => visitor.visit_f32(value),
-            Item::F64(value) => visitor.visit_f64(value),
-            Item::Text(text) => visitor.visit_borrowed_str(text),
-            Item::Bytes(bytes) => visitor.visit_borrowed_bytes(bytes),
-            Item::U8s(bytes) => visit_u8s(bytes, visitor),
+            Item::Number(number) => number.visit_any(visitor),
+            Item::Text(text) => {
+                self.attempt.has_buffered_text |= is_serde_buffer::<V>();
+                visit_text(text, visitor)
+            }
+            Item::Bytes(bytes) if is_serde_buffer::<V>() => {
+                self.attempt.has_buffered_bytes = true;
+                match self.attempt.lists_bytes && str::from_utf8(&bytes).is_ok() {
+                    true => visit_elements((U8s, &bytes), &mut self.depth, visitor),
+                    false => visit_bytes(bytes, visitor),
+                }
+            }
+            Item::Bytes(bytes) => visit_bytes(bytes, visitor),
+            Item::Numbers(Format::U8, bytes) => {
+                visit_elements((U8s, &bytes), &mut self.depth, visitor)
+            }
+            Item::Numbers(format, bytes) => {
+                visit_elements((format, &bytes), &mut self.depth, visitor)
+            }
             Item::Unit => visitor.visit_unit(),
             Item::None => visitor.visit_none(),
+            // As a newtype, it cannot pass for the integer.
+            Item::Simple(number) => visitor.visit_newtype_struct(number.into_deserializer()),
             other => Err(other.mismatch(&visitor)),
         }
     }
@@ -75,7 +158,7 @@ impl<'de> Decoder<'de> {
     #[inline]
     fn map<V: Visitor<'de>>(&mut self, keys: Keys, visitor: V) -> Coded<V::Value> {
         self.depth.check()?;
-        let len = self.open(Major::Map, &visitor)?;
+        let len = self.open_map(&visitor)?;
         Entries::new(self, len, keys).visit_map(visitor)
     }
 }
@@ -86,7 +169,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
         match self.item()? {
             item @ (Item::Array(_) | Item::Map(_) | Item::Some) => self.nested(item, visitor),
-            item => Decoder::flat(item, visitor),
+            item => self.flat(item, visitor),
         }
     }
 
@@ -100,45 +183,52 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     #[inline]
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
         match self.take([TRUE]) {
-            false if !self.take([FALSE]) => Err(self.refuse(&visitor)),
+            false if !self.take([FALSE]) => {
+                let value = self.other_bool(&visitor)?;
+                visitor.visit_bool(value)
+            }
             value => visitor.visit_bool(value),
         }
     }
 
+    #[inline]
     fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        match self.item()? {
-            Item::F32(value) => visitor.visit_f32(value),
-            Item::F64(value) if f64::from(value as f32) == value => visitor.visit_f32(value as f32),
-            other => Err(other.mismatch(&visitor)),
+        match self.take_after(F32) {
+            Some(bytes) => visitor.visit_f32(f32::from_be_bytes(bytes)),
+            None => self.number(&visitor)?.visit_f32(visitor),
         }
     }
 
+    #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        match self.item()? {
-            Item::F32(value) => visitor.visit_f64(value.into()),
-            Item::F64(value) => visitor.visit_f64(value),
-            other => Err(other.mismatch(&visitor)),
+        match self.take_after(F64) {
+            Some(bytes) => visitor.visit_f64(f64::from_be_bytes(bytes)),
+            None => self.number(&visitor)?.visit_f64(visitor),
         }
     }
 
     #[inline]
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        let text = self.text(&visitor)?;
-        visitor.visit_borrowed_str(text)
+        match self.plain_text()? {
+            Some(text) => visitor.visit_borrowed_str(text),
+            None => visit_text(self.text(&visitor)?, visitor),
+        }
     }
 
     #[inline]
     fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        if !self.is_at_bytes() {
-            return self.deserialize_any(visitor);
-        }
-        let bytes = self.u8s(&visitor)?;
+        let Some(bytes) = self.u8s().or_else(|| self.string(Major::Bytes)) else {
+            return self.other_bytes(visitor);
+        };
         as_shared::<V>(bytes, self).map_or_else(|| visitor.visit_borrowed_bytes(bytes), Ok)
     }
 
     #[inline]
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        if self.take([UNIT]) { visitor.visit_unit() } else { Err(self.refuse(&visitor)) }
+        if !self.take([UNIT]) {
+            self.other_unit(&visitor)?;
+        }
+        visitor.visit_unit()
     }
 
     #[inline]
@@ -165,11 +255,16 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     #[inline]
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
         self.depth.check()?;
-        if self.is_at_bytes() {
-            let bytes = self.u8s(&visitor)?;
-            return as_vec::<V>(bytes).map_or_else(|| visit_u8s(bytes, visitor), Ok);
+        if let Some(bytes) = self.u8s() {
+            return self.packed((U8s, bytes), visitor);
         }
-        let len = self.open(Major::Array, &visitor)?;
+        let len = match self.head(Major::Array) {
+            Some(len) => Some(self.claim(len)?),
+            None => match self.item()? {
+                Item::Array(len) => len,
+                other => return self.other_list(other, visitor),
+            },
+        };
         Entries::new(self, len, Keys::Any).visit_seq(visitor)
     }
 
@@ -208,8 +303,13 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         self.depth.check()?;
         match self.item()? {
             Item::Text(name) => visitor.visit_enum(Variant { name, content: None }),
-            Item::Map(Some(1)) => {
-                visitor.visit_enum(Variant { name: self.name()?, content: Some(self) })
+            Item::Map(len @ (Some(1) | None)) => {
+                let name = self.name()?;
+                let value = visitor.visit_enum(Variant { name, content: Some(&mut *self) });
+                if value.is_ok() && !self.take_end(len, 1) {
+                    return Err(Fault::new("it names more than one variant", SAME_TYPE));
+                }
+                value
             }
             other => Err(other.mismatch(&visitor)),
         }
@@ -226,6 +326,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     }
 
     fn is_human_readable(&self) -> bool {
-        HUMAN_READABLE
+        self.attempt.form_matters.set(true);
+        !self.attempt.is_compact
     }
 }

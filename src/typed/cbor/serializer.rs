@@ -1,9 +1,8 @@
 //! serde's values to items.
 
-use super::bytes::{as_u8, as_u8s, put_u8s, put_value};
-use super::{
-    BIG_NEGATIVE_TAG, BIG_TAG, BREAK, FALSE, HUMAN_READABLE, Major, NONE, SOME, TRUE, UNIT,
-};
+use super::known_types::{Numbers, as_numbers, as_u8, put_value};
+use super::number::Format;
+use super::{BIG_NEGATIVE_TAG, BIG_TAG, BREAK, FALSE, Major, NONE, SOME, TRUE, UNIT};
 use crate::__private::encoder::Encoder;
 use crate::__private::fault::{Coded, Fault};
 use serde::ser::{self, Serialize, Serializer};
@@ -78,7 +77,8 @@ impl Encoder {
     fn big(&mut self, negative: bool, magnitude: u128) -> Coded {
         let tag = if negative { BIG_NEGATIVE_TAG } else { BIG_TAG };
         let digits = &magnitude.to_be_bytes()[magnitude.leading_zeros() as usize / 8..];
-        self.cbor(|cbor| cbor.tag(tag)?.bytes(digits));
+        self.head(Major::Tag, tag);
+        self.string(Major::Bytes, digits);
         Ok(())
     }
 }
@@ -199,8 +199,8 @@ impl<'a> Serializer for &'a mut Encoder {
 
     #[inline]
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, sequence: I) -> Coded {
-        if let Some(bytes) = as_u8s(&sequence) {
-            put_u8s(bytes, self);
+        if let Some(numbers) = as_numbers(&sequence) {
+            numbers.put(self);
             return Ok(());
         }
         let mut elements = sequence.into_iter();
@@ -254,8 +254,10 @@ impl<'a> Serializer for &'a mut Encoder {
         self.variant(name).serialize_map(Some(len))
     }
 
+    /// serde says this to whatever it has buffered, as for `untagged` and `flatten`. With the other
+    /// answer, an `IpAddr` in there would be written in one form and read in another.
     fn is_human_readable(&self) -> bool {
-        HUMAN_READABLE
+        true
     }
 }
 
@@ -384,7 +386,7 @@ impl ser::SerializeTuple for Tuple<'_> {
     #[inline(always)]
     fn end(self) -> Coded {
         if self.holding {
-            put_u8s(&{ self.held }[..self.items.count], self.items.output);
+            Numbers(Format::U8, [&{ self.held }[..self.items.count], &[]]).put(self.items.output);
         }
         self.items.finish()
     }

@@ -1,3 +1,7 @@
+mod foreign;
+mod numbers;
+mod strings;
+
 use super::*;
 use crate::__private::{put, take};
 use serde::de::{DeserializeOwned, IgnoredAny, SeqAccess, Visitor};
@@ -6,26 +10,38 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::{self, Debug};
 use std::net::IpAddr;
 
+fn hex(text: &str) -> Vec<u8> {
+    let digits = text.replace(' ', "");
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    (0..digits.len()).step_by(2).map(byte).collect()
+}
+
 fn encode<T: Serialize>(value: &T) -> Vec<u8> {
     let mut output = Encoder::default();
     put::<Cbor, T>(value, &mut output).unwrap();
     output.into_vec()
 }
 
-fn decode<'de, T: Deserialize<'de>>(bytes: &'de [u8]) -> Result<T, String> {
+fn decode<'de, T: Deserialize<'de> + Serialize>(bytes: &'de [u8]) -> Result<T, String> {
     let mut input = Decoder::new(bytes);
     let value = take::<Cbor, T>(&mut input).and_then(|value| input.finish().map(|()| value));
     value.map_err(|fault| fault.of("m", "decode").to_string())
 }
 
-fn convert<T: DeserializeOwned>(value: impl Serialize) -> Result<T, String> {
+fn convert<T: DeserializeOwned + Serialize>(value: impl Serialize) -> Result<T, String> {
     decode(&encode(&value))
 }
 
 #[track_caller]
-fn refused<T: DeserializeOwned + Debug>(value: impl Serialize, words: &str) {
+fn refused<T: DeserializeOwned + Serialize + Debug>(value: impl Serialize, words: &str) {
     let error = convert::<T>(value).unwrap_err();
     assert!(error.contains(words), "{error}");
+}
+
+/// Whether `bytes` are one value to a type that ignores it.
+fn skips(bytes: &[u8]) -> bool {
+    let mut input = Decoder::new(bytes);
+    IgnoredAny::deserialize(&mut input).is_ok() && input.finish().is_ok()
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -69,11 +85,9 @@ enum Shape {
 fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T) {
     let bytes = encode(&value);
     assert_eq!(decode::<T>(&bytes).unwrap(), value);
-    decode::<IgnoredAny>(&bytes).unwrap();
+    assert!(skips(&bytes));
     for len in 0..bytes.len().min(100) {
-        assert!(
-            decode::<T>(&bytes[..len]).is_err() && decode::<IgnoredAny>(&bytes[..len]).is_err()
-        );
+        assert!(decode::<T>(&bytes[..len]).is_err() && !skips(&bytes[..len]));
     }
 }
 
@@ -128,6 +142,8 @@ fn types_convert_only_without_loss() {
     assert_eq!(convert::<u8>(200u128), Ok(200));
     assert_eq!(convert::<i128>(-5i8), Ok(-5));
     assert_eq!(convert::<f32>(0.5f64), Ok(0.5));
+    assert!(convert::<f32>(f64::NAN).unwrap().is_nan());
+    assert_eq!(convert::<()>(Some(())), Ok(()));
     assert_eq!(convert::<Option<u32>>(5u8), Ok(Some(5)));
     assert_eq!(convert::<Vec<u32>>(vec![200u8]), Ok(vec![200]));
     assert_eq!(convert::<Vec<u8>>(vec![200u32]), Ok(vec![200]));
@@ -218,7 +234,8 @@ fn only_the_visitor_of_vec_is_bypassed() {
         type Error = serde::de::value::Error;
 
         fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
-            bytes::as_vec::<V>(&[1, 2]).ok_or(serde::de::Error::custom("not recognised"))
+            let list = known_types::as_list::<V>(number::Format::U8, &[1, 2]);
+            list.ok_or(serde::de::Error::custom("not recognised"))
         }
 
         serde::forward_to_deserialize_any! {
@@ -227,6 +244,7 @@ fn only_the_visitor_of_vec_is_bypassed() {
         }
     }
     assert_eq!(Vec::<u8>::deserialize(Asks).unwrap(), [1, 2]);
+    assert_eq!(VecDeque::<u8>::deserialize(Asks).unwrap(), [1, 2]);
     assert!(Vec::<i8>::deserialize(Asks).is_err());
     let message = encode(&vec![1u8, 2]);
     let reversed = serde::Deserializer::deserialize_seq(&mut Decoder::new(&message), Reversing);
@@ -245,7 +263,7 @@ fn wrong_length_from_a_type_is_not_sent() {
 fn lengths_together_are_at_most_the_message() {
     let huge = [&[0x9b][..], &[0xff; 8]].concat();
     assert!(decode::<BTreeSet<()>>(&huge).unwrap_err().contains("more than were sent"));
-    assert!(decode::<IgnoredAny>(&huge).is_err());
+    assert!(!skips(&huge));
     // Each of these two claims would fit alone.
     let twice = [&[0x98, 200, 0x98, 200][..], &[0; 200]].concat();
     assert!(decode::<Vec<Vec<u32>>>(&twice).unwrap_err().contains("`[0]`: 200 elements are more"));
