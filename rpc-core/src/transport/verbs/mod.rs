@@ -6,6 +6,7 @@
 //! registered once. Elsewhere each connection has its own.
 
 mod ahead;
+pub mod bare;
 mod buffers;
 mod cm;
 mod completions;
@@ -31,7 +32,6 @@ mod shared;
 #[allow(non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
 mod ticker;
-pub mod timing;
 
 pub(crate) use ahead::Devices;
 pub(super) use dial::dial;

@@ -1,10 +1,14 @@
 //! `coverb cmtime`: rdma-core's `cmtime`, with its flags and its table, and failures counted.
 
+mod client;
+
 use crate::output::{self, say};
 use crate::serve::READY;
 use crate::{process, units};
 use anyhow::{Context, Result, bail};
-use coverb_core::transport::verbs::timing::{Host, Plan, StepTimes, time_connections};
+use client::{Plan, StepTimes, time_connections};
+use coverb_core::transport::verbs::bare::{BareEvent, BareId, EventKind};
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -96,18 +100,39 @@ fn row(step: &StepTimes) -> String {
     )
 }
 
+/// Whether the connection is over, or will never be.
+fn has_ended(event: &BareEvent) -> bool {
+    matches!(event.kind(), EventKind::Disconnected | EventKind::Failed)
+}
+
+/// Accepts every request, and holds each connection until its client ends it.
 fn serve(local: SocketAddr) -> Result<()> {
     let (stopped, stop) = std::io::pipe()?;
     process::on_stop_signal(move || drop(stop))?;
-    let host = Host::listen(local).with_context(|| format!("cannot listen on {local}"))?;
-    let _ = say!("{READY}rdma://{}", host.local_addr());
-    let (mut accepted, mut failed) = (0u64, 0u64);
-    host.serve(stopped.as_fd(), |outcome| match outcome {
-        Ok(()) => accepted += 1,
-        Err(error) => {
-            failed += 1;
-            output::note(format_args!("coverb: a connection was not accepted: {error}"));
+    // The retry count of each connection comes with its request.
+    let (local, mut listener) = BareId::new(0)
+        .and_then(|mut id| Ok((id.listen(local)?, id)))
+        .with_context(|| format!("cannot listen on {local}"))?;
+    let _ = say!("{READY}rdma://{local}");
+    let (mut connections, mut accepted, mut failed) = (HashMap::new(), 0u64, 0u64);
+    while !listener.block(Some(stopped.as_fd()), None) {
+        while let Some(mut event) = listener.next_event() {
+            match event.accept() {
+                Some(Ok(mut id)) => {
+                    accepted += 1;
+                    connections.insert(id.key(), id);
+                }
+                Some(Err(error)) => {
+                    failed += 1;
+                    output::note(format_args!("coverb: a connection was not accepted: {error}"));
+                }
+                None if !has_ended(&event) => {}
+                None if event.subject() == listener.key() => {
+                    bail!("the listener ended: {}", event.error())
+                }
+                None => drop(connections.remove(&event.subject())),
+            }
         }
-    })?;
+    }
     say!("{accepted} accepted, {failed} failed")
 }
