@@ -8,6 +8,7 @@ use unit_prefix::{NumberPrefix, Prefix};
 
 pub const KIB: usize = 1 << 10;
 pub const GIB: usize = 1 << 30;
+const UNIT_PREFIXES: [char; 8] = ['k', 'K', 'm', 'M', 'g', 'G', 't', 'T'];
 const MAX_LISTED_CORES: usize = 8192;
 
 /// The numbers in one value of a flag. Under this name, clap does not take them for several values.
@@ -32,7 +33,8 @@ pub fn count(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, Str
     }
 }
 
-/// A parser for clap of numbers between commas. It tells those from commas between thousands.
+/// A parser for clap of numbers between commas. It tells those from commas between thousands, and
+/// from decimal commas.
 pub fn list(
     number: impl Fn(&str) -> Result<usize, String> + Clone,
 ) -> impl Fn(&str) -> Result<List, String> + Clone {
@@ -48,10 +50,31 @@ pub fn list(
                 "this could be one number or a list; write {one}, or a list as '{}'",
                 text.replace(',', ", ")
             )),
+            _ if let Some((whole, rest)) = decimal_comma(text) => Err(format!(
+                "{whole},{rest} could be one number or a list; write {whole}.{rest}, or a list as \
+                 '{whole}, {rest}'"
+            )),
             None if zero_led => Err("commas separate a list; write 1024, not 1,024".into()),
             _ => text.split(',').map(&number).collect(),
         }
     }
+}
+
+/// Two neighbours in a list that may be one number with a decimal comma, such as `0,5M`.
+fn decimal_comma(list: &str) -> Option<(&str, &str)> {
+    let items = list.split(',');
+    items.clone().map(str::trim_start).zip(items.skip(1)).find(|(whole, rest)| {
+        // A fraction needs a unit, as there are no parts of a byte.
+        let fraction = rest.trim_end_matches(|c: char| c.is_ascii_alphabetic() || c == ' ');
+        let has_unit = rest[fraction.len()..].contains(UNIT_PREFIXES);
+        let (Ok(whole), Ok(_), true) = (whole.parse::<u64>(), fraction.parse::<u64>(), has_unit)
+        else {
+            return false;
+        };
+        // Sweeps such as `64,4k` and `100,1k` are common, and nobody means 64.4k.
+        let starts_a_sweep = whole >= 100 || whole >= 8 && whole.is_power_of_two();
+        fraction.ends_with('5') || !starts_a_sweep
+    })
 }
 
 /// Parses cores as `taskset -c` does: `3`, `0-7` or, for every second one, `0-7:2`, between commas.
@@ -103,7 +126,7 @@ fn ungrouped(text: &str) -> Option<String> {
 fn scaled(text: &str, units: Config) -> Option<u64> {
     let text = ungrouped(text).unwrap_or_else(|| text.trim().to_owned());
     // Rounding would turn `1.024`, as much of the world writes 1024, into 1.
-    if !text.contains(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T']) && text.contains('.') {
+    if !text.contains(UNIT_PREFIXES) && text.contains('.') {
         return None;
     }
     let zero = if text.starts_with('.') { "0" } else { "" };
@@ -225,6 +248,22 @@ mod tests {
         }
         assert_eq!(list(count(1..=65_535))("100,200,500").unwrap(), [100, 200, 500]);
         assert!(parse("32,1,024").unwrap_err().contains("write 1024"));
+    }
+
+    #[test]
+    fn decimal_comma_does_not_make_a_list() {
+        let (sizes, counts) = (list(size(0..=2 * GIB)), list(count(1..=65_535)));
+        assert!(sizes("0,5M").unwrap_err().contains("write 0.5M, or a list as '0, 5M'"));
+        for text in ["1,5k", "1,2M", "0,05M", "0,25 MiB", "1,125G", "16,5k", "64, 2,5M", "4k,1,5M"]
+        {
+            assert!(sizes(text).unwrap_err().contains("one number or a list"), "{text}");
+        }
+        assert!(counts("1,5k").unwrap_err().contains("write 1.5k"));
+        assert_eq!(sizes("0, 5M").unwrap(), [0, 5 << 20]);
+        assert_eq!(sizes("64,4k,1M").unwrap(), [64, 4096, 1 << 20]);
+        assert_eq!(sizes("1k,5k,1,5B").unwrap(), [1024, 5120, 1, 5]);
+        assert_eq!(counts("1,10,100,1k").unwrap(), [1, 10, 100, 1000]);
+        assert!(time("0,5s").is_err() && time_in("s")("0,5").is_err());
     }
 
     #[test]
