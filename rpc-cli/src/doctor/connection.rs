@@ -1,6 +1,6 @@
 //! Findings about the way to a server: each step that passed, or the one that failed.
 
-use super::{Finding, Verdict, list};
+use super::{Finding, Verdict, list, shell_word};
 use crate::ping::probe;
 use crate::units::Nanos;
 use coverb::{Address, Client, Connection, Error, ErrorKind, SetupStep, Transport};
@@ -17,7 +17,8 @@ pub fn findings(client: &Client, address: &Address) -> Vec<Finding> {
             Err(error) => {
                 let host = place.rsplit_once(':').map_or(place, |(host, _)| host);
                 let finding = Finding::ok("resolve name", format!("{host}: {error}"));
-                return vec![finding.judged(Verdict::Fail, &[&format!("getent hosts '{host}'")])];
+                let fix = format!("getent hosts {}", shell_word(host, "HOST"));
+                return vec![finding.judged(Verdict::Fail, &[&fix])];
             }
         }
         findings.push(Finding::ok("resolve name", list(&hosts)));
@@ -88,7 +89,8 @@ fn failed(address: &Address, hosts: &[SocketAddr], error: &Error) -> Finding {
             .map(|it| format!("ip route get {}   # it must leave by an RDMA interface", it.ip())),
         (SetupStep::CreateQp, ErrorKind::OutOfMemory) => Some("ulimit -l unlimited".into()),
         (SetupStep::Connect, ErrorKind::Unreachable) => Some(format!(
-            "coverb serve '{address}'   # on the server, or whatever should listen there"
+            "coverb serve {}   # on the server, or whatever should listen there",
+            shell_word(&address.to_string(), "ADDR")
         )),
         _ => None,
     };

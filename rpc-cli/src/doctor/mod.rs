@@ -126,6 +126,13 @@ impl Doctor {
     }
 }
 
+/// `text` as one word of a line for a shell. A terminal acts on control characters even in quotes,
+/// so text with those gives way to `placeholder`, as empty text does.
+fn shell_word(text: &str, placeholder: &str) -> String {
+    let is_showable = !text.is_empty() && !text.contains(char::is_control);
+    shlex::try_quote(text).ok().filter(|_| is_showable).map_or(placeholder.into(), String::from)
+}
+
 /// The text of a small file of the kernel's, or nothing if there is no such file.
 fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()

@@ -1,6 +1,6 @@
 //! Findings about rdma-core, the devices and their ports.
 
-use super::{Finding, Verdict, list, names, read};
+use super::{Finding, Verdict, list, names, read, shell_word};
 use coverb::{Device, LinkLayer, Port};
 use rustix::fs::{Access, access};
 use std::collections::BTreeSet;
@@ -92,10 +92,8 @@ fn likely_interface() -> String {
     interface_word(default.map(String::from).or_else(any))
 }
 
-/// An interface's name may hold what a shell would act on, and these lines get pasted.
 fn interface_word(name: Option<String>) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    name.filter(|name| !name.is_empty() && name.chars().all(is_plain)).unwrap_or("INTERFACE".into())
+    shell_word(&name.unwrap_or_default(), "INTERFACE")
 }
 
 fn abilities(device: &Device) -> Finding {

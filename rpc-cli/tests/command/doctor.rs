@@ -73,6 +73,18 @@ fn it_names_the_step_that_fails() {
 }
 
 #[test]
+fn a_suggested_line_keeps_the_address_as_one_word() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["ann's and bob's", "it's", "$HOME `pwd` \"a\" \\ ; # *", "é!"] {
+        let address = format!("shm://{}/{name}", folder.path().display());
+        let ended = Process::spawn(command("doctor --json").arg(&address)).end();
+        let line = check(&ended, "connect")["fix"][0].as_str().unwrap().to_owned();
+        let words = shell(&format!("printf '%s\\n' {line}")).end().ok();
+        assert_eq!(words, format!("coverb\nserve\n{address}\n"));
+    }
+}
+
+#[test]
 fn it_finds_a_path_that_drops_large_packets() {
     let (_server, address) = serve("tcp://127.0.0.1:0");
     assert_eq!(check(&run(&format!("doctor {address} --json")), "path MTU")["verdict"], "ok");
