@@ -3,7 +3,7 @@
 use crate::error::{Error, ErrorKind, Result, escape};
 use std::collections::HashSet;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 const MAX_NAME_BYTES: usize = 96;
@@ -93,16 +93,8 @@ impl Address {
     }
 
     fn parse(text: &str) -> Result<Address, String> {
-        let (transport, rest) = match text.split_once("://") {
-            None => (None, text),
-            Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
-                "rdma" => (Some(Transport::Rdma), rest),
-                "shm" => (Some(Transport::Shm), rest),
-                "tcp" => (Some(Transport::Tcp), rest),
-                "tls" => (Some(Transport::Tls), rest),
-                _ => return Err("the scheme is not rdma://, shm://, tcp:// or tls://".into()),
-            },
-        };
+        let (transport, rest) = split_scheme(text)?;
+        check_single(rest)?;
         let rest = rest.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
         if transport == Some(Transport::Shm) {
             return check_shm(rest).map(|()| Address::shm(rest));
@@ -113,15 +105,71 @@ impl Address {
         if rest.contains('/') {
             return Err("expected scheme://host:port, with no path".into());
         }
+        if rest.contains('@') {
+            return Err("an address takes no user or password".into());
+        }
         let (host, port) = match rest.rsplit_once(':') {
             Some(parts) if !rest.ends_with(']') => parts,
             _ => return Err("the port is missing: expected host:port or shm://name".into()),
         };
+        if host.contains(':') && !host.starts_with('[') {
+            let is_ipv6 = |text: &str| {
+                text.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok())
+            };
+            return Err(match is_ipv6(host) || is_ipv6(rest) {
+                true => {
+                    "an IPv6 address goes in brackets, before its port, as in [::1]:8765".into()
+                }
+                false => "there is more than one ':'; expected host:port".into(),
+            });
+        }
         let port = Some(port)
             .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_digit()))
             .and_then(|digits| digits.parse().ok())
             .ok_or("the port is not a number from 0 to 65535")?;
         Ok(Address { transport, name: parse_host(host)?, port })
+    }
+}
+
+fn split_scheme(text: &str) -> Result<(Option<Transport>, &str), String> {
+    let named = |word: &str| {
+        let all = [Transport::Rdma, Transport::Shm, Transport::Tcp, Transport::Tls];
+        all.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(word))
+    };
+    if text.starts_with(['"', '\'']) {
+        return Err("the quotes are not part of an address".into());
+    }
+    let (word, after) = text.split_at(text.find([':', '/']).unwrap_or(text.len()));
+    // `tcp:80` is a host of that name.
+    let is_port = |after: &str| after.bytes().all(|c| c.is_ascii_digit());
+    match (named(word), after.strip_prefix("://")) {
+        (Some(transport), Some(rest)) => Ok((Some(transport), rest)),
+        (None, Some(_)) => Err("the scheme is not rdma://, shm://, tcp:// or tls://".into()),
+        (Some(transport), None) if !after.strip_prefix(':').is_some_and(is_port) => {
+            Err(format!("the scheme must be followed by \"://\", as in {transport}://"))
+        }
+        _ => Ok((None, text)),
+    }
+}
+
+/// Refuses several addresses in one text. `rest` is what follows the first scheme.
+fn check_single(rest: &str) -> Result<(), String> {
+    let items = rest.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
+    let has_words = |item: &&str| item.contains(char::is_alphanumeric);
+    let is_list = match rest.starts_with('/') {
+        // A path may hold any of the separators.
+        true => rest.contains("://"),
+        false => {
+            items.clone().filter(has_words).filter(|it| it.contains(':')).count() > 1
+                || rest.split([',', ';']).filter(has_words).count() > 1
+        }
+    };
+    if is_list {
+        Err("this is a list, and one address is expected; give each address separately".into())
+    } else if rest.contains("://") {
+        Err("there is more than one scheme".into())
+    } else {
+        Ok(())
     }
 }
 
@@ -151,8 +199,11 @@ fn parse_host(host: &str) -> Result<String, String> {
             _ => Err("the part in brackets is not an IPv6 address".into()),
         };
     }
-    if host.contains(':') {
-        return Err("an IPv6 address goes in brackets, as in [::1]:8765".into());
+    if host.starts_with('[') {
+        return Err("expected the closing bracket just before the port, as in [::1]:8765".into());
+    }
+    if host.starts_with('-') {
+        return Err("a host cannot start with '-'".into());
     }
     check_word(host, "host", MAX_HOST_BYTES)?;
     if host.bytes().all(|c| c.is_ascii_digit() || c == b'.') && host.parse::<IpAddr>().is_err() {
@@ -206,6 +257,8 @@ mod tests {
             ("[fe80::1%ib0]:1", "[fe80::1%ib0]:1"),
             ("shm://Cache_1/\r\n", "shm://Cache_1"),
             ("SHM:///run/my app/é.sock/ ", "shm:///run/my app/é.sock"),
+            ("tcp:80", "tcp:80"),
+            ("shm:///a:1,b:2", "shm:///a:1,b:2"),
             ("127.0.0.1:0", "127.0.0.1:0"),
         ] {
             assert_eq!(typed.parse::<Address>().unwrap().to_string(), meant);
@@ -220,6 +273,27 @@ mod tests {
             ("[::1]", "port is missing"),
             ("udp://host:1", "scheme"),
             ("::1:80", "brackets"),
+            ("fe80::1%ib0", "brackets"),
+            ("[::1:80", "closing bracket"),
+            ("tcp:host:80", "as in tcp://"),
+            ("RDMA:/host:80", "as in rdma://"),
+            ("tcp//host:80", "as in tcp://"),
+            ("shm:name", "as in shm://"),
+            ("shm:/run/socket", "as in shm://"),
+            ("a:1,b:2", "a list"),
+            ("a:1 b:2", "a list"),
+            ("a,b:2", "a list"),
+            ("[::1]:1; [::2]:2", "a list"),
+            ("tcp://a:1,tcp://b:2", "a list"),
+            ("a:1,tcp://b:2", "a list"),
+            ("shm://a,shm://b", "a list"),
+            ("shm:///a,shm:///b", "a list"),
+            ("tcp://tcp://host:80", "more than one scheme"),
+            ("host:80:90", "more than one ':'"),
+            ("host::80", "more than one ':'"),
+            ("tcp://ann:word@host:80", "no user"),
+            ("\"tcp://host:80\"", "quotes"),
+            ("-host:80", "start with '-'"),
             ("[host]:80", "not an IPv6"),
             ("host:65536", "0 to 65535"),
             ("host:+1", "0 to 65535"),
