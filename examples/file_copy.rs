@@ -49,6 +49,7 @@ fn send(conn: &Connection, mut source: File, bar: &ProgressBar) -> coverb::Resul
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let mut arguments = std::env::args().skip(1);
     let (source, target) =
         arguments.next().zip(arguments.next()).ok_or("usage: file_copy SOURCE TARGET [ADDRESS]")?;

@@ -45,6 +45,7 @@ const CLIENTS: u64 = 4;
 const PIPELINE_DEPTH: usize = 4;
 
 fn main() -> Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [flag, address] if flag == "--client" => client(address, || println!("waiting")),
         [address] => server(address),

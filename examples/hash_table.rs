@@ -27,6 +27,7 @@ const UNLOCKED: u64 = 0;
 const PATIENCE: u32 = 8;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     if let [flag, address] = &std::env::args().skip(1).collect::<Vec<_>>()[..]
         && flag == "--die"
     {

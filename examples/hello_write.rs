@@ -8,6 +8,7 @@ use coverb::{Access, RemoteRegion, Server};
 const GREET: u32 = 1;
 
 fn main() -> coverb::Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let address = std::env::args().nth(1).unwrap_or(format!("shm://hello-{}", std::process::id()));
     let server = Server::builder()
         .register_rpc_func(GREET, |call| {

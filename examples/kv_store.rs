@@ -58,6 +58,7 @@ impl Store for Table {
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let address = std::env::args().nth(1).unwrap_or(format!("shm://kv-{}", std::process::id()));
     let server =
         Server::builder().register_service(Table::default().into_service()).listen(address)?;

@@ -83,6 +83,7 @@ impl Decoder {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let (address, [pages]) = options::parse("kv-transfer", [("--pages", 8192)])?;
     if std::env::var_os(IS_PREFILL).is_some() {
         return run_prefill(&address, pages);

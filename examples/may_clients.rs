@@ -17,6 +17,7 @@ const CALLS_EACH: usize = 3;
 const STACK_WORDS: usize = (128 << 10) / size_of::<usize>();
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let (address, [coroutines]) = options::parse("may-clients", [("--coroutines", 10_000)])?;
     let server = Server::builder()
         .register_rpc_func(REVERSE, |call| {

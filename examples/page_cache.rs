@@ -14,6 +14,7 @@ const BAD_REQUEST: u32 = 400;
 const PAGE_BYTES: usize = 32 << 10;
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let (address, [clients, pages]) =
         options::parse("page-cache", [("--clients", 50), ("--pages", 2000)])?;
     let cached_pages = 2 * pages;

@@ -25,6 +25,7 @@ struct Log(RefCell<Vec<Vec<u8>>>);
 struct Followers([Connection; 2]);
 
 fn main() -> Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let address = std::env::args().nth(1).unwrap_or(format!("shm://log-{}", std::process::id()));
     let address: Address = address.parse()?;
     let followers = [follower(&beside(&address, 1))?, follower(&beside(&address, 2))?];

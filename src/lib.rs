@@ -73,6 +73,8 @@ mod manual {
     mod threads {}
     #[doc = include_str!("../docs/transfers.md")]
     mod transfers {}
+    #[doc = include_str!("../docs/troubleshooting.md")]
+    mod troubleshooting {}
     #[doc = include_str!("../docs/tutorial.md")]
     mod tutorial {}
     #[doc = include_str!("../docs/typed-services.md")]

@@ -60,6 +60,7 @@ fn load(channel: &Channel, first: u32, calls: &AtomicUsize, is_over: &AtomicBool
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let (address, [calls_per_step]) = options::parse("replicated_kv", [("--calls", 1000)])?;
     let (folder, members) = (tempfile::tempdir()?, Members::default());
     let tls = address.starts_with("tls:").then(|| self_signed(folder.path())).transpose()?;

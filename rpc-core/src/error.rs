@@ -260,11 +260,16 @@ impl Error {
             _ => ("failed", false),
         };
         let cause = escape(self.0.message.as_bytes());
-        match expected {
-            true => tracing::debug!(%peer, "{handler} failed: {cause}"),
-            false => tracing::warn!(%peer, "{handler} failed: {cause}"),
+        // These are too common for a log at its usual level, so the text does not point there.
+        if expected {
+            tracing::debug!(%peer, "{handler} failed: {cause}");
+            return format!("{handler} {what}");
         }
-        format!("{handler} {what}; the cause is in the peer's log")
+        tracing::warn!(%peer, "{handler} failed: {cause}");
+        format!(
+            "{handler} {what}; the cause is in the peer's log (standard error for `coverb serve` \
+             and Python; a Rust program needs a `tracing` subscriber)"
+        )
     }
 
     #[doc(hidden)]

@@ -27,7 +27,13 @@ fn fail(way: u8) -> Result<()> {
 
 #[track_caller]
 fn assert_discreet<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind) {
-    let error = fails(result, kind, "the cause is in the peer's log");
+    let error = fails(result, kind, "");
+    // A deadline that passes is logged only at the debug level, so its text must not point there.
+    let text = error.to_string();
+    assert!(
+        text.contains("the cause is in the peer's log") != text.contains("a deadline"),
+        "{text}"
+    );
     assert!(!format!("{error:?}").contains("hunter2"), "{error:?}");
 }
 

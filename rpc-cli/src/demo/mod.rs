@@ -3,7 +3,7 @@
 mod server;
 mod tour;
 
-use crate::output::say;
+use crate::output::{ClosedPipe, note, say};
 use anyhow::Result;
 use coverb::Address;
 
@@ -36,7 +36,14 @@ impl Demo {
         let mut server = server::ServerProcess::start(&address)?;
         let address = server.address()?;
         say!("Started a server on {address}, as process {}.", server.id())?;
-        tour::run(&coverb::connect(address)?, server)?;
+        let tour = || tour::run(&coverb::connect(address)?, &mut server);
+        if let Err(error) = tour() {
+            // A handler's errors stay in its own log, which nobody else would get to see.
+            if !error.is::<ClosedPipe>() {
+                note(format_args!("The server's log:\n{}\n", server.into_log()));
+            }
+            return Err(error);
+        }
         say!("\nEvery step passed.")
     }
 }

@@ -37,6 +37,8 @@ pub struct ServerProcess {
     child: Child,
     /// The lines of its standard output and standard error.
     lines: Receiver<String>,
+    /// Those that have been read, and that nobody was waiting for.
+    log: Vec<String>,
 }
 
 impl ServerProcess {
@@ -53,7 +55,7 @@ impl ServerProcess {
             .stderr(writer)
             .spawn()
             .context("cannot start the demo's server")?;
-        Ok(ServerProcess { child, lines })
+        Ok(ServerProcess { child, lines, log: Vec::new() })
     }
 
     pub fn id(&self) -> u32 {
@@ -68,24 +70,39 @@ impl ServerProcess {
 
     /// Waits for the next line that holds `text`.
     pub fn line_with(&mut self, text: &str) -> Result<String> {
-        let mut last = String::from("it ended");
         loop {
             match self.lines.recv_timeout(PATIENCE) {
                 Ok(line) if line.contains(text) => return Ok(line),
-                Ok(line) => last = line,
+                Ok(line) => self.log.push(line),
                 Err(RecvTimeoutError::Timeout) => bail!("no {text:?} from it in {PATIENCE:?}"),
                 Err(RecvTimeoutError::Disconnected) => {
+                    let last = self.log.last().map_or("it ended", String::as_str);
                     bail!("{}", last.trim_start_matches("coverb: "))
                 }
             }
         }
     }
 
+    /// Reads its output to the end, and says whether that came in time.
+    fn read_all(&mut self) -> bool {
+        loop {
+            match self.lines.recv_timeout(PATIENCE) {
+                Ok(line) => self.log.push(line),
+                Err(end) => return end == RecvTimeoutError::Disconnected,
+            }
+        }
+    }
+
+    /// Stops the server, and gives all that it has logged.
+    pub fn into_log(mut self) -> String {
+        drop(self.child.stdin.take());
+        self.read_all();
+        self.log.join("\n")
+    }
+
     /// Waits for the server to end by itself, and successfully.
-    pub fn ended(mut self) -> Result<()> {
-        let end =
-            std::iter::repeat_with(|| self.lines.recv_timeout(PATIENCE)).find_map(Result::err);
-        ensure!(end == Some(RecvTimeoutError::Disconnected), "the server is still running");
+    pub fn ended(&mut self) -> Result<()> {
+        ensure!(self.read_all(), "the server is still running");
         let status = self.child.wait()?;
         ensure!(status.success(), "the server ended with {status}");
         Ok(())

@@ -9,7 +9,7 @@ use coverb::{Access, Connection, RemoteAddr, RemoteRegion};
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
-pub fn run(conn: &Connection, mut server: ServerProcess) -> Result<()> {
+pub fn run(conn: &Connection, server: &mut ServerProcess) -> Result<()> {
     say!("Connected over {}.\n", conn.transport())?;
     let mut steps = Steps::default();
     let region =
@@ -32,7 +32,7 @@ pub fn run(conn: &Connection, mut server: ServerProcess) -> Result<()> {
         batch(conn, region)
     })?;
     steps.check("Write with immediate 0x123, which runs the server's hook", || {
-        immediate(conn, region.at(256), &mut server)
+        immediate(conn, region.at(256), server)
     })?;
     steps.check("RPC 2 echoes", || {
         let reply = conn.call(ECHO, "hello, coverb").wait()?;

@@ -26,6 +26,13 @@ fn an_address_in_use_is_reported_and_its_server_left_alone() {
 }
 
 #[test]
+fn a_failure_shows_its_cause_from_the_servers_log() {
+    // The server's region of 1 MiB is a file in memory.
+    let ended = shell(&format!("ulimit -f 512; exec $COVERB demo {TCP}")).end();
+    ended.fails(1, "step 1 failed").fails(1, "raise it with `ulimit -f`");
+}
+
+#[test]
 fn its_server_ends_when_the_demo_has_gone() {
     // Standard input is at its end from the start, as it is once the first process has died.
     run(&format!("demo --be-server {}", shm())).ok();

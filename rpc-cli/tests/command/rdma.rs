@@ -25,6 +25,15 @@ fn place() -> String {
     format!("rdma://{}", std::net::SocketAddr::new(host().parse().unwrap(), 0))
 }
 
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_demo_names_a_low_locked_memory_limit() {
+    // Root is exempt from the limit, except in a user namespace.
+    let wrapper = if rustix::process::geteuid().is_root() { "unshare --user" } else { "" };
+    let line = format!("ulimit -l 512; exec {wrapper} $COVERB demo {}", place());
+    shell(&line).end().fails(1, "ulimit -l");
+}
+
 /// Starts our `cmtime` server, and gives its port.
 fn cmtime_server() -> (Process, String) {
     let mut server = start(&format!("cmtime -b {} -p 0", host()));
