@@ -311,7 +311,6 @@ impl Drop for Waiting<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use crate::{Channel, Client};
     use futures_lite::future::{block_on, or, poll_once};
     use std::time::Duration;
