@@ -187,7 +187,8 @@ struct Record {
     shapes: Vec<Shape>,
     map: BTreeMap<i32, Vec<u16>>,
     address: SocketAddr,
-    buffered: (Flat<Field<f64>>, Internal<String>, Adjacent<Bytes>, Untagged<Vec<f32>>),
+    flat: Flat<Field<f64>>,
+    enums: (Internal<String>, Adjacent<Bytes>, Untagged<Vec<f32>>),
 }
 
 fn record(random: &mut fastrand::Rng) -> Record {
@@ -221,8 +222,8 @@ fn record(random: &mut fastrand::Rng) -> Record {
         ],
         map: (0..random.u8(..4)).map(|_| (random.i32(..), vec![random.u16(..)])).collect(),
         address: (ip, random.u16(..)).into(),
-        buffered: (
-            Flat { rest: Field { value: float() } },
+        flat: Flat { rest: Field { value: float() } },
+        enums: (
             Internal::Only { value: text },
             Adjacent::Only(bytes.into()),
             Untagged::Only(vec![float() as f32]),
