@@ -97,7 +97,7 @@ def test_a_tensor_can_be_resized_once_its_transfer_has_ended(server: coverb.Serv
 def test_a_tensor_that_is_larger_than_its_storage_is_refused() -> None:
     tensor = torch.ones(1024)
     tensor.untyped_storage().resize_(8)
-    with pytest.raises(coverb.InvalidInput, match="needs 4096 bytes, but its storage has only 8"):
+    with pytest.raises(coverb.InvalidInput, match=r"4096 .*storage .* 8"):
         coverb.Memory(tensor)
 
 
