@@ -11,6 +11,12 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 
+/// The decoder measures the stack by the addresses of locals, which this check would move to the heap.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"detect_stack_use_after_return=0".as_ptr()
+}
+
 #[derive(Serialize, Deserialize)]
 struct Level(u8);
 
