@@ -1,6 +1,6 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `error`, `time` ← `address`, `fork`, `lock`, `wire` ← `memory` ← `certificates` ←
+//! Imports point one way: `error`, `secret`, `time` ← `address`, `fork`, `lock`, `wire` ← `memory` ← `certificates` ←
 //! `link`, `settings` ← `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
@@ -16,6 +16,7 @@ mod link;
 mod lock;
 mod memory;
 pub mod meters;
+pub mod secret;
 mod session;
 pub mod settings;
 mod stream;

@@ -3,6 +3,7 @@
 use crate::address::Address;
 use crate::error::{Result, check_range};
 use crate::memory::Pool;
+use crate::secret::SHARED_KEY_BYTES;
 use crate::wire::{MAX_CREDENTIAL_BYTES, MAX_MESSAGE_BYTES, MESSAGE_BUFFER_BYTES, Metadata};
 use std::net::IpAddr;
 use std::time::Duration;
@@ -115,7 +116,7 @@ impl Settings {
         check_range("resolve_timeout", self.resolve_timeout, millis(1)..=day)?;
         check_range("the credential's length", self.credential.len(), 0..=MAX_CREDENTIAL_BYTES)?;
         if let Some(key) = &self.shared_key {
-            check_range("the shared key's length", key.len(), 16..=1024)?;
+            check_range("the shared key's length", key.len(), SHARED_KEY_BYTES)?;
         }
         check_range(
             "the number of forwarded keys",
@@ -132,17 +133,39 @@ impl Settings {
         check_range("read_depth", self.read_depth, 1..=254)
     }
 
-    /// Whoever has set TLS up must not get the clear for want of a scheme.
+    /// A client that was given TLS talks to no server that has not proved who it is, and sends
+    /// nothing in the clear.
     pub fn check_scheme(&self, _address: &Address) -> Result<()> {
         #[cfg(feature = "tls")]
-        if self.tls.is_some() && _address.transport().is_none() {
-            let fault = format!(
-                "TLS is set up, but {_address} would not be encrypted; write tls://, or name another scheme"
-            );
-            return Err(crate::Error::invalid(fault));
+        if self.tls.is_some() && _address.transport() != Some(crate::Transport::Tls) {
+            return Err(in_the_clear(_address, "write tls://, or use a client without `tls`"));
         }
         Ok(())
     }
+
+    /// A server that was given TLS listens in the clear only on a scheme that was named, and only
+    /// if that lets in no client that TLS would keep out.
+    pub(crate) fn check_listening_scheme(&self, _address: &Address) -> Result<()> {
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &self.tls {
+            let advice = match _address.transport() {
+                Some(crate::Transport::Tls) => return Ok(()),
+                _ if tls.demands_client_certificates() => {
+                    "clients there could show no certificate, which this server demands; write \
+                     tls://, or serve that address from another server"
+                }
+                None => "write tls://, or name another scheme",
+                Some(_) => return Ok(()),
+            };
+            return Err(in_the_clear(_address, advice));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(feature = "tls")]
+fn in_the_clear(address: &Address, advice: &str) -> crate::Error {
+    crate::Error::invalid(format!("TLS is set up, but {address} would not be encrypted; {advice}"))
 }
 
 /// The setters that the server's and the client's builder share. The builder has a field
@@ -182,9 +205,12 @@ macro_rules! common_setters {
             /// and each client has its own, of 256 MiB.
             pool(pool: $crate::Pool) => pool = pool;
             /// A secret of 16 to 1,024 bytes that both ends must prove they hold. It does not
-            /// cross the wire, and it does not encrypt anything.
-            shared_key(key: impl Into<Vec<u8>>) => shared_key = Some(key.into());
-            /// The certificates for `tls://` addresses. With them, an address must name its scheme.
+            /// cross the wire, and it does not encrypt anything. If it is text, its byte order mark,
+            /// blank lines and the white space around each line do not count, so a key file gives
+            /// the same key here as it gives the command.
+            shared_key(key: impl Into<Vec<u8>>) => shared_key = Some($crate::secret::shared_key(key.into()));
+            /// The certificates for `tls://` addresses. A client that has them connects to no other
+            /// scheme, and a server that demands client certificates listens on no other.
             #[cfg(feature = "tls")]
             tls(tls: $crate::Tls) => tls = Some(tls);
             /// The keys of a request's metadata that pass on to the calls and streams that its handler

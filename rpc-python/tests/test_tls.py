@@ -54,3 +54,38 @@ def test_a_refusal_names_its_cause(files: Path) -> None:
         coverb.Client(tls=coverb.Tls(authority=files / "missing.pem"))
     with pytest.raises(TypeError, match=r"tls must be a coverb\.Tls, not bool"):
         coverb.Client(tls=True)
+
+
+def test_pem_text_serves_as_a_file_does_and_is_never_quoted(files: Path) -> None:
+    key = (files / "server.key").read_text()
+    own = coverb.Tls(certificate=(files / "server.pem").read_bytes(), key=key)
+    with coverb.Server(tls=own) as server:
+        conn = connected(server, ADDRESS, tls=coverb.Tls(authority=(files / "ca.pem").read_text()))
+        assert conn.peer_certificate.common_name == "server"
+    line = key.splitlines()[1]
+    for mistake in (key, key.replace("\n", " "), line, line.encode()):
+        wrong = coverb.Tls(certificate=files / "ann.pem", key=mistake)
+        with pytest.raises(coverb.Error) as caught:
+            coverb.Client(tls=wrong)
+        assert line[-20:] not in f"{wrong!r} {caught.value!r}"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("allow_anonymous_clients", it) for it in ("false", "", 1, None)),
+        *((it, 7) for it in ("certificate", "key", "authority", "server_name")),
+        ("authority", False),
+        ("authority", ["ca.pem"]),
+    ],
+)
+def test_an_argument_of_another_type_is_refused(name: str, value: object) -> None:
+    with pytest.raises(TypeError, match=f"{name} must be .*, not {type(value).__name__}"):
+        coverb.Tls(**{"certificate": "own.pem", name: value})
+
+
+def test_a_client_with_tls_does_not_connect_in_the_clear(files: Path) -> None:
+    with coverb.Server() as server:
+        server.listen("tcp://127.0.0.1:0")
+        with pytest.raises(coverb.InvalidInput, match="would not be encrypted"):
+            coverb.connect(server.address, tls=tls(files, "ann"), credential=b"a token")

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 tests![
     shared_key_admits_only_its_holders,
+    key_file_gives_one_key_however_it_was_saved[Tcp],
     shared_key_and_credential_never_cross_the_wire[Tcp],
     connection_limit_turns_clients_away_until_one_leaves,
     stalled_handshake_times_out_and_frees_its_place,
@@ -37,6 +38,15 @@ fn shared_key_admits_only_its_holders(net: Net) {
         ErrorKind::Refused,
         "has no shared key",
     );
+}
+
+fn key_file_gives_one_key_however_it_was_saved(net: Net) {
+    let server = net.serve(net.server().shared_key(format!("{KEY}\n")));
+    let connect = |key: String| net.client().shared_key(key).connect(server.local_addr());
+    for saved in [KEY.into(), format!("{KEY}\n"), format!("\u{feff} {KEY}\r\n\r\n")] {
+        Net::echoes(&connect(saved).unwrap());
+    }
+    fails(connect(KEY.replace(' ', "")), ErrorKind::Refused, "keys differ");
 }
 
 fn shared_key_and_credential_never_cross_the_wire(net: Net) {

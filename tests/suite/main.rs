@@ -22,6 +22,7 @@ mod balancing;
 mod bulk;
 mod calls;
 mod cancellation;
+mod chains;
 mod channel;
 mod completion_set;
 mod counts;
@@ -109,6 +110,7 @@ fn main() -> std::process::ExitCode {
         stacks::tests(),
         stats::tests(),
         streams::tests(),
+        chains::tests(),
         tls::tests(),
         typed::tests(),
         typed_decoding::tests(),

@@ -1,57 +1,70 @@
-//! PEM files, as openssl and editors save them.
+//! PEM, as openssl and editors save it. No error quotes the text, which may hold a private key.
 
 use crate::error::{Error, Result};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
 
 /// A system's whole bundle of authorities takes a quarter of a MiB.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+pub(super) const MAX_BYTES: usize = 4 << 20;
 
-fn bad(file: &Path, fault: impl std::fmt::Display) -> Error {
-    Error::invalid(format!("{file:?} {fault}"))
+#[derive(PartialEq, Eq)]
+pub(super) struct Pem {
+    /// What messages call it.
+    pub label: String,
+    /// Its lines, without a byte-order mark or the space around them.
+    text: String,
 }
 
-/// The file's lines, without a byte-order mark or the space around them.
-fn text(file: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::os(format_args!("cannot read {file:?}"), cause))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(bad(file, format_args!("is over the limit of {MAX_FILE_BYTES} bytes")));
+impl Pem {
+    pub fn new(label: String, bytes: &[u8]) -> Result<Pem> {
+        if bytes.len() > MAX_BYTES {
+            return Err(Error::invalid(format!("{label} is over the limit of {MAX_BYTES} bytes")));
+        }
+        // Files that were joined by `cat` can have a mark in the middle, and lack a line break.
+        let text = encoding_rs::UTF_8
+            .decode(bytes)
+            .0
+            .replace('\u{feff}', "")
+            .replace("----------", "-----\n-----");
+        let text = text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect();
+        Ok(Pem { label, text })
     }
-    // Files that were joined by `cat` can have a mark in the middle, and lack a line break.
-    let text = encoding_rs::UTF_8
-        .decode(&bytes)
-        .0
-        .replace('\u{feff}', "")
-        .replace("----------", "-----\n-----");
-    Ok(text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect())
-}
 
-fn lacks(file: &Path, what: &str) -> Error {
-    bad(file, format_args!("holds no {what} in PEM form; openssl converts other forms"))
-}
-
-pub(super) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text(file)?.as_bytes()).collect();
-    let all = all.map_err(|_| damaged(file))?;
-    if all.is_empty() { Err(lacks(file, "certificate")) } else { Ok(all) }
-}
-
-pub(super) fn key(file: &Path) -> Result<PrivateKeyDer<'static>> {
-    let text = text(file)?;
-    if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
-        return Err(bad(file, "holds a key with a passphrase; remove that with `openssl pkey`"));
+    pub fn fault(&self, fault: impl std::fmt::Display) -> Error {
+        Error::invalid(format!("{} {fault}", self.label))
     }
-    let first = PrivateKeyDer::pem_slice_iter(text.as_bytes()).next();
-    first.ok_or_else(|| lacks(file, "private key"))?.map_err(|_| damaged(file))
-}
 
-/// The parser's own words could quote a key.
-fn damaged(file: &Path) -> Error {
-    bad(file, "is damaged: a PEM section is cut short, or is not base64")
+    fn lacks(&self, what: &str) -> Error {
+        self.fault(format_args!("holds no {what} in PEM form; openssl converts other forms"))
+    }
+
+    fn sections<T: PemObject>(&self) -> Result<Vec<T>> {
+        let all: Result<_, _> = T::pem_slice_iter(self.text.as_bytes()).collect();
+        // The parser's own words could quote a key.
+        all.map_err(|_| {
+            self.fault(
+                "is damaged: a PEM section is cut short, has lost its line breaks, or is not base64",
+            )
+        })
+    }
+
+    /// There is at least one.
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let all = self.sections()?;
+        if all.is_empty() { Err(self.lacks("certificate")) } else { Ok(all) }
+    }
+
+    pub fn revocation_lists(&self) -> Result<Vec<CertificateRevocationListDer<'static>>> {
+        self.sections()
+    }
+
+    pub fn key(&self) -> Result<PrivateKeyDer<'static>> {
+        let marks = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
+        if marks.iter().any(|mark| self.text.contains(mark)) {
+            return Err(
+                self.fault("holds a key with a passphrase; remove that with `openssl pkey`")
+            );
+        }
+        self.sections()?.into_iter().next().ok_or_else(|| self.lacks("private key"))
+    }
 }

@@ -105,7 +105,7 @@ pub fn listen(addresses: &[Address], settings: &Arc<Settings>) -> Result<Vec<Box
     let failed = |address, error: Error| error.context(format_args!("cannot listen on {address}"));
     let mut resolved = Vec::new();
     for address in addresses {
-        settings.check_scheme(address)?;
+        settings.check_listening_scheme(address)?;
         let hosts = match address.transport() {
             Some(Transport::Shm) => Vec::new(),
             _ => address.resolve().map_err(|error| failed(address, error))?,

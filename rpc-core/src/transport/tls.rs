@@ -26,7 +26,7 @@ pub(super) fn layer(settings: &Settings, server_name: Option<&str>) -> Result<La
     let parse = |name: &str| {
         let host = name.split('%').next().unwrap_or(name).to_owned();
         ServerName::try_from(host)
-            .map_err(|_| Error::invalid(format!("no certificate can be for {name}")))
+            .map_err(|_| Error::invalid(format!("no certificate can be for {name:?}")))
     };
     let name = server_name.map(|name| parse(tls.expected_name().unwrap_or(name))).transpose()?;
     if name.is_none() {
@@ -51,6 +51,7 @@ pub(super) fn layer(settings: &Settings, server_name: Option<&str>) -> Result<La
             output,
             input,
             has_heard: false,
+            has_peer_closed: false,
             failure: None,
         }))
     }))
@@ -64,6 +65,8 @@ struct TlsLink {
     output: Vec<u8>,
     input: Vec<u8>,
     has_heard: bool,
+    /// The peer has said `close_notify`. It may keep its socket open until it has our answer.
+    has_peer_closed: bool,
     failure: Option<CloseReason>,
 }
 
@@ -91,7 +94,7 @@ impl TlsLink {
     }
 
     fn decrypt(&mut self) -> Result<bool, CloseReason> {
-        let TlsLink { tcp, session, input, has_heard, .. } = self;
+        let TlsLink { tcp, session, input, has_heard, has_peer_closed, .. } = self;
         tcp.receive(|mut bytes| {
             let all = bytes.len();
             if !std::mem::replace(has_heard, true)
@@ -104,11 +107,12 @@ impl TlsLink {
                     .read_tls(&mut bytes)
                     .map_err(|it| CloseReason::Protocol(it.to_string()))?;
                 let was_handshaking = session.is_handshaking();
-                session.process_new_packets().map_err(|fault| match fault {
+                let state = session.process_new_packets().map_err(|fault| match fault {
                     rustls::Error::AlertReceived(_) => CloseReason::Refused(explain(&fault)),
                     _ if was_handshaking => CloseReason::Refused(explain(&fault)),
                     _ => CloseReason::Protocol(explain(&fault)),
                 })?;
+                *has_peer_closed |= state.peer_has_closed();
                 let mut plain = session.reader();
                 while let Ok(part @ [_, ..]) = plain.fill_buf() {
                     let len = part.len();
@@ -169,6 +173,9 @@ impl Link for TlsLink {
             let taken = sink.frames(self.input[..].into()).inspect_err(|_| self.input.clear())?;
             self.input.drain(..taken);
         }
+        if self.has_peer_closed {
+            return Err(CloseReason::Lost("the peer has closed the TLS session".into()));
+        }
         Ok(found)
     }
 
@@ -188,5 +195,14 @@ impl Link for TlsLink {
 
     fn interests(&self) -> Interests {
         self.tcp.interests()
+    }
+
+    /// Says `close_notify`, without which a proxy takes the end for a fault. Frames that are still
+    /// queued must not leave any more, and it cannot pass them.
+    fn discard(mut self: Box<Self>) {
+        if self.failure.is_none() && !self.session.is_handshaking() && self.is_flushed() {
+            self.session.send_close_notify();
+            self.flush();
+        }
     }
 }

@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import os
+from types import UnionType
 from typing import NamedTuple, TypeAlias
 
 from ._errors import InvalidInput
 
-Path: TypeAlias = str | os.PathLike[str]
+Pem: TypeAlias = str | bytes | os.PathLike[str]
+"""The path of a PEM file, or the PEM text itself."""
+
+
+def _check_type(name: str, value: object, wanted: type | UnionType, description: str) -> None:
+    if not isinstance(value, wanted):
+        raise TypeError(f"{name} must be {description}, not {type(value).__name__}")
+
+
+def _path_or_text(name: str, value: Pem | None) -> str | None:
+    _check_type(name, value, str | bytes | os.PathLike | None, "a path or PEM text")
+    return None if value is None else os.fsdecode(value)
 
 
 class Tls:
-    """The `tls` setting of a server or a client. The files are PEM, and are read again on a change.
+    """The `tls` setting of a server or a client. A client with it connects to `tls://` only.
+
+    `certificate`, `key` and `authority` are each the path of a PEM file or the PEM text itself.
+    A file is read again when it has changed.
 
     `certificate` is this end's, followed by its chain; a server needs one. `key` is by default in
-    the same file. The peer's certificate must come from `authority`. Without that, a client trusts
-    the system's authorities and a server asks for no certificate. With it, a server demands one,
-    unless `allow_anonymous_clients`. `server_name` is by default the host in the address.
+    the same place. The peer's certificate must come from `authority`, which may also hold
+    revocation lists. Without an authority, a client trusts the system's and a server asks for no
+    certificate. With one, a server demands a certificate, unless `allow_anonymous_clients` is
+    true. `server_name` is by default the host in the address.
     """
 
     __slots__ = ("_parts",)
@@ -24,21 +40,21 @@ class Tls:
     def __init__(
         self,
         *,
-        certificate: Path | None = None,
-        key: Path | None = None,
-        authority: Path | None = None,
+        certificate: Pem | None = None,
+        key: Pem | None = None,
+        authority: Pem | None = None,
         allow_anonymous_clients: bool = False,
         server_name: str | None = None,
     ) -> None:
         if certificate is None and key is not None:
             raise InvalidInput("a key needs its certificate")
-        if not isinstance(server_name, str | None):
-            raise TypeError(f"server_name must be a str, not {type(server_name).__name__}")
-        identity = certificate, certificate if key is None else key
+        _check_type("allow_anonymous_clients", allow_anonymous_clients, bool, "a bool")
+        _check_type("server_name", server_name, str | None, "a str")
+        chain, secret = _path_or_text("certificate", certificate), _path_or_text("key", key)
         self._parts = (
-            tuple(os.fsdecode(it) for it in identity if it is not None) or None,
-            None if authority is None else os.fsdecode(authority),
-            bool(allow_anonymous_clients),
+            None if chain is None else (chain, chain if secret is None else secret),
+            _path_or_text("authority", authority),
+            allow_anonymous_clients,
             server_name,
         )
 
@@ -47,6 +63,7 @@ class PeerCertificate(NamedTuple):
     """The certificate of a peer on TLS, which an authority of this side's has vouched for."""
 
     common_name: str | None
+    """The most specific common name of its subject."""
     names: list[str]
     """The host names, IP addresses, URIs and mail addresses in its `subjectAltName`."""
     der: bytes

@@ -58,7 +58,9 @@ impl<S: Read + Write> Wire for S {
     }
 }
 
-fn encrypted(server: std::net::SocketAddr) -> impl Wire {
+pub fn encrypted(
+    server: std::net::SocketAddr,
+) -> rustls::StreamOwned<rustls::ClientConnection, TcpStream> {
     use rustls::pki_types::{CertificateDer, pem::PemObject};
     let (mut roots, file) =
         (rustls::RootCertStore::empty(), crate::support::pki::folder().join("ca.pem"));

@@ -3,6 +3,7 @@
 use coverb::Tls;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 use std::sync::LazyLock;
 
 pub struct Authority(pub CertifiedIssuer<'static, KeyPair>);
@@ -58,4 +59,41 @@ pub fn tls() -> Tls {
         Tls::new().identity(&own, &own).authority(folder().join("ca.pem")).allow_anonymous_clients()
     });
     TLS.clone()
+}
+
+/// A folder in which scripts make certificates with the functions of `pki.sh`.
+pub struct Openssl(tempfile::TempDir);
+
+impl Openssl {
+    pub fn new() -> Openssl {
+        Openssl(tempfile::tempdir().unwrap())
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn copy(&self) -> Openssl {
+        let copy = Openssl::new();
+        for file in self.0.path().read_dir().unwrap().map(Result::unwrap) {
+            std::fs::copy(file.path(), copy.0.path().join(file.file_name())).unwrap();
+        }
+        copy
+    }
+
+    fn output(&self, script: &str) -> Output {
+        let script = [include_str!("pki.sh"), script].concat();
+        Command::new("sh").args(["-c", &script]).current_dir(&self.0).output().unwrap()
+    }
+
+    pub fn succeeds(&self, script: &str) -> bool {
+        self.output(script).status.success()
+    }
+
+    #[track_caller]
+    pub fn run(self, script: &str) -> Openssl {
+        let output = self.output(script);
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        self
+    }
 }
