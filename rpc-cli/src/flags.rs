@@ -32,10 +32,11 @@ pub struct Identity {
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
     /// For tls://: a PEM file with this end's certificate and its chain
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    #[arg(long, value_name = "FILE", requires = "tls_key", allow_hyphen_values = true)]
     tls_cert: Option<PathBuf>,
     /// For tls://: a PEM file with that certificate's private key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    // PEM text starts with hyphens, and clap would quote it as an unknown flag.
+    #[arg(long, value_name = "FILE", requires = "tls_cert", allow_hyphen_values = true)]
     tls_key: Option<PathBuf>,
 }
 

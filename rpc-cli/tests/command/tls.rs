@@ -39,3 +39,33 @@ fn openssls_files_serve_and_its_client_completes_the_handshake() {
         );
     }
 }
+
+#[test]
+fn a_secret_in_place_of_its_file_is_not_quoted() {
+    const SECRET: &str = "c2l4dGVlbiBsZXR0ZXJzIQ";
+    let pem = format!("'-----BEGIN PRIVATE KEY-----\n{SECRET}\n-----END PRIVATE KEY-----'");
+    for (flags, cause) in [
+        (format!("--key-file {SECRET}"), "may be the secret itself"),
+        (format!("--tls-cert {pem} --tls-key {SECRET}"), "may be the secret itself"),
+        (format!("--tls-cert {pem} --tls-key {pem}"), "holds no certificate"),
+    ] {
+        let ended = shell(&format!("$COVERB serve tls://127.0.0.1:0 {flags}")).end();
+        assert!(!ended.fails(1, cause).stderr.contains(SECRET), "{}", ended.stderr);
+    }
+}
+
+#[test]
+fn a_client_names_a_servers_key_that_it_cannot_use() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = folder.path().display();
+    for (key, kind) in [("rsa:1024", "RSA-1024"), ("ec -pkeyopt ec_paramgen_curve:P-521", "P-521")]
+    {
+        let mut server = shell(&format!(
+            "cd {at} && openssl req -x509 -newkey {key} -noenc -keyout own.key -out own.pem -subj /CN=own \
+             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE && exec openssl s_server \
+             -www -accept 127.0.0.1:0 -cert own.pem -key own.key -cipher DEFAULT:@SECLEVEL=0"
+        ));
+        let address = server.stdout.until("ACCEPT ").replace("ACCEPT ", "tls://");
+        run(&format!("call {address} 2 --tls-ca {at}/own.pem")).fails(1, kind);
+    }
+}
