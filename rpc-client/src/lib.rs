@@ -2,6 +2,7 @@
 
 mod channel;
 mod client;
+mod closing;
 mod completion;
 mod rails;
 mod runtime;

@@ -43,7 +43,8 @@ impl Runtime {
     ///
     /// When it has returned, the other coroutines are cancelled, and may clean up in a
     /// [`shield`](coverb_core::event_loop::shield). Once they have returned too, every task is
-    /// dropped, the connections close in good order, and then this returns.
+    /// dropped, the connections close in good order, and then this returns. It fails if one of them
+    /// has lost a detached operation, and no close has said so.
     pub fn run<T: 'static>(self, main: impl FnOnce() -> Result<T> + 'static) -> Result<T> {
         self.settings.check()?;
         if EventLoop::current().is_some() {
@@ -54,7 +55,10 @@ impl Runtime {
         }
         self.core.map_or(Ok(()), coverb_core::pin_this_thread)?;
         let (handle, outcome, mut worker) = (Handle::new()?, Rc::new(Cell::new(None)), None);
+        let mut ended = None;
         EventLoop::run(handle.clone(), self.settings.poll_mode, |event_loop| {
+            event_loop.keep_losses();
+            ended = Some(event_loop.clone());
             let own = Worker::new(event_loop, Service::default().into(), &self.settings, 1);
             let (outcome, here) = (outcome.clone(), event_loop.clone());
             worker.insert(own).run_hook("the runtime's main coroutine", main, move |result| {
@@ -65,7 +69,9 @@ impl Runtime {
                 });
             });
         });
-        outcome.take().expect("the loop ends only after its main coroutine")
+        let value = outcome.take().expect("the loop ends only after its main coroutine")?;
+        let losses = ended.into_iter().flat_map(|event_loop| event_loop.take_losses());
+        losses.map(|it| it.close().wait()).fold(Ok(()), Result::and).map(|()| value)
     }
 
     /// Like [`Runtime::run`], for a future, which need not be `Send`.

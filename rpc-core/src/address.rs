@@ -82,7 +82,6 @@ impl Address {
     }
 
     /// Looks the host up, which blocks unless it is a literal.
-    #[doc(hidden)]
     pub fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let found = (self.name.as_str(), self.port).to_socket_addrs().map_err(|cause| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {cause}", self.name))

@@ -72,8 +72,6 @@ struct Details {
     may_have_run: bool,
     /// If a handler returns it, its text may go to the caller.
     for_caller: bool,
-    /// It is how an intercepted call itself ended.
-    of_the_call: bool,
     /// The call ended in this side's interceptors, before they had let it go.
     held_back: bool,
     bytes_done: u64,
@@ -96,7 +94,6 @@ impl Error {
             message: message.into(),
             may_have_run: false,
             for_caller: false,
-            of_the_call: false,
             held_back: false,
             bytes_done: 0,
             stopped: false,
@@ -151,7 +148,6 @@ impl Error {
     }
 
     /// Puts `what` in front of the message and keeps everything else.
-    #[doc(hidden)]
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Error {
         self.0.message = format!("{what}: {}", self.0.message);
@@ -175,23 +171,31 @@ impl Error {
         Error::from(cause.into()).context(what)
     }
 
-    #[doc(hidden)]
+    /// The error of an operation whose connection has ended for `reason`.
     pub fn closed(reason: &CloseReason) -> Error {
-        let mut error = Error::new(ErrorKind::Closed, format!("the connection ended: {reason}"));
-        error.0.close_reason = Some(reason.clone());
-        error
+        Error::new(ErrorKind::Closed, format!("the connection ended: {reason}"))
+            .closed_for(reason.clone())
     }
 
-    #[doc(hidden)]
+    pub(crate) fn closed_for(mut self, reason: CloseReason) -> Error {
+        self.0.close_reason = Some(reason);
+        self
+    }
+
+    /// Sets what [`Error::may_have_run`] says. An operation of several steps does this before it ends with
+    /// the error of one step, which knows nothing of the others.
+    #[must_use]
     pub fn having_run(mut self, may_have_run: bool) -> Error {
         self.0.may_have_run = may_have_run;
         self
     }
 
-    /// Whether a call that ends so was dropped or cut off, and not answered by its handler.
-    #[doc(hidden)]
-    pub fn is_loss(&self) -> bool {
-        !self.may_have_run() || matches!(self.kind(), ErrorKind::Closed | ErrorKind::Cancelled)
+    /// Whether a detached operation that ends so is lost: it was refused, cut off or given up, and not
+    /// answered by its handler.
+    pub(crate) fn is_loss(&self) -> bool {
+        use ErrorKind::{Application, Codec, Handler, TooLarge};
+        let is_answer = matches!(self.kind(), Application | Handler | Codec | TooLarge);
+        !(is_answer && self.may_have_run()) || self.returned::<Panic>().is_some()
     }
 
     /// Marks an error of coverb's own as fit for the remote caller to read.
@@ -222,22 +226,12 @@ impl Error {
         self.0.attachment.as_deref()?.downcast_ref()
     }
 
-    pub(crate) fn of_the_call(mut self) -> Error {
-        self.0.of_the_call = true;
-        self
-    }
-
-    pub(crate) fn is_of_the_call(&self) -> bool {
-        self.0.of_the_call
-    }
-
     pub(crate) fn held_back(mut self, held_back: bool) -> Error {
         self.0.held_back = held_back;
         self
     }
 
     /// Whether the call ended in this side's interceptors, so that the peer had no part in it.
-    #[doc(hidden)]
     pub fn was_held_back(&self) -> bool {
         self.0.held_back
     }
@@ -272,14 +266,16 @@ impl Error {
         )
     }
 
-    #[doc(hidden)]
+    /// Sets what [`Error::has_stopped`] says of an operation that may have run.
+    #[must_use]
     pub fn stopped(mut self, stopped: bool) -> Error {
         self.0.stopped = stopped;
         self
     }
 
-    /// For the failure of a part of a list, whose indexes and bytes are not those of the whole.
-    #[doc(hidden)]
+    /// Forgets [`Error::piece`] and [`Error::bytes_done`], as when a part of a list has failed and they are
+    /// not those of the whole.
+    #[must_use]
     pub fn without_piece(mut self) -> Error {
         if let (Some(_), Some((_, rest))) = (self.0.piece.take(), self.0.message.split_once(": ")) {
             self.0.message = rest.into();

@@ -1,13 +1,16 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `error`, `secret`, `time` ← `address`, `fork`, `lock`, `wire` ← `memory` ← `certificates` ←
-//! `link`, `settings` ← `transport`, `session` ← `meters`, `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
+//! Imports point one way: `effects`, `error`, `secret`, `time` ← `address`, `fork`, `lock`, `wire` ←
+//! `detached`, `memory` ← `certificates` ← `link`, `settings` ← `transport`, `session` ← `meters`,
+//! `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
 #[cfg(feature = "tls")]
 mod certificates;
 mod connection;
+mod detached;
 pub mod dispatch;
+mod effects;
 mod error;
 pub mod event_loop;
 mod fork;
@@ -30,9 +33,10 @@ pub use address::{Address, Transport};
 #[cfg(feature = "tls")]
 pub use certificates::{PeerCertificate, Tls};
 pub use connection::{
-    CallKind, CallOutcome, Cancellation, Connection, FenceToken, Intercepted, KeptCall, Lent,
-    Method, Op, Region, RetryPolicy, sleep, within, yield_now,
+    CallKind, CallOutcome, Connection, FenceToken, Intercepted, Lent, Method, Op, Region, sleep,
+    wait_at_most, within, yield_now,
 };
+pub use detached::{DetachedOps, finish_at_exit};
 pub use dispatch::{Call, Executor, Responder, spawn};
 pub use error::{CloseReason, Error, ErrorKind, Result, Status, check_range};
 pub use fork::{Fd, PerProcess, forks, forks_so_far};

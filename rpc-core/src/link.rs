@@ -189,9 +189,10 @@ pub(crate) trait Link: Send {
     /// Hands what is queued to the peer or the device. A failure shows at the next poll.
     fn flush(&mut self);
 
-    /// Whether a flush has left nothing that needs a change of [`Link::interests`] to go on.
-    fn is_flushed(&self) -> bool {
-        true
+    /// Whether using the link since it was armed has made a wake-up on [`Link::interests`] unsure:
+    /// it has output that the kernel has not taken, or has used up its notice of input.
+    fn needs_rearming(&self) -> bool {
+        false
     }
 
     /// Delivers some of what has arrived, and says whether there was anything.
@@ -218,6 +219,9 @@ pub(crate) trait Link: Send {
 
     /// Stops wake-ups and takes in those that came, along with any news of the peer's end.
     fn disarm(&mut self);
+
+    /// Gives back the room that its buffers have grown by, after a time without traffic.
+    fn shrink(&mut self) {}
 
     fn interests(&self) -> Interests;
 
@@ -291,7 +295,6 @@ pub(crate) trait Link: Send {
     }
 }
 
-#[doc(hidden)]
 impl From<Malformed> for CloseReason {
     #[cold]
     fn from(fault: Malformed) -> CloseReason {

@@ -25,6 +25,12 @@ pub enum PollMode {
     Sleep,
 }
 
+impl PollMode {
+    pub(crate) fn at_most_adaptive(self) -> PollMode {
+        if self == PollMode::Spin { PollMode::Adaptive } else { self }
+    }
+}
+
 /// See the setters in [`crate::common_setters`] for what each one means.
 #[derive(Clone)]
 #[allow(missing_docs)]

@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 
 pub use crate::connection::returning;
+pub use crate::event_loop::note_reply_metadata;
 
 type Install = dyn FnOnce(&mut Service, Option<&Executor>) + Send;
 

@@ -119,10 +119,10 @@ impl Connection {
         let (conn, into, from) = (self.inner()?, into.inner()?.clone(), at(region, offset)?);
         let read = offset.py().detach(|| conn.read(into.clone(), from));
         // Python's own stores do not wait for a card, so a read that fails does.
-        let settled = read.then(|read| async move {
+        let settled = coverb::Op::new(async move {
             let result = read.await;
             if result.as_ref().is_err_and(|it| !it.has_stopped()) {
-                into.settled().await?;
+                coverb::shield_async(into.settled()).await?;
                 return result.map_err(|it| it.stopped(true));
             }
             result

@@ -11,7 +11,6 @@ use crate::metadata::to_dict;
 use crate::process::Local;
 use crate::queue::Queue;
 use coverb::{Call, Error, ErrorKind, Message, Metadata, Payload, Result, Status};
-use coverb_core::event_loop::forwarded;
 use futures_lite::future::yield_now;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
@@ -144,7 +143,7 @@ impl Function {
             deadline: call.deadline(),
             lent: call.lent().to_vec(),
             metadata: call.metadata().clone(),
-            forwarded: forwarded(),
+            forwarded: Metadata::forwarded(),
         };
         let run = self.start(call.conn(), input, call.request_owned());
         let guard = CancelGuard(&self.sender, &run);

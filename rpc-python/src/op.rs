@@ -66,7 +66,7 @@ impl<T: Into<Value> + Send + 'static> Running for coverb::Op<T> {
     }
 
     fn wait_at_most(&mut self, most: Duration) -> Poll<Result<Value>> {
-        coverb::Op::wait_at_most(self, most, offer_core).map_ok(T::into)
+        coverb_core::wait_at_most(self, most, offer_core).map_ok(T::into)
     }
 
     fn cancel(&mut self) {

@@ -3,10 +3,11 @@
 //! The locks are those of `std`, which share no table with the locks that a fork may leave held.
 
 use crate::error::Outcome;
+use coverb_core::Fd;
 use pyo3::Python;
 use rustix::event::{EventfdFlags, eventfd};
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::{Mutex, MutexGuard};
 use std::thread::Thread;
 
@@ -14,7 +15,7 @@ use std::thread::Thread;
 /// its descriptor.
 pub struct Queue<T> {
     state: Mutex<State<T>>,
-    bell: Option<OwnedFd>,
+    bell: Option<Fd>,
 }
 
 pub struct State<T> {
@@ -34,8 +35,9 @@ impl<T> Queue<T> {
     }
 
     pub fn for_event_loop() -> Outcome<Queue<T>> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = bell.map_err(|cause| coverb::Error::from(std::io::Error::from(cause)))?;
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let bell = Fd::open(|| eventfd(0, flags).map_err(std::io::Error::from))
+            .map_err(coverb::Error::from)?;
         Ok(Queue { bell: Some(bell), ..Queue::for_threads() })
     }
 

@@ -6,9 +6,10 @@
 use crate::plan::Plan;
 use crate::receiver::Receiver;
 use crate::server::ServerHandle;
+use coverb_core::dispatch::shut_down;
 use coverb_core::event_loop::{EventLoop, Handle, Watch, sleep_until};
 use coverb_core::transport::Listener;
-use coverb_core::{CloseReason, ErrorKind, PollMode, Result, Time, within, yield_now};
+use coverb_core::{ErrorKind, PollMode, Result, Time, within, yield_now};
 use futures_lite::future::or;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,9 +18,8 @@ use std::time::Duration;
 
 /// After running out of descriptors or memory, accepting again at once would only spin.
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
-const DRAIN_CHECK: Duration = Duration::from_millis(1);
-/// What the last frames of a connection get even when the drain has used all its time.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// What a connection takes at most to end after the drain has used all its time.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 /// What disconnect hooks get even when the drain has used all its time.
 const CLOSING_TIME: Duration = Duration::from_secs(3);
 
@@ -99,18 +99,13 @@ impl Acceptor {
         shared.asked_to_stop.raised().await;
         shared.admissions.close();
         let deadline = Time::now().after(self.plan.options.drain_timeout);
-        let mut busy = shared.admissions.connections();
-        while !busy.is_empty() {
-            let overdue = Time::now() >= deadline;
-            for conn in busy.extract_if(.., |conn| conn.drain() || overdue) {
-                conn.close_as(CloseReason::Shutdown, deadline.max(Time::now().after(LAST_WORDS)));
-            }
-            let _ = sleep_until(Time::now().after(DRAIN_CHECK), false).await;
+        let all = shared.admissions.connections();
+        all.iter().for_each(|conn| shut_down(conn, deadline));
+        for conn in all {
+            let _ = within(deadline.after(LAST_WORDS), conn.closed()).await;
         }
-        let closed_by = deadline.max(Time::now()).after(2 * LAST_WORDS);
-        for conn in shared.admissions.connections() {
-            let _ = within(closed_by, conn.closed()).await;
-        }
+        // Their senders were told that these will run.
+        let _ = self.plan.service.accepted.close().await;
         let deadline = deadline.max(Time::now().after(CLOSING_TIME));
         let _ =
             within(deadline, shared.admissions.until(|state| state.connections.is_empty())).await;

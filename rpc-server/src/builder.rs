@@ -160,7 +160,7 @@ impl ServerBuilder {
         *handle.0.gauges.lock() = Some(Gauges {
             threads: threads.collect(),
             pool: plan.settings.pool.clone(),
-            census: plan.service.census.clone(),
+            connections: plan.service.connections.clone(),
             name: plan.settings.name.clone().unwrap_or_else(|| addresses[0].to_string()),
         });
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;

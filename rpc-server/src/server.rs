@@ -1,7 +1,7 @@
 //! A running server, and the handle that steers it.
 
 use crate::admission::Admissions;
-use coverb_core::dispatch::{Census, Directory, runs_handlers};
+use coverb_core::dispatch::{ConnectionTable, Directory, runs_handlers};
 use coverb_core::event_loop::{Handle, Latch, interruptible};
 use coverb_core::meters::{Meters, ServerStats};
 use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
@@ -15,7 +15,7 @@ use std::thread::JoinHandle;
 pub(crate) struct Gauges {
     pub threads: Vec<(Arc<Meters>, Handle)>,
     pub pool: Pool,
-    pub census: Arc<Census>,
+    pub connections: Arc<ConnectionTable>,
     pub name: String,
 }
 
@@ -49,7 +49,7 @@ impl ServerHandle {
     /// Ends when the server has stopped. It does not ask for that.
     pub fn stopped(&self) -> Op<()> {
         let shared = self.0.clone();
-        Op::from_future(async move { interruptible(shared.stopped.raised()).await })
+        Op::new(async move { interruptible(shared.stopped.raised()).await })
     }
 
     /// Lets every client open `memory` as `name`, a number or a string, with the rights in
@@ -102,11 +102,11 @@ impl ServerHandle {
     /// A snapshot of the server's counters. It is empty unless the server is running.
     pub fn stats(&self) -> ServerStats {
         let mut stats = ServerStats::default();
-        if let Some(Gauges { threads, pool, census, name }) = &*self.0.gauges.lock() {
+        if let Some(Gauges { threads, pool, connections, name }) = &*self.0.gauges.lock() {
             threads
                 .iter()
                 .for_each(|(meters, thread)| meters.add_to(&mut stats, thread.times_ns()));
-            (stats.connections, stats.totals) = census.take();
+            (stats.connections, stats.totals) = connections.take();
             (stats.name, stats.pool) = (name.clone(), pool.stats());
         }
         stats

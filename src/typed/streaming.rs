@@ -92,7 +92,7 @@ impl<T> Replies<T> {
     fn next_record(&mut self) -> Option<Op<Option<Vec<u8>>>> {
         self.next.take().or_else(|| {
             let stream = self.stream.clone()?;
-            Some(Op::from_future(async move { read_reply(&stream).await }))
+            Some(Op::new(async move { read_reply(&stream).await }))
         })
     }
 
@@ -178,7 +178,8 @@ pub fn call_streaming<T: 'static>(
         Ok(request) => request.into_vec(),
         Err(error) => return Op::ready(Err(error)),
     };
-    target.start_stream(called).then(|open| async move {
+    let open = target.start_stream(called);
+    Op::new(async move {
         let stream = open.await.map_err(|error| error.context(method))?;
         check_record(stream.conn(), method, &request)?;
         // A failure of either shows in the replies.

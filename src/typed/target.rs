@@ -51,7 +51,7 @@ impl Sealed for Connection {
         request: Payload<'_>,
         buffers: Vec<(S, Access)>,
     ) -> Op<Lent<S>> {
-        Lent::of_call(self.lend(called.method(), request, buffers))
+        self.lend(called.method(), request, buffers, Lent::of)
     }
 
     fn start_stream(&self, called: Called) -> Op<Stream> {

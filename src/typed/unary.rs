@@ -5,7 +5,7 @@ use super::encoder::Encoder;
 use super::fault::{Coded, Fault};
 use super::message::{Codec, Input, take_request};
 use super::target::{CallTarget, Called};
-use coverb_core::typed::{after_reply, for_caller, returning};
+use coverb_core::typed::{after_reply, for_caller, note_reply_metadata, returning};
 use coverb_core::{
     Access, Call, Error, ErrorKind, Lent, Message, Op, RemoteRegion, Result, Source,
 };
@@ -39,18 +39,15 @@ pub fn call_lending<T: 'static, S: Source, const N: usize>(
         let buffers = buffers.map(|(buffer, _)| buffer).into();
         return Op::ready(Err(returning(fault.of(method, "encode the request"), buffers)));
     }
-    target.start_lending(called, request.payload(), buffers.into()).then_labelled(
-        |call| async move {
-            let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
-            match decode_reply(method, (&reply).into(), take) {
-                Ok(value) => Ok((
-                    (value, buffers.try_into().ok().expect("every buffer comes back")),
-                    reply.metadata().clone(),
-                )),
-                Err(error) => Err(returning(error, buffers)),
-            }
-        },
-    )
+    let call = target.start_lending(called, request.payload(), buffers.into());
+    Op::new(async move {
+        let Lent { reply, buffers, .. } = call.await.map_err(|error| named(method, error))?;
+        note_reply_metadata(reply.metadata());
+        match decode_reply(method, (&reply).into(), take) {
+            Ok(value) => Ok((value, buffers.try_into().ok().expect("every buffer comes back"))),
+            Err(error) => Err(returning(error, buffers)),
+        }
+    })
 }
 
 /// The result of a call to `method`, whose name any error gets.

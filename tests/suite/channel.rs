@@ -141,7 +141,7 @@ fn close_reports_detached_calls_that_found_no_connection(net: Net) {
     let channel = builder(net, [&net.vacant_address()]).build().unwrap();
     (0..3).for_each(|_| channel.call(Net::ECHO, &[]).detach().unwrap());
     let _held = channel.call(Net::ECHO, &[]);
-    fails(channel.close().wait(), ErrorKind::Closed, "a detached call failed");
+    fails(channel.close().wait(), ErrorKind::Closed, "3 detached operations were lost");
 }
 
 fn every_close_waits_for_detached_calls_even_on_a_server_that_was_removed(net: Net) {

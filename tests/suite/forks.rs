@@ -54,14 +54,6 @@ fn fork_idle_child() {
     fork(|| _ = unsafe { libc::read(0, [0u8].as_mut_ptr().cast(), 1) });
 }
 
-fn wait_until_other_threads_sleep() {
-    eventually("the other threads sleep, and so hold no connection's lock", || {
-        let threads = fs::read_dir("/proc/self/task").unwrap();
-        let states = threads.flat_map(|it| fs::read_to_string(it.unwrap().path().join("stat")));
-        states.filter(|it| it.contains(") R ")).count() == 1
-    });
-}
-
 /// The open descriptors and their files, without those that only keep a number taken.
 fn descriptors() -> BTreeMap<RawFd, PathBuf> {
     let entries = fs::read_dir("/proc/self/fd").unwrap().flatten();
@@ -80,14 +72,12 @@ fn busy_pair(net: Net) -> (Server, Connection, [Memory; 2]) {
     server.handle().publish(1, memories[0].clone(), Access::READ).unwrap();
     let region = conn.open_region(1).wait().unwrap();
     conn.read(Memory::alloc(8).unwrap(), region.at(0)).wait().unwrap();
-    wait_until_other_threads_sleep();
     (server, conn, memories)
 }
 
 fn child_connects_and_leaves_the_parents_connection_alone(net: Net) {
     fn parent(net: Net, address: &str) {
         let conn = net.client().connect(address).unwrap();
-        wait_until_other_threads_sleep();
         let mut inherited = Some(conn);
         succeeds(fork(|| {
             let conn = inherited.take().unwrap();

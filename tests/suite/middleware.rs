@@ -309,7 +309,7 @@ fn close_waits_for_detached_calls_that_an_interceptor_holds(net: Net) {
         let conn = client.connect(server.local_addr()).unwrap();
         conn.call(1, &[]).detach().and(conn.notify(1, &[]).detach()).unwrap();
         let closing = conn.close();
-        fails(conn.call(1, &[]).detach(), ErrorKind::Closed, "ended");
+        fails(conn.call(1, &[]).detach(), ErrorKind::Closed, "after a close");
         drop(opener);
         if refuses {
             fails(closing.wait(), ErrorKind::Closed, "no token");
@@ -322,14 +322,14 @@ fn close_waits_for_detached_calls_that_an_interceptor_holds(net: Net) {
 
 fn close_reports_a_detached_call_that_never_leaves_its_interceptor(net: Net) {
     for peer_leaves in [false, true] {
-        let limit = Duration::from_secs(if peer_leaves { 86_400 } else { 2 });
-        let (server, client) = (net.serve(net.server()), net.client().silence_limit(limit));
-        let client = client.timeout(None).intercept(|_| std::future::pending());
-        let conn = client.connect(server.local_addr()).unwrap();
+        let timeout = (!peer_leaves).then_some(Duration::from_secs(1));
+        let server = net.serve(net.server());
+        let client = net.client().intercept(|_| std::future::pending());
+        let conn = client.connect(server.local_addr()).unwrap().with_timeout(timeout);
         conn.call(Net::ECHO, &[]).detach().unwrap();
         let closing = conn.close();
         let _server = (!peer_leaves).then_some(server);
-        fails(closing.wait(), ErrorKind::Closed, "in its interceptors");
+        fails(closing.wait(), ErrorKind::Closed, "in an interceptor");
     }
 }
 
@@ -338,6 +338,6 @@ fn detached_notification_that_fails_behind_an_interceptor_is_reported_by_close(n
     let client = net.client().intercept(|call| async { Ok(call.proceed().await) });
     let conn = client.connect(server.local_addr()).unwrap();
     if conn.notify(404, &[]).detach().is_ok() {
-        fails(conn.close().wait(), ErrorKind::Closed, "a detached notification or write failed");
+        fails(conn.close().wait(), ErrorKind::Closed, "a detached operation failed");
     }
 }

@@ -12,7 +12,7 @@ tests![
     small_call_passes_large_replies_that_are_not_taken,
     small_call_passes_a_thousand_busy_streams,
     handlers_that_have_waited_reply_in_turn,
-    reply_past_the_whole_budget_fails_that_call_alone,
+    reply_past_the_whole_budget_is_still_delivered,
     request_that_is_announced_and_not_sent_fails_alone[Tcp],
     frame_that_takes_longer_than_the_silence_limit_arrives[Tcp],
     connect_hook_that_waits_for_its_client_fails_at_once,
@@ -140,7 +140,7 @@ fn handlers_that_have_waited_reply_in_turn(net: Net) {
     assert_eq!(replied.get(), 24 + 3);
 }
 
-fn reply_past_the_whole_budget_fails_that_call_alone(net: Net) {
+fn reply_past_the_whole_budget_is_still_delivered(net: Net) {
     let responders = Events::new();
     let own = responders.clone();
     let server = net.server().message_budget(4 * MIB);
@@ -148,12 +148,13 @@ fn reply_past_the_whole_budget_fails_that_call_alone(net: Net) {
         net.pair(server.register_rpc_func(1, move |call| call.responder().map(|it| own.send(it))));
     let mut deaf = Peer::open(&server).admitted();
     deaf.wire.send(&(0..6).flat_map(|slot| request(slot, 1)).collect::<Vec<_>>());
-    let [held @ .., refused, small] = [(); 6].map(|()| responders.next());
+    let [held @ .., small] = [(); 6].map(|()| responders.next());
     held.into_iter().for_each(|it| it.reply(vec![0; MIB]).unwrap());
-    fails(refused.reply(vec![0; MIB]), ErrorKind::Overloaded, "message_budget of 4194304 bytes");
     small.reply("small").unwrap();
-    let [.., told, last] = [(); 6].map(|()| deaf.next_of(REPLY).unwrap());
-    assert!(String::from_utf8(told).unwrap().contains("message_budget") && last == b"small");
+    let replies = [(); 6].map(|()| deaf.next_of(REPLY).unwrap());
+    assert_eq!(replies.iter().filter(|it| *it == b"small").count(), 1);
+    assert!(!replies.iter().any(|it| String::from_utf8_lossy(it).contains("message_budget")));
+    drop(deaf);
     assert_eq!(conn.call(Net::ECHO, vec![0; MIB]).wait().unwrap().len(), MIB);
 }
 

@@ -492,11 +492,12 @@ fn handler_is_cancelled_however_its_peer_leaves(net: Net) {
 fn handler_finishes_with_what_was_delivered_before_its_peer_left(net: Net) {
     let (gate, uploads) = (Gate::new(), Events::new());
     let (held, report) = (gate.clone(), uploads.clone());
-    let server = net.server().timeout(Duration::from_secs(5));
+    let server = net.server().timeout(Duration::from_millis(200));
     let (_server, conn) = net.pair(server.register_stream_func(1, move |mut stream| {
         held.pass()?;
-        report.send(rest(&mut stream).and_then(|bytes| coverb::yield_now().wait().map(|()| bytes)));
-        report.send(coverb::wait(std::future::pending()));
+        // No timer of the server's ends the work, however long it takes.
+        let work = || coverb::sleep(Duration::from_millis(500)).wait();
+        report.send(rest(&mut stream).and_then(|bytes| work().map(|()| bytes)));
         Ok(())
     }));
     let mut stream = conn.open_stream(1).wait().unwrap();
@@ -504,5 +505,4 @@ fn handler_finishes_with_what_was_delivered_before_its_peer_left(net: Net) {
     stream.close().wait().and(conn.close().wait()).unwrap();
     gate.open();
     assert_eq!(uploads.next().unwrap(), b"upload");
-    fails(uploads.next(), ErrorKind::Cancelled, "peer has gone");
 }

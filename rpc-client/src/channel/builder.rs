@@ -143,14 +143,16 @@ impl ChannelBuilder {
         )?;
         check_range("retry_budget's share", options.budget.share, 0.0..=100.0)?;
         check_range("retry_budget's burst", options.budget.burst, 1..=u32::MAX)?;
-        let (timeout, all) =
-            (client.0.settings().timeout, Endpoints::new(addresses, options).into());
+        let settings = client.0.settings().clone();
+        addresses.iter().try_for_each(|it| settings.check_scheme(it))?;
+        let (timeout, all) = (settings.timeout, Endpoints::new(addresses, options).into());
         let owner = Owner {
+            settings,
             client: Some(client).into(),
             all,
             home: Handle::background()?,
             started: Once::new(),
-            detached: Default::default(),
+            closed: Default::default(),
             closing: Default::default(),
         };
         Ok(Channel { owner: owner.into(), timeout, key: None, metadata: None })

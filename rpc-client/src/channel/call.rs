@@ -2,15 +2,14 @@
 
 use super::backoff::Backoff;
 use super::choice::Choice;
-use super::detached::Detached;
-use super::endpoints::{Endpoints, Purpose, Wish};
+use super::endpoints::{Endpoints, PickRequest, Purpose};
 use super::health::Ending;
 use super::upkeep::supervise;
 use crate::client::Client;
+use crate::closing::{Closing, closed};
 use coverb_core::event_loop::{Handle, sleep_until};
-use coverb_core::{
-    Cancellation, Connection, Error, ErrorKind, Metadata, Op, Result, Time, yield_now,
-};
+use coverb_core::settings::Settings;
+use coverb_core::{Connection, Error, ErrorKind, Metadata, Op, Result, Time, yield_now};
 use futures_lite::future::or;
 use parking_lot::Mutex;
 use std::future::{pending, poll_fn};
@@ -23,13 +22,15 @@ use std::time::Duration;
 pub(super) struct Owner {
     /// Until the channel starts or closes, so that a closed channel keeps no client's threads.
     pub client: Mutex<Option<Client>>,
+    /// The client's, which decide what addresses it takes.
+    pub settings: Settings,
     pub all: Arc<Endpoints>,
     /// The background loop. A receiver thread could end before the channel does.
     pub home: Handle,
     pub started: Once,
-    pub detached: Arc<Detached>,
+    pub closing: Closing,
     /// The connections that a close has taken, for which a later one waits too.
-    pub closing: Mutex<Vec<Connection>>,
+    pub closed: Mutex<Vec<Connection>>,
 }
 
 impl Drop for Owner {
@@ -52,9 +53,9 @@ impl Owner {
     }
 }
 
-pub(super) struct Terms {
+pub(super) struct CallOptions {
     /// For all attempts together.
-    pub deadline: Time,
+    pub timeout: Option<Duration>,
     pub idempotent: bool,
     /// Two attempts may be in flight at once.
     pub hedges: bool,
@@ -62,18 +63,53 @@ pub(super) struct Terms {
     pub metadata: Metadata,
 }
 
-struct Attempt<T> {
+impl CallOptions {
+    fn first_request(&self) -> PickRequest<'static> {
+        PickRequest { key: self.key, purpose: Purpose::First, tried: &[] }
+    }
+}
+
+pub(super) struct Attempt<T> {
     op: Op<T>,
     choice: Choice,
     timeout: Option<Duration>,
-    /// Until it has been passed on to `op`.
-    cancellation: Option<Cancellation>,
 }
 
 impl<T> Attempt<T> {
+    /// The first attempt of a call, if a connection is up. `start` makes it.
+    #[inline]
+    pub fn first(
+        owner: &Owner,
+        call_options: &CallOptions,
+        start: impl FnOnce(&Connection) -> Op<T>,
+    ) -> Result<Option<Attempt<T>>> {
+        owner.closing.check()?;
+        let choice = owner.endpoints().pick(call_options.first_request())?;
+        Ok(choice.map(|choice| {
+            Attempt::new(&owner.all, call_options, (choice, call_options.timeout), start)
+        }))
+    }
+
+    #[inline]
+    fn new(
+        all: &Endpoints,
+        call_options: &CallOptions,
+        (choice, time_left): (Choice, Option<Duration>),
+        start: impl FnOnce(&Connection) -> Op<T>,
+    ) -> Attempt<T> {
+        let (conn, timeout) =
+            (choice.conn(), time_left.into_iter().chain(all.options.attempt_timeout).min());
+        let op = match conn.timeout() == timeout && call_options.metadata.is_empty() {
+            true => start(conn),
+            false => {
+                start(&conn.with_timeout(timeout).with_metadata(call_options.metadata.clone()))
+            }
+        };
+        Attempt { op, choice, timeout }
+    }
+
     /// Polls the operation, and reports how it ends.
     fn poll(&mut self, all: &Endpoints, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.cancellation.take_if(|it| it.is_raised()).inspect(|_| self.op.cancel());
         let outcome = ready!(Pin::new(&mut self.op).poll(context));
         self.choice.end(outcome.as_ref().err().map_or(Ending::Answered, |error| {
             all.check(self.choice.conn());
@@ -86,7 +122,7 @@ impl<T> Attempt<T> {
 impl<T> Drop for Attempt<T> {
     /// A result that has come and was not collected is not one that the server withheld.
     fn drop(&mut self) {
-        if !std::thread::panicking() && self.op.has_ended() {
+        if !std::thread::panicking() && self.choice.is_open() && self.op.has_ended() {
             self.choice.end(Ending::Inconclusive);
         }
     }
@@ -94,14 +130,14 @@ impl<T> Drop for Attempt<T> {
 
 pub(super) struct Call<S> {
     owner: Arc<Owner>,
-    terms: Terms,
+    call_options: CallOptions,
+    deadline: Time,
     start: S,
-    cancellation: Cancellation,
     backoff: Backoff,
     /// The connection of each attempt so far.
     tried: Vec<u64>,
     /// The failure of the latest attempt that may have run.
-    doubt: Option<Error>,
+    maybe_run: Option<Error>,
 }
 
 /// Whether `error` speaks against the server, and not against the call.
@@ -112,26 +148,67 @@ fn is_the_servers_fault(error: &Error) -> bool {
 
 impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Call<S> {
     /// `start` makes one attempt.
-    pub fn begin(owner: Arc<Owner>, terms: Terms, start: S) -> Op<T> {
-        Op::in_steps(|cancellation| async move {
-            let (backoff, detached) = (owner.all.options.backoff, owner.detached.clone());
-            let mut call =
-                Call { owner, terms, start, cancellation, backoff, tried: Vec::new(), doubt: None };
-            let result = detached.watch(call.persist()).await;
-            // The last failure must not claim that nothing ran if an earlier attempt may have.
-            result.map_err(|last| match call.doubt {
-                Some(doubt) if !last.may_have_run() => {
-                    doubt.context(format_args!("{last}; an earlier attempt may have run"))
+    #[inline]
+    pub fn begin(
+        owner: Arc<Owner>,
+        call_options: CallOptions,
+        mut first: Option<Attempt<T>>,
+        start: S,
+    ) -> Op<T> {
+        let began = first.as_ref().map_or_else(Time::now, |it| it.choice.started());
+        let hedges = call_options.hedges && owner.all.options.hedge_after.is_some();
+        let waits = first.is_none();
+        let mut op = Op::new(async move {
+            let mut failure = None;
+            // Most calls end here, and so never need the room that further attempts take.
+            if let Some(attempt) = first.as_mut().filter(|_| !hedges) {
+                match owner.closing.detached.track(poll_fn(|it| attempt.poll(&owner.all, it))).await
+                {
+                    Ok(value) => return Ok(value),
+                    Err(error) => failure = Some(error),
                 }
-                _ => last,
-            })
+            }
+            let (detached, backoff) = (owner.closing.detached.clone(), owner.all.options.backoff);
+            let deadline = call_options.timeout.map_or(Time::NEVER, |timeout| began.after(timeout));
+            let call = Call {
+                owner,
+                call_options,
+                deadline,
+                start,
+                backoff,
+                tried: Vec::new(),
+                maybe_run: None,
+            };
+            detached.track(Box::pin(call.finish(first, failure))).await
+        });
+        // It takes its place among those that wait for a connection, or is refused, at once.
+        waits.then(|| op.has_ended());
+        op
+    }
+
+    /// Goes on from the `first` attempt, which may have ended in `failure`.
+    async fn finish(mut self, first: Option<Attempt<T>>, failure: Option<Error>) -> Result<T> {
+        let result = self.persist(first, failure).await;
+        // The last failure must not claim that nothing ran if an earlier attempt may have.
+        result.map_err(|last| match self.maybe_run {
+            Some(maybe_run) if !last.may_have_run() => {
+                maybe_run.context(format_args!("{last}; an earlier attempt may have run"))
+            }
+            _ => last,
         })
     }
 
-    async fn persist(&mut self) -> Result<T> {
-        let wish = Wish { key: self.terms.key, purpose: Purpose::First, tried: &[] };
-        let choice = self.wait_for(wish, false).await?;
-        let mut outcome = self.race(choice.expect("the wait does not give up")).await;
+    async fn persist(&mut self, first: Option<Attempt<T>>, failure: Option<Error>) -> Result<T> {
+        self.tried.extend(first.as_ref().map(|it| it.choice.conn().id()));
+        let mut outcome = match (first.filter(|_| failure.is_none()), failure) {
+            (_, Some(error)) => Err(error),
+            (Some(attempt), _) => self.race(attempt).await,
+            (None, _) => {
+                let choice = self.wait_for(self.call_options.first_request(), false).await?;
+                let attempt = self.attempt(choice.ok_or_else(closed)?);
+                self.race(attempt).await
+            }
+        };
         loop {
             let error = match outcome {
                 Err(error) if self.has_attempts() && self.may_repeat(&error) => error,
@@ -141,16 +218,23 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
             if adds_load && !self.owner.all.may_add_load() {
                 return Err(error.context("the channel's retry budget is spent"));
             }
+            // This fails if the call has been cancelled, or the handler that makes it.
+            if yield_now().await.is_err() {
+                return Err(error);
+            }
             let (kind, has_run, mut error) = (error.kind(), error.may_have_run(), Some(error));
             if has_run {
-                self.doubt = error.take();
+                self.maybe_run = error.take();
             }
-            // This fails if it was the handler that makes this call that was cancelled.
-            self.cancellation.interrupt(yield_now()).await?;
             outcome = match self.next_connection(kind).await? {
-                Some(choice) => self.race(choice).await,
+                Some(choice) => {
+                    let attempt = self.attempt(choice);
+                    self.race(attempt).await
+                }
                 None => {
-                    return Err(error.or_else(|| self.doubt.take()).expect("one has the failure"));
+                    return Err(error
+                        .or_else(|| self.maybe_run.take())
+                        .expect("one has the failure"));
                 }
             };
         }
@@ -158,7 +242,6 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
 
     fn has_attempts(&self) -> bool {
         self.tried.len() < self.owner.all.options.max_attempts as usize
-            && !self.cancellation.is_raised()
     }
 
     /// Failures that another attempt would only repeat, such as a handler's, are final.
@@ -168,33 +251,33 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
             // A server that closes the connection cancels its calls.
             Closed | ShuttingDown | Overloaded | Unavailable | UnknownRpc | Cancelled => true,
             DeadlineExceeded => {
-                self.owner.all.options.attempt_timeout.is_some()
-                    && Time::now() < self.terms.deadline
+                self.owner.all.options.attempt_timeout.is_some() && Time::now() < self.deadline
             }
             _ => false,
         };
-        is_passing && (self.terms.idempotent || !error.may_have_run())
+        is_passing && (self.call_options.idempotent || !error.may_have_run())
     }
 
     fn attempt(&mut self, choice: Choice) -> Attempt<T> {
         self.tried.push(choice.conn().id());
-        let limits = [self.terms.deadline.left(), self.owner.all.options.attempt_timeout];
-        let timeout = limits.into_iter().flatten().min();
-        let limited = choice.conn().with_timeout(timeout).for_attempts();
-        let op = (self.start)(&limited.with_metadata(self.terms.metadata.clone()));
-        Attempt { op, choice, timeout, cancellation: Some(self.cancellation.clone()) }
+        Attempt::new(
+            &self.owner.all,
+            &self.call_options,
+            (choice, self.deadline.left()),
+            &self.start,
+        )
     }
 
     /// Makes an attempt, and while that has not ended, hedges it with others.
-    async fn race(&mut self, first: Choice) -> Result<T> {
-        let mut running = vec![self.attempt(first)];
+    async fn race(&mut self, first: Attempt<T>) -> Result<T> {
+        let mut running = vec![first];
         loop {
             let delay = self
                 .owner
                 .all
                 .options
                 .hedge_after
-                .filter(|_| self.terms.hedges && self.has_attempts());
+                .filter(|_| self.call_options.hedges && self.has_attempts());
             let hedge_is_due = async {
                 match delay {
                     Some(delay) if sleep_until(Time::now().after(delay), false).await.is_ok() => {
@@ -211,9 +294,12 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
                     .map_or(Poll::Pending, |(at, poll)| poll.map(|it| Some((at, it))))
             });
             let Some((at, outcome)) = or(first_to_end, hedge_is_due).await else {
-                let wish =
-                    Wish { key: self.terms.key, tried: &self.tried, purpose: Purpose::Hedge };
-                let choice = self.owner.all.pick(wish).ok().flatten();
+                let request = PickRequest {
+                    key: self.call_options.key,
+                    tried: &self.tried,
+                    purpose: Purpose::Hedge,
+                };
+                let choice = self.owner.all.pick(request).ok().flatten();
                 running.extend(choice.map(|choice| self.attempt(choice)));
                 continue;
             };
@@ -223,7 +309,8 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
                     if !running.is_empty()
                         && (self.may_repeat(&error) || is_the_servers_fault(&error)) =>
                 {
-                    self.doubt = Some(error).filter(Error::may_have_run).or(self.doubt.take());
+                    self.maybe_run =
+                        Some(error).filter(Error::may_have_run).or(self.maybe_run.take());
                 }
                 outcome => {
                     // Those that started earlier and have lost are slow.
@@ -241,18 +328,20 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
 
     fn wait_for<'a>(
         &'a self,
-        wish: Wish<'a>,
+        request: PickRequest<'a>,
         gives_up: bool,
     ) -> impl Future<Output = Result<Option<Choice>>> + Send + 'a {
-        let (all, deadline) = (&*self.owner.all, self.terms.deadline);
-        self.cancellation
-            .interrupt(all.wait_for(wish, deadline, move || gives_up && !all.expects_more()))
+        let (all, deadline) = (&*self.owner.all, self.deadline);
+        // A close waits for detached calls, but not for a server that is down.
+        all.wait_for(request, deadline, move || {
+            (gives_up || self.owner.closing.has_begun()) && !all.expects_more()
+        })
     }
 
     /// Another connection at once, if there is one. One that has been tried gets time to recover.
     async fn next_connection(&mut self, why: ErrorKind) -> Result<Option<Choice>> {
-        let any = Wish { key: self.terms.key, ..Wish::default() };
-        let untried = Wish { tried: &self.tried, ..any };
+        let any = PickRequest { key: self.call_options.key, ..PickRequest::default() };
+        let untried = PickRequest { tried: &self.tried, ..any };
         if why == ErrorKind::UnknownRpc {
             return self.wait_for(untried, true).await;
         }
@@ -260,8 +349,8 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
             return Ok(choice);
         }
         if matches!(why, ErrorKind::Overloaded | ErrorKind::Unavailable | ErrorKind::Cancelled) {
-            let resume = Time::now().after(self.backoff.next_pause()).min(self.terms.deadline);
-            self.cancellation.interrupt(sleep_until(resume, false)).await?;
+            let resume = Time::now().after(self.backoff.next_pause()).min(self.deadline);
+            sleep_until(resume, false).await?;
         }
         self.wait_for(any, false).await
     }

@@ -37,6 +37,15 @@ impl Choice {
         Choice { ticket: Some(server.health.begin(Time::now())), server }
     }
 
+    /// Whether its ending has yet to be reported.
+    pub fn is_open(&self) -> bool {
+        self.ticket.is_some()
+    }
+
+    pub fn started(&self) -> Time {
+        self.ticket.map_or_else(Time::now, |it| it.started)
+    }
+
     pub fn conn(&self) -> &Connection {
         &self.server.conn
     }

@@ -29,7 +29,7 @@ pub(super) enum Purpose {
 
 /// Where an attempt may go.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Wish<'a> {
+pub(super) struct PickRequest<'a> {
     /// The hash of the call's key.
     pub key: Option<u64>,
     /// The ids of connections that will not do.
@@ -180,10 +180,10 @@ impl Endpoints {
         self.table.lock().endpoints.iter().any(Endpoint::is_coming)
     }
 
-    /// The open connection that fits `wish` best.
-    pub fn pick(&self, wish: Wish<'_>) -> Result<Option<Choice>> {
+    /// The open connection that fits `request` best.
+    pub fn pick(&self, request: PickRequest<'_>) -> Result<Option<Choice>> {
         loop {
-            let Some((mut best, rival)) = self.candidates(wish)? else { return Ok(None) };
+            let Some((mut best, rival)) = self.candidates(request)? else { return Ok(None) };
             // Its task learns of the end only once the link is gone.
             let load = match best.conn.load() {
                 Ok(load) => load,
@@ -194,9 +194,9 @@ impl Endpoints {
             };
             best =
                 rival.filter(|it| it.conn.load().is_ok_and(|other| other < load)).unwrap_or(best);
-            if wish.purpose == Purpose::Hedge && !self.may_add_load() {
+            if request.purpose == Purpose::Hedge && !self.may_add_load() {
                 return Ok(None);
-            } else if wish.purpose == Purpose::First {
+            } else if request.purpose == Purpose::First {
                 self.table.lock().budget.earn();
             }
             return Ok(Some(Choice::new(best)));
@@ -206,34 +206,34 @@ impl Endpoints {
     #[allow(clippy::type_complexity)]
     fn candidates(
         &self,
-        wish: Wish<'_>,
+        request: PickRequest<'_>,
     ) -> Result<Option<(Arc<Connected>, Option<Arc<Connected>>)>> {
         let Table { endpoints, call_turn, connection_turn, closed, .. } = &mut *self.table.lock();
         if *closed {
-            return Err(Error::new(ErrorKind::Closed, "the channel is closed"));
+            return Err(crate::closing::closed());
         }
         // Only what takes turns moves its turn on. Any other pick that did could fall in step with
         // the calls, and send them all to one server.
-        let next_turn = match (wish.key, wish.purpose) {
+        let next_turn = match (request.key, request.purpose) {
             (None, Purpose::First) => call_turn,
             (None, Purpose::Connection) => connection_turn,
             _ => &mut fastrand::usize(..endpoints.len()),
         };
-        let is_open = |it: &Endpoint| it.conn().is_some_and(|it| !wish.tried.contains(&it.id()));
+        let is_open = |it: &Endpoint| it.conn().is_some_and(|it| !request.tried.contains(&it.id()));
         let is_well = |it: &Endpoint| is_open(it) && it.health.takes_calls();
-        let find = |fits: &dyn Fn(&Endpoint) -> bool| match wish.key {
+        let find = |fits: &dyn Fn(&Endpoint) -> bool| match request.key {
             None => next_from(endpoints, *next_turn, fits),
             // Until then, keys would go to whichever server is connected first.
             Some(_) if endpoints.iter().any(|it| it.is_coming() && it.is_unresolved()) => None,
             Some(key) => owner_of(endpoints, key, |it| fits(it) || it.is_coming()),
         };
         let Some(best) =
-            find(&is_well).or_else(|| find(&is_open).filter(|_| wish.purpose != Purpose::Hedge))
+            find(&is_well).or_else(|| find(&is_open).filter(|_| request.purpose != Purpose::Hedge))
         else {
             return Ok(None);
         };
         *next_turn = best + 1;
-        let weighs = self.options.balance == Balance::LeastLoad && wish.key.is_none();
+        let weighs = self.options.balance == Balance::LeastLoad && request.key.is_none();
         let is_rival = |it: &Endpoint| it.id != endpoints[best].id && is_well(it);
         let rival =
             weighs.then(|| next_from(endpoints, fastrand::usize(..endpoints.len()), is_rival));
@@ -241,21 +241,21 @@ impl Endpoints {
         Ok(endpoints[best].server.clone().map(|best| (best, rival)))
     }
 
-    /// Waits until a connection fits `wish`, or `gives_up`.
+    /// Waits until a connection fits `request`, or `gives_up`.
     pub async fn wait_for(
         &self,
-        wish: Wish<'_>,
+        request: PickRequest<'_>,
         deadline: Time,
         gives_up: impl Fn() -> bool,
     ) -> Result<Option<Choice>> {
-        if let choice @ Some(_) = self.pick(wish)? {
+        if let choice @ Some(_) = self.pick(request)? {
             return Ok(choice);
         }
         let _place = Waiting::join(self)?;
         let wait = async {
             loop {
                 let changed = self.changed.listen();
-                match self.pick(wish)? {
+                match self.pick(request)? {
                     None if !gives_up() => {}
                     choice => return Ok(choice),
                 }

@@ -1,10 +1,9 @@
 //! The channel as the application holds it.
 
-use super::call::{Call, Owner, Terms};
+use super::call::{Attempt, Call, CallOptions, Owner};
 use super::endpoint::{ChannelState, EndpointStatus};
-use super::endpoints::{Purpose, Wish};
+use super::endpoints::{PickRequest, Purpose};
 use super::options;
-use coverb_core::event_loop::forwarded;
 use coverb_core::{
     Access, Connection, Lent, Message, Metadata, Method, Op, Payload, Result, Source, Stream, Time,
 };
@@ -12,6 +11,9 @@ use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// A connection copies a request up to this size without a buffer from its pool.
+const SMALL_BYTES: usize = 64 << 10;
 
 /// Makes calls to any of several equivalent servers, and reconnects to those that it loses.
 ///
@@ -38,19 +40,25 @@ impl Channel {
         self.timeout.map_or(Time::NEVER, |timeout| Time::now().after(timeout))
     }
 
+    fn call_options(&self, idempotent: bool, hedges: bool) -> Result<CallOptions> {
+        let mut metadata = Metadata::forwarded();
+        self.metadata.iter().try_for_each(|own| metadata.merge(own))?;
+        Ok(CallOptions { timeout: self.timeout, idempotent, hedges, key: self.key, metadata })
+    }
+
+    /// An operation that is not hedged. `start` makes one attempt.
     fn begin<T: Send + 'static>(
         &self,
-        (idempotent, hedges): (bool, bool),
+        idempotent: bool,
         start: impl Fn(&Connection) -> Op<T> + Send + Sync + 'static,
     ) -> Op<T> {
-        let mut metadata = forwarded();
-        if let Err(error) = self.metadata.iter().try_for_each(|own| metadata.merge(own)) {
-            return Op::ready(Err(error));
-        }
-        let terms =
-            Terms { deadline: self.deadline(), idempotent, hedges, key: self.key, metadata };
-        self.owner.endpoints();
-        Call::begin(self.owner.clone(), terms, start)
+        let begin = |call_options| {
+            let first = Attempt::first(&self.owner, &call_options, &start)?;
+            Ok(Call::begin(self.owner.clone(), call_options, first, start))
+        };
+        self.call_options(idempotent, false)
+            .and_then(begin)
+            .unwrap_or_else(|error| Op::ready(Err(error)))
     }
 
     #[doc(hidden)]
@@ -60,9 +68,19 @@ impl Channel {
         idempotent: bool,
         request: Payload<'_>,
     ) -> Op<Message> {
-        let request = request.into_owned();
-        let start = move |conn: &Connection| conn.call_method(method, request.clone());
-        self.begin((idempotent, idempotent), start)
+        // A small request is kept for further attempts while the first is on its way.
+        let request = if request.len() > SMALL_BYTES { request.into_owned() } else { request };
+        let begin = |call_options| {
+            let first = Attempt::first(&self.owner, &call_options, |conn| {
+                conn.call_method(method, request.clone())
+            })?;
+            let request = request.into_owned();
+            let start = move |conn: &Connection| conn.call_method(method, request.clone());
+            Ok(Call::begin(self.owner.clone(), call_options, first, start))
+        };
+        self.call_options(idempotent, idempotent)
+            .and_then(begin)
+            .unwrap_or_else(|error| Op::ready(Err(error)))
     }
 
     /// Calls function `id` on one of the servers. The call is tried again only if it certainly did
@@ -111,13 +129,13 @@ impl Channel {
                 return Op::ready(Err(coverb_core::Error::new(coverb_core::ErrorKind::Io, fault)));
             }
             let buffers = buffers.into_iter().zip(rights.iter().copied());
-            conn.lend(method, request.clone(), buffers).then(|lent| async move {
-                let (reply, buffers) = lent.await?;
+            conn.lend(method, request.clone(), buffers, move |reply, buffers| {
                 *shelf.lock() = buffers;
                 reply
             })
         };
-        self.begin((idempotent, false), start).then(|call| async move {
+        let call = self.begin(idempotent, start);
+        Op::new(async move {
             let reply = call.await;
             Lent::of(reply, std::mem::take(&mut *shelf.lock()))
         })
@@ -132,8 +150,8 @@ impl Channel {
     #[doc(hidden)]
     pub fn open_stream_of(&self, method: Method, idempotent: bool) -> Op<Stream> {
         let (timeout, start) = (self.timeout, move |conn: &Connection| conn.open_stream_of(method));
-        let open = self.begin((idempotent, false), start);
-        open.then(|open| async move { Ok(open.await?.with_timeout(timeout)) })
+        let open = self.begin(idempotent, start);
+        Op::new(async move { Ok(open.await?.with_timeout(timeout)) })
     }
 
     /// The connection whose turn it is, once there is one: for one-sided operations, notifications
@@ -141,16 +159,14 @@ impl Channel {
     /// it is tried again. It closes with the channel, and once it is idle after its server was removed.
     pub fn connection(&self) -> Op<Connection> {
         let (channel, deadline) = (self.clone(), self.deadline());
-        Op::in_steps(|cancellation| async move {
-            let wish = Wish { key: channel.key, purpose: Purpose::Connection, tried: &[] };
-            let choice =
-                cancellation
-                    .interrupt(channel.owner.endpoints().wait_for(wish, deadline, || false));
-            let conn = choice
-                .await?
-                .expect("the wait does not give up")
-                .conn()
-                .with_timeout(channel.timeout);
+        self.owner.endpoints();
+        Op::new(async move {
+            channel.owner.closing.check()?;
+            let request =
+                PickRequest { key: channel.key, purpose: Purpose::Connection, tried: &[] };
+            let choice = channel.owner.all.wait_for(request, deadline, || false).await?;
+            let conn =
+                choice.expect("the wait does not give up").conn().with_timeout(channel.timeout);
             Ok(conn.with_metadata(channel.metadata.as_deref().cloned().unwrap_or_default()))
         })
     }
@@ -184,6 +200,7 @@ impl Channel {
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> Result<()> {
         let addresses = options::parse(&options::texts(addresses))?;
+        addresses.iter().try_for_each(|it| self.owner.settings.check_scheme(it))?;
         self.owner.all.rearrange(|table| table.addresses = addresses);
         Ok(())
     }
@@ -202,21 +219,19 @@ impl Channel {
     /// as by [`Connection::close`], also those of removed servers. The operation waits for detached calls, and fails if one never
     /// ran or was cut off. Closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
-        let mut closing = self.owner.closing.lock();
-        if closing.is_empty() {
-            *closing = self.owner.all.close();
-        }
-        let conns = closing.clone();
-        drop((closing, self.owner.client.lock().take()));
-        let closes: Vec<_> = conns.iter().map(|conn| conn.close()).collect();
         let owner = self.owner.clone();
-        Op::from_future(async move {
-            let mut outcome = Ok(());
-            for close in closes {
-                outcome = outcome.and(close.await);
+        let closed = self.owner.closing.close(move || {
+            let mut closed = owner.closed.lock();
+            if closed.is_empty() {
+                *closed = owner.all.close();
             }
-            outcome.and(owner.detached.settle().await)
-        })
+            let conns = closed.clone();
+            drop((closed, owner.client.lock().take()));
+            conns.iter().map(Connection::close).collect()
+        });
+        // Calls that wait for a server that is down give up.
+        self.owner.all.update(|_| ());
+        closed
     }
 }
 

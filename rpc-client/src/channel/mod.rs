@@ -10,7 +10,6 @@ mod budget;
 mod builder;
 mod call;
 mod choice;
-mod detached;
 mod endpoint;
 mod endpoints;
 mod handle;

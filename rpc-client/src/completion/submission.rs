@@ -27,7 +27,7 @@ impl<Tag> Submission<'_, Tag> {
     }
 
     fn push<T: Send + 'static>(self, kind: CompletionKind, op: Op<T>, wrap: fn(T) -> Outcome) {
-        let op = op.then(move |op| async move { op.await.map(wrap) });
+        let op = Op::new(async move { op.await.map(wrap) });
         self.set.entries.push(Entry { tag: Some(self.tag), kind, op });
     }
 }

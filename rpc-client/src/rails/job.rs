@@ -9,10 +9,10 @@
 
 use super::Rail;
 use super::chunks::chunks;
-use coverb_core::event_loop::sleep_until;
+use coverb_core::event_loop::shield;
 use coverb_core::{
-    Connection, Error, ErrorKind, FenceToken, Memory, Op, RegionName, RemoteRegion, Result, Time,
-    TransferList,
+    Connection, Error, ErrorKind, FenceToken, Memory, Op, RegionName, RemoteRegion, Result,
+    TransferList, sleep,
 };
 use futures_lite::FutureExt;
 use futures_lite::future::Boxed;
@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 use std::iter::Peekable;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 /// One is leaving while the end of the other is reported.
@@ -69,12 +69,14 @@ pub(super) struct Job {
     first: Option<(FenceToken, u64)>,
     /// Lost connections on which bytes may still land, each with the fence that is on its way.
     unfenced: Vec<(FenceToken, Option<Op<()>>)>,
-    deadline: Option<Boxed<Result<()>>>,
+    /// Until it has passed, or the transfer is cancelled.
+    deadline: Option<Op<()>>,
     failure: Option<Error>,
     has_started: bool,
     /// A fence has failed.
     may_land: bool,
-    waker: Waker,
+    /// A chunk or the immediate has failed for good.
+    has_gap: bool,
 }
 
 fn is_cut(error: &Error) -> bool {
@@ -115,32 +117,34 @@ impl Job {
             again: Vec::new(),
             first: None,
             unfenced: Vec::new(),
-            deadline: timeout.map(|it| sleep_until(Time::now().after(it), false).boxed()),
+            deadline: Some(sleep(timeout.unwrap_or(Duration::MAX))),
             failure: None,
             has_started: false,
             may_land: false,
-            waker: Waker::noop().clone(),
+            has_gap: false,
         }
     }
 
-    /// Aborts what is in flight. The first `error` is the job's result.
-    pub fn fail(&mut self, error: Error) {
-        if self.failure.is_none() {
-            self.failure = Some(error);
-            self.waker.wake_by_ref();
-        }
-    }
-
-    pub fn discard(self) {
-        self.waker.wake_by_ref();
+    /// Aborts what is in flight. The first `error` is the job's result, unless all lands anyway.
+    fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
     }
 
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.waker.clone_from(context.waker());
+        // The sleep fails if the transfer is cancelled, while fences must go on.
         if let Some(Poll::Ready(slept)) = self.deadline.as_mut().map(|it| it.poll(context)) {
             self.deadline = None;
             self.fail(slept.err().unwrap_or_else(|| self.timed_out()));
         }
+        let had_failed = self.failure.is_some();
+        let poll = shield(|| self.step(context));
+        if self.failure.is_some() && !had_failed {
+            context.waker().wake_by_ref();
+        }
+        poll
+    }
+
+    fn step(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         for index in 0..self.lanes.len() {
             let lane = std::mem::replace(&mut self.lanes[index], Lane::Out);
             self.lanes[index] = self.advance(index, lane, context);
@@ -158,15 +162,19 @@ impl Job {
         if is_moving || self.unfenced.iter().any(|it| it.1.is_some()) {
             return Poll::Pending;
         }
+        let has_stopped = self.unfenced.is_empty() && !self.may_land;
+        let has_landed = has_stopped
+            && self.first.is_some()
+            && !self.has_gap
+            && self.again.is_empty()
+            && self.fresh.peek().is_none();
+        if has_landed && self.has_started && self.plan.immediate.is_none() {
+            return Poll::Ready(Ok(()));
+        }
         if let Some(error) = self.failure.take() {
-            let has_stopped = self.unfenced.is_empty() && !self.may_land;
             return Poll::Ready(Err(error.having_run(self.has_started).stopped(has_stopped)));
         }
-        if self.first.is_none()
-            || !self.unfenced.is_empty()
-            || !self.again.is_empty()
-            || self.fresh.peek().is_some()
-        {
+        if !has_landed {
             return Poll::Pending;
         }
         let Some(immediate) = self.plan.immediate else { return Poll::Ready(Ok(())) };
@@ -209,7 +217,7 @@ impl Job {
             if !is_cut(&error) {
                 self.fail(error);
             }
-            joined.watch = Op::from_future(std::future::pending());
+            joined.watch = Op::new(std::future::pending());
         }
         while is_up && self.failure.is_none() && flights.len() < CHUNKS_IN_FLIGHT {
             let Some(chunk) = self.again.pop().or_else(|| self.fresh.next()) else { break };
@@ -217,7 +225,9 @@ impl Job {
             self.has_started = true;
         }
         if self.failure.is_some() {
-            flights.iter_mut().for_each(|it| it.op.cancel());
+            // The hook may take the region away, which is no reason to doubt that it has run.
+            let is_given_up = |it: &&mut Flight| it.immediate.is_none() || self.deadline.is_none();
+            flights.iter_mut().filter(is_given_up).for_each(|it| it.op.cancel());
         }
         match flights.front_mut().map(|it| it.op.poll(context)) {
             Some(Poll::Ready(result)) => {
@@ -259,7 +269,10 @@ impl Job {
             Some(_) if is_cut(&error) && !error.may_have_run() => {
                 self.plan.immediate = flight.immediate
             }
-            _ => self.fail(error.without_piece()),
+            _ => {
+                self.has_gap = true;
+                self.fail(error.without_piece())
+            }
         }
     }
 

@@ -3,18 +3,16 @@
 mod chunks;
 mod job;
 
+use crate::closing::Closing;
 use crate::{Channel, ChannelState, Client};
-use coverb_core::event_loop::{Handle, interruptible};
 use coverb_core::{
     Address, Connection, Memory, Op, RegionName, RemoteRegion, Result, TransferList, check_range,
 };
 use job::{Job, Plan};
-use parking_lot::Mutex;
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::Poll;
 use std::time::Duration;
 
 const MAX_RAILS: usize = 64;
@@ -33,6 +31,7 @@ struct Rail {
 pub struct Rails {
     all: Arc<[Rail]>,
     timeout: Option<Duration>,
+    closing: Arc<Closing>,
 }
 
 /// How one of the [`Rails`] stands.
@@ -66,7 +65,11 @@ impl Rails {
         let channels = Vec::from_iter(channels.into_iter().take(MAX_RAILS + 1));
         check_range("the number of rails", channels.len(), 1..=MAX_RAILS)?;
         let rail = |it: &Channel| Rail { channel: it.with_timeout(None), bytes: AtomicU64::new(0) };
-        Ok(Rails { all: channels.iter().map(rail).collect(), timeout: channels[0].timeout() })
+        Ok(Rails {
+            all: channels.iter().map(rail).collect(),
+            timeout: channels[0].timeout(),
+            closing: Arc::default(),
+        })
     }
 
     /// A handle to the same rails whose transfers have this deadline, or none.
@@ -127,40 +130,14 @@ impl Rails {
         list: &TransferList,
         immediate: Option<u32>,
     ) -> Op<()> {
-        /// Drops the job with the operation, so that its bytes are busy by the time that returns.
-        struct Running(Arc<Mutex<Option<Job>>>);
-        impl Drop for Running {
-            fn drop(&mut self) {
-                let job = self.0.lock().take();
-                job.into_iter().for_each(Job::discard);
-            }
+        if let Err(error) = self.closing.check() {
+            return Op::ready(Err(error));
         }
-        let background = match Handle::background() {
-            Ok(background) => background,
-            Err(error) => return Op::ready(Err(error)),
-        };
         let plan = Plan { start, local: local.clone(), name, list: list.clone(), immediate };
-        let running =
-            Running(Arc::new(Mutex::new(Some(Job::new(self.all.clone(), plan, self.timeout)))));
-        let (shared, (report, outcome)) = (running.0.clone(), async_channel::bounded(1));
-        let task = async move {
-            let ended = poll_fn(|context| {
-                shared.lock().as_mut().map_or(Poll::Ready(None), |job| job.poll(context).map(Some))
-            });
-            drop(ended.await.map(|result| report.try_send(result)));
-        };
-        background.run(|event_loop| event_loop.spawn(task));
-        Op::in_steps(|cancellation| async move {
-            let running = running;
-            let early = match cancellation.interrupt(interruptible(outcome.recv())).await {
-                Ok(result) => return result.expect("a job that is kept reports"),
-                Err(early) => early,
-            };
-            if let Some(job) = &mut *running.0.lock() {
-                job.fail(early);
-            }
-            outcome.recv().await.expect("a job that is kept reports")
-        })
+        let mut job = Job::new(self.all.clone(), plan, self.timeout);
+        let job = Op::new(poll_fn(move |context| job.poll(context))).in_background();
+        let closing = self.closing.clone();
+        Op::new(async move { closing.detached.track(job).await })
     }
 
     /// How each rail stands, in their order.
@@ -173,12 +150,11 @@ impl Rails {
         self.all.iter().map(status).collect()
     }
 
-    /// Closes every rail, as [`Channel::close`] does.
+    /// Waits for the transfers that are detached, and then closes every rail as [`Channel::close`] does.
+    /// It fails if one of those transfers has failed.
     pub fn close(&self) -> Op<()> {
-        let closes = futures_util::future::try_join_all(
-            self.all.iter().map(|it| it.channel.close()).collect::<Vec<_>>(),
-        );
-        Op::from_future(async { closes.await.map(drop) })
+        let all = self.all.clone();
+        self.closing.close(move || all.iter().map(|it| it.channel.close()).collect())
     }
 }
 

@@ -105,6 +105,6 @@ impl Memory {
     /// `async` code, and before writing through the pointer of [`Memory::from_raw_parts`].
     pub fn settled(&self) -> Op<()> {
         let span = self.0.clone();
-        Op::from_future(async move { interruptible(span.settled()).await })
+        Op::new(async move { interruptible(span.settled()).await })
     }
 }

@@ -2,24 +2,16 @@
 //!
 //! A caller with many operations in flight takes a result and submits, over and over. Ringing for
 //! each would cost a system call or a write to the card every time. So once that pattern is plain,
-//! the doorbell waits while more results are ready, and an alarm rings it if the caller stays away.
+//! the doorbell waits while more results are ready, and the end of a short lease rings it if the
+//! caller stays away.
 
-use crate::event_loop::{Alarm, AlarmSlot};
 use crate::link::{Abilities, Doorbell};
-use crate::time::Time;
-use std::time::Duration;
 
 /// The most submissions that share a doorbell. More would make each cheaper, and fewer let the peer
 /// start sooner.
 const BURST: usize = 32;
 /// The score from which a caller is taken to come back at once.
 const TRUSTED: u8 = 4;
-/// From this score the calls are a steady run. Setting the alarm for those would cost a quarter of
-/// their rate, so if the run breaks off, its last calls leave when the driver's standby ends.
-const STEADY: u8 = 64;
-const LONGEST_HOLD: Duration = Duration::from_micros(40);
-/// There a system call alone can take that long.
-const LONGEST_HOLD_IN_SOFTWARE: Duration = Duration::from_millis(1);
 
 pub(super) struct DoorbellPolicy {
     /// Submissions that wait for a doorbell.
@@ -29,10 +21,8 @@ pub(super) struct DoorbellPolicy {
     /// Up for a submission that comes while harvesting, and down for any other.
     score: u8,
     cheap: bool,
-    longest_hold: Duration,
-    /// Set if the connection's loop may be asleep while submissions wait.
-    pub alarm_slot: Option<AlarmSlot>,
-    alarm: Option<Alarm>,
+    /// A caller's submission has waited since the loop last asked.
+    pub has_held: bool,
 }
 
 impl DoorbellPolicy {
@@ -42,13 +32,7 @@ impl DoorbellPolicy {
             harvesting: false,
             score: 0,
             cheap: abilities.cheap_doorbell,
-            longest_hold: if abilities.software_device {
-                LONGEST_HOLD_IN_SOFTWARE
-            } else {
-                LONGEST_HOLD
-            },
-            alarm_slot: None,
-            alarm: None,
+            has_held: false,
         }
     }
 
@@ -75,34 +59,11 @@ impl DoorbellPolicy {
         let trusted = harvesting
             && self.score >= TRUSTED
             && !(self.cheap && 2 * (self.held + 1) > in_flight());
-        if (replies_follow || trusted)
-            && self.held + 1 < BURST
-            && is_watched()
-            && (replies_follow || self.held > 0 || self.set_alarm())
-        {
-            self.held += 1;
+        if (replies_follow || trusted) && self.held + 1 < BURST && is_watched() {
+            (self.held, self.has_held) = (self.held + 1, self.has_held || !replies_follow);
             return Doorbell::Later;
         }
         self.held = 0;
         Doorbell::Now
-    }
-
-    /// Says whether the hold that starts now is sure to end in time.
-    #[inline(never)]
-    fn set_alarm(&mut self) -> bool {
-        let Some(slot) = self.alarm_slot.as_ref().filter(|_| self.score < STEADY) else {
-            return true;
-        };
-        self.alarm = self.alarm.take().or_else(|| slot.fill());
-        let Some(alarm) = &self.alarm else { return false };
-        let now = Time::now();
-        if alarm.at() < now.after(self.longest_hold / 2) {
-            alarm.set(now.after(self.longest_hold));
-        }
-        true
-    }
-
-    pub fn close(&mut self) {
-        (self.alarm_slot, self.alarm) = (None, None);
     }
 }

@@ -1,9 +1,10 @@
 //! The polling that a connection's loop does for it.
 
-use super::engine::{ConnectionInner, Engine};
-use super::poll_owner::DriverState;
+use super::engine::{Engine, Reading};
+use super::inner::ConnectionInner;
+use super::poller::Poller;
 use crate::error::CloseReason;
-use crate::event_loop::{EventLoop, Round, Timer, Turn, Watch, is_stopping};
+use crate::event_loop::{EventLoop, Lease, Round, Timer, Turn, Watch, is_stopping};
 use crate::hints::Lines;
 use crate::session::{Arrival, LINGER, Side};
 use crate::time::Time;
@@ -16,14 +17,12 @@ use std::time::Duration;
 const ARRIVALS_PER_TURN: u32 = 64;
 /// After this long without a look, input has piled up, and may hold cancellations.
 const STALE: Duration = Duration::from_micros(100);
-/// How often arrivals that found no room for a handler are tried again.
-const ROOM_RETRY: Duration = Duration::from_millis(1);
 /// How often a peer that was stopped in the middle of an access is looked at again.
 const ACCESS_RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct LinkPoller {
     side: Side,
-    waker: Waker,
+    pub waker: Waker,
     /// It is dropped before the link.
     watch: Option<Watch>,
     /// That of the completion queue, if it shares one.
@@ -33,13 +32,13 @@ pub(crate) struct LinkPoller {
     timer_at: Time,
     armed: bool,
     /// It has left the active set since its last turn.
-    rested: bool,
+    was_inactive: bool,
     started: u32,
     last_poll: Time,
     last_poll_found: bool,
     has_worked: bool,
     /// At the start of this turn, tasks on other threads were waiting.
-    stood_in: bool,
+    polls_for_tasks: bool,
     activity: u64,
     pub next_lines: Lines,
 }
@@ -47,10 +46,9 @@ pub(crate) struct LinkPoller {
 impl LinkPoller {
     pub fn new(event_loop: &EventLoop, inner: &ConnectionInner, waker: Waker) -> LinkPoller {
         let mut watch = event_loop.watch();
-        let alarm_slot = watch.bind(&waker, !inner.caller_driven);
+        watch.bind(&waker, !inner.caller_driven);
         let shared_watch = inner.with(|engine| {
-            engine.owner.driver_waker = Some(waker.clone());
-            engine.doorbell.alarm_slot = inner.caller_driven.then_some(alarm_slot);
+            engine.session.cx.driver = waker.clone();
             let watch = event_loop.watch_shared(engine.link.attach(&waker)?);
             watch.map_err(|error| engine.session.lose(CloseReason::Lost(error.to_string()))).ok()
         });
@@ -62,12 +60,12 @@ impl LinkPoller {
             timer: Timer::new(event_loop.handle().clone(), false),
             timer_at: Time::default(),
             armed: false,
-            rested: false,
+            was_inactive: false,
             started: 0,
             last_poll: Time::default(),
             last_poll_found: false,
             has_worked: false,
-            stood_in: false,
+            polls_for_tasks: false,
             activity: 0,
             next_lines: Lines::default(),
         }
@@ -97,7 +95,7 @@ impl LinkPoller {
             if self.started < ARRIVALS_PER_TURN
                 && let Some(arrival) = engine.session.next_arrival(room)
             {
-                if engine.session.has_backlog() {
+                if engine.session.cx.has_backlog() {
                     engine.transmit();
                 }
                 self.started += 1;
@@ -108,19 +106,20 @@ impl LinkPoller {
                 self.next_lines = engine.link.next_lines();
             }
             let activity = engine.activity();
-            let stirred = std::mem::replace(&mut self.activity, activity) != activity;
+            let is_news = std::mem::replace(&mut self.activity, activity) != activity;
             Break(match std::mem::take(&mut self.started) {
                 ARRIVALS_PER_TURN => Turn::Unfinished,
                 1.. => {
                     self.has_worked = true;
                     Turn::Worked
                 }
-                0 if inner.caller_driven || engine.session.is_closed() || self.watch.is_none() => {
+                0 if inner.caller_driven || engine.session.life.is_closed() => {
                     // A background loop that spun for other threads' tasks would take their cores.
-                    let turn = if stirred && !self.stood_in { Turn::Worked } else { Turn::Idle };
-                    self.step_aside(inner, engine, round.now, room).unwrap_or(turn)
+                    let turn =
+                        if is_news && !self.polls_for_tasks { Turn::Worked } else { Turn::Idle };
+                    self.step_aside(engine, round.now).unwrap_or(turn)
                 }
-                0 if stirred => Turn::Worked,
+                0 if is_news => Turn::Worked,
                 0 if !round.alone && self.shared_watch.is_some() && engine.link.is_covered() => {
                     Turn::Covered
                 }
@@ -131,27 +130,28 @@ impl LinkPoller {
 
     #[inline]
     fn poll_link(&mut self, inner: &ConnectionInner, engine: &mut Engine, round: Round) {
-        if round.woken || self.rested {
+        if round.woken || self.was_inactive {
             self.wake_up(engine, round.now);
         }
-        self.stood_in = inner.caller_driven && engine.session.is_awaited();
-        let greedy = (self.last_poll_found || round.now.since(self.last_poll) > STALE)
-            && !engine.polling.by_syscall;
-        // With nothing else to run, polling on here finds a packet sooner than going round the loop.
-        // One that is there right after a turn's work shows that the peer keeps sending.
-        let is_patient = round.alone && !greedy;
+        self.polls_for_tasks = inner.caller_driven && engine.session.cx.ops.is_awaited();
+        let has_piled_up = self.last_poll_found || round.now.since(self.last_poll) > STALE;
+        // A packet that is there right after a turn's work shows that the peer keeps sending.
         let has_worked = std::mem::take(&mut self.has_worked) && round.now != self.last_poll;
-        self.last_poll_found = (!is_patient || has_worked) && engine.receive(greedy);
-        if is_patient && !self.last_poll_found {
-            engine.receive_patiently();
-        }
+        let reading = match () {
+            () if has_piled_up && !inner.polling.by_syscall => Reading::All,
+            // With nothing else to run, polling on here finds a packet sooner than going round the loop.
+            () if round.alone && !has_worked => Reading::Patiently,
+            () => Reading::Expected,
+        };
+        self.last_poll_found =
+            engine.take_in(reading, Some(round.now)) && reading != Reading::Patiently;
         self.last_poll = round.now;
-        engine.keep_time(round.now);
     }
 
     #[inline(never)]
     fn wake_up(&mut self, engine: &mut Engine, now: Time) {
-        engine.owner.driver = DriverState::Active;
+        engine.handover.activate();
+        engine.session.note_wake();
         if is_stopping() {
             // A server has given its clients their time. What this side has sent to others is delivered.
             match self.side {
@@ -164,10 +164,10 @@ impl LinkPoller {
             watch.take_fired()
         });
         let armed = std::mem::take(&mut self.armed);
-        if (fired || (armed && self.shared_watch.is_none())) && !engine.owner.has_sleeper() {
+        if (fired || (armed && self.shared_watch.is_none())) && !engine.handover.has_sleeper() {
             engine.link.disarm();
         }
-        if std::mem::take(&mut self.rested) && !armed {
+        if std::mem::take(&mut self.was_inactive) && !armed {
             // What callers have done so far is no reason to spin.
             self.activity = engine.activity();
         }
@@ -175,29 +175,18 @@ impl LinkPoller {
 
     /// Leaves the active set, if the connection has ended or its callers poll it.
     #[inline(never)]
-    fn step_aside(
-        &mut self,
-        inner: &ConnectionInner,
-        engine: &mut Engine,
-        now: Time,
-        room: bool,
-    ) -> Option<Turn> {
-        if engine.session.is_closed() || self.watch.is_none() {
+    fn step_aside(&mut self, engine: &mut Engine, now: Time) -> Option<Turn> {
+        if engine.session.life.is_closed() {
             return Some(self.finish(engine, now));
         }
-        let attended = inner.take_attended();
-        if !attended {
-            // A task that was woken to poll may never be run again.
-            engine.task.op = None;
-        }
-        let state = engine.owner.leave_to_callers(attended, engine.has_unattended_task())?;
-        self.rest(engine, state, now, room);
-        if state == DriverState::Relieved {
-            return Some(Turn::Parked);
-        }
-        // A flush alarm comes through the watch.
-        self.watch.iter_mut().for_each(|watch| watch.set_waiting(true));
-        Some(Turn::Standby)
+        let poller = engine.other_poller()?;
+        self.rest(engine, poller, now);
+        Some(if let Poller::Callers(lease) = poller { Turn::Leased(lease) } else { Turn::Parked })
+    }
+
+    /// The next lease, unless the callers have gone. One who has the lock has not.
+    pub fn renew(inner: &ConnectionInner, lease: Lease, now: Time) -> Option<Lease> {
+        inner.try_with(|engine| engine.renew_lease(now)).unwrap_or(Some(lease))
     }
 
     /// Arms the link and leaves the active set, unless there is something to do.
@@ -206,10 +195,10 @@ impl LinkPoller {
             if room && engine.session.has_startable() {
                 return Turn::Unfinished;
             }
-            if let Some(turn) = self.step_aside(inner, engine, now, room) {
+            if let Some(turn) = self.step_aside(engine, now) {
                 return turn;
             }
-            (self.armed, self.rested) = (true, true);
+            (self.armed, self.was_inactive) = (true, true);
             if !engine.prepare_sleep() {
                 return Turn::Unfinished;
             }
@@ -219,45 +208,41 @@ impl LinkPoller {
                 engine.session.lose(CloseReason::Lost(error.to_string()));
                 return Turn::Unfinished;
             }
-            self.rest(engine, DriverState::Armed, now, room);
+            self.rest(engine, Poller::Armed, now);
             Turn::Parked
         })
     }
 
-    fn rest(&mut self, engine: &mut Engine, state: DriverState, now: Time, room: bool) {
-        let retry = if !room && engine.session.has_arrivals() {
-            now.after(ROOM_RETRY)
-        } else {
-            Time::NEVER
-        };
-        let at = engine.session.next_timer().min(retry);
+    fn rest(&mut self, engine: &mut Engine, poller: Poller, now: Time) {
+        let at = engine.session.next_timer();
         // A timer that is set and comes sooner will do.
         if at < self.timer_at || self.timer_at <= now {
             self.timer_at = at;
             self.timer.set(at, &self.waker);
         }
-        (engine.owner.driver, engine.owner.alarm, self.rested) = (state, self.timer_at, true);
+        engine.handover.rest(poller, self.timer_at);
+        self.was_inactive = true;
     }
 
     #[cold]
     fn finish(&mut self, engine: &mut Engine, now: Time) -> Turn {
-        let retry = if engine.owner.has_sleeper() {
-            // It has been woken, and its descriptors must stay open until it is up.
-            STALE
-        } else if !(engine.link.stop_access() || is_stopping()) {
-            ACCESS_RETRY
-        } else {
-            if self.watch.take().is_some() {
-                self.shared_watch = None;
-                engine.drop_link();
-            }
-            if !engine.session.has_arrivals() {
-                engine.owner.driver_waker = None;
-                return Turn::Finished;
-            }
-            ROOM_RETRY
-        };
-        self.timer.set(now.after(retry), &self.waker);
-        Turn::Parked
+        // A sleeper's descriptors must stay open until it is up, and it then wakes the loop.
+        if engine.handover.has_sleeper() {
+            return Turn::Parked;
+        }
+        if !(engine.link.stop_access() || is_stopping()) {
+            self.timer.set(now.after(ACCESS_RETRY), &self.waker);
+            return Turn::Parked;
+        }
+        if self.watch.take().is_some() {
+            self.shared_watch = None;
+            engine.drop_link();
+        }
+        // What has been accepted still runs, when a handler makes room for it.
+        if engine.session.callee.has_arrivals() {
+            return Turn::Parked;
+        }
+        engine.session.cx.driver = Waker::noop().clone();
+        Turn::Finished
     }
 }

@@ -43,14 +43,15 @@ impl Connection {
     /// Asks the server for the token with which [`Connection::fence`] can end this connection.
     pub fn fence_token(&self) -> Op<FenceToken> {
         let reply = self.call_as((FENCE_TOKEN, None), Payload::from(&[]), Vec::new());
-        reply.then(|reply| async { FenceToken::decode(&reply.await?) })
+        Op::new(async { FenceToken::decode(&reply.await?) })
     }
 
     /// Has the server end the connection of `token`, and ends once nothing that was sent on that
     /// can land there. This settles a write whose link was cut. It fails with
     /// [`NotFound`](crate::ErrorKind::NotFound) if the token is another server's.
     pub fn fence(&self, token: FenceToken) -> Op<()> {
-        self.call_as((FENCE, None), token.encode().into(), Vec::new()).then(|reply| async {
+        let reply = self.call_as((FENCE, None), token.encode().into(), Vec::new());
+        Op::new(async {
             match reply.await?[..] {
                 [1] => Ok(()),
                 _ => Err(Error::new(

@@ -1,10 +1,8 @@
 //! Interceptors: the application's code around every call, at either end.
 
-use super::{Connection, ConnectionInner, Op, within};
+use super::{Connection, Op, within};
 use crate::error::{Error, Result};
-use crate::event_loop::scope;
 use crate::session::Ticket;
-use crate::time::Time;
 use crate::wire::{FENCE, FENCE_TOKEN, Metadata, OPEN_REGION, Rpc};
 use futures_lite::future::{Boxed, or};
 use std::any::Any;
@@ -12,16 +10,16 @@ use std::fmt;
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::Poll;
 
 type Interceptor = dyn Fn(Intercepted) -> Boxed<Result<CallOutcome>> + Send + Sync;
 
 /// Interceptors, outermost first.
 #[derive(Clone, Default)]
-pub struct Chain(Vec<Arc<Interceptor>>);
+pub struct InterceptorChain(Vec<Arc<Interceptor>>);
 
-impl Chain {
+impl InterceptorChain {
     /// Adds one inside the others.
     pub fn push<F>(&mut self, interceptor: impl Fn(Intercepted) -> F + Send + Sync + 'static)
     where
@@ -79,7 +77,7 @@ pub struct Intercepted {
     /// On a server, unless it is a stream.
     pub(crate) ticket: Option<Ticket>,
     /// The interceptors that are still to see it.
-    pub(crate) rest: Chain,
+    pub(crate) rest: InterceptorChain,
     pub(crate) start: Start,
 }
 
@@ -170,7 +168,7 @@ impl fmt::Debug for CallOutcome {
 impl Connection {
     pub(crate) fn set_reply_metadata(&self, ticket: Ticket, key: &str, value: &[u8]) -> Result<()> {
         let set = |extras: &mut crate::session::Extras| extras.reply_metadata.insert(key, value);
-        (self.inner.with(|engine| engine.session.extras(ticket).map(set)))
+        (self.inner.with(|engine| engine.session.callee.extras(ticket).map(set)))
             .unwrap_or_else(|| Err(Error::invalid("the call has been answered already")))
     }
 
@@ -181,79 +179,68 @@ impl Connection {
         metadata: Metadata,
         start: impl FnOnce(&Connection, Metadata) -> Op<T> + Send + Sync + 'static,
     ) -> Op<T> {
-        let (conn, deadline, started) =
-            (self.clone(), self.deadline(), Arc::<AtomicBool>::default());
-        let op = Op::in_steps(|cancellation| {
-            let (inner, own, has_started) = (conn.clone(), cancellation.clone(), started.clone());
-            let start: Start = Box::new(move |metadata| {
-                has_started.store(true, Relaxed);
-                let call = own.forward(start(&inner.with_timeout(deadline.left()), metadata));
-                Box::pin(async { outcome_of(call.await) })
-            });
-            let rest = conn.interceptors.as_deref().cloned().unwrap_or_default();
-            let reports = !conn.makes_attempts;
-            let mut hold = Hold { inner: conn.inner.clone(), is_taken: false };
-            let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
-            async move {
-                let outcome = or(async { Ok(call.proceed().await) }, async {
-                    unless_started(&started, cancellation.interrupt(expiry(deadline))).await
-                });
-                let outcome = hold.while_detached(outcome).await;
-                match outcome.unwrap_or_else(|error| CallOutcome::new(Err(error))) {
-                    CallOutcome { result: Err(error), .. } => {
-                        if hold.is_taken && reports && !cancellation.is_raised() {
-                            let one_way = matches!(kind, CallKind::Notification(_));
-                            hold.inner.with(|it| it.session.note_detached_failure(one_way, &error));
-                        }
-                        // An interceptor's own error knows nothing of whether the call has left.
-                        let has_run = started.load(Relaxed)
-                            && (error.may_have_run() || !error.is_of_the_call());
-                        Err(error.having_run(has_run).held_back(!started.load(Relaxed)))
-                    }
-                    CallOutcome { value, .. } => {
-                        value.and_then(|it| it.downcast().ok().map(|it| *it)).ok_or_else(|| {
-                            Error::invalid("an interceptor returned another call's outcome")
-                        })
-                    }
-                }
-            }
+        let (conn, deadline, progress) =
+            (self.clone(), self.deadline(), Arc::<Progress>::default());
+        let own = progress.clone();
+        let start: Start = Box::new(move |metadata| {
+            own.set(Stage::MayHaveRun);
+            let call = start(&conn.with_timeout(deadline.left()), metadata);
+            Box::pin(async move {
+                let result = call.await;
+                result
+                    .as_ref()
+                    .err()
+                    .filter(|it| !it.may_have_run())
+                    .inspect(|_| own.set(Stage::HasNotRun));
+                outcome_of(result)
+            })
         });
-        op.counted_on(&self.inner)
-    }
-}
-
-/// Keeps the connection from closing while a detached call is in its interceptors.
-struct Hold {
-    inner: Arc<ConnectionInner>,
-    is_taken: bool,
-}
-
-impl Hold {
-    /// A call that a detached operation makes is left to that.
-    async fn while_detached<T>(&mut self, steps: impl Future<Output = Result<T>>) -> Result<T> {
-        let (mut steps, is_nested) = (pin!(steps), scope::is_detached());
-        poll_fn(|context| {
-            let poll = steps.as_mut().poll(context);
-            if poll.is_pending() && !(self.is_taken || is_nested) && scope::is_detached() {
-                self.inner.with(|engine| engine.session.hold())?;
-                self.is_taken = true;
-            }
-            poll
-        })
-        .await
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if self.is_taken {
-            self.inner.submit(|session, _| {
-                if std::thread::panicking() {
-                    session.note_loss("an interceptor panicked on a detached call");
-                }
-                session.let_go();
+        let (conn, rest) =
+            (self.clone(), self.interceptors.as_deref().cloned().unwrap_or_default());
+        let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
+        let watched = self.clone();
+        let steps = async move {
+            let mut expiry = pin!(watched.unless_ended(within(deadline, pending::<()>())));
+            // A call that has started ends by itself.
+            let expiry = poll_fn(|context| match progress.is(Stage::Held) {
+                true => expiry.as_mut().poll(context).map(|it| it.map(|()| Metadata::new())),
+                false => Poll::Pending,
             });
-        }
+            let expiry = async {
+                CallOutcome::new(expiry.await.map_err(|it| it.context("in an interceptor")))
+            };
+            let CallOutcome { result, value } = or(call.proceed(), expiry).await;
+            let astray = || Error::invalid("an interceptor returned another call's outcome");
+            let value = result
+                .and_then(|_| Ok(*value.and_then(|it| it.downcast().ok()).ok_or_else(astray)?));
+            // An interceptor's error may be that of any other call.
+            value.map_err(|error| {
+                let error = error.having_run(progress.is(Stage::MayHaveRun)).stopped(false);
+                error.held_back(progress.is(Stage::Held))
+            })
+        };
+        self.steps(steps).started()
+    }
+}
+
+/// How far a call with interceptors has got.
+#[derive(Clone, Copy)]
+enum Stage {
+    Held = 0,
+    MayHaveRun,
+    HasNotRun,
+}
+
+#[derive(Default)]
+struct Progress(AtomicU8);
+
+impl Progress {
+    fn set(&self, stage: Stage) {
+        self.0.store(stage as u8, Relaxed);
+    }
+
+    fn is(&self, stage: Stage) -> bool {
+        self.0.load(Relaxed) == stage as u8
     }
 }
 
@@ -264,20 +251,6 @@ fn outcome_of<T: Send + Sync + 'static>(result: Result<T>) -> CallOutcome {
             let metadata = value.downcast_ref::<crate::Message>().map(|it| it.metadata().clone());
             CallOutcome { result: Ok(metadata.unwrap_or_default()), value: Some(value) }
         }
-        Err(error) => CallOutcome::new(Err(error.of_the_call())),
+        Err(error) => CallOutcome::new(Err(error)),
     }
-}
-
-async fn expiry(deadline: Time) -> Result<CallOutcome> {
-    within(deadline, pending()).await.map_err(|error| error.context("in an interceptor"))
-}
-
-/// A call that has started ends by itself.
-async fn unless_started<T>(started: &AtomicBool, future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    poll_fn(|context| match started.load(Relaxed) {
-        true => Poll::Pending,
-        false => future.as_mut().poll(context),
-    })
-    .await
 }

@@ -1,46 +1,41 @@
 //! The handle to a connection: its calls, its end, and what it can tell about itself.
 
-mod awaiting;
-mod blocking;
-mod caller;
 mod context;
 mod copy;
 mod doorbell;
 mod driver;
 mod engine;
 mod fence;
+mod inner;
 mod intercept;
-#[cfg(test)]
-mod interleavings;
 mod one_sided;
 mod op;
-mod poll_owner;
+mod poller;
 mod region;
 mod registration;
-mod retry;
 mod sleep;
+mod waiting;
 
 pub(crate) use driver::LinkPoller;
-pub(crate) use engine::ConnectionInner;
+pub(crate) use engine::Reading;
 pub use fence::FenceToken;
-pub use intercept::{CallKind, CallOutcome, Chain, Intercepted};
-pub(crate) use op::Reporter;
-pub use op::{Cancellation, KeptCall, Op, RetryPolicy};
+pub(crate) use inner::ConnectionInner;
+pub use intercept::{CallKind, CallOutcome, Intercepted, InterceptorChain};
+pub use op::{Op, wait_at_most};
 pub use region::{Lent, Region, returning};
 pub use sleep::{sleep, within, yield_now};
 
 use crate::address::{Address, Transport};
 use crate::error::{CloseReason, Error, ErrorKind, Result, escape};
-use crate::event_loop::{relayed, scope};
+use crate::event_loop::scope::{self, uninterrupted};
 use crate::memory::{Buffer, Message, Payload, Pool};
 use crate::meters::ServerStats;
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions};
-use crate::time::{Clock, Time, Timeout};
+use crate::time::{Time, Timeout};
 use crate::transport::SetupStep;
 use crate::wire::{
     EAGER_BYTES, Extension, Metadata, PING, RemoteRegion, RequestKind, Rpc, SERVER_STATS,
 };
-use engine::Engine;
 use op::Convert;
 use std::convert::identity;
 use std::fmt;
@@ -58,9 +53,7 @@ pub struct Connection {
     options: SubmitOptions,
     metadata: Option<Arc<Metadata>>,
     /// Those of the calls that this side makes, if there are any.
-    pub(crate) interceptors: Option<Arc<Chain>>,
-    /// Its calls are attempts, whose failures are another's to report.
-    makes_attempts: bool,
+    pub(crate) interceptors: Option<Arc<InterceptorChain>>,
     /// Handles that are lent to handlers have none, or a connection would keep itself open.
     _owner: Option<Arc<Owner>>,
 }
@@ -73,12 +66,12 @@ struct Owner(Arc<ConnectionInner>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.submit(|session, _| session.orphan());
+        self.0.submit(|session, _| session.close_when_unused());
     }
 }
 
 impl Connection {
-    pub(crate) fn new(inner: Arc<ConnectionInner>, interceptors: &Chain) -> Connection {
+    pub(crate) fn new(inner: Arc<ConnectionInner>, interceptors: &InterceptorChain) -> Connection {
         Connection {
             options: SubmitOptions {
                 timeout: inner.settings.timeout.into(),
@@ -87,7 +80,6 @@ impl Connection {
             inner,
             metadata: None,
             interceptors: (!interceptors.is_empty()).then(|| interceptors.clone().into()),
-            makes_attempts: false,
             _owner: None,
         }
     }
@@ -97,30 +89,30 @@ impl Connection {
         Connection { _owner: Some(Arc::new(Owner(self.inner.clone()))), ..self.clone() }
     }
 
-    /// A handle that does not keep the connection open.
-    #[doc(hidden)]
+    /// A handle that does not keep the connection open, as one that is kept in its context should not.
+    #[must_use]
     pub fn borrowed(&self) -> Connection {
         Connection { _owner: None, ..self.clone() }
     }
 
     /// Closes the connection after its last operation and stream, as dropping its last handle does.
-    #[doc(hidden)]
     pub fn close_when_idle(&self) {
-        self.inner.submit(|session, _| session.orphan());
+        self.inner.submit(|session, _| session.close_when_unused());
     }
 
     /// The options of a new operation, within the deadline of the call that this code serves.
     #[inline(always)]
     pub(crate) fn options(&self) -> SubmitOptions {
-        SubmitOptions {
-            inherited: Timeout::until(scope::deadline(), &Clock::System),
+        scope::with(|scope| SubmitOptions {
+            inherited: scope.time_left(),
+            is_detached: scope.detachment.is_some(),
             ..self.options
-        }
+        })
     }
 
     /// The metadata of a new call: what the call that this code serves passes on, and the handle's.
     pub(crate) fn metadata(&self) -> Result<Metadata> {
-        let mut metadata = scope::forwarded();
+        let mut metadata = Metadata::forwarded();
         self.metadata.iter().try_for_each(|own| metadata.merge(own)).map(|()| metadata)
     }
 
@@ -151,13 +143,13 @@ impl Connection {
         &self,
         (kind, name): (RequestKind, Option<&'static str>),
         (payload, lent): (Payload<'_>, Vec<RemoteRegion>),
-        convert: Convert<T>,
+        convert: fn() -> Convert<T>,
     ) -> Op<T> {
         let submit = move |conn: &Connection, payload: Payload<'_>, metadata| {
             Op::submitted(
                 &conn.inner,
                 conn.request(kind, payload, Extension { lent, metadata }),
-                convert,
+                convert(),
             )
         };
         match self.metadata() {
@@ -166,7 +158,7 @@ impl Connection {
             Ok(metadata) => {
                 let (what, payload) =
                     (CallKind::of(kind.rpc(), kind.is_one_way()), payload.into_owned());
-                self.intercepted((what, name), metadata, |conn, it| submit(conn, payload, it))
+                self.intercepted((what, name), metadata, move |conn, it| submit(conn, payload, it))
             }
         }
     }
@@ -178,7 +170,9 @@ impl Connection {
         payload: Payload<'_>,
         lent: Vec<RemoteRegion>,
     ) -> Op<Message> {
-        self.send((RequestKind::new(rpc, false), name), (payload, lent), Convert::Reply(identity))
+        self.send((RequestKind::new(rpc, false), name), (payload, lent), || {
+            Convert::Reply(identity)
+        })
     }
 
     /// Whether a new call has no metadata, no interceptor and no deadline to inherit.
@@ -201,7 +195,6 @@ impl Connection {
     }
 
     /// Ends when the peer's thread has answered, whatever it serves. No interceptor sees it.
-    #[doc(hidden)]
     pub fn ping(&self) -> Op<()> {
         let kind = RequestKind::new(PING, false);
         let id = self.request(kind, Payload::from(&[]), Extension::default());
@@ -227,7 +220,7 @@ impl Connection {
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
         let kind = RequestKind::new(Rpc::App(id), true);
-        self.send((kind, None), (request.into(), Vec::new()), Convert::Output(drop))
+        self.send((kind, None), (request.into(), Vec::new()), || Convert::Output(drop))
     }
 
     /// A handle to the same connection whose calls, notifications and streams carry `metadata`, in
@@ -246,12 +239,6 @@ impl Connection {
         }
     }
 
-    /// A handle for calls that a channel may make again.
-    #[doc(hidden)]
-    pub fn for_attempts(self) -> Connection {
-        Connection { makes_attempts: true, ..self }
-    }
-
     /// Submits the operations that `build` starts on the handle it is given, together and in order,
     /// with one doorbell if the queue has room. A call or an immediate waits for the reads and
     /// atomics before it. Return the operations from `build` and wait for them afterwards.
@@ -262,7 +249,8 @@ impl Connection {
                 self.0.submit(|session, _| session.submit_batch(self.1));
             }
         }
-        let batch = Submit(&self.inner, self.inner.with(|engine| engine.session.open_batch()));
+        let batch =
+            Submit(&self.inner, self.inner.with(|engine| engine.session.cx.ops.open_batch()));
         build(&Connection {
             options: SubmitOptions { batch: Some(batch.1), ..self.options },
             ..self.clone()
@@ -270,18 +258,23 @@ impl Connection {
     }
 
     /// A zeroed buffer of `len` bytes from the pool. If that is exhausted, the operation waits for
-    /// room until its deadline; [`Pool::try_alloc`] fails at once instead.
+    /// room until its deadline or the connection's end; [`Pool::try_alloc`] fails at once instead.
     pub fn buffer(&self, len: usize) -> Op<Buffer> {
         if let Ok(buffer) = self.pool().try_alloc(len) {
             return Op::ready(Ok(buffer));
         }
-        let (pool, deadline) = (self.pool().clone(), self.deadline());
-        Op::from_future(async move {
-            let waited = within(deadline, relayed(pool.alloc_when_free(len))).await.flatten();
-            waited.map_err(|error| {
-                error.context(format_args!("waiting for {len} bytes of the pool"))
-            })?
+        let (conn, deadline) = (self.clone(), self.deadline());
+        Op::new(async move {
+            let free =
+                conn.unless_ended(async { Ok(conn.pool().clone().alloc_when_free(len).await) });
+            let waited = within(deadline, free).await.flatten();
+            waited.map_err(|it| it.context(format_args!("waiting for {len} bytes of the pool")))?
         })
+    }
+
+    /// Waits for `future`, and fails if the connection ends first.
+    async fn unless_ended<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        futures_lite::future::or(future, async { Err(Error::closed(&self.closed().await?)) }).await
     }
 
     /// A buffer from the pool that holds a copy of `bytes`. It fails if the pool is exhausted.
@@ -295,41 +288,58 @@ impl Connection {
         &self.inner.settings.pool
     }
 
+    /// The timeout of this handle's operations, if they have one.
+    pub fn timeout(&self) -> Option<Duration> {
+        (self.options.timeout != Timeout::NONE)
+            .then(|| Duration::from_nanos(self.options.timeout.0))
+    }
+
+    /// An operation of several steps that counts among this connection's if it is detached.
+    pub(crate) fn steps<T>(
+        &self,
+        steps: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Op<T> {
+        let detached = self.inner.detached.clone();
+        Op::new(async move { detached.track(steps).await })
+    }
+
     /// When an operation that starts now must end, unless its waiter's call ends first.
-    #[doc(hidden)]
-    pub fn deadline(&self) -> Time {
+    pub(crate) fn deadline(&self) -> Time {
         self.options.timeout.counted_from(Time::now())
     }
 
     /// Closes the connection for all its handles. Calls in flight fail, unless they are detached.
-    /// Those are answered, and replies, notifications and writes are delivered, for as long as that
-    /// makes progress.
+    /// Detached operations, notifications and writes go on until their own deadlines, and replies are
+    /// delivered for as long as that makes progress.
     ///
-    /// The operation ends when the peer has no access any more. It fails if something may not have
-    /// arrived, and closing goes on if it is dropped.
+    /// The operation ends when the peer has no access any more. It fails if a detached operation was
+    /// lost or something may not have arrived, and closing goes on if it is dropped.
     pub fn close(&self) -> Op<()> {
-        self.close_as(CloseReason::Local, Time::NEVER);
-        let inner = self.inner.clone();
-        self.until(Milestone::Gone).shielded().then(|gone| async move {
-            gone.await?;
-            inner.with(|engine| match engine.session.loss().zip(engine.session.close_reason()) {
-                Some((loss, reason)) => Err(Error::closed(reason).context(loss).having_run(true)),
-                None => Ok(()),
+        let detached = self.inner.submit(|session, _| {
+            session.close(CloseReason::Local, Time::NEVER);
+            session.cx.ops.detached.clone()
+        });
+        let (closed, ended) = (self.closed(), detached.close());
+        Op::new(uninterrupted(async move {
+            let reason = closed.await?;
+            ended.await.map_err(|loss| match loss.kind() {
+                ErrorKind::Closed => loss.closed_for(reason),
+                _ => loss,
             })
-        })
+        }))
     }
 
-    #[doc(hidden)]
-    pub fn close_as(&self, reason: CloseReason, deadline: Time) {
+    pub(crate) fn close_as(&self, reason: CloseReason, deadline: Time) {
         self.inner.submit(|session, _| session.close(reason, deadline));
     }
 
     /// Ends when the connection has, with the reason. It has no deadline.
     pub fn closed(&self) -> Op<CloseReason> {
         let this = self.borrowed();
-        self.until(Milestone::Gone).then(|gone| async move {
-            gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local))
-        })
+        let gone = self.until(Milestone::Gone);
+        Op::new(
+            async move { gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local)) },
+        )
     }
 
     pub(crate) fn until(&self, milestone: Milestone) -> Op<()> {
@@ -345,37 +355,25 @@ impl Connection {
     /// Ends when this side's server begins to shut down, which a handler that waits for something
     /// to send should also wait for. It has no deadline, and fails if the connection ends first.
     pub fn shutting_down(&self) -> Op<()> {
-        let (inner, closed) = (self.inner.clone(), self.closed());
-        Op::from_future(async move {
+        let conn = self.borrowed();
+        Op::new(async move {
             let begun = async {
-                inner.shutdown.raised().await;
+                conn.inner.shutdown.raised().await;
                 Ok(())
             };
-            futures_lite::future::or(begun, async { Err(Error::closed(&closed.await?)) }).await
+            conn.unless_ended(begun).await
         })
     }
 
-    /// The calls in flight, or the error that a new one is known to get.
-    #[doc(hidden)]
+    /// This side's calls in flight. It fails with the error that a new call is sure to get, if the
+    /// connection has ended or the peer has said that it is shutting down.
     pub fn load(&self) -> Result<usize> {
-        self.inner.with(|Engine { session, .. }| {
-            session.refusal().map_or(Ok(session.calls_pending()), Err)
-        })
-    }
-
-    /// Turns the peer's new calls and streams away, and says whether all its earlier ones are over.
-    #[doc(hidden)]
-    pub fn drain(&self) -> bool {
-        self.inner.shutdown.raise();
-        self.inner.with(|engine| {
-            engine.session.refuse();
-            engine.session.has_answered_all() && !engine.session.has_live_streams()
-        })
+        self.inner.with(|it| it.session.refusal().map_or(Ok(it.session.caller.busy_slots()), Err))
     }
 
     /// Why the connection has ended, or `None` while it is open.
     pub fn close_reason(&self) -> Option<CloseReason> {
-        self.inner.with(|engine| engine.session.close_reason().cloned())
+        self.inner.with(|engine| engine.session.life.reason().cloned())
     }
 
     /// A number that no other connection of this process has.
@@ -422,7 +420,7 @@ impl Connection {
 
     /// On the server, what the client sent as its credential. It may be empty.
     pub fn credential(&self) -> Vec<u8> {
-        self.inner.with(|engine| engine.session.credential().to_vec())
+        self.inner.with(|engine| engine.session.handshake.credential().to_vec())
     }
 
     /// How long each step of setting the connection up took at this end, in order.
@@ -432,7 +430,8 @@ impl Connection {
 
     /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
     pub fn server_stats(&self) -> Op<ServerStats> {
-        self.call_as((SERVER_STATS, None), Payload::from(&[]), Vec::new()).then(|reply| async {
+        let reply = self.call_as((SERVER_STATS, None), Payload::from(&[]), Vec::new());
+        Op::new(async {
             let reply = reply.await.map_err(|error| match error.kind() {
                 ErrorKind::UnknownRpc => {
                     error.context("the server has not opted in with serve_stats or --stats")

@@ -67,19 +67,16 @@ impl Connection {
             Ok(diverted) => (diverted, self.deadline()),
             Err(error) => return Op::ready(Err(error)),
         };
-        self.transfer(Transfer::new(Verb::Read, pieces, immediate, false), transfer_of).then(
-            |read| async move {
-                let mut transfer = read.await.map_err(|error| error.with_bytes_done(0))?;
-                for (index, into) in diverted {
-                    within(deadline, into.settled())
-                        .await
-                        .map_err(|error| error.having_run(true))?;
-                    let stand_in = transfer.legs[index].local.replace(into.clone());
-                    stand_in.map_or(Ok(()), |bytes| into.write(0, bytes.raw()))?;
-                }
-                Ok(convert(Output::Transfer(transfer)))
-            },
-        )
+        let read = self.transfer(Transfer::new(Verb::Read, pieces, immediate, false), transfer_of);
+        self.steps(async move {
+            let mut transfer = read.await.map_err(|error| error.with_bytes_done(0))?;
+            for (index, into) in diverted {
+                within(deadline, into.settled()).await.map_err(|error| error.having_run(true))?;
+                let stand_in = transfer.legs[index].local.replace(into.clone());
+                stand_in.map_or(Ok(()), |bytes| into.write(0, bytes.raw()))?;
+            }
+            Ok(convert(Output::Transfer(transfer)))
+        })
     }
 
     /// Writes all of `from` at `to`, and gives `from` back. Whatever is submitted later on this
@@ -164,12 +161,13 @@ impl Connection {
         }
         // Late data of an operation that has ended must not land on what this one brings.
         let (conn, deadline) = (self.clone(), self.deadline());
-        Op::in_steps(|cancellation| async move {
+        let steps = async move {
             for part in busy {
-                cancellation.interrupt(within(deadline, part.settled())).await?;
+                within(deadline, part.settled()).await?;
             }
-            cancellation.forward(conn.with_timeout(deadline.left()).transfer(transfer, one)).await
-        })
+            conn.with_timeout(deadline.left()).transfer(transfer, one).await
+        };
+        self.steps(steps).started()
     }
 
     /// Writes the pieces of `list` from `from` into `region` as one operation, and gives `from` back.

@@ -4,7 +4,8 @@ use super::copy::copy_methods;
 use super::op::Convert;
 use super::{Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, ErrorKind, Result};
-use crate::event_loop::{blocker, shield};
+use crate::event_loop::scope::uninterrupted;
+use crate::event_loop::{blocker, shield, shield_async};
 use crate::memory::{
     Buffer, LARGE_BLOCK_BYTES, Memory, Message, Payload, Source, Span, TransferList, from_span,
 };
@@ -44,29 +45,29 @@ impl<S: Source> Region<S> {
         let (inner, span, region) = (self.inner.clone(), self.span.clone(), self.descriptor.serial);
         drop(self);
         let id = inner.with(|engine| engine.session.until_revoked(region));
-        let revoked = Op::signal(&inner, id).shielded();
-        revoked.then(|revoked| async {
+        let revoked = Op::signal(&inner, id);
+        Op::new(uninterrupted(async {
             revoked.await?;
             span.settled().await;
             Ok(from_span::<S>(span))
-        })
+        }))
     }
 
     /// Ends the peer's access to a part, and ends once no byte of its can land there. Transfers that
     /// touch the part fail with [`ErrorKind::BadAccess`] until it is given back, and the others go on.
     ///
-    /// This rests on the peer's word. One that does not give it within the silence limit loses the
-    /// connection. Taking back goes on if the operation is dropped.
+    /// This rests on the peer's word. If nothing moves on the connection for the silence limit
+    /// meanwhile, the connection ends. Taking back goes on if the operation is dropped.
     pub fn take_back(&self, range: impl RangeBounds<usize>) -> Op<()> {
         let (span, taken) = match self.start_to_take_back(range) {
             Ok(started) => started,
             Err(error) => return Op::ready(Err(error)),
         };
-        taken.then(|taken| async move {
+        Op::new(uninterrupted(async move {
             taken.await?;
             span.settled().await;
             Ok(())
-        })
+        }))
     }
 
     pub(crate) fn start_to_take_back(
@@ -75,7 +76,7 @@ impl<S: Source> Region<S> {
     ) -> Result<(Span, Op<()>)> {
         let (span, part) = self.part(range)?;
         let id = self.inner.submit(|session, _| session.take_back(part))?;
-        Ok((span, Op::signal(&self.inner, id).shielded()))
+        Ok((span, Op::signal(&self.inner, id)))
     }
 
     /// Lets the peer reach a part again, once taking it back has ended. What this side sends
@@ -118,7 +119,8 @@ fn frozen() -> Error {
 
 impl<S: Source> Drop for Region<S> {
     fn drop(&mut self) {
-        self.inner.submit(|session, _| session.revoke(self.descriptor.serial));
+        self.inner
+            .submit(|session, _| session.regions.revoke(&mut session.cx, self.descriptor.serial));
     }
 }
 
@@ -139,12 +141,7 @@ pub struct Lent<S = Buffer> {
 }
 
 impl<S: Source> Lent<S> {
-    #[doc(hidden)]
-    pub fn of_call(call: Op<(Result<Message>, Vec<S>)>) -> Op<Lent<S>> {
-        call.then(|call| async { call.await.and_then(|(reply, buffers)| Lent::of(reply, buffers)) })
-    }
-
-    #[doc(hidden)]
+    /// The result of a call that has ended with `reply` and given `buffers` back.
     pub fn of(reply: Result<Message>, buffers: Vec<S>) -> Result<Lent<S>> {
         match reply {
             Ok(reply) => Ok(Lent { reply, buffers }),
@@ -226,17 +223,18 @@ impl Connection {
         request: impl Into<Payload<'a>>,
         buffers: impl IntoIterator<Item = (S, Access)>,
     ) -> Op<Lent<S>> {
-        Lent::of_call(self.lend(Method(id, None), request.into(), buffers))
+        self.lend(Method(id, None), request.into(), buffers, Lent::of)
     }
 
-    /// Like [`Connection::call_lending`], where the buffers come back beside the call's result.
+    /// Like [`Connection::call_lending`], where `finish` gets the call's result and the buffers.
     #[doc(hidden)]
-    pub fn lend<S: Source>(
+    pub fn lend<S: Source, T>(
         &self,
         Method(id, name): Method,
         request: Payload<'_>,
         buffers: impl IntoIterator<Item = (S, Access)>,
-    ) -> Op<(Result<Message>, Vec<S>)> {
+        finish: impl FnOnce(Result<Message>, Vec<S>) -> Result<T> + Send + 'static,
+    ) -> Op<T> {
         let (mut regions, mut unlent, mut failure) = (Vec::new(), Vec::new(), None);
         for (buffer, access) in buffers {
             if regions.len() == MAX_LENT {
@@ -258,13 +256,13 @@ impl Connection {
             None => self.call_as((Rpc::App(id), name), request, lent),
             Some(error) => Op::ready(Err(error)),
         };
-        call.then(|call| async move {
+        self.steps(async move {
             let (reply, mut buffers) = (call.await, Vec::new());
             for revoked in regions.into_iter().map(Region::revoke).collect::<Vec<_>>() {
-                buffers.push(revoked.await?);
+                buffers.push(shield_async(revoked).await.map_err(|it| it.having_run(true))?);
             }
             buffers.append(&mut unlent);
-            Ok((reply, buffers))
+            finish(reply, buffers)
         })
     }
 
@@ -300,26 +298,22 @@ impl Connection {
         if let Err(error) = request.name.check() {
             return Op::ready(Err(error));
         }
-        self.call_as((OPEN_REGION, None), request.encode().into(), Vec::new()).then(
-            |reply| async move {
-                match reply.await.map_err(|error| {
-                    error.context(format_args!("opening region {}", request.name))
-                })? {
-                    reply if reply.is_empty() => Err(Error::new(
-                        ErrorKind::NotFound,
-                        format!("no region {} is published", request.name),
-                    )),
-                    reply => {
-                        let (descriptor, version) =
-                            reply.split_last_chunk().unwrap_or((&[], &[0; 8]));
-                        Ok(pick((
-                            RemoteRegion::from_bytes(descriptor)?,
-                            u64::from_le_bytes(*version),
-                        )))
-                    }
+        let reply = self.call_as((OPEN_REGION, None), request.encode().into(), Vec::new());
+        Op::new(async move {
+            match reply
+                .await
+                .map_err(|error| error.context(format_args!("opening region {}", request.name)))?
+            {
+                reply if reply.is_empty() => Err(Error::new(
+                    ErrorKind::NotFound,
+                    format!("no region {} is published", request.name),
+                )),
+                reply => {
+                    let (descriptor, version) = reply.split_last_chunk().unwrap_or((&[], &[0; 8]));
+                    Ok(pick((RemoteRegion::from_bytes(descriptor)?, u64::from_le_bytes(*version))))
                 }
-            },
-        )
+            }
+        })
     }
 }
 

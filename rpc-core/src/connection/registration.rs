@@ -3,6 +3,7 @@
 use super::Op;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event_loop::interruptible;
+use crate::event_loop::scope::report_progress;
 use crate::memory::{LARGE_BLOCK_BYTES, Memory};
 use crate::session::REGISTRATION_RETRY;
 use crate::transport::verbs::Devices;
@@ -41,13 +42,13 @@ impl Memory {
         if let Err(error) = crate::spawn_thread("register", work) {
             return Op::ready(Err(error));
         }
-        Op::reporting(|reporter| async move {
+        Op::new(async move {
             loop {
                 match interruptible(progress.recv()).await? {
                     Ok(News::Resident(0)) => {}
-                    Ok(News::Resident(bytes)) => reporter.report(bytes as u64),
+                    Ok(News::Resident(bytes)) => report_progress(bytes as u64),
                     Ok(News::Done(outcome)) => {
-                        return outcome.inspect(|()| reporter.report(len as u64));
+                        return outcome.inspect(|()| report_progress(len as u64));
                     }
                     Err(_) => return Err(Error::new(ErrorKind::Io, "registering has panicked")),
                 }

@@ -1,15 +1,15 @@
-//! What a handler is given, and how its call gets exactly one answer.
+//! What a handler is given, and how it is run.
 
 use super::context::ThreadStates;
+use super::responder::Responder;
 use crate::connection::{Connection, yield_now};
-use crate::error::{Error, Result, escape, panicked};
-use crate::event_loop::scope::{self, Scope};
+use crate::error::{Error, Result, panicked};
+use crate::event_loop::scope::{self, Origin};
 use crate::event_loop::{blocker, is_stopping, sleep_for, wait};
-use crate::memory::{Message, Outgoing, Payload};
-use crate::meters::Served;
+use crate::memory::{Message, Payload};
 use crate::session::{Claim, Request};
-use crate::time::Time;
-use crate::wire::{EAGER_BYTES, Failure, Metadata, RemoteRegion, Rpc, Verdict};
+use crate::time::Timeout;
+use crate::wire::{Failure, Metadata, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
 use std::fmt;
@@ -20,127 +20,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
-
-impl Claim {
-    /// The commonest reply, for which the compiler can drop most of what the session tests.
-    #[inline(never)]
-    fn reply_plainly(&self, conn: &Connection, bytes: &[u8], is_error: bool) -> Result<()> {
-        self.send_reply(conn, bytes, is_error)
-    }
-
-    /// Counts the call as one error if the reply is one, is refused, or comes too late for its caller.
-    #[inline(always)]
-    fn send_reply<'p>(
-        &self,
-        conn: &Connection,
-        payload: impl Outgoing<'p>,
-        is_error: bool,
-    ) -> Result<()> {
-        // A handler that has kept its thread has kept the session from noticing the time.
-        let now = Time::coarse();
-        let (is_late, sent) = conn.inner.with(|engine| {
-            let is_late = engine.session.watch_call(self.ticket, None).is_some()
-                || engine.session.call_deadline(self.ticket).is_some_and(|it| it <= now);
-            (is_late, engine.reply(self.ticket, payload))
-        });
-        if is_error || is_late || sent.is_err() {
-            self.count_error(conn);
-        }
-        sent
-    }
-
-    #[inline(never)]
-    fn reply(
-        &self,
-        conn: &Connection,
-        mut payload: Payload<'_>,
-        request: Option<&Message>,
-        is_error: bool,
-    ) -> Result<()> {
-        if payload.len() > EAGER_BYTES {
-            payload = request.into_iter().fold(payload, |payload, request| request.share(payload));
-            payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
-        }
-        self.send_reply(conn, payload, is_error)
-    }
-
-    #[cold]
-    fn count_error(&self, conn: &Connection) {
-        conn.inner.meters.count_error(Served::Call(self.rpc));
-    }
-
-    /// Times the call from `start` to its answer, and says whether that is still to come. One that
-    /// is timed already stops being a sample.
-    #[inline(never)]
-    pub(super) fn time(&self, conn: &Connection, start: Time, is_sample: bool) -> bool {
-        let Some(meter) = conn.inner.meters.of(Served::Call(self.rpc)) else { return false };
-        conn.inner.with(|engine| {
-            let Some(extras) = engine.session.extras(self.ticket) else { return false };
-            match &mut extras.timer {
-                Some(timer) => timer.is_sample = false,
-                None => extras.timer = Some(meter.timer(start, is_sample)),
-            }
-            true
-        })
-    }
-
-    #[cold]
-    fn fail(&self, conn: &Connection, error: &Error) {
-        self.reject(conn, Failure::of_handler(error, self.rpc, conn.peer_addr()));
-    }
-
-    #[cold]
-    pub(super) fn reject(&self, conn: &Connection, failure: Failure) {
-        if self.one_way {
-            tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(failure.text.as_bytes()));
-        }
-        self.count_error(conn);
-        conn.inner.submit(|session, _| session.reject(self.ticket, failure));
-    }
-
-    /// Nobody is left to answer. That is in order only for a one-way call.
-    fn lapse(&self, conn: &Connection, what: &str) {
-        match self.one_way {
-            true => drop(self.reply(conn, Payload::from(&[]), None, false)),
-            false => {
-                let fault = format!("{} {what} without replying", self.rpc);
-                self.reject(conn, Failure::new(Verdict::Failed, &fault))
-            }
-        }
-    }
-
-    fn ending(&self, conn: &Connection, waker: Option<&Waker>) -> Option<Error> {
-        conn.inner.with(|engine| engine.session.watch_call(self.ticket, waker))
-    }
-
-    /// A handler that keeps its thread keeps the session from noticing the time.
-    pub(super) fn is_cancelled(&self, conn: &Connection) -> bool {
-        Time::now() >= self.latest_deadline(conn) || self.ending(conn, None).is_some()
-    }
-
-    /// A caller that detaches its call moves the deadline.
-    fn latest_deadline(&self, conn: &Connection) -> Time {
-        match self.deadline {
-            Time::NEVER => Time::NEVER,
-            first => {
-                conn.inner.with(|engine| engine.session.call_deadline(self.ticket)).unwrap_or(first)
-            }
-        }
-    }
-
-    fn deadline(&self, conn: &Connection) -> Option<Instant> {
-        self.latest_deadline(conn).left().and_then(|left| Instant::now().checked_add(left))
-    }
-
-    /// If the call is one-way, tells its sender that it is sure to run.
-    #[inline(always)]
-    pub(super) fn accept(&self, conn: &Connection) {
-        if self.one_way {
-            std::hint::cold_path();
-            conn.inner.submit(|session, _| session.accept(self.ticket));
-        }
-    }
-}
 
 impl Request {
     /// The span around its handler, if a subscriber wants one. Built-in calls have none.
@@ -163,7 +42,7 @@ impl Request {
 }
 
 /// What cancels the code that works for a call before its handler does.
-pub(super) fn scope_of<'a>(conn: &'a Connection, request: &'a Request) -> impl Scope {
+pub(super) fn origin_of<'a>(conn: &'a Connection, request: &'a Request) -> impl Origin {
     Run::new(conn, None, request)
 }
 
@@ -184,21 +63,17 @@ struct Run<'a> {
     shields: OnceCell<Arc<()>>,
 }
 
-impl Scope for Run<'_> {
+impl Origin for Run<'_> {
     fn forwarded(&self) -> Metadata {
         self.accepted.message.metadata().only(&self.conn.inner.settings.forwarded_keys)
     }
 
-    fn deadline(&self) -> Time {
-        if self.answer.get() == Answer::Given {
-            Time::NEVER
-        } else {
-            self.accepted.claim.latest_deadline(self.conn)
-        }
+    fn time_left(&self) -> Timeout {
+        self.binding_claim().map_or(Timeout::NONE, |claim| claim.time_left(self.conn))
     }
 
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
-        self.accepted.claim.ending(self.conn, waker)
+        self.binding_claim()?.ending(self.conn, waker)
     }
 
     fn keep_running(&self) -> Option<Arc<()>> {
@@ -216,6 +91,11 @@ impl<'a> Run<'a> {
         accepted: &'a Request,
     ) -> Run<'a> {
         Run { conn, states, accepted, answer: Cell::new(Answer::Owed), shields: OnceCell::new() }
+    }
+
+    /// The call, for as long as its caller waits for it.
+    fn binding_claim(&self) -> Option<&Claim> {
+        Some(&self.accepted.claim).filter(|it| !it.one_way && self.answer.get() != Answer::Given)
     }
 
     /// Whether the handler may go on after a wait. It may not while replies pile up that the peer has
@@ -272,7 +152,7 @@ pub(super) fn run(
     let entered = accepted.span().map(|span| Box::new(span.entered()));
     let run = Run::new(conn, states, accepted);
     run.finish(catch_unwind(AssertUnwindSafe(|| {
-        scope::enter(&run, || handler(&mut Call { run: &run, is_error: false }))
+        scope::serve(&run, || handler(&mut Call { run: &run, is_error: false }))
     })));
     if let Some(entered) = entered {
         std::hint::cold_path();
@@ -300,7 +180,7 @@ pub(super) async fn run_async(
         }
         let _entered = span.as_deref().map(tracing::Span::enter);
         let poll =
-            catch_unwind(AssertUnwindSafe(|| scope::enter(&run, || future.as_mut().poll(context))));
+            catch_unwind(AssertUnwindSafe(|| scope::serve(&run, || future.as_mut().poll(context))));
         match poll {
             Ok(Poll::Ready(result)) => Poll::Ready(Ok(result)),
             Err(panic) => Poll::Ready(Err(panic)),
@@ -399,9 +279,8 @@ impl<'a> Call<'a> {
 
     /// Sends the reply. The handler may go on afterwards.
     ///
-    /// A reply fails if it is over the size limit, or is large while unsent replies fill the
-    /// `message_budget`, and the caller gets the same error. A reply to a caller that has gone,
-    /// or to a notification, is dropped.
+    /// A reply fails if it is over the size limit, and the caller gets the same error. A reply to a
+    /// caller that has gone, or to a notification, is dropped.
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
@@ -427,9 +306,7 @@ impl<'a> Call<'a> {
 
     /// Takes over the duty to answer, so that it can be done later and from any thread.
     pub fn responder(&mut self) -> Result<Responder> {
-        let claim = *self.take_answer(Answer::HandedOver)?;
-        claim.time(self.run.conn, Time::now(), false);
-        Ok(Responder { claim, conn: Some(self.run.conn.clone()), is_error: false })
+        Ok(Responder::new(*self.take_answer(Answer::HandedOver)?, self.run.conn))
     }
 
     /// When the caller stops waiting, if it has set a deadline.
@@ -469,62 +346,5 @@ impl<'a> Call<'a> {
 impl fmt::Debug for Call<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Call({} from {})", self.run.accepted.claim.rpc, self.conn().peer_addr())
-    }
-}
-
-/// The duty to answer a call, from [`Call::responder`]. Dropping it fails the call.
-pub struct Responder {
-    claim: Claim,
-    /// `None` once answered. It does not keep the context, in which a responder may well be kept.
-    conn: Option<Connection>,
-    is_error: bool,
-}
-
-impl Responder {
-    /// Like [`Call::reply`].
-    pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        self.conn
-            .take()
-            .map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into(), None, self.is_error))
-    }
-
-    /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.
-    pub fn fail(mut self, error: impl Into<Error>) {
-        self.conn.take().inspect(|conn| self.claim.fail(conn, &error.into()));
-    }
-
-    /// Like [`Call::set_reply_metadata`].
-    pub fn set_reply_metadata(&self, key: &str, value: impl AsRef<[u8]>) -> Result<()> {
-        let set =
-            |conn: &Connection| conn.set_reply_metadata(self.claim.ticket, key, value.as_ref());
-        self.conn.as_ref().map_or(Ok(()), set)
-    }
-
-    /// Like [`Call::count_error`].
-    #[doc(hidden)]
-    pub fn count_error(&mut self) {
-        self.is_error = true;
-    }
-
-    /// Like [`Call::deadline`].
-    pub fn deadline(&self) -> Option<Instant> {
-        self.claim.deadline(self.conn.as_ref()?)
-    }
-
-    /// Like [`Call::is_cancelled`].
-    pub fn is_cancelled(&self) -> bool {
-        self.conn.as_ref().is_some_and(|conn| self.claim.is_cancelled(conn))
-    }
-}
-
-impl Drop for Responder {
-    fn drop(&mut self) {
-        self.conn.take().inspect(|conn| self.claim.lapse(conn, "dropped its responder"));
-    }
-}
-
-impl fmt::Debug for Responder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Responder({})", self.claim.rpc)
     }
 }

@@ -59,7 +59,7 @@ impl Dialer {
         #[cfg(feature = "tls")]
         settings.tls.iter().try_for_each(crate::Tls::check_for_client)?;
         settings.name.get_or_insert_with(|| NEXT_NAME.fetch_add(1, Relaxed).to_string());
-        service.census = Arc::default();
+        (service.connections, service.accepted) = Default::default();
         let cores = settings.background_cores.as_deref();
         cores.map_or(Ok(()), crate::check_cores)?;
         let count = settings.background_threads.or(cores.map(<[_]>::len));
@@ -82,7 +82,7 @@ impl Dialer {
 
     /// A snapshot of the counters.
     pub fn stats(&self) -> ClientStats {
-        let ((connections, totals), settings) = (self.service.census.take(), &self.settings);
+        let ((connections, totals), settings) = (self.service.connections.take(), &self.settings);
         let name = settings.name.clone().unwrap_or_default();
         ClientStats { name, connections, totals, pool: settings.pool.stats() }
     }
@@ -118,7 +118,7 @@ impl Dialer {
                 or(connect, sender.closed()).await;
             });
         });
-        Op::from_future(async move {
+        Op::new(async move {
             let gone = |_| Error::new(ErrorKind::Cancelled, "the server has shut down");
             interruptible(receiver.recv()).await?.map_err(gone)?
         })
@@ -223,7 +223,8 @@ impl Dialer {
             self.threads.loops.len().max(1),
         );
         let (settings, budget) = (self.settings.clone(), self.budget.clone());
-        let inner = ConnectionInner::new(Side::Client, link, settings, budget, worker.home());
+        let side = (Side::Client, !self.service.is_empty());
+        let inner = ConnectionInner::new(side, link, settings, budget, worker.home());
         let lifecycle = attach(worker, inner, Box::new(self.threads.clone()));
         let conn = lifecycle.conn().owning();
         conn.until(Milestone::Open).await.map_err(|error| match error.close_reason() {

@@ -4,6 +4,7 @@ use super::{Call, Service};
 use crate::address::Address;
 use crate::connection::{Connection, Op, Region};
 use crate::error::{Error, ErrorKind, Result};
+use crate::event_loop::scope::uninterrupted;
 use crate::event_loop::{blocker, interruptible, scope};
 use crate::memory::Memory;
 use crate::session::REGISTRATION_RETRY;
@@ -234,7 +235,7 @@ impl Directory {
             Ok(Vec::from_iter(it.opened.values().map(|region| region.take_back(range.clone()))))
         };
         let started = self.with_part(&name, range, start);
-        Op::from_future(async {
+        Op::new(uninterrupted(async {
             let Some((part, connections)) = started? else { return Ok(()) };
             for taken in connections {
                 taken.await?;
@@ -242,7 +243,7 @@ impl Directory {
             // A connection that has ended is in the directory no more, but may have left bytes busy.
             part.0.settled().await;
             Ok(())
-        })
+        }))
     }
 
     /// Undoes [`Directory::take_back`].
@@ -273,13 +274,13 @@ impl Directory {
             return Op::ready(Err(not_published(name)));
         };
         let revocations: Vec<_> = opened.into_values().map(Region::revoke).collect();
-        Op::from_future(async {
+        Op::new(uninterrupted(async {
             for revocation in revocations {
                 revocation.await?;
             }
             memory.0.settled().await;
             Ok(memory)
-        })
+        }))
     }
 }
 

@@ -5,8 +5,9 @@ use super::context::{AdmissionPermit, ContextGuard};
 use super::watchdog::Listing;
 use super::worker::{Label, Peer, Worker};
 use crate::connection::{Connection, ConnectionInner, LinkPoller};
+use crate::detached::DetachedOps;
 use crate::error::{CloseReason, Error, Result};
-use crate::event_loop::{Driver, Round, Turn};
+use crate::event_loop::{Driver, Lease, Round, Turn};
 use crate::memory::Budget;
 use crate::session::{Arrival, Side};
 use crate::settings::Settings;
@@ -35,7 +36,7 @@ impl Lifecycle {
         self.conn().inner.stopwatch.lock().lap(SetupStep::Handshake);
         self.admitted.set(true);
         if self.ended.borrow().is_none() {
-            self.peer.worker.service.census.enter(self.conn());
+            self.peer.worker.service.connections.enter(self.conn());
             self.listing.set(self.peer.worker.watchdog.list(&self.conn().inner));
         }
         self.run_disconnect_hook();
@@ -51,11 +52,13 @@ impl Lifecycle {
             }
             _ => tracing::warn!(%peer, "connection ended: {reason}"),
         }
-        if let Some(loss) = self.conn().inner.with(|it| it.session.loss().map(str::to_owned)) {
-            tracing::warn!(%peer, "{loss}");
+        let detached = &self.conn().inner.detached;
+        if let Some(losses) = &mut *self.peer.worker.event_loop.losses.borrow_mut() {
+            losses.retain(DetachedOps::may_have_news);
+            losses.push(detached.clone());
         }
         self.listing.take();
-        self.peer.worker.service.census.leave(self.conn());
+        self.peer.worker.service.connections.leave(self.conn());
         self.ended.replace(Some(reason));
         self.run_disconnect_hook();
     }
@@ -111,11 +114,22 @@ struct ConnectionDriver {
 
 impl ConnectionDriver {
     #[inline]
-    fn conclude(&self, turn: Turn) -> Turn {
-        if turn == Turn::Finished {
-            self.lifecycle.end();
+    fn conclude(&self, turn: Turn, room: bool) -> Turn {
+        match turn {
+            Turn::Finished => self.lifecycle.end(),
+            Turn::Parked | Turn::Leased(_) if !room => self.wait_for_room(),
+            _ => {}
         }
         turn
+    }
+
+    #[cold]
+    fn wait_for_room(&self) {
+        let (inner, worker) = (&self.lifecycle.conn().inner, &self.lifecycle.peer.worker);
+        if inner.with(|engine| engine.session.callee.has_arrivals()) {
+            worker.places.wake_when_free(inner.id, &self.poller.waker);
+            worker.has_room().then(|| self.poller.waker.wake_by_ref());
+        }
     }
 }
 
@@ -124,8 +138,9 @@ impl Driver for ConnectionDriver {
         let peer = &self.lifecycle.peer;
         let (inner, worker) = (&*peer.context.conn.inner, &*peer.worker);
         loop {
-            match self.poller.next(inner, round, worker.has_room()) {
-                Break(turn) => return self.conclude(turn),
+            let room = worker.has_room();
+            match self.poller.next(inner, round, room) {
+                Break(turn) => return self.conclude(turn, room),
                 Continue(Arrival::Call(incoming)) => {
                     if peer.dispatch(incoming) {
                         return self.poller.give_way(inner);
@@ -149,16 +164,13 @@ impl Driver for ConnectionDriver {
     }
 
     fn park(&mut self, now: Time) -> Turn {
-        let turn = self.poller.park(
-            &self.lifecycle.conn().inner,
-            now,
-            self.lifecycle.peer.worker.has_room(),
-        );
-        self.conclude(turn)
+        let room = self.lifecycle.peer.worker.has_room();
+        let turn = self.poller.park(&self.lifecycle.conn().inner, now, room);
+        self.conclude(turn, room)
     }
 
-    fn is_attended(&self) -> bool {
-        self.lifecycle.conn().inner.take_attended()
+    fn renew(&mut self, lease: Lease, now: Time) -> Option<Lease> {
+        LinkPoller::renew(&self.lifecycle.conn().inner, lease, now)
     }
 }
 
@@ -167,7 +179,7 @@ impl Drop for ConnectionDriver {
     fn drop(&mut self) {
         self.lifecycle.conn().inner.with(|engine| {
             engine.session.lose(CloseReason::Lost("an internal error in coverb".into()));
-            if engine.session.is_closed() {
+            if engine.session.life.is_closed() {
                 engine.drop_link();
             }
         });
@@ -206,6 +218,13 @@ pub fn accept(
     budget: Budget,
     permit: Box<dyn AdmissionPermit>,
 ) {
-    let inner = ConnectionInner::new(Side::Server, link, settings, budget, worker.home());
+    let inner = ConnectionInner::new((Side::Server, true), link, settings, budget, worker.home());
     attach(worker, inner, permit);
+}
+
+/// Turns the client's new work away, and closes the connection when what is under way is over, or
+/// at `deadline`.
+pub fn shut_down(conn: &Connection, deadline: Time) {
+    conn.inner.submit(|session, _| session.shut_down(deadline));
+    conn.inner.shutdown.raise();
 }

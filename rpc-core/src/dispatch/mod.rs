@@ -1,18 +1,25 @@
 //! From what arrives on a connection to the application's handlers and hooks.
 
 mod call;
-mod census;
+mod claim;
+mod connection_table;
 mod context;
 mod dial;
 mod directory;
 mod driver;
 mod executor;
 mod fences;
+mod interception;
+#[cfg(feature = "may")]
+mod may_pool;
 mod peer;
+mod places;
+mod queued;
+mod responder;
 mod routes;
-mod screen;
 mod service;
 mod spawn;
+mod thread_pool;
 #[cfg(feature = "tokio")]
 mod tokio_pool;
 mod watchdog;
@@ -20,14 +27,15 @@ mod worker;
 
 #[cfg(fuzzing)]
 pub use crate::session::sim::fuzz;
-pub use call::{Call, Responder};
-pub use census::Census;
+pub use call::Call;
+pub use connection_table::ConnectionTable;
 pub use context::AdmissionPermit;
 pub use dial::{Dialer, look_up};
 pub use directory::Directory;
-pub use driver::accept;
+pub use driver::{accept, shut_down};
 pub use executor::{Executor, runs_handlers};
 pub use fences::serve_fences;
+pub use responder::Responder;
 pub use service::Service;
 pub use spawn::{end_spawned, spawn};
 pub use worker::Worker;

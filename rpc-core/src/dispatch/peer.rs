@@ -1,10 +1,10 @@
 //! What a connection's thread does with each call, stream and immediate that arrives.
 
-use super::call::{self, scope_of};
+use super::call::origin_of;
 use super::executor::Executor;
+use super::interception::{Interception, Passed};
+use super::queued::{Queued, Remote};
 use super::routes::{Route, Start};
-use super::screen::{Passed, Screen};
-use super::service::Remote;
 use super::worker::{HandlerGuard, HandlerJob, Label, Peer};
 use crate::connection::CallKind;
 use crate::error::Error;
@@ -14,6 +14,7 @@ use crate::stream::Offered;
 use crate::time::Time;
 use crate::wire::{Failure, Metadata, PING, StreamKey, Verdict};
 use async_channel::Sender;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ impl Peer {
         if self.worker.service.interceptors.is_empty() {
             return self.start(accepted);
         }
-        self.screen(accepted);
+        self.intercept(accepted);
         false
     }
 
@@ -74,7 +75,7 @@ impl Peer {
     }
 
     #[inline(never)]
-    fn screen(self: &Rc<Self>, mut accepted: Incoming) {
+    fn intercept(self: &Rc<Self>, mut accepted: Incoming) {
         let (peer, claim, guard) = (self.clone(), accepted.claim, HandlerGuard::new(self));
         if claim.rpc == PING {
             return self.refuse_unknown(claim);
@@ -88,18 +89,30 @@ impl Peer {
                 Some(claim.ticket),
             );
             let metadata = accepted.message.metadata().clone();
-            let mut screen = Screen::new(&peer.worker.service.interceptors, conn, what, metadata);
-            let verdict = screen.verdict(&scope_of(conn, &accepted)).await;
-            drop(guard);
+            let mut interception =
+                Interception::new(&peer.worker.service.interceptors, conn, what, metadata);
+            let verdict = interception.verdict(&origin_of(conn, &accepted)).await;
             match verdict {
                 Ok(Passed { metadata, span, observer }) => {
                     accepted.message.set_metadata(metadata);
                     accepted.span = Some(span.into());
                     conn.inner.with(|engine| {
-                        engine.session.extras(claim.ticket).map(|it| it.observer = Some(observer))
+                        engine
+                            .session
+                            .callee
+                            .extras(claim.ticket)
+                            .map(|it| it.observer = Some(observer))
                     });
-                    peer.start(accepted);
-                    screen.finish().await;
+                    let is_wanted =
+                        poll_fn(|context| claim.poll_start(conn, context.waker())).await;
+                    drop(guard);
+                    match is_wanted {
+                        true => drop(peer.start(accepted)),
+                        false => {
+                            meter.into_iter().for_each(|it| _ = (it.count_call(), it.count_error()))
+                        }
+                    }
+                    interception.finish().await;
                 }
                 Err(error) => {
                     meter.map(|meter| meter.count_call());
@@ -123,36 +136,19 @@ impl Peer {
 
     #[inline(never)]
     fn send_away(&self, executor: &Executor, handler: &Remote, accepted: Incoming) {
-        let (context, claim) = (self.context.clone(), accepted.claim);
-        claim.time(&context.conn, Time::now(), false);
-        let stack_bytes = context.conn.inner.settings.stack_bytes;
-        let is_wanted = move |conn: &_| {
-            let late = || Failure::new(Verdict::Dropped, "the deadline passed in the queue");
-            claim.is_cancelled(conn).then(|| claim.reject(conn, late())).is_none()
-        };
-        let spawned = match handler.clone() {
-            Remote::Plain(function) => {
-                let job = move || {
-                    if is_wanted(&context.conn) {
-                        call::run(&*function, &context.conn, None, &accepted);
-                    }
-                };
-                executor.spawn(Box::new(job), claim.one_way, stack_bytes)
+        let (conn, claim) = (&self.context.conn, accepted.claim);
+        claim.time(conn, Time::now(), false);
+        let call = Queued::new(
+            handler.clone(),
+            self.context.clone(),
+            accepted,
+            &self.worker.service.accepted,
+        );
+        match executor.spawn(call) {
+            Ok(()) => claim.accept(conn),
+            Err(call) => {
+                call.refuse(Failure::new(Verdict::Overloaded, "the handler's executor is full"))
             }
-            Remote::Async(start) => {
-                let task = move || -> crate::event_loop::Task {
-                    Box::pin(async move {
-                        if is_wanted(&context.conn) {
-                            start(context, accepted).await;
-                        }
-                    })
-                };
-                executor.spawn_task(Box::new(task), claim.one_way, stack_bytes)
-            }
-        };
-        match spawned {
-            Ok(()) => claim.accept(&self.context.conn),
-            Err(error) => self.refuse_overloaded(claim, error),
         }
     }
 
@@ -179,14 +175,14 @@ impl Peer {
             let (conn, chain) = (&peer.context.conn, &peer.worker.service.interceptors);
             let what =
                 (CallKind::Stream(offered.id), meter.as_ref().and_then(|it| it.method), None);
-            let mut screen = Screen::new(chain, conn, what, offered.stream.metadata());
-            let verdict = screen.verdict(&offered.scope(true)).await;
+            let mut interception = Interception::new(chain, conn, what, offered.stream.metadata());
+            let verdict = interception.verdict(&offered.origin(true)).await;
             drop(guard);
             match verdict {
                 Ok(Passed { metadata, span, observer }) => {
                     offered.set_metadata(metadata);
                     peer.start_stream(offered, span, Some(observer));
-                    screen.finish().await;
+                    interception.finish().await;
                 }
                 Err(error) => {
                     meter.inspect(|meter| meter.count_error());
@@ -209,7 +205,9 @@ impl Peer {
         let conclude = move |outcome: Result<(), Failure>| {
             meter.filter(|_| outcome.is_err()).inspect(|meter| meter.count_error());
             drop(timer);
-            observer.map(|it| it.try_send(outcome.map(|()| Metadata::new()).map_err(Error::from)));
+            observer.map(|it| {
+                it.try_send(outcome.map(|()| Metadata::new()).map_err(Failure::into_error))
+            });
         };
         let fiber = || worker.has_room().then(|| worker.fibers.take().ok()).flatten();
         let refusal = match worker.service.streams.get(&offered.id).cloned().map(|it| (it, fiber()))

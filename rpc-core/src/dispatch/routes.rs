@@ -1,7 +1,8 @@
 //! A service's table as one thread uses it: from an id to its handler and its counters.
 
 use super::executor::Executor;
-use super::service::{Function, Handler, Remote, Service, Starter};
+use super::queued::{Function, Remote};
+use super::service::{Handler, Service, Starter};
 use crate::meters::{Meters, RpcMeter, Served};
 use crate::wire::Rpc;
 use std::cell::Cell;

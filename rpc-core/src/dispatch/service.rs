@@ -1,21 +1,23 @@
 //! The handlers and hooks of one server or client.
 
 use super::call::{Call, run_async};
-use super::census::Census;
+use super::connection_table::ConnectionTable;
 use super::context::{ContextGuard, LocalContext};
 use super::executor::Executor;
-use crate::connection::{Chain, Connection};
+use super::queued::{Function, Remote};
+use crate::connection::{Connection, InterceptorChain};
+use crate::detached::DetachedOps;
 use crate::error::{CloseReason, Error, Result};
 use crate::event_loop::Task;
+use crate::memory::Allowance;
 use crate::meters::Served;
 use crate::session::Incoming;
 use crate::stream::{Stream, StreamHandler};
 use crate::wire::Rpc;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-pub(super) type Function = dyn Fn(&mut Call<'_>) -> Result<()> + Send + Sync;
 /// Starts an `async` handler on the thread that made this.
 pub(super) type Starter = Box<dyn Fn(Rc<LocalContext>, Incoming) -> Task>;
 type ConnectHook = dyn Fn(&Connection) -> Result<()> + Send + Sync;
@@ -30,13 +32,6 @@ pub(super) enum Handler {
     Elsewhere(Executor, Remote),
 }
 
-/// A handler that runs on an executor.
-#[derive(Clone)]
-pub(super) enum Remote {
-    Plain(Arc<Function>),
-    Async(Arc<dyn Fn(Arc<ContextGuard>, Incoming) -> Task + Send + Sync>),
-}
-
 /// A table of handlers, and the hooks.
 #[derive(Clone, Default)]
 #[allow(missing_docs)]
@@ -48,9 +43,13 @@ pub struct Service {
     names: Vec<(Served, &'static str)>,
     clash: Option<Served>,
     /// Those of the calls that are served, and of those that are made.
-    pub interceptors: Chain,
-    pub outgoing_interceptors: Chain,
-    pub census: Arc<Census>,
+    pub interceptors: InterceptorChain,
+    pub outgoing_interceptors: InterceptorChain,
+    pub connections: Arc<ConnectionTable>,
+    /// The notifications that wait for an executor.
+    pub accepted: DetachedOps,
+    /// The places for handlers that its threads have in common.
+    pub(super) places: OnceLock<Allowance>,
     pub on_connect: Option<Arc<ConnectHook>>,
     pub on_disconnect: Option<Arc<DisconnectHook>>,
     pub on_write_imm: Option<Arc<ImmediateHook>>,

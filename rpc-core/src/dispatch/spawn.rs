@@ -3,9 +3,8 @@
 use super::worker::start_coroutine;
 use crate::connection::Op;
 use crate::error::{Error, ErrorKind, Result, contain};
-use crate::event_loop::scope::{self, Scope};
-use crate::event_loop::{EventLoop, Latch, interruptible};
-use crate::time::Time;
+use crate::event_loop::scope::{self, Origin};
+use crate::event_loop::{EventLoop, Latch};
 use async_channel::{Receiver, Sender};
 use futures_lite::future::or;
 use std::cell::RefCell;
@@ -54,11 +53,7 @@ struct Spawned<'a> {
     dropped: RefCell<(Dropped<'a>, Option<Waker>)>,
 }
 
-impl Scope for Spawned<'_> {
-    fn deadline(&self) -> Time {
-        Time::NEVER
-    }
-
+impl Origin for Spawned<'_> {
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
         let watch = |waker: &Waker| {
             let (dropped, last) = &mut *self.dropped.borrow_mut();
@@ -88,17 +83,20 @@ pub fn spawn<T: Send + 'static>(body: impl FnOnce() -> Result<T> + 'static) -> O
     let run = move || {
         let dropped = pin!(or(sender.closed(), group.ending.raised()));
         let is_dropped = || sender.is_closed() || group.ending.is_raised();
-        let scope = Spawned { is_dropped: &is_dropped, dropped: RefCell::new((dropped, None)) };
-        let outcome = contain("a coroutine", || scope::enter(&scope, body));
-        let _ = sender.try_send(outcome.unwrap_or_else(|panic| Err(panic.having_run(true))));
+        let origin = Spawned { is_dropped: &is_dropped, dropped: RefCell::new((dropped, None)) };
+        let outcome = contain("a coroutine", || scope::serve(&origin, body));
+        // The coroutine has run, whatever the operation that it got its error from has done.
+        let _ = sender.try_send(outcome.flatten().map_err(|error| error.having_run(true)));
     };
     let own = here.clone();
     // It starts from the loop, and not on its spawner's stack.
     here.spawn(async move {
         start_coroutine(&own, Box::new(run)).unwrap_or_else(|it| drop(refusals.try_send(Err(it))))
     });
-    Op::from_future(async move {
-        let lost = |_| Error::new(ErrorKind::Cancelled, "the coroutine's thread has ended");
-        interruptible(receiver.recv()).await?.map_err(lost)?
+    Op::new(async move {
+        let lost = |_| {
+            Error::new(ErrorKind::Cancelled, "the coroutine's thread has ended").having_run(true)
+        };
+        receiver.recv().await.map_err(lost)?
     })
 }

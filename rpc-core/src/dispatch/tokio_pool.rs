@@ -3,8 +3,8 @@
 //! A handler's future need not be `Send`, so it is a local task on a thread of ours that has entered
 //! the runtime. Its timers, sockets and spawned tasks are the runtime's.
 
+use super::queued::{Queued, Remote};
 use crate::error::Result;
-use crate::event_loop::MakeTask;
 use crate::thread::spawn_thread;
 use async_channel::Sender;
 use parking_lot::Mutex;
@@ -18,22 +18,22 @@ pub(super) struct TokioPool {
     /// Each task that is unfinished or waits for its turn holds a clone.
     load: Arc<()>,
     limit: usize,
-    tasks: Sender<(MakeTask, Arc<()>)>,
+    tasks: Sender<(Queued, Arc<()>)>,
 }
 
 impl TokioPool {
     /// Each of its threads first runs `enter_pool`.
     pub fn start(runtime: &Handle, limit: usize, enter_pool: fn()) -> Result<TokioPool> {
-        let (tasks, queued) = async_channel::unbounded::<(MakeTask, Arc<()>)>();
+        let (tasks, queued) = async_channel::unbounded::<(Queued, Arc<()>)>();
         let turns = Arc::new(Semaphore::new(limit));
         for index in 0..runtime.metrics().num_workers() {
             let (runtime, queued, turns) = (runtime.clone(), queued.clone(), turns.clone());
             let serve = async move || {
                 let mut running = JoinSet::new();
-                while let Ok((make, load)) = queued.recv().await {
+                while let Ok((call, load)) = queued.recv().await {
                     let turn = turns.clone().acquire_owned().await;
                     running.spawn_local(async move {
-                        make().await;
+                        run(call).await;
                         drop((load, turn));
                     });
                     while running.try_join_next().is_some() {}
@@ -48,17 +48,24 @@ impl TokioPool {
         Ok(TokioPool { runtime: runtime.clone(), load: Arc::default(), limit, tasks })
     }
 
-    /// Says whether there was room.
-    pub fn spawn(&self, task: MakeTask, must_run: bool) -> bool {
-        (must_run || Arc::strong_count(&self.load) <= self.limit)
-            && self.tasks.try_send((task, self.load.clone())).is_ok()
+    pub fn spawn(&self, call: Queued) -> Result<(), Queued> {
+        if !call.claim.one_way && Arc::strong_count(&self.load) > self.limit {
+            return Err(call);
+        }
+        self.tasks.try_send((call, self.load.clone())).map_err(|it| it.into_inner().0)
     }
 }
 
-/// Runs `job` on the runtime's blocking threads, or here if the runtime has been dropped.
-pub(super) async fn run_blocking(job: Box<dyn FnOnce() + Send>) {
-    let job = Arc::new(Mutex::new(Some(job)));
-    let run = move || job.lock().take().into_iter().for_each(|job| job());
+/// A plain handler runs on the runtime's blocking threads, or here if the runtime has been dropped.
+async fn run(mut call: Queued) {
+    if !call.may_start().await {
+        return;
+    }
+    if let Remote::Async(_) = call.handler {
+        return call.start().expect("the handler is async").await;
+    }
+    let call = Arc::new(Mutex::new(Some(call)));
+    let run = move || call.lock().take().into_iter().for_each(Queued::run);
     if tokio::task::spawn_blocking(run.clone()).await.is_err() {
         run();
     }

@@ -1,6 +1,7 @@
-//! Keeps up the heartbeats of a loop's connections while handlers keep that loop from going round.
+//! Keeps up the heartbeats of a loop's connections while handlers keep that loop from going round,
+//! and logs a loop that stays blocked.
 
-use crate::connection::ConnectionInner;
+use crate::connection::{ConnectionInner, Reading};
 use crate::event_loop::{Handle, sleep_until};
 use crate::time::Time;
 use event_listener::Event;
@@ -8,7 +9,11 @@ use futures_lite::future::or;
 use parking_lot::Mutex;
 use slab::Slab;
 use std::sync::Arc;
+use std::thread::Thread;
 use std::time::Duration;
+
+/// A loop whose round has lasted this long is logged, once in that round.
+const BLOCKED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Watched {
@@ -31,15 +36,16 @@ impl Watchdog {
     /// `inner` has passed its handshake.
     pub fn list(self: &Arc<Self>, inner: &Arc<ConnectionInner>) -> Option<Listing> {
         let background = Handle::background().ok().filter(|it| !it.is_here())?;
-        let period = inner.with(|engine| engine.session.beat()) / 2;
+        let period = inner.with(|engine| engine.session.beat() / 2).min(BLOCKED);
         let mut watched = self.watched.lock();
         let (key, before) = (watched.connections.insert(inner.clone()), watched.period);
         watched.period = Some(period.min(before.unwrap_or(Duration::MAX)));
         drop(watched);
         match before {
             None => {
-                let (this, home) = (self.clone(), inner.home.clone());
-                background.run(|event_loop| event_loop.spawn(this.run(home)));
+                let (this, home, thread) =
+                    (self.clone(), inner.home.clone(), std::thread::current());
+                background.run(|event_loop| event_loop.spawn(this.run(home, thread)));
             }
             Some(before) if period < before => _ = self.quickened.notify(1),
             Some(_) => {}
@@ -47,21 +53,28 @@ impl Watchdog {
         Some(Listing(self.clone(), key))
     }
 
-    async fn run(self: Arc<Self>, home: Handle) {
+    async fn run(self: Arc<Self>, home: Handle, thread: Thread) {
+        let mut logged_round = None;
         loop {
             let quickened = self.quickened.listen();
             let Some(period) = self.period() else { return };
             or(quickened, async { drop(sleep_until(Time::now().after(period), false).await) })
                 .await;
             let now = Time::now();
-            if home.is_late(now, period / 2) {
+            let round_time = home.round_time(now);
+            let round = Some(now.0 - round_time.as_nanos() as u64);
+            if round_time > BLOCKED && std::mem::replace(&mut logged_round, round) != round {
+                tracing::warn!(
+                    "a handler has blocked the thread {} for {round_time:.1?}, and all its connections \
+                     wait; a `std` lock that is held across a wait does that for ever",
+                    thread.name().unwrap_or("of a runtime")
+                );
+            }
+            if round_time > period / 2 {
                 let all: Vec<_> =
                     self.watched.lock().connections.iter().map(|it| it.1.clone()).collect();
                 for inner in all {
-                    inner.with(|engine| {
-                        engine.keep_time(now);
-                        engine.transmit();
-                    });
+                    inner.with(|engine| engine.turn(Reading::Expected, Some(now)));
                 }
             }
         }

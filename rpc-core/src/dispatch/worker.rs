@@ -2,6 +2,7 @@
 
 use super::call;
 use super::context::{ContextGuard, LocalContext, ThreadStates};
+use super::places::Places;
 use super::routes::{Route, Routes, Start};
 use super::service::Service;
 use super::watchdog::Watchdog;
@@ -29,7 +30,7 @@ pub struct Worker {
     pub(super) routes: Routes,
     pub(super) fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
-    max_running: usize,
+    pub(super) places: Places,
     states: Rc<ThreadStates>,
 }
 
@@ -63,7 +64,9 @@ impl std::ops::Deref for HandlerGuard {
 impl Drop for HandlerGuard {
     #[inline]
     fn drop(&mut self) {
-        self.worker.meters.running.store(self.worker.running() - 1, Relaxed);
+        let running = self.worker.running() - 1;
+        self.worker.meters.running.store(running, Relaxed);
+        self.worker.places.note_free(running);
     }
 }
 
@@ -169,6 +172,7 @@ impl Worker {
         Rc::new(Worker {
             event_loop: event_loop.clone(),
             routes: Routes::new(&service, &meters),
+            places: Places::new(settings.max_handlers, threads, &service.places),
             service,
             watchdog: Arc::default(),
             fibers: shared(
@@ -177,7 +181,6 @@ impl Worker {
                 || FiberPool::new(settings.stack_bytes),
             ),
             meters,
-            max_running: settings.max_handlers.div_ceil(threads),
             states: Rc::default(),
         })
     }
@@ -189,7 +192,7 @@ impl Worker {
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.running() < self.max_running
+        self.places.has_room(self.running())
     }
 
     #[inline]
@@ -232,7 +235,10 @@ impl Peer {
     }
 
     pub fn finish_immediate(&self) {
-        self.context.conn.inner.submit(|session, _| session.finish_immediate());
+        self.context
+            .conn
+            .inner
+            .submit(|session, _| session.callee.finish_immediate(&mut session.cx));
     }
 
     #[inline(never)]

@@ -4,15 +4,13 @@ use super::handle::{Handle, Timer};
 use super::turn::EventLoop;
 use super::wait::interruptible;
 use crate::error::Result;
-use crate::fork::{PerProcess, forks_so_far};
+use crate::fork::{PerProcess, between_forks, forks_so_far};
 use crate::settings::PollMode;
 use crate::thread::{pin_this_thread, spawn_thread};
 use crate::time::Time;
 use parking_lot::Mutex;
 use std::future::poll_fn;
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::Poll;
 use std::time::Duration;
 
 /// A loop that starts on first use, and stops when this is dropped.
@@ -29,6 +27,10 @@ impl Background {
     }
 
     pub fn handle(&self) -> Result<Handle> {
+        between_forks(|| self.running_loop())
+    }
+
+    fn running_loop(&self) -> Result<Handle> {
         let (mut running, process) = (self.running.lock(), forks_so_far());
         if let Some((_, handle)) = running.as_ref().filter(|it| it.0 == process) {
             return Ok(handle.clone());
@@ -92,44 +94,4 @@ async fn sleep(at: Time, precise: bool, mut is_early: bool) -> Result<()> {
         Poll::Pending
     });
     interruptible(sleep).await?
-}
-
-/// Wakes and drops another waker on the shared loop.
-struct Relay(Handle, Mutex<Option<Waker>>);
-
-impl Relay {
-    fn pass_on(&self, wakes: bool) {
-        if let Some(waker) = self.1.lock().take() {
-            self.0.run(move |_| {
-                if wakes {
-                    waker.wake()
-                }
-            });
-        }
-    }
-}
-
-impl Wake for Relay {
-    fn wake(self: Arc<Self>) {
-        self.pass_on(true);
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        self.pass_on(false);
-    }
-}
-
-/// Runs a future that may be woken under a connection's lock, where no foreign waker may run.
-pub(crate) async fn relayed<F: Future>(future: F) -> Result<F::Output> {
-    let mut future = pin!(future);
-    poll_fn(|context| {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return Poll::Ready(Ok(output));
-        }
-        let relay = Arc::new(Relay(Handle::background()?, Some(context.waker().clone()).into()));
-        future.as_mut().poll(&mut Context::from_waker(&relay.into())).map(Ok)
-    })
-    .await
 }

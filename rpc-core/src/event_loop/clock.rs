@@ -10,7 +10,7 @@ use std::time::Duration;
 const HOG_TIME: Duration = Duration::from_millis(100);
 
 /// Work that ends within this time takes about as long as an idle round.
-pub(super) const BRISK: Duration = Duration::from_micros(20);
+pub(super) const SHORT_WORK: Duration = Duration::from_micros(20);
 
 /// The rounds that have worked, out of how many.
 pub(super) struct Share(pub u8, pub u8);
@@ -42,7 +42,7 @@ impl LoopClock {
         let now = Time::now();
         let elapsed_ns = now.0.saturating_sub(self.now.replace(now).0);
         if part > 0 {
-            let is_short = elapsed_ns < nanos(BRISK);
+            let is_short = elapsed_ns < nanos(SHORT_WORK);
             let share =
                 if is_short { elapsed_ns * u64::from(part) / u64::from(whole) } else { elapsed_ns };
             self.handle.add_busy_time(share);

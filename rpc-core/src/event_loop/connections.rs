@@ -13,11 +13,25 @@ const MOST_KEPT: usize = 8;
 const MOST_POLLED_BY_SYSCALL: usize = 2;
 /// The state of more than this many does not stay in the nearest cache.
 const CACHED: usize = 16;
-/// Connections on standby are looked at after this, plus a share for each, up to a limit. The share
-/// keeps a loop with many from taking its callers' cores.
-const STANDBY: Duration = Duration::from_millis(2);
-const STANDBY_SHARE: Duration = Duration::from_micros(40);
-const LONGEST_STANDBY: Duration = Duration::from_millis(50);
+
+/// The time for which a loop leaves a connection to the callers that poll it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lease {
+    /// Something could come to wait for the loop as soon as the callers have gone.
+    Short,
+    Long,
+}
+
+impl Lease {
+    /// Each further lease adds a share, which keeps a loop with many from taking its callers' cores.
+    fn period(self, leases: usize) -> Duration {
+        let (least_us, share_us) = match self {
+            Lease::Short => (140, 4),
+            Lease::Long => (2000, 40),
+        };
+        Duration::from_micros((least_us + share_us * leases as u64).min(50_000))
+    }
+}
 
 /// What a driver is told for one turn.
 #[derive(Clone, Copy)]
@@ -39,7 +53,7 @@ pub(crate) enum Turn {
     /// It has work left, and must have another turn before it is parked.
     Unfinished,
     /// Other threads poll the connection, so the loop only checks now and then that they still do.
-    Standby,
+    Leased(Lease),
     /// Its waker will be woken when there is something to do.
     Parked,
     Finished,
@@ -61,8 +75,8 @@ pub(crate) trait Driver {
     fn prefetch(&self);
     /// Tries to leave the active set.
     fn park(&mut self, now: Time) -> Turn;
-    /// Whether another thread has polled the link since this was last asked.
-    fn is_attended(&self) -> bool;
+    /// The next lease, unless the callers have gone.
+    fn renew(&mut self, lease: Lease, now: Time) -> Option<Lease>;
 }
 
 struct Slot {
@@ -70,7 +84,8 @@ struct Slot {
     polling: Polling,
     last_work: Time,
     active: bool,
-    on_standby: bool,
+    /// It is listed in `leased` while it has one.
+    lease: Option<Lease>,
     woken: bool,
 }
 
@@ -88,9 +103,9 @@ pub(super) struct Found {
 pub(super) struct Connections {
     slots: Slab<Slot>,
     active: Vec<usize>,
-    /// It may also list some that have left standby.
-    standby: Vec<usize>,
-    standby_until: Time,
+    leased: Vec<usize>,
+    /// When the leases of each kind end, if there are any.
+    lease_ends: [Option<Time>; 2],
 }
 
 impl Connections {
@@ -101,7 +116,7 @@ impl Connections {
             polling,
             last_work: Time::default(),
             active: false,
-            on_standby: false,
+            lease: None,
             woken: false,
         });
         self.wake(key);
@@ -186,34 +201,47 @@ impl Connections {
     fn deactivate(&mut self, key: usize, turn: Turn, now: Time) {
         let slot = &mut self.slots[key];
         slot.active = false;
-        if turn == Turn::Finished {
-            self.standby.retain(|&it| it != key);
-            let _ = contain("coverb", || drop(self.slots.remove(key)));
-        } else if turn == Turn::Standby && !std::mem::replace(&mut slot.on_standby, true) {
-            if self.standby.is_empty() {
-                self.standby_until = now.after(STANDBY);
+        match turn {
+            Turn::Finished => {
+                self.leased.retain(|&it| it != key);
+                let _ = contain("coverb", || drop(self.slots.remove(key)));
             }
-            self.standby.push(key);
+            Turn::Leased(lease) => {
+                self.leased.extend(slot.lease.replace(lease).is_none().then_some(key));
+                self.lease_ends[lease as usize].get_or_insert(now.after(lease.period(0)));
+            }
+            _ => {}
         }
     }
 
-    /// When [`Connections::check_standby`] is next due.
+    /// When [`Connections::renew_leases`] is next due.
     #[inline]
-    pub fn standby_until(&self) -> Time {
-        if self.standby.is_empty() { Time::NEVER } else { self.standby_until }
+    pub fn next_lease_end(&self) -> Time {
+        let [short, long] = self.lease_ends.map(|it| it.unwrap_or(Time::NEVER));
+        short.min(long)
     }
 
-    /// Takes over the connections whose callers have left.
-    pub fn check_standby(&mut self, now: Time) {
-        self.standby.retain(|&key| {
+    /// Renews the leases that have ended, and takes over the connections whose callers have left.
+    pub fn renew_leases(&mut self, now: Time) {
+        let have_ended =
+            self.lease_ends.each_mut().map(|end| end.take_if(|it| *it <= now).is_some());
+        let mut counts = [0; 2];
+        self.leased.retain(|&key| {
             let slot = &mut self.slots[key];
-            slot.on_standby = slot.driver.is_attended();
-            if !slot.on_standby && !std::mem::replace(&mut slot.active, true) {
-                self.active.push(key);
+            if let Some(lease) = slot.lease.filter(|it| have_ended[*it as usize]) {
+                slot.lease = contain("coverb", || slot.driver.renew(lease, now)).unwrap_or(None);
             }
-            slot.on_standby
+            match slot.lease {
+                Some(lease) => counts[lease as usize] += 1,
+                None if !std::mem::replace(&mut slot.active, true) => self.active.push(key),
+                None => {}
+            }
+            slot.lease.is_some()
         });
-        let period = STANDBY + STANDBY_SHARE * self.standby.len() as u32;
-        self.standby_until = now.after(period.min(LONGEST_STANDBY));
+        for (lease, count) in [Lease::Short, Lease::Long].into_iter().zip(counts) {
+            if count > 0 {
+                self.lease_ends[lease as usize].get_or_insert(now.after(lease.period(count - 1)));
+            }
+        }
     }
 }

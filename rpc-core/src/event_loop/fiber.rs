@@ -46,16 +46,16 @@ struct Shared {
 }
 
 thread_local! {
-    /// The innermost fiber that is being resumed. Only a [`Turn`] writes it.
+    /// The innermost fiber that is being resumed. Only a [`Resumed`] writes it.
     static RUNNING: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
 /// Marks a fiber as running for as long as its resumer waits for it, however that ends.
-struct Turn {
+struct Resumed {
     outer: *const Shared,
 }
 
-impl Drop for Turn {
+impl Drop for Resumed {
     #[inline(always)]
     fn drop(&mut self) {
         RUNNING.set(self.outer);
@@ -156,8 +156,8 @@ impl<J> Fiber<J> {
     fn resume(&mut self, waker: Option<&Waker>) {
         let shared = &*self.shared;
         shared.waker.set(waker.map_or(std::ptr::null(), std::ptr::from_ref));
-        let turn = Turn { outer: RUNNING.replace(shared) };
-        if turn.outer.is_null() { self.switch() } else { self.switch_from_a_fiber() }
+        let resumed = Resumed { outer: RUNNING.replace(shared) };
+        if resumed.outer.is_null() { self.switch() } else { self.switch_from_a_fiber() }
     }
 
     #[inline(always)]

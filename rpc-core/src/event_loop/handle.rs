@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::fork::Fd;
 use crate::time::{Time, nanos, timespec};
 use crate::transport::verbs::SharedQueues;
+use parking_lot::{Mutex, RwLock};
 use rustix::event::{EventfdFlags, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::cell::{Cell, RefCell};
@@ -41,9 +42,9 @@ pub(super) enum Mail {
 pub(super) struct Shared {
     pub mailbox: Mailbox<Mail>,
     pub timers: Timers,
-    pub epoll: Fd,
-    doorbell: Fd,
-    alarm: Alarm,
+    /// The loop takes these when it starts, and closes them and the doorbell when it ends.
+    pub descriptors: Mutex<Option<(Fd, Alarm)>>,
+    pub doorbell: RwLock<Option<Fd>>,
     /// A background loop has none, since other threads poll its connections.
     queues: Option<Arc<SharedQueues>>,
     started: Time,
@@ -116,14 +117,13 @@ impl Handle {
                 rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             })?;
             epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(OWN), EDGE)?;
-            let alarm = Alarm::new(&epoll, OWN)?;
+            let alarm = Alarm::new(&epoll)?;
             let (mailbox, timers, busy_ns, round_began) = Default::default();
             Ok(Shared {
                 mailbox,
                 timers,
-                epoll,
-                doorbell,
-                alarm,
+                descriptors: Mutex::new(Some((epoll, alarm))),
+                doorbell: RwLock::new(Some(doorbell)),
                 queues: (!background).then(Arc::default),
                 started: Time::now(),
                 busy_ns,
@@ -174,9 +174,9 @@ impl Handle {
         self.0.round_began.store(began.0, Relaxed);
     }
 
-    /// Whether the loop has been in one round for longer than `limit`.
-    pub(crate) fn is_late(&self, now: Time, limit: Duration) -> bool {
-        now.since(Time(self.0.round_began.load(Relaxed))) > limit
+    /// For how long the loop has been in its present round.
+    pub(crate) fn round_time(&self, now: Time) -> Duration {
+        now.since(Time(self.0.round_began.load(Relaxed)))
     }
 
     pub(super) fn waker(&self, woken: Woken) -> Waker {
@@ -188,38 +188,28 @@ impl Handle {
             Mail::Wake(_) | Mail::Nudge => self.0.mailbox.signal(mail),
             Mail::Run(_) | Mail::Stop => self.0.mailbox.send(mail),
         };
-        if must_wake {
-            let _ = rustix::io::write(&self.0.doorbell, &1u64.to_ne_bytes());
+        if must_wake && let Some(doorbell) = &*self.0.doorbell.read() {
+            let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
         }
-    }
-
-    /// Arranges to be woken at `at`, or by mail. Returns `false` if there is mail already.
-    pub(super) fn prepare_sleep(&self, at: Time) -> bool {
-        self.0.alarm.set(at);
-        self.0.mailbox.prepare_sleep()
     }
 }
 
 /// Edge-triggered, so the descriptor needs no reading.
 const EDGE: epoll::EventFlags = epoll::EventFlags::IN.union(epoll::EventFlags::ET);
 
-/// A kernel timer that ends a loop's sleep. Setting it wakes no thread.
-pub(crate) struct Alarm {
+/// A kernel timer that ends a loop's sleep.
+pub(super) struct Alarm {
     timer: Fd,
     at: AtomicU64,
 }
 
 impl Alarm {
-    pub(super) fn new(epoll: &Fd, data: u64) -> rustix::io::Result<Alarm> {
+    fn new(epoll: &Fd) -> rustix::io::Result<Alarm> {
         let timer = Fd::open(|| {
             rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
         })?;
-        epoll::add(epoll, &timer, epoll::EventData::new_u64(data), EDGE)?;
+        epoll::add(epoll, &timer, epoll::EventData::new_u64(OWN), EDGE)?;
         Ok(Alarm { timer, at: 0.into() })
-    }
-
-    pub fn at(&self) -> Time {
-        Time(self.at.load(Relaxed))
     }
 
     pub fn set(&self, at: Time) {

@@ -30,7 +30,7 @@ thread_local! {
 /// From now on, an overflow on this thread of the stack that `running` gives is reported.
 pub(super) fn report_on_this_thread(running: fn() -> Option<Bounds>) -> io::Result<()> {
     static INSTALL: Once = Once::new();
-    INSTALL.call_once(|| install(running));
+    crate::fork::between_forks(|| INSTALL.call_once(|| install(running)));
     SIGNAL_STACK.with(|cell| {
         if cell.get().is_none() {
             let _ = cell.set(SignalStack::unless_there_is_one()?);

@@ -1,34 +1,35 @@
-//! The call on whose behalf code runs. Its deadline and cancellation reach whatever that code waits
-//! for, without being passed along.
+//! On whose behalf code runs: the call that its handler serves, and the operation whose step it is.
+//!
+//! Deadlines, cancellation and detaching reach whatever that code waits for, without being passed
+//! along.
 //!
 //! A `may` coroutine can change threads, and its code must not keep the address of a thread-local
 //! across that. So reading the cell is never inlined, and writing it is not once such a coroutine may.
 #![allow(unsafe_code)]
 
 use super::handle::is_stopping;
-use crate::error::{Error, ErrorKind};
-use crate::time::Time;
+use crate::detached::DetachedOps;
+use crate::error::{Error, ErrorKind, Result};
+use crate::time::Timeout;
 use crate::wire::Metadata;
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::future::poll_fn;
+use std::pin::pin;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Waker;
 
-pub(crate) trait Scope {
-    fn deadline(&self) -> Time;
-    /// Why the call has ended, if it has. Otherwise `waker` is woken when it does.
+/// What a handler serves: a call, a stream, or the spawner of a coroutine.
+pub(crate) trait Origin {
+    /// The time that is left to it. That is zero only once it has ended.
+    fn time_left(&self) -> Timeout {
+        Timeout::NONE
+    }
+    /// Why it has ended, if it has. Otherwise `waker` is woken when it does.
     fn ending(&self, waker: Option<&Waker>) -> Option<Error>;
     /// The metadata that passes on to nested calls.
     fn forwarded(&self) -> Metadata {
         Metadata::new()
-    }
-    /// Whether operations that are waited for here lose the deadline that they inherited.
-    fn shields(&self) -> bool {
-        false
-    }
-    /// Whether they are the steps of a detached operation.
-    fn detaches(&self) -> bool {
-        false
     }
     /// A token that keeps an `async` handler from being dropped when its call ends.
     fn keep_running(&self) -> Option<Arc<()>> {
@@ -36,77 +37,192 @@ pub(crate) trait Scope {
     }
 }
 
-/// It holds the scope around it, which is further down the same stack.
-struct Shield(Current);
+/// The request that an operation of several steps end early.
+pub(crate) struct Cancellation {
+    pub error: Error,
+    /// Its transfers end only once no byte of them can land.
+    pub aborts: bool,
+}
 
-impl Scope for Shield {
-    fn forwarded(&self) -> Metadata {
-        within(self.0, forwarded)
-    }
+/// Where a detached operation counts: at the first [`DetachedOps`] that one of its steps meets.
+#[derive(Default)]
+pub(crate) struct Detachment {
+    /// It was detached by a step of another detached operation.
+    pub is_nested: bool,
+    /// With the answer to its admission.
+    pub counted_by: OnceCell<(DetachedOps, Result<()>)>,
+}
 
-    fn detaches(&self) -> bool {
-        within(self.0, is_detached)
-    }
-
-    fn deadline(&self) -> Time {
-        Time::NEVER
-    }
-
-    fn ending(&self, _: Option<&Waker>) -> Option<Error> {
-        None
-    }
-
-    fn shields(&self) -> bool {
-        true
+impl Detachment {
+    pub fn count_at(&self, ops: &DetachedOps) {
+        self.counted_by.get_or_init(|| (ops.clone(), ops.admit(self.is_nested)));
     }
 }
 
-/// That of a detached operation of several steps.
-pub(crate) struct Detached;
+/// What the steps of an operation tell it during one poll.
+#[derive(Default)]
+pub(crate) struct Notes {
+    /// One of them waits, and sees to the operation's early end itself.
+    pub is_waiting: Cell<bool>,
+    /// That of the reply which the result comes from.
+    pub metadata: Cell<Option<Box<Metadata>>>,
+}
 
-impl Scope for Detached {
-    fn deadline(&self) -> Time {
-        Time::NEVER
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub origin: Option<&'a dyn Origin>,
+    /// Operations are free of the origin's deadline and ending.
+    pub is_shielded: bool,
+    /// Only a cancellation ends a wait, and neither the origin's ending nor the loop's.
+    pub is_uninterrupted: bool,
+    /// A look at an operation may poll its link.
+    pub looks_at_links: bool,
+    pub cancellation: Option<&'a Cancellation>,
+    pub detachment: Option<&'a Detachment>,
+    /// Takes the bytes that a transfer has done.
+    pub progress: Option<&'a dyn Fn(u64)>,
+    pub notes: Option<&'a Notes>,
+}
+
+impl<'a> Scope<'a> {
+    pub const NOBODY: Scope<'static> = Scope {
+        origin: None,
+        is_shielded: false,
+        is_uninterrupted: false,
+        looks_at_links: false,
+        cancellation: None,
+        detachment: None,
+        progress: None,
+        notes: None,
+    };
+
+    fn binding_origin(&self) -> Option<&'a dyn Origin> {
+        self.origin.filter(|_| !self.is_shielded)
     }
 
-    fn ending(&self, _: Option<&Waker>) -> Option<Error> {
-        None
+    /// The time that new operations inherit.
+    pub fn time_left(&self) -> Timeout {
+        match self.cancellation {
+            Some(_) => Timeout::ZERO,
+            None => self.binding_origin().map_or(Timeout::NONE, Origin::time_left),
+        }
     }
 
-    fn shields(&self) -> bool {
-        true
+    /// Tells the operation whose step this is that a wait of coverb's own has it in hand.
+    pub fn note_waiting(&self) {
+        self.notes.inspect(|it| it.is_waiting.set(true));
     }
 
-    fn detaches(&self) -> bool {
-        true
+    /// Why a wait should end early, if so. Otherwise `waker` is woken when that changes.
+    pub fn interruption(&self, waker: Option<&Waker>) -> Option<Error> {
+        match self.cancellation {
+            Some(cancellation) => Some(cancellation.error.duplicate()),
+            None if self.is_uninterrupted => None,
+            None if is_stopping() => Some(Error::new(
+                ErrorKind::Cancelled,
+                "the server has shut down, or the runtime has ended",
+            )),
+            None => self.binding_origin()?.ending(waker),
+        }
+    }
+
+    /// Runs `body` in this scope.
+    #[inline]
+    pub fn enter<R>(&self, body: impl FnOnce() -> R) -> R {
+        #[cfg(feature = "may")]
+        if may::coroutine::is_coroutine() {
+            MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+        within(Current(Some(NonNull::from(self).cast())), body)
     }
 }
 
-/// Whether this code takes a step of a detached operation.
-pub fn is_detached() -> bool {
-    ask(|scope| scope.detaches()).unwrap_or(false)
+/// Runs `body` on behalf of `origin`. On `may` that needs [`MAY_HANDLERS`].
+#[inline]
+pub(crate) fn serve<R>(origin: &dyn Origin, body: impl FnOnce() -> R) -> R {
+    let scope = Scope { origin: Some(origin), ..Scope::NOBODY };
+    within(Current(Some(NonNull::from(&scope).cast())), body)
+}
+
+/// Runs `body` on nobody's behalf.
+#[inline]
+pub(crate) fn set_aside<R>(body: impl FnOnce() -> R) -> R {
+    within(Current(None), body)
+}
+
+/// Lends the scope of this code.
+#[inline]
+pub(crate) fn with<R>(access: impl FnOnce(&Scope<'_>) -> R) -> R {
+    // SAFETY: a scope is in the cell only while `within` borrows it further down this stack, since a
+    // fiber takes it out while it is suspended. `access` works for any lifetime, so keeps nothing.
+    access(current().0.map_or(&Scope::NOBODY, |scope| unsafe { scope.as_ref() }))
+}
+
+/// Whether this code runs on nobody's behalf.
+#[inline(always)]
+pub(crate) fn is_empty() -> bool {
+    current().0.is_none()
+}
+
+/// Why a wait of this code should end early, if so. Otherwise `waker` is woken when that changes.
+pub(crate) fn interruption(waker: Option<&Waker>) -> Option<Error> {
+    with(|scope| {
+        waker.inspect(|_| scope.note_waiting());
+        scope.interruption(waker)
+    })
+}
+
+/// Tells [`Op::on_progress`](crate::Op::on_progress) of the `bytes` that are done.
+pub(crate) fn report_progress(bytes: u64) {
+    with(|scope| scope.progress.into_iter().for_each(|report| report(bytes)));
+}
+
+/// Gives [`Op::with_metadata`](crate::Op::with_metadata) that of a reply, as the last step of an operation.
+pub fn note_reply_metadata(metadata: &Metadata) {
+    if !metadata.is_empty() {
+        with(|scope| _ = scope.notes.map(|it| it.metadata.set(Some(metadata.clone().into()))));
+    }
+}
+
+impl Metadata {
+    /// The pairs that a call inherits if it is made here: those of the call that this handler serves
+    /// whose keys are forwarded.
+    pub fn forwarded() -> Metadata {
+        with(|scope| scope.origin.map(Origin::forwarded)).unwrap_or_default()
+    }
 }
 
 /// Runs `work` free of the deadline and the cancellation of the call that this handler serves, as
 /// cleaning up must. Its operations have their connection's own timeout. A shutdown still ends them,
 /// while a runtime waits for its coroutines' before it ends.
 pub fn shield<R>(work: impl FnOnce() -> R) -> R {
-    enter_anywhere(&Shield(current()), work)
+    with(|scope| Scope { is_shielded: true, cancellation: None, ..*scope }.enter(work))
 }
 
-/// Like [`shield`], for `async` code. Start the operations inside `work`.
+/// Like [`shield`], for `async` code. Start the operations inside `work`. In the future of an
+/// [`Op`](crate::Op), it is also free of that operation's cancellation.
 pub async fn shield_async<F: IntoFuture>(work: F) -> F::Output {
-    let mut work = std::pin::pin!(work.into_future());
-    let _token = ask(|scope| scope.keep_running());
-    std::future::poll_fn(|context| shield(|| work.as_mut().poll(context))).await
+    let mut work = pin!(work.into_future());
+    let _token = with(|scope| scope.origin?.keep_running());
+    poll_fn(|context| {
+        let poll = shield(|| work.as_mut().poll(context));
+        poll.is_pending().then(|| with(|scope| scope.note_waiting()));
+        poll
+    })
+    .await
 }
 
-pub(crate) fn is_shielded() -> bool {
-    ask(|scope| scope.shields()).unwrap_or(false)
+/// Runs `work` to its end even in a cancelled handler, unless its own operation is cancelled.
+pub(crate) async fn uninterrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut work = pin!(super::interruptible(work));
+    let poll = |context: &mut std::task::Context<'_>| {
+        with(|it| Scope { is_uninterrupted: true, ..*it }.enter(|| work.as_mut().poll(context)))
+    };
+    poll_fn(poll).await.map_err(|error| error.having_run(true))?
 }
 
 #[derive(Clone, Copy)]
-struct Current(Option<NonNull<dyn Scope>>);
+struct Current(Option<NonNull<Scope<'static>>>);
 
 // SAFETY: only the coroutine that entered a scope reads it, on whichever thread that runs.
 unsafe impl Send for Current {}
@@ -158,63 +274,4 @@ fn within<R>(scope: Current, body: impl FnOnce() -> R) -> R {
     }
     let _restore = Restore(replace(scope));
     body()
-}
-
-/// Runs `body` on behalf of `scope`.
-#[inline]
-pub(crate) fn enter<'a, R>(scope: &'a (dyn Scope + 'a), body: impl FnOnce() -> R) -> R {
-    // SAFETY: this only erases the lifetime. The pointer is gone from the cell when `body` ends, and
-    // a fiber takes it out while it is suspended.
-    let erased =
-        unsafe { std::mem::transmute::<NonNull<dyn Scope + 'a>, NonNull<dyn Scope>>(scope.into()) };
-    within(Current(Some(erased)), body)
-}
-
-/// Like [`enter`], where the caller may be a `may` coroutine of the application's.
-pub(crate) fn enter_anywhere<'a, R>(scope: &'a (dyn Scope + 'a), body: impl FnOnce() -> R) -> R {
-    #[cfg(feature = "may")]
-    if may::coroutine::is_coroutine() {
-        MAY_HANDLERS.store(true, std::sync::atomic::Ordering::Relaxed);
-    }
-    enter(scope, body)
-}
-
-/// Runs `body` on nobody's behalf.
-#[inline]
-pub(crate) fn set_aside<R>(body: impl FnOnce() -> R) -> R {
-    within(Current(None), body)
-}
-
-#[inline]
-fn ask<R>(question: impl FnOnce(&dyn Scope) -> R) -> Option<R> {
-    // SAFETY: a scope is in the cell only while `enter` borrows it further down this stack.
-    current().0.map(|scope| question(unsafe { scope.as_ref() }))
-}
-
-/// Whether this code runs on nobody's behalf.
-#[inline(always)]
-pub(crate) fn is_empty() -> bool {
-    current().0.is_none()
-}
-
-/// The metadata that new calls inherit.
-pub fn forwarded() -> Metadata {
-    ask(|scope| scope.forwarded()).unwrap_or_default()
-}
-
-/// The deadline that new operations inherit.
-#[inline]
-pub(crate) fn deadline() -> Time {
-    ask(|scope| scope.deadline()).unwrap_or(Time::NEVER)
-}
-
-/// Why a wait should end early, if so. Otherwise `waker` is woken when that changes.
-pub(crate) fn interruption(waker: Option<&Waker>) -> Option<Error> {
-    if is_stopping() {
-        return Some(Error::new(
-            ErrorKind::Cancelled,
-            "the server has shut down, or the runtime has ended",
-        ));
-    }
-    ask(|scope| scope.ending(waker)).flatten()
 }

@@ -15,9 +15,8 @@ const BRIEF: Duration = Duration::from_micros(100);
 const EXTENDED: Duration = Duration::from_millis(3);
 /// The score that earns an extension. It can reach twice this.
 const EARNED: u8 = 4;
-/// So many fruitless spins in a row, each within `MISS_GAP` of the last, start a pause.
+/// So many fruitless spins in a row start a pause.
 const MOST_MISSES: u8 = 8;
-const MISS_GAP: Duration = Duration::from_millis(2);
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// What one thread has learnt about spinning.
@@ -27,7 +26,7 @@ pub(crate) struct SpinPolicy {
     score: u8,
     misses: u8,
     paused: bool,
-    /// The last miss, or the end of the pause.
+    /// No miss counts, and no pause ends, until a brief spin after this.
     mark: Time,
 }
 
@@ -72,7 +71,7 @@ impl SpinPolicy {
         }
         // What the first look finds may have come while the peer had this core.
         if idle.spins > 1 && !idle.over {
-            self.misses = 0;
+            self.hit();
         }
         *idle = Idle::since(now, idle.software_device);
     }
@@ -80,7 +79,7 @@ impl SpinPolicy {
     /// Whether to poll again instead of sleeping.
     #[inline]
     pub fn spins_on(&mut self, idle: &mut Idle, now: Time, mode: PollMode) -> bool {
-        self.paused &= now < self.mark;
+        self.paused &= now < self.mark.after(BRIEF);
         let extended = idle.software_device && self.score >= EARNED;
         let in_time = now.since(idle.since) < if extended { EXTENDED } else { BRIEF };
         if mode == PollMode::Spin || (self.allows(mode) && in_time && !idle.over) {
@@ -88,12 +87,24 @@ impl SpinPolicy {
             return true;
         }
         if !std::mem::replace(&mut idle.over, true) && idle.spins > 0 && !idle.software_device {
-            self.misses =
-                if now.since(self.mark) > MISS_GAP { 1 } else { self.misses.saturating_add(1) };
-            self.paused = self.misses >= MOST_MISSES;
-            self.mark = if self.paused { now.after(PAUSE) } else { now };
+            self.miss(now);
         }
         false
+    }
+
+    /// A spin has found what it was for.
+    #[inline]
+    pub fn hit(&mut self) {
+        self.misses = 0;
+    }
+
+    /// A spin was in vain. Those of tasks that spin side by side count as one.
+    pub fn miss(&mut self, now: Time) {
+        if now >= self.mark.after(BRIEF) {
+            self.misses = self.misses.saturating_add(1);
+            self.paused = self.misses >= MOST_MISSES;
+            self.mark = if self.paused { now.after(PAUSE - BRIEF) } else { now };
+        }
     }
 }
 
@@ -139,6 +150,11 @@ mod tests {
         let spun = spins(false, |index| if index < 500 { MIDDLING } else { 4 * NEAR });
         assert!(spun[..500].iter().filter(|it| !it.is_zero()).count() < 20);
         assert!(spun[800..].iter().all(|&it| it == 4 * NEAR));
+    }
+
+    #[test]
+    fn spinning_stops_however_rare_the_waits_are() {
+        assert!(spins(false, |_| LONG).iter().filter(|it| !it.is_zero()).count() < 300);
     }
 
     #[test]

@@ -9,8 +9,6 @@ use std::pin::Pin;
 use std::task::{Context, Waker};
 
 pub(crate) type Task = Pin<Box<dyn Future<Output = ()>>>;
-/// Makes a task on the thread that will run it.
-pub(crate) type MakeTask = Box<dyn FnOnce() -> Task + Send>;
 
 /// Slots are reused with their wakers, so starting a task allocates nothing.
 struct TaskSlot {

@@ -1,12 +1,13 @@
 //! One thread's loop, as a list of phases.
 
-use super::clock::{BRISK, Share};
+use super::clock::{SHORT_WORK, Share};
 use super::connections::{Connections, Driver, Found, Polling, Round};
-use super::handle::{self, Handle, Mail, Woken, is_stopping};
+use super::handle::{self, Alarm, Handle, Mail, Woken, is_stopping};
 use super::spin::{Idle, SpinPolicy};
 use super::tasks::Tasks;
 use super::wait::interruptible;
 use super::watch::{Watch, Watches};
+use crate::detached::DetachedOps;
 use crate::error::{Error, Result};
 use crate::link::{Interest, SharedInterest};
 use crate::settings::PollMode;
@@ -34,6 +35,8 @@ pub struct EventLoop {
     watches: Rc<Watches>,
     shared_watches: RefCell<Vec<(Interest, Weak<Watch>)>>,
     joining: RefCell<Vec<(Polling, MakeDriver)>>,
+    /// On a runtime: those of its ended connections that may have a loss to report.
+    pub(crate) losses: RefCell<Option<Vec<DetachedOps>>>,
 }
 
 thread_local! {
@@ -43,6 +46,7 @@ thread_local! {
 /// What only the phases themselves use.
 struct Phases {
     shared: Rc<EventLoop>,
+    alarm: Alarm,
     mode: PollMode,
     connections: Connections,
     policy: SpinPolicy,
@@ -53,7 +57,7 @@ struct Phases {
     /// One connection is all that the next few rounds have to look after.
     alone: bool,
     /// The last work took so little time that the clock need not be read after the next.
-    is_brisk: bool,
+    last_work_was_short: bool,
 }
 
 /// The rounds between two readings of the clock.
@@ -93,7 +97,7 @@ impl Phases {
             }
             let now = self.shared.tasks.clock.read(Share(rounds.worked, rounds.count));
             if rounds.worked > 0 {
-                self.is_brisk = now < began.after(BRISK);
+                self.last_work_was_short = now < began.after(SHORT_WORK);
             }
             self.shared.handle.note_round(now);
             self.fire_timers(now);
@@ -120,7 +124,7 @@ impl Phases {
         self.alone
             && rounds.count < ROUNDS_PER_CLOCK_READ
             && (rounds.worked == 0
-                || (self.is_brisk
+                || (self.last_work_was_short
                     && self.connections.active_count() == 1
                     && tasks.clock.now() == began
                     && handle.0.timers.none_until(began.after(COARSE_LAG))))
@@ -185,10 +189,13 @@ impl Phases {
     #[inline]
     fn fire_timers(&mut self, now: Time) {
         self.shared.handle.0.timers.fire(now);
-        if now >= self.connections.standby_until() {
-            self.connections.check_standby(now);
-            // They must have a turn before they can be parked.
-            handle::with_woken(|woken| woken.push(Woken::NOTHING));
+        if now >= self.connections.next_lease_end() {
+            let active = self.connections.active_count();
+            self.connections.renew_leases(now);
+            if self.connections.active_count() > active {
+                // They must have a turn before they can be parked.
+                handle::with_woken(|woken| woken.push(Woken::NOTHING));
+            }
         }
     }
 
@@ -247,12 +254,13 @@ impl Phases {
         let lead =
             if precise && self.mode != PollMode::Sleep { TIMER_LEAD } else { Duration::ZERO };
         let at = Time(timer.0.saturating_sub(lead.as_nanos() as u64))
-            .min(self.connections.standby_until());
+            .min(self.connections.next_lease_end());
         if at <= now {
             return false;
         }
         handle.note_round(Time::NEVER);
-        self.shared.watches.look(handle.prepare_sleep(at));
+        self.alarm.set(at);
+        self.shared.watches.look(handle.0.mailbox.prepare_sleep());
         handle.0.mailbox.finish_sleep();
         true
     }
@@ -262,20 +270,24 @@ impl EventLoop {
     /// Runs `main` and whatever it starts on this thread, until [`Handle::stop`] has been called
     /// and every task and connection has ended.
     pub fn run(handle: Handle, mode: PollMode, main: impl FnOnce(&Rc<EventLoop>)) {
-        let (tasks, watches) = (Rc::new(Tasks::new(&handle)), Rc::new(Watches::new(&handle)));
+        let (epoll, alarm) = handle.0.descriptors.lock().take().expect("a loop runs once");
+        let (tasks, watches) = (Rc::new(Tasks::new(&handle)), Rc::new(Watches::new(epoll)));
         let shared = Rc::new(EventLoop {
             handle: handle.clone(),
             tasks,
             watches,
             shared_watches: RefCell::default(),
             joining: RefCell::default(),
+            losses: RefCell::default(),
         });
         CURRENT.set(Some(shared.clone()));
         handle.set_here(true);
         main(&shared);
-        let (connections, idle, next_look, keep_looking, alone, is_brisk) = Default::default();
+        let (connections, idle, next_look, keep_looking, alone, last_work_was_short) =
+            Default::default();
         Phases {
             shared,
+            alarm,
             mode,
             connections,
             policy: SpinPolicy::NEW,
@@ -283,10 +295,11 @@ impl EventLoop {
             next_look,
             keep_looking,
             alone,
-            is_brisk,
+            last_work_was_short,
         }
         .run();
         handle.0.mailbox.close();
+        handle.0.doorbell.write().take();
         handle.set_here(false);
         handle::set_stopping(false);
         handle::with_woken(Vec::clear);
@@ -310,6 +323,16 @@ impl EventLoop {
             waker.wake_by_ref();
             Some(Box::pin(task))
         });
+    }
+
+    /// From now on, keeps what the connections that end here have lost and nobody has reported.
+    pub fn keep_losses(&self) {
+        self.losses.replace(Some(Vec::new()));
+    }
+
+    /// What [`EventLoop::keep_losses`] has kept.
+    pub fn take_losses(&self) -> Vec<DetachedOps> {
+        self.losses.take().into_iter().flatten().filter(DetachedOps::may_have_news).collect()
     }
 
     /// A watch of no descriptor yet.

@@ -5,8 +5,10 @@ use super::park::Parker;
 use super::{fiber, scope};
 use crate::error::{Error, ErrorKind, Result};
 use crate::time::Time;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 /// What a wait suspends.
@@ -65,13 +67,12 @@ impl Blocker {
                 use std::sync::atomic::{AtomicBool, Ordering::AcqRel};
                 struct Unpark(may::sync::Blocker, AtomicBool);
                 impl std::task::Wake for Unpark {
-                    fn wake(self: std::sync::Arc<Self>) {
+                    fn wake(self: Arc<Self>) {
                         self.1.swap(true, AcqRel);
                         self.0.unpark();
                     }
                 }
-                let blocker =
-                    std::sync::Arc::new(Unpark(may::sync::Blocker::new(false), false.into()));
+                let blocker = Arc::new(Unpark(may::sync::Blocker::new(false), false.into()));
                 run(&blocker.clone().into(), &|| {
                     super::spans::set_aside(|| {
                         // A future that wakes itself means to let the others run.
@@ -83,14 +84,110 @@ impl Blocker {
                     })
                 })
             }
-            Blocker::Thread => Parker::with(|parker| {
-                run(&parker.waker, &|| {
-                    parker.park(Time::NEVER);
-                    parker.take_wake();
-                })
-            }),
+            Blocker::Thread => match block_thread(future, Time::NEVER, None) {
+                Poll::Ready(output) => output,
+                Poll::Pending => unreachable!("the wait has no end"),
+            },
         }
     }
+}
+
+/// A connection on whose link a blocked thread can sleep, so that no other has to wake it.
+pub(crate) trait Sleep {
+    /// Sleeps until the parker is woken, the link has news, or `until`.
+    fn sleep(&self, parker: &Parker, until: Time);
+    /// The thread will not sleep on the link, so whoever still waits needs another poller.
+    fn leave(&self);
+}
+
+/// What polls a future.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Runner {
+    /// An executor of the application's.
+    Foreign,
+    Loop,
+    /// [`block_thread`]. It has something to do between the turns of a spin, or not.
+    Blocked {
+        is_interleaved: bool,
+    },
+}
+
+impl Runner {
+    pub fn is_blocked(self) -> bool {
+        matches!(self, Runner::Blocked { .. })
+    }
+
+    /// Whether the thread may have nothing else to do.
+    pub fn spins_in_place(self) -> bool {
+        matches!(self, Runner::Foreign | Runner::Blocked { is_interleaved: false })
+    }
+}
+
+/// Where a blocked thread sleeps when it next does.
+#[derive(Default)]
+struct Resting {
+    link: Option<Arc<dyn Sleep>>,
+    /// The link was chosen in the latest poll.
+    is_fresh: bool,
+}
+
+thread_local! {
+    static RUNNER: Cell<Runner> = const { Cell::new(Runner::Foreign) };
+    static RESTING: Cell<Resting> = const { Cell::new(Resting { link: None, is_fresh: false }) };
+}
+
+/// What polls this code.
+#[inline(never)]
+pub(crate) fn runner() -> Runner {
+    if on_a_loop() { Runner::Loop } else { RUNNER.get() }
+}
+
+#[inline(never)]
+fn replace_resting(resting: Resting) -> Resting {
+    RESTING.try_with(|cell| cell.replace(resting)).unwrap_or_default()
+}
+
+/// Has this thread, which is blocked, sleep on `link`. It can sleep on one at a time.
+pub(crate) fn sleep_on(link: Arc<dyn Sleep>) {
+    let earlier = replace_resting(Resting { link: Some(link.clone()), is_fresh: true });
+    earlier.link.filter(|it| !Arc::ptr_eq(it, &link)).inspect(|it| it.leave());
+}
+
+/// Polls `future` as an executor would, until it ends or until `until`. `between_turns` runs whenever the
+/// future has woken itself.
+#[inline(never)]
+pub(crate) fn block_thread<T>(
+    mut future: Pin<&mut dyn Future<Output = T>>,
+    until: Time,
+    between_turns: Option<fn()>,
+) -> Poll<T> {
+    /// What belongs to a wait around this one.
+    struct Outer(Runner, Resting);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            RUNNER.set(self.0);
+            replace_resting(std::mem::take(&mut self.1)).link.inspect(|it| it.leave());
+        }
+    }
+    let runner = Runner::Blocked { is_interleaved: between_turns.is_some() };
+    let _outer = Outer(RUNNER.replace(runner), replace_resting(Resting::default()));
+    Parker::with(|parker| {
+        loop {
+            let poll = future.as_mut().poll(&mut Context::from_waker(&parker.waker));
+            if poll.is_ready() || (until != Time::NEVER && Time::now() >= until) {
+                return poll;
+            }
+            let Resting { link, is_fresh } = replace_resting(Resting::default());
+            if parker.take_wake() {
+                link.as_ref().filter(|_| is_fresh).inspect(|it| it.leave());
+                between_turns.inspect(|between_turns| between_turns());
+            } else {
+                link.as_ref().map_or_else(|| parker.park(until), |it| it.sleep(parker, until));
+                parker.take_wake();
+            }
+            replace_resting(Resting { link, is_fresh: false });
+        }
+    })
 }
 
 /// Runs `future`, unless the handler that waits for it is cancelled or its loop stops.

@@ -1,8 +1,9 @@
 //! Waiting for descriptors on a loop.
 #![allow(unsafe_code)]
 
-use super::handle::{Alarm, Handle, OWN};
+use super::handle::OWN;
 use crate::error::{Error, Result};
+use crate::fork::Fd;
 use crate::link::{Interest, Interests};
 use crate::time::timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -15,8 +16,8 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-/// Each watch has this many values of epoll data: two descriptors, and an alarm.
-const STRIDE: usize = 3;
+/// Each watch has a value of epoll data for each of its descriptors.
+const STRIDE: usize = 2;
 
 struct Entry {
     waker: Waker,
@@ -25,14 +26,14 @@ struct Entry {
 }
 
 pub(super) struct Watches {
-    handle: Handle,
+    epoll: Fd,
     entries: RefCell<Slab<Entry>>,
     waiting: Cell<usize>,
 }
 
 impl Watches {
-    pub fn new(handle: &Handle) -> Watches {
-        Watches { handle: handle.clone(), entries: RefCell::default(), waiting: Cell::new(0) }
+    pub fn new(epoll: Fd) -> Watches {
+        Watches { epoll, entries: RefCell::default(), waiting: Cell::new(0) }
     }
 
     #[inline]
@@ -45,8 +46,7 @@ impl Watches {
         let mut space = [MaybeUninit::uninit(); 128];
         let timeout = (!sleep).then(|| timespec(Duration::ZERO));
         // The only failure is a signal, which ends a sleep like anything else.
-        let Ok((events, _)) = epoll::wait(&self.handle.0.epoll, &mut space, timeout.as_ref())
-        else {
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, timeout.as_ref()) else {
             return;
         };
         let mut entries = self.entries.borrow_mut();
@@ -56,15 +56,6 @@ impl Watches {
                 entry.waker.wake_by_ref();
             }
         }
-    }
-}
-
-/// Lets any thread make an alarm that wakes a watch's waker.
-pub(crate) struct AlarmSlot(Handle, u64);
-
-impl AlarmSlot {
-    pub fn fill(&self) -> Option<Alarm> {
-        Alarm::new(&self.0.0.epoll, self.1).ok()
     }
 }
 
@@ -99,10 +90,9 @@ impl Watch {
 
     /// Binds the watch to a connection's driver. One that is `lasting` needs no system call to be
     /// armed again, but wakes the loop for input that other threads would take.
-    pub(crate) fn bind(&mut self, waker: &Waker, lasting: bool) -> AlarmSlot {
+    pub(crate) fn bind(&mut self, waker: &Waker, lasting: bool) {
         self.watches.entries.borrow_mut()[self.key].waker.clone_from(waker);
         self.lasting = lasting;
-        AlarmSlot(self.watches.handle.clone(), (STRIDE * self.key + 2) as u64)
     }
 
     /// Whether a descriptor of a lasting watch has been ready since this was last asked.
@@ -116,7 +106,7 @@ impl Watch {
     pub(crate) fn arm(&mut self, interests: &[Interest], waker: &Waker) -> Result<()> {
         self.set_waiting(true);
         let mut entries = self.watches.entries.borrow_mut();
-        let (entry, epoll) = (&mut entries[self.key], &self.watches.handle.0.epoll);
+        let (entry, epoll) = (&mut entries[self.key], &self.watches.epoll);
         entry.waker.clone_from(waker);
         for (index, interest) in interests.iter().enumerate() {
             let data = EventData::new_u64((STRIDE * self.key + index) as u64);
@@ -167,7 +157,7 @@ impl Drop for Watch {
             // SAFETY: this touches no memory. The descriptor may have just been closed, but only
             // this thread adds to this epoll, so its number cannot stand for another's entry.
             unsafe {
-                let epoll = std::os::fd::AsRawFd::as_raw_fd(&self.watches.handle.0.epoll);
+                let epoll = std::os::fd::AsRawFd::as_raw_fd(&self.watches.epoll);
                 libc::epoll_ctl(epoll, libc::EPOLL_CTL_DEL, interest.fd, std::ptr::null_mut());
             }
         }

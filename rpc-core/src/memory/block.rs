@@ -257,7 +257,8 @@ impl Drop for Block {
             std::mem::replace(&mut self.backing, Backing::Nothing),
         );
         if let Err(error) = failure {
-            tracing::error!(
+            crate::effects::log!(
+                error,
                 "{} bytes are leaked, since a device may still touch them: {error}",
                 self.len
             );

@@ -2,10 +2,13 @@
 
 use crate::fork::PerProcess;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 
 /// The memory that messages may take at one server or client.
 ///
@@ -39,9 +42,30 @@ pub(crate) struct Allowance {
 #[derive(Default)]
 struct Ledger {
     held_bytes: usize,
-    /// The bytes that each waiting [`Hold`] wants, by its turn.
-    waiting: BTreeMap<u64, usize>,
+    /// The bytes that each waiting [`Hold`] wants, and whom to wake for them, by its turn.
+    waiting: BTreeMap<u64, (usize, Waker)>,
     last_turn: u64,
+    shared: SharedBytes,
+}
+
+/// Counts bytes that several messages refer to as one.
+#[derive(Default)]
+pub(crate) struct SharedBytes(FxHashMap<Range<usize>, usize>);
+
+impl SharedBytes {
+    /// Adds a user of the bytes at `addresses`, and returns how many bytes that adds.
+    pub fn add(&mut self, addresses: &Range<usize>) -> usize {
+        let users = self.0.entry(addresses.clone()).or_default();
+        *users += 1;
+        if *users == 1 { addresses.len() } else { 0 }
+    }
+
+    /// Undoes [`SharedBytes::add`], and returns how many bytes that frees.
+    pub fn remove(&mut self, addresses: &Range<usize>) -> usize {
+        let Some(users) = self.0.get_mut(addresses) else { return 0 };
+        *users -= 1;
+        (*users == 0).then(|| self.0.remove(addresses)).map_or(0, |_| addresses.len())
+    }
 }
 
 impl Ledger {
@@ -57,6 +81,8 @@ pub(crate) struct Hold {
     bytes: usize,
     /// `None` if it never waited.
     turn: Option<u64>,
+    /// The addresses of further bytes, which other holds may count too.
+    shared: Range<usize>,
 }
 
 impl Allowance {
@@ -72,34 +98,41 @@ impl Allowance {
         self.ledger.lock().held_bytes
     }
 
-    /// Draws `bytes` once they fit and all who asked earlier have had theirs.
-    pub fn request(&self, bytes: usize) -> Hold {
+    /// Draws `bytes` once they fit and all who asked earlier have had theirs. If that is not now,
+    /// whoever frees them wakes `waker`.
+    pub fn request(&self, bytes: usize, waker: &Waker) -> Hold {
         let (mut ledger, mut turn) = (self.ledger.lock(), None);
         if ledger.waiting.is_empty() && ledger.fits(bytes, self.limit_bytes) {
             ledger.held_bytes += bytes;
         } else {
             ledger.last_turn += 1;
             let turn = *turn.insert(ledger.last_turn);
-            ledger.waiting.insert(turn, bytes);
+            ledger.waiting.insert(turn, (bytes, waker.clone()));
         }
-        Hold { allowance: self.clone(), bytes, turn }
+        Hold { allowance: self.clone(), bytes, turn, shared: 0..0 }
     }
 
     /// Draws `bytes` if that needs no waiting.
     pub fn try_hold(&self, bytes: usize) -> Option<Hold> {
-        Some(self.request(bytes)).filter(Hold::is_granted)
+        Some(self.request(bytes, Waker::noop())).filter(Hold::is_granted)
     }
 
-    /// Counts `bytes` that are held already, even past the limit.
-    pub fn charge(&self, bytes: usize) -> Hold {
-        self.ledger.lock().held_bytes += bytes;
-        Hold { allowance: self.clone(), bytes, turn: None }
+    /// Counts what is held already, even past the limit: `bytes`, and those at the addresses
+    /// `shared` unless another hold counts them.
+    pub fn charge(&self, bytes: usize, shared: Range<usize>) -> Hold {
+        let mut ledger = self.ledger.lock();
+        ledger.held_bytes += bytes + if shared.is_empty() { 0 } else { ledger.shared.add(&shared) };
+        Hold { allowance: self.clone(), bytes, turn: None, shared }
     }
 }
 
 impl Hold {
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub fn shared(&self) -> &Range<usize> {
+        &self.shared
     }
 
     pub fn is_granted(&self) -> bool {
@@ -111,14 +144,17 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let mut ledger = self.allowance.ledger.lock();
         if self.turn.and_then(|turn| ledger.waiting.remove(&turn)).is_none() {
-            ledger.held_bytes -= self.bytes;
+            ledger.held_bytes -= self.bytes + ledger.shared.remove(&self.shared);
         }
-        while let Some((_, &bytes)) = ledger.waiting.first_key_value()
+        let mut granted = Vec::new();
+        while let Some((_, &(bytes, _))) = ledger.waiting.first_key_value()
             && ledger.fits(bytes, self.allowance.limit_bytes)
         {
-            ledger.waiting.pop_first();
+            granted.extend(ledger.waiting.pop_first().map(|it| it.1.1));
             ledger.held_bytes += bytes;
         }
+        drop(ledger);
+        granted.into_iter().for_each(crate::effects::wake);
     }
 }
 
@@ -152,11 +188,23 @@ mod tests {
     #[test]
     fn holds_are_granted_in_turn() {
         let allowance = Allowance::new(10);
-        let [first, large, small, last] = [4, 9, 1, 1].map(|bytes| allowance.request(bytes));
+        let [first, large, small, last] =
+            [4, 9, 1, 1].map(|bytes| allowance.request(bytes, Waker::noop()));
         assert!(first.is_granted() && !large.is_granted() && !small.is_granted());
         drop(first);
         assert!(large.is_granted() && small.is_granted() && !last.is_granted());
         drop((last, large, small));
+        assert_eq!(allowance.held_bytes(), 0);
+    }
+
+    #[test]
+    fn shared_bytes_count_once() {
+        let allowance = Allowance::new(10);
+        let [first, second] = [1, 2].map(|own| allowance.charge(own, 100..150));
+        assert_eq!(allowance.held_bytes(), 53);
+        drop(first);
+        assert_eq!(allowance.held_bytes(), 52);
+        drop(second);
         assert_eq!(allowance.held_bytes(), 0);
     }
 }

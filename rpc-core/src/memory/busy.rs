@@ -68,6 +68,7 @@ impl Drop for Busy {
         ranges.remove(self.key);
         busy.count.store(ranges.len(), Release);
         drop(ranges);
-        busy.freed.notify(usize::MAX);
+        let span = self.span.clone();
+        crate::effects::run(move || _ = span.claims().busy.freed.notify(usize::MAX));
     }
 }

@@ -288,7 +288,6 @@ impl<'a> Payload<'a> {
     }
 
     /// A payload that borrows nothing and is cheap to clone, for sending more than once.
-    #[doc(hidden)]
     pub fn into_owned(self) -> Payload<'static> {
         let bytes = match self.0 {
             Form::Owned(body) => return Payload(Form::Owned(body)),

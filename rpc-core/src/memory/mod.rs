@@ -6,6 +6,7 @@
 
 mod atomics;
 mod block;
+mod boxes;
 mod budget;
 mod buffer;
 mod busy;
@@ -26,7 +27,8 @@ mod words;
 
 pub(crate) use atomics::{CardClaim, taken_by_a_card};
 pub(crate) use block::{Block, LARGE_BLOCK_BYTES, Registration};
-pub(crate) use budget::{Allowance, Hold, hold_locked_memory};
+pub(crate) use boxes::{Recycled, pin_in_spare};
+pub(crate) use budget::{Allowance, Hold, SharedBytes, hold_locked_memory};
 pub use budget::{Budget, locked_memory_limit};
 pub(crate) use buffer::from_span;
 pub use buffer::{Buffer, Destination, SharedBuffer, Source};

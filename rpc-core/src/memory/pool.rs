@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 /// A source of [`Buffer`]s. It grows on demand up to its limit, and clones share it.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl Future for Waiter {
         }
         let (served, item) = (state.serve_waiters(), state.granted.remove(&turn));
         drop(state);
-        served.into_iter().for_each(Waker::wake);
+        served.into_iter().for_each(crate::effects::wake);
         item.map_or(Poll::Pending, |item| Poll::Ready(item.map(|item| pool.lend(item, *len))))
     }
 }
@@ -49,7 +49,7 @@ impl Drop for Waiter {
         let served = state.serve_waiters();
         drop(state);
         drop(item.map(|item| item.map(|item| self.pool.lend(item, self.len))));
-        served.into_iter().for_each(Waker::wake);
+        served.into_iter().for_each(crate::effects::wake);
     }
 }
 

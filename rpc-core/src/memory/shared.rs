@@ -75,7 +75,6 @@ impl Memory {
     ///
     /// # Safety
     /// As there, but the bytes need not be writable.
-    #[doc(hidden)]
     pub unsafe fn from_read_only_parts(
         start: NonNull<u8>,
         len: usize,
@@ -86,7 +85,6 @@ impl Memory {
     }
 
     /// The first byte, for a binding that lends the bytes to another language.
-    #[doc(hidden)]
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.start()
     }

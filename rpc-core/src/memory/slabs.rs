@@ -72,7 +72,7 @@ impl Drop for Loan {
         }
         let served = state.serve_waiters();
         drop(state);
-        served.into_iter().for_each(Waker::wake);
+        served.into_iter().for_each(crate::effects::wake);
     }
 }
 

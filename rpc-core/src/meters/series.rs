@@ -98,7 +98,8 @@ fn of_connections(
 }
 
 impl ServerStats {
-    #[doc(hidden)]
+    /// Every number as a named series, for an exporter of your own. `label` gives the labels of a
+    /// connection's series.
     pub fn series(&self, label: &dyn Fn(&PeerStats) -> Labels) -> Vec<Series> {
         let mut all = of_handlers("rpc", &self.rpcs);
         all.extend(of_handlers("stream", &self.streams));
@@ -118,7 +119,8 @@ impl ServerStats {
 }
 
 impl ClientStats {
-    #[doc(hidden)]
+    /// Every number as a named series, for an exporter of your own. `label` gives the labels of a
+    /// connection's series.
     pub fn series(&self, label: &dyn Fn(&PeerStats) -> Labels) -> Vec<Series> {
         of_connections((&self.connections, &self.totals, self.pool), label)
     }

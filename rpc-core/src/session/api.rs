@@ -1,110 +1,29 @@
-//! What a connection asks of its session. Each method goes to the part that owns the answer.
+//! What a connection asks of its session, where more than one part has a say.
 
 use super::arrival::{Arrival, Ticket};
-use super::callee::Extras;
 use super::content::{Content, too_large};
-use super::heartbeat;
 use super::lifecycle::Phase;
-use super::ops::{
-    BatchId, Lifted, Milestone, OpId, Output, State, SubmitOptions, cancelled, timed_out,
-    too_many_detached,
-};
-use super::router::Session;
+use super::one_sided::peer_shuts_down;
+use super::ops::{BatchId, Milestone, OpId, Output, State, SubmitOptions, cancelled, timed_out};
+use super::outbox::Item;
+use super::state::Session;
 use super::stats::ConnectionStats;
-use super::streams::{Departure, StreamState};
+use super::streams::StreamState;
 use super::transfer::{Transfer, Verb};
-use super::wakers::Wakers;
-use crate::error::{CloseReason, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Outgoing, Payload, Span, TransferList};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Access, Extension, Failure, Metadata, RegionPart, RemoteRegion, RequestKind, Serial, StreamKey,
 };
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 /// How long after its last handle a stream that is not over starts to be timed.
 const ORPHAN_CHECK: Duration = Duration::from_millis(100);
 
-/// Methods of one expression, in which `$it` is the session.
-macro_rules! forward {
-    ($it:ident: $($(#[$doc:meta])* fn $name:ident($this:ty $(, $arg:ident: $type:ty)*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        $(#[$doc])*
-        #[inline(always)]
-        pub fn $name(self: $this $(, $arg: $type)*) $(-> $result)? {
-            let $it = self;
-            $body
-        }
-    )*};
-}
-
 impl Session {
-    forward! { it:
-        /// Whether anything but heartbeats has happened since this was last asked.
-        fn take_activity(&mut Self) -> bool = std::mem::take(&mut it.cx.active);
-        /// Whether something waits for room or for the peer.
-        fn has_backlog(&Self) -> bool = it.cx.outbox.has_backlog();
-        /// The time between heartbeats.
-        fn beat(&Self) -> Duration = heartbeat::interval(&it.cx);
-        /// What the client sent for the connect hook.
-        fn credential(&Self) -> &[u8] = it.handshake.credential();
-        /// Why the connection ends, from the moment that it takes no new work.
-        fn close_reason(&Self) -> Option<&CloseReason> = it.life.reason();
-        /// Whether the link should now be dropped, and [`Session::link_dropped`] called.
-        fn is_closed(&Self) -> bool = it.life.phase() == Phase::Closed;
-        fn is_orphaned(&Self) -> bool = it.life.is_orphaned();
-        /// Puts a close off until [`Session::let_go`], for a detached call that has interceptors.
-        fn hold(&mut Self) -> Result<()> = it.life.hold();
-        /// Whether replies are outstanding, so that reading on is likely to find more.
-        fn expects_replies(&Self) -> bool = it.caller.busy_slots() > 0;
-        /// Whether a stream may still send or take bytes.
-        fn has_live_streams(&Self) -> bool = !it.streams.are_spent();
-        /// Starts to end the peer's access.
-        fn revoke(&mut Self, region: Serial) = it.regions.revoke(&mut it.cx, region);
-
-        fn has_arrivals(&Self) -> bool = it.callee.has_arrivals();
-        /// Whether [`Session::next_arrival`] has something, given room.
-        fn has_startable(&Self) -> bool = it.has_arrivals() && !it.holds_handlers_back();
-        /// Turns new requests and streams away from now on.
-        fn refuse(&mut Self) = it.callee.refuse();
-        /// Those of a call that is unanswered.
-        fn extras(&mut Self, ticket: Ticket) -> Option<&mut Extras> = it.callee.extras(ticket);
-        /// The calls of this side that have not ended.
-        fn calls_pending(&Self) -> usize = it.caller.busy_slots();
-        fn has_answered_all(&Self) -> bool = it.callee.busy_slots() == 0;
-        /// Tells the sender of a one-way call that it is sure to run.
-        fn accept(&mut Self, ticket: Ticket) = it.callee.accept(&mut it.cx, ticket);
-        /// The deadline of a call that is unanswered. Its caller may have moved it. That of a
-        /// cancelled call has passed, so that what its handler starts is held back until it is detached.
-        fn call_deadline(&mut Self, ticket: Ticket) -> Option<Time> =
-            it.callee.deadline(&it.cx, ticket);
-        /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes.
-        fn watch_call(&mut Self, ticket: Ticket, waker: Option<&Waker>) -> Option<Error> =
-            it.callee.watch(&mut it.cx, ticket, waker);
-        /// The hook for one immediate has finished.
-        fn finish_immediate(&mut Self) = it.callee.finish_immediate(&mut it.cx);
-
-        // These are described in `Ops`.
-        fn wakers(&mut Self) -> &mut Wakers = it.cx.ops.wakers();
-        fn loss(&Self) -> Option<&str> = it.cx.ops.loss();
-        fn note_loss(&mut Self, what: &str) = it.cx.ops.note_loss(what);
-        fn note_detached_failure(&mut Self, one_way: bool, error: &Error) =
-            it.cx.ops.note_detached_failure(one_way, error);
-        fn open_batch(&mut Self) -> BatchId = it.cx.ops.open_batch();
-        fn has_result(&Self, id: OpId) -> bool = it.cx.ops.has_result(id);
-        fn has_results(&Self) -> bool = it.cx.ops.has_results();
-        fn collect(&mut Self, id: OpId) -> Option<Result<Output>> = it.cx.ops.collect(id);
-        fn unwatch(&mut Self, id: OpId) = it.cx.ops.unwatch(id);
-        fn leave_unattended(&mut Self, id: OpId) = it.cx.ops.leave_unattended(id);
-        fn is_unfinished(&Self, id: OpId) -> bool = it.cx.ops.is_unfinished(id);
-        fn needs_polling(&Self, id: OpId) -> bool = it.cx.ops.needs_polling(id);
-        fn is_awaited(&Self) -> bool = it.cx.ops.is_awaited();
-        fn others_are_awaited(&Self, id: OpId, waker: &Waker) -> bool =
-            it.cx.ops.others_are_awaited(id, waker);
-        fn wake_a_task(&mut Self) -> Option<OpId> = it.cx.ops.wake_a_task();
-    }
-
     /// Submits a request. If it does not leave with `doorbell`, there is a backlog afterwards.
     #[inline(always)]
     pub fn call<'a>(
@@ -140,13 +59,12 @@ impl Session {
             return Err(too_large("request", payload.len(), self.cx.peer.max_message_bytes));
         }
         let content = Content::new(payload.into_parts(&self.cx.settings.pool)?, extension);
-        Ok(self.submit(State::Request((kind, content).into()), options, kind.is_one_way()))
+        Ok(self.submit(State::Request((kind, content).into()), options))
     }
 
     /// The error that a new call is sure to get, if the connection has ended or the peer drains.
     pub fn refusal(&self) -> Option<Error> {
-        let draining = || Error::new(ErrorKind::ShuttingDown, "the peer is shutting down");
-        self.close_reason().map(Error::closed).or(self.caller.peer_drains().then(draining))
+        self.life.reason().map(Error::closed).or(self.caller.peer_drains.then(peer_shuts_down))
     }
 
     pub fn transfer(&mut self, mut transfer: Transfer, options: SubmitOptions) -> Result<OpId> {
@@ -160,31 +78,24 @@ impl Session {
             Verb::Atomic(_) => counts.atomics += 1,
         }
         checked.map_err(|error| transfer.explain(error))?;
-        let one_way = !transfer.fetches();
-        Ok(self.submit(State::Transfer(Box::new(transfer)), options, one_way))
+        Ok(self.submit(State::Transfer(Box::new(transfer)), options))
     }
 
     pub fn watch_list(&mut self, region: Serial, list: TransferList) -> Result<OpId> {
         self.check_start(SubmitOptions::default())?;
-        self.one_sided.check_not_taken(region, &list)?;
+        self.one_sided.check_watch(region, &list)?;
         Ok(self.cx.ops.insert(Time::NEVER, State::Watch((region, list).into())))
     }
 
-    /// The bytes that a transfer is known to have done. From now on, progress wakes its task.
-    pub fn progress(&mut self, op: OpId) -> Option<u64> {
-        let transfer = self.cx.ops.transfer(op)?;
-        transfer.reports_progress = true;
-        Some(transfer.done_bytes)
-    }
-
     fn check_start(&mut self, options: SubmitOptions) -> Result<()> {
-        self.close_reason().map_or(Ok(()), |reason| Err(Error::closed(reason)))?;
+        let may_finish = options.is_detached && self.life.phase() == Phase::Draining;
+        self.life.reason().filter(|_| !may_finish).map_or(Ok(()), |it| Err(Error::closed(it)))?;
         self.cx.active = true;
         if options.timeout == Timeout::ZERO { Err(timed_out()) } else { Ok(()) }
     }
 
-    fn submit(&mut self, state: State, options: SubmitOptions, one_way: bool) -> OpId {
-        let id = self.cx.ops.submit(&self.cx.clock, options, one_way, || state);
+    fn submit(&mut self, state: State, options: SubmitOptions) -> OpId {
+        let id = self.cx.ops.submit(&self.cx.clock, options, || state);
         self.cx.ops.join_batch(id, options.batch);
         self.enqueue(id, false);
         id
@@ -195,7 +106,10 @@ impl Session {
         match self.cx.ops.state(id).filter(|_| self.cx.ops.needs_polling(id)) {
             Some(State::Request(_)) => self.caller.enqueue(&mut self.cx, id, fenced),
             Some(State::Transfer(it)) if it.is_list => self.cx.outbox.push_list(id),
-            Some(State::Transfer(it)) => self.cx.outbox.push(id, None, fenced, it.writes()),
+            Some(State::Transfer(it)) => {
+                self.cx.outbox.push(id, Item::Transfer, fenced, it.writes());
+                self.caller.order_immediate(&mut self.cx, id, fenced);
+            }
             _ => {}
         }
     }
@@ -214,7 +128,8 @@ impl Session {
 
     /// Frees an operation from the deadline that it inherited.
     pub fn lift_deadline(&mut self, id: OpId) {
-        let Some(Lifted { deadline, was_overdue }) = self.cx.ops.lift_deadline(id) else { return };
+        let Some(was_overdue) = self.cx.ops.lift_deadline(id) else { return };
+        let (deadline, _) = self.cx.ops.deadline(id);
         match self.cx.ops.state(id) {
             Some(&State::Sent(slot)) => self.caller.move_deadline(&mut self.cx, slot, deadline),
             _ if was_overdue => self.enqueue(id, true),
@@ -231,51 +146,63 @@ impl Session {
         id
     }
 
-    /// Wakes `waker` when the operation ends or makes progress. One that could not end while it is
-    /// waited for fails instead.
+    /// Wakes `waker` when the operation ends or makes progress, and says whether it had nobody to wake
+    /// before. One that could not end while it is waited for fails instead.
     #[inline]
-    pub fn watch(&mut self, id: OpId, waker: &Waker) {
-        let mut error = self.cx.ops.watch(id, waker).err();
-        if self.handshake.is_deciding_here() && self.cx.ops.needs_peer(id) {
-            let fault = "a connect hook cannot wait for its client, which hears nothing until the \
-                         hook returns; detach the operation instead";
-            error = Some(Error::new(ErrorKind::WouldDeadlock, fault));
-        }
-        if let Some(error) = error {
-            self.fail(id, error);
-        }
+    pub fn watch(&mut self, id: OpId, waker: &Waker) -> bool {
+        let watched = match self.handshake.is_deciding_here() && self.cx.ops.needs_peer(id) {
+            true => Err(Error::new(
+                ErrorKind::WouldDeadlock,
+                "a connect hook cannot wait for its client, which hears nothing until the hook \
+                 returns; detach the operation instead",
+            )),
+            false => self.cx.ops.watch(id, waker),
+        };
+        watched.map_err(|error| self.fail(id, error)).unwrap_or(false)
     }
 
-    /// Cancels the operation if it has not ended, and voids the id.
-    pub fn abandon(&mut self, id: OpId) -> Option<Result<Output>> {
+    /// Ends the operation with `error` now if it has not ended, and voids the id.
+    pub fn abandon(&mut self, id: OpId, error: impl FnOnce() -> Error) -> Option<Result<Output>> {
         if self.cx.ops.is_live(id) {
-            self.unwatch(id);
-            self.end_at_once(id, cancelled());
+            self.cx.ops.unwatch(id);
+            match self.cx.ops.transfer(id) {
+                Some(transfer) => {
+                    transfer.waits_to_stop = false;
+                    super::one_sided::fail(&mut self.cx, id, error());
+                    self.tidy_queues();
+                }
+                None => self.fail(id, error()),
+            }
         }
-        self.collect(id)
+        self.cx.ops.collect(id)
     }
 
-    fn end_at_once(&mut self, id: OpId, error: Error) {
-        self.cx.ops.transfer(id).into_iter().for_each(|it| it.waits_to_stop = false);
+    /// Like [`Session::fail`], where a transfer ends only once none of its work can land.
+    pub fn abort(&mut self, id: OpId, error: Error) {
+        self.cx.ops.transfer(id).into_iter().for_each(|it| it.waits_to_stop = true);
         self.fail(id, error);
     }
 
-    /// Cancels an operation. A transfer then ends only once none of its work can land.
-    pub fn abort(&mut self, id: OpId) {
-        self.cx.ops.transfer(id).into_iter().for_each(|it| it.waits_to_stop = true);
-        self.fail(id, cancelled());
+    /// Lets the operation run on with nobody waiting, and voids the id, unless that is refused.
+    pub fn detach(&mut self, id: OpId, is_nested: bool) -> Result<()> {
+        if !(self.cx.ops.is_live(id) && self.cx.ops.make_detached_step(id)) {
+            // It has ended, or only waits for something that goes on without it.
+            let outcome = self.cx.ops.collect(id);
+            self.abandon(id, cancelled);
+            return outcome.transpose().map(drop);
+        }
+        if let Err(refusal) = self.cx.ops.detached.admit(is_nested) {
+            return self.abandon(id, || refusal).transpose().map(drop);
+        }
+        self.cx.ops.detach(id);
+        self.lift_deadline(id);
+        Ok(())
     }
 
-    /// Lets the operation run on with nobody waiting, and voids the id, unless that is refused.
-    pub fn detach(&mut self, id: OpId) -> Result<()> {
-        if self.cx.ops.detach(id) {
-            self.lift_deadline(id);
-            return Ok(());
-        }
-        if self.cx.ops.is_live(id) {
-            self.end_at_once(id, too_many_detached());
-        }
-        self.collect(id).transpose().map(drop)
+    /// Whether [`Session::next_arrival`] has something, given room.
+    #[inline(always)]
+    pub fn has_startable(&self) -> bool {
+        self.callee.has_arrivals() && !self.holds_handlers_back()
     }
 
     /// Whether so many replies wait to leave that no handler should make more.
@@ -301,21 +228,16 @@ impl Session {
     /// Whether a handler that has waited may go on to make its reply. If not, `waker` is woken in
     /// its turn, or when the call ends.
     pub fn may_resume(&mut self, ticket: Ticket, waker: &Waker) -> bool {
-        self.callee.resume_next(&mut self.cx);
-        !(self.holds_handlers_back() && self.callee.pause(&mut self.cx, ticket, waker))
+        self.callee.resume_next();
+        !(self.holds_handlers_back() && self.callee.pause(ticket, waker))
     }
 
-    /// Answers a call. A reply that is refused still ends the call, with the same error. If it does
-    /// not leave with `doorbell`, there is a backlog afterwards.
-    #[inline(always)]
-    pub fn reply<'a>(
-        &mut self,
-        link: &mut dyn Link,
-        ticket: Ticket,
-        payload: impl Outgoing<'a>,
-        doorbell: Doorbell,
-    ) -> Result<()> {
-        self.callee.reply(&mut self.cx, link, ticket, payload, doorbell)
+    /// Whether a call that has waited for an executor or in interceptors may start, or has ended.
+    /// Like [`Session::may_resume`], it waits while replies pile up.
+    pub fn start_call(&mut self, ticket: Ticket, waker: &Waker) -> Poll<bool> {
+        self.callee.resume_next();
+        let held_back = self.holds_handlers_back();
+        self.callee.start(&mut self.cx, ticket, held_back, waker)
     }
 
     /// Ends a call without a reply.
@@ -365,8 +287,13 @@ impl Session {
         op
     }
 
-    pub fn open_stream(&mut self, id: u32, metadata: &Metadata) -> Result<StreamKey> {
-        self.check_start(SubmitOptions::default())?;
+    pub fn open_stream(
+        &mut self,
+        id: u32,
+        metadata: &Metadata,
+        options: SubmitOptions,
+    ) -> Result<StreamKey> {
+        self.check_start(options)?;
         self.cx.ops.counts.streams += 1;
         self.streams.open(id, metadata, &mut self.cx.ops, &mut self.cx.outbox)
     }
@@ -385,35 +312,11 @@ impl Session {
         self.streams.next_change(key, &mut self.cx.ops, deadline)
     }
 
-    /// How the peer has left a stream, if it has. Otherwise `waker` is woken when it does.
-    pub fn stream_departure(&mut self, key: StreamKey, waker: Option<&Waker>) -> Option<Departure> {
-        self.streams.departure(key, waker, &mut self.cx.ops)
-    }
-
     /// Lets the client in, unless the connection has ended meanwhile.
     pub fn welcome(&mut self) {
-        if self.handshake.awaits_admission() && self.close_reason().is_none() {
+        if self.handshake.awaits_admission() && self.life.reason().is_none() {
             self.handshake.welcome(&mut self.cx);
             self.open();
-        }
-    }
-
-    pub fn let_go(&mut self) {
-        if self.life.let_go() {
-            self.close(CloseReason::Local, Time::NEVER);
-        }
-    }
-
-    /// No handle is left, so the connection closes with its last operation.
-    pub fn orphan(&mut self) {
-        self.life.orphan();
-        self.close_if_unused();
-    }
-
-    pub fn close_if_unused(&mut self) {
-        let is_unused = self.streams.is_empty() && self.cx.ops.only_await_the_end();
-        if self.is_orphaned() && self.life.phase() <= Phase::Open && is_unused {
-            self.close(CloseReason::Local, Time::NEVER);
         }
     }
 

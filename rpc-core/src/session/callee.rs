@@ -1,6 +1,7 @@
 //! The peer's calls and immediates.
 //!
-//! Every request gets exactly one answer: a whole reply, or the end of a large one.
+//! Every request gets exactly one answer: a whole reply, or the end of a large one. A call whose
+//! caller has gone is answered at once, which frees its slot, unless a handler is at work on it.
 
 use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
 use super::content::{Content, Received, too_large};
@@ -10,7 +11,8 @@ use super::ops::{cancelled, timed_out};
 use super::outbox::Step;
 use super::replies::{Replies, Reply};
 use super::stats::CallTimer;
-use crate::error::{Error, ErrorKind, Result};
+use crate::effects::{self, Waiters};
+use crate::error::{Error, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Budget, Busy, Message, Outgoing, Parts, Payload, Raw, Reuse, Reused, Spares};
 use crate::time::{Time, Timeout};
@@ -19,7 +21,7 @@ use crate::wire::{
     Slot, Verdict,
 };
 use std::collections::VecDeque;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
@@ -31,20 +33,43 @@ enum Stage {
     Replying,
 }
 
+/// Who has a call that is unanswered.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Holder {
+    /// It sees the call's early end, and answers.
+    #[default]
+    Handler,
+    /// That of an executor.
+    Queue,
+    Responder,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
     Cancelled,
     Expired,
 }
 
-/// What few calls have. It is dropped once the call is answered; with an observer, outside the
-/// connection's lock.
+impl Ending {
+    fn failure(self) -> Failure {
+        let verdict = if self == Ending::Expired { Verdict::Expired } else { Verdict::Cancelled };
+        Failure::new(verdict, &self.error().to_string())
+    }
+
+    fn error(self) -> Error {
+        if self == Ending::Expired { timed_out() } else { cancelled() }.context("the caller's call")
+    }
+}
+
+/// What few calls have. It is dropped once the call is answered.
 #[derive(Default)]
 pub(crate) struct Extras {
     pub reply_metadata: Metadata,
     pub timer: Option<CallTimer>,
     /// Gets the metadata that was sent, in an error if the call failed.
     pub observer: Option<async_channel::Sender<Result<Metadata>>>,
+    /// Takes the call out of its executor's queue.
+    pub withdraw: Option<Box<dyn FnOnce() + Send>>,
     failure: Option<Failure>,
 }
 
@@ -63,12 +88,14 @@ impl Reuse for Extras {
 
 impl Drop for Extras {
     fn drop(&mut self) {
-        let Some(observer) = &self.observer else { return };
+        self.withdraw.take().into_iter().for_each(effects::run);
+        let Some(observer) = self.observer.take() else { return };
         let metadata = std::mem::take(&mut self.reply_metadata);
-        let _ = observer.try_send(match self.failure.take() {
-            Some(failure) => Err(Error::from(failure).attaching(metadata)),
+        let outcome = match self.failure.take() {
+            Some(failure) => Err(failure.into_error().attaching(metadata)),
             None => Ok(metadata),
-        });
+        };
+        effects::run(move || drop(observer.try_send(outcome)));
     }
 }
 
@@ -77,16 +104,21 @@ struct Call {
     stage: Stage,
     turn: u32,
     one_way: bool,
+    /// Its deadline ends it only by way of the caller.
+    inherits_deadline: bool,
+    holder: Holder,
     /// Its handler is in `paused`.
     paused: bool,
     ending: Option<Ending>,
     deadline: Time,
     /// One for the handler, or one for each of the futures that it waits for at once.
-    waiters: Vec<Waker>,
+    waiters: Waiters,
+    /// The last call in this slot that a responder had when it ended, by its turn.
+    abandoned: Option<(u32, Ending)>,
     extras: Option<Reused<Extras>>,
 }
 
-pub(super) struct Callee {
+pub(crate) struct Callee {
     calls: Vec<Call>,
     busy_slots: usize,
     arrivals: VecDeque<Arrival>,
@@ -100,6 +132,8 @@ pub(super) struct Callee {
     refuses: bool,
     /// A call that has run was left to the goodbye to fail.
     has_cut_short: bool,
+    /// The handlers have been cancelled for a close.
+    is_closing: bool,
     /// Nothing can be sent any more.
     ended: bool,
     /// Immediates that the peer has not been told are finished.
@@ -119,6 +153,7 @@ impl Callee {
             replies_sent: 0,
             refuses: false,
             has_cut_short: false,
+            is_closing: false,
             ended: false,
             open_immediates: 0,
             finished_immediates: 0,
@@ -139,7 +174,7 @@ impl Callee {
     }
 
     #[inline]
-    pub fn replies(&self) -> &Replies {
+    pub(super) fn replies(&self) -> &Replies {
         &self.replies
     }
 
@@ -147,6 +182,7 @@ impl Callee {
         self.requests.count() + self.replies.large_count()
     }
 
+    /// Turns new requests and streams away from now on.
     pub fn refuse(&mut self) {
         self.refuses = true;
     }
@@ -171,7 +207,8 @@ impl Callee {
             _ => self.new_slot(cx, slot)?,
         };
         (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.is_one_way());
-        (call.ending, call.deadline) = (None, deadline);
+        (call.ending, call.deadline, call.holder) = (None, deadline, Holder::Handler);
+        call.inherits_deadline = kind.inherits_deadline();
         self.busy_slots += 1;
         cx.ops.expire_by(deadline);
         if layout.extended || layout.announced.is_some() || self.refuses {
@@ -266,8 +303,8 @@ impl Callee {
 
     pub fn on_taken(&mut self, cx: &mut Context, slot: Slot) {
         if self.replies.on_taken(cx, slot) {
-            self.reply_left(cx, slot);
-            self.resume_next(cx);
+            self.reply_left(slot);
+            self.resume_next();
         }
     }
 
@@ -335,11 +372,18 @@ impl Callee {
     }
 
     fn drop_request(&mut self, cx: &mut Context, slot: Slot) {
-        let (verdict, text) = match self.refuses {
-            true => (Verdict::ShuttingDown, "the peer is shutting down"),
-            false => (Verdict::Dropped, "the deadline passed before the handler started"),
-        };
-        self.fail(cx, slot, verdict, text);
+        let Failure { verdict, text, .. } = self.refusal();
+        self.fail(cx, slot, verdict, &text);
+    }
+
+    /// The answer to a call that has ended before its handler has started.
+    fn refusal(&self) -> Failure {
+        match self.refuses {
+            true => Failure::new(Verdict::ShuttingDown, "the peer is shutting down"),
+            false => {
+                Failure::new(Verdict::Dropped, "the deadline passed before the handler started")
+            }
+        }
     }
 
     #[inline(always)]
@@ -353,46 +397,112 @@ impl Callee {
         Some(self.unanswered(ticket)?.extras.get_or_insert_default())
     }
 
+    /// Tells the sender of a one-way call that it is sure to run.
     pub fn accept(&mut self, cx: &mut Context, ticket: Ticket) {
         if self.unanswered(ticket).is_some() && !self.ended {
             cx.outbox.send_control(Frame::Accepted(ticket.slot));
         }
     }
 
-    pub fn deadline(&mut self, cx: &Context, ticket: Ticket) -> Option<Time> {
-        let call = self.unanswered(ticket)?;
-        Some(if call.ending.is_some() { call.deadline.min(cx.clock.now()) } else { call.deadline })
+    /// The deadline of a call that is unanswered. Its caller may have moved it.
+    pub fn deadline(&mut self, ticket: Ticket) -> Option<Time> {
+        Some(self.unanswered(ticket)?.deadline)
+    }
+
+    /// The time that a call passes on to those of its handler. It is zero only if the call has ended.
+    pub fn time_left(&mut self, cx: &Context, ticket: Ticket) -> Timeout {
+        if self.ending(ticket).is_some() {
+            return Timeout::ZERO;
+        }
+        self.unanswered(ticket).map_or(Timeout::NONE, |call| {
+            Timeout::until(call.deadline, &cx.clock).max(Timeout(call.inherits_deadline.into()))
+        })
     }
 
     pub fn on_deadline(&mut self, cx: &mut Context, slot: Slot, time_left: Timeout) {
-        if let Some(call) = self.calls.get_mut(slot.index()).filter(|it| !it.one_way) {
+        if let Some(call) = self.calls.get_mut(slot.index()).filter(|it| it.inherits_deadline) {
             call.deadline = cx.clock.deadline(time_left);
-            call.ending.take_if(|ending| *ending == Ending::Expired);
-            cx.ops.expire_by(call.deadline);
         }
     }
 
-    pub fn watch(
+    fn ending(&mut self, ticket: Ticket) -> Option<Ending> {
+        match self.unanswered(ticket) {
+            Some(call) => call.ending,
+            None => self
+                .calls
+                .get(ticket.slot.index())?
+                .abandoned
+                .filter(|it| it.0 == ticket.turn)
+                .map(|it| it.1),
+        }
+    }
+
+    /// Why the handler need not go on, if so. Otherwise `waker` is woken when that changes, and when
+    /// a responder answers.
+    pub fn watch(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<Error> {
+        let ending = self.ending(ticket);
+        if let (None, Some(waker), Some(call)) = (ending, waker, self.unanswered(ticket)) {
+            call.waiters.add(waker);
+        }
+        ending.map(Ending::error)
+    }
+
+    /// Notes who has a call from now on.
+    pub fn hand_to(&mut self, cx: &mut Context, ticket: Ticket, holder: Holder) {
+        if let Some(call) = self.unanswered(ticket) {
+            call.holder = holder;
+            self.answer_if_abandoned(cx, ticket.slot);
+        }
+    }
+
+    /// Says whether a call that has waited for an executor or in interceptors may start. While replies
+    /// are `held_back`, `waker` is woken in its turn.
+    pub(super) fn start(
         &mut self,
         cx: &mut Context,
         ticket: Ticket,
-        waker: Option<&Waker>,
-    ) -> Option<Error> {
-        let call = self.unanswered(ticket).filter(|call| !call.one_way)?;
-        match (call.ending, waker) {
-            (Some(Ending::Expired), _) => return Some(timed_out().context("the caller's call")),
-            (Some(Ending::Cancelled), _) => return Some(cancelled().context("the caller's call")),
-            (None, Some(waker)) => cx.ops.wakers().enlist(&mut call.waiters, waker),
-            (None, _) => {}
+        held_back: bool,
+        waker: &Waker,
+    ) -> Poll<bool> {
+        let Some(call) = self.unanswered(ticket) else { return Poll::Ready(false) };
+        call.holder = Holder::Queue;
+        if call.has_expired(|| cx.clock.now()) {
+            self.end_early(cx, ticket.slot, Ending::Expired);
         }
-        None
+        self.answer_if_abandoned(cx, ticket.slot);
+        if held_back && self.pause(ticket, waker) {
+            return Poll::Pending;
+        }
+        let Some(call) = self.unanswered(ticket) else { return Poll::Ready(false) };
+        call.holder = Holder::Handler;
+        call.extras.iter_mut().for_each(|extras| extras.withdraw = None);
+        Poll::Ready(true)
+    }
+
+    /// Frees the slot of a call that has ended early, unless its handler will.
+    fn answer_if_abandoned(&mut self, cx: &mut Context, slot: Slot) {
+        let call = &mut self.calls[slot.index()];
+        let Some(ending) = call.ending.filter(|_| call.stage == Stage::Unanswered) else { return };
+        match call.holder {
+            Holder::Handler => {}
+            Holder::Queue => {
+                let failure = self.refusal();
+                self.queue_failure(cx, slot, failure)
+            }
+            // The caller learns more from the goodbye.
+            Holder::Responder if self.is_closing => {}
+            Holder::Responder => {
+                call.abandoned = Some((call.turn, ending));
+                self.queue_failure(cx, slot, ending.failure())
+            }
+        }
     }
 
     /// Makes a handler that has yet to reply wait its turn, and says whether there is such a one.
-    pub fn pause(&mut self, cx: &mut Context, ticket: Ticket, waker: &Waker) -> bool {
+    pub fn pause(&mut self, ticket: Ticket, waker: &Waker) -> bool {
         let call = self.unanswered(ticket).filter(|it| !it.one_way && it.ending.is_none());
         let Some(call) = call else { return false };
-        cx.ops.wakers().enlist(&mut call.waiters, waker);
+        call.waiters.add(waker);
         if !std::mem::replace(&mut call.paused, true) {
             self.paused.push_back(ticket.slot);
         }
@@ -400,24 +510,26 @@ impl Callee {
     }
 
     /// Wakes the first paused handler, if there is room. It wakes the next when it goes on.
-    pub fn resume_next(&mut self, cx: &mut Context) {
+    pub fn resume_next(&mut self) {
         if !self.replies.is_crowded() {
-            self.resume(cx, 1);
+            self.resume(1);
         }
     }
 
     /// Wakes the first `count` paused handlers.
-    pub fn resume(&mut self, cx: &mut Context, mut count: usize) {
+    pub fn resume(&mut self, mut count: usize) {
         while let Some(slot) = self.paused.pop_front_if(|_| count > 0) {
             let call = &mut self.calls[slot.index()];
             if std::mem::take(&mut call.paused) && !call.waiters.is_empty() {
-                call.waiters.drain(..).for_each(|it| cx.ops.wakers().wake(it));
+                call.waiters.wake_all();
                 count -= 1;
             }
         }
     }
 
-    /// Answers a call. A reply that is refused still ends the call, with the same error.
+    /// Answers a call, and returns the time from which that is too late for its caller. A reply that is
+    /// refused still ends the call, with the same error. If it does not leave with `doorbell`, there
+    /// is a backlog afterwards.
     #[inline(always)]
     pub fn reply<'a>(
         &mut self,
@@ -426,21 +538,25 @@ impl Callee {
         ticket: Ticket,
         payload: impl Outgoing<'a>,
         doorbell: Doorbell,
-    ) -> Result<()> {
+    ) -> Result<Time> {
         let (slot, verdict, layout) = (ticket.slot, Verdict::Ok, Layout::default());
         let frame = Frame::Reply(ReplyHead { slot, verdict, layout, code: 0 });
         cx.active = true;
-        if let Some(call) = self.unanswered(ticket)
-            && call.extras.as_ref().is_none_or(|it| it.reply_metadata.is_empty())
+        let Some(call) = self.unanswered(ticket) else {
+            cx.outbox.note_backlog();
+            return Ok(Time::default());
+        };
+        let late_from = if call.ending.is_some() { Time::default() } else { call.deadline };
+        if call.extras.as_ref().is_none_or(|it| it.reply_metadata.is_empty())
             && let Some(bytes) = if call.one_way { Some(Raw::EMPTY) } else { payload.contiguous() }
             && cx.outbox.takes_directly(bytes)
             && cx.outbox.has_passed(cx.outbox.last_write())
             && cx.outbox.emit_ringing(link, frame, bytes, doorbell)
         {
-            self.reply_left(cx, slot);
-            return Ok(());
+            self.reply_left(slot);
+            return Ok(late_from);
         }
-        self.queue_payload(cx, ticket, payload.into())
+        self.queue_payload(cx, ticket, payload.into()).map(|()| late_from)
     }
 
     #[inline(never)]
@@ -457,13 +573,9 @@ impl Callee {
         let large = bytes > cx.peer.message_buffer_bytes;
         let (verdict, error) = if bytes > limit {
             (Verdict::ReplyTooLarge, too_large("reply", bytes, limit))
-        } else if large && call.ending == Some(Ending::Cancelled) {
-            self.fail(cx, ticket.slot, Verdict::Cancelled, "");
+        } else if let Some(ending) = call.ending.filter(|_| large) {
+            self.queue_failure(cx, ticket.slot, ending.failure());
             return Ok(());
-        } else if large && self.replies.is_full() {
-            let budget = cx.settings.message_budget_bytes;
-            let fault = format!("unsent replies fill the message_budget of {budget} bytes");
-            (Verdict::NoRoomForReply, Error::new(ErrorKind::Overloaded, fault))
         } else {
             match payload.into_parts(&cx.settings.pool) {
                 Ok(parts) => {
@@ -499,7 +611,7 @@ impl Callee {
             call.note_failure(&failure);
             self.has_cut_short = true;
             self.replies_sent = self.replies_sent.wrapping_sub(1);
-            return self.reply_left(cx, ticket.slot);
+            return self.reply_left(ticket.slot);
         }
         self.queue_failure(cx, ticket.slot, failure);
     }
@@ -526,41 +638,41 @@ impl Callee {
         parts: Parts,
     ) {
         if self.ended {
-            return self.reply_left(cx, slot);
+            return self.reply_left(slot);
         }
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Replying;
         let metadata = call.extras.as_ref().filter(|_| !call.one_way).map(|it| &it.reply_metadata);
         let extension = metadata.map(|it| Extension { metadata: it.clone(), lent: Vec::new() });
-        call.release_waiters(cx);
+        call.release_waiters();
         let mut reply = Reply { verdict, code, content: Content::new(parts, extension.as_ref()) };
-        if call.ending == Some(Ending::Cancelled)
-            && reply.content.len() > cx.peer.message_buffer_bytes
+        if let Some(ending) =
+            call.ending.filter(|_| reply.content.len() > cx.peer.message_buffer_bytes)
         {
-            // Its `Cancel` has come and gone, so nothing would end the transfer.
-            reply = Reply::failure(Verdict::Cancelled, 0, "");
+            // Its `Cancel` may have come and gone, so nothing would end the transfer.
+            reply = Reply::failure(ending.failure().verdict, 0, "");
         }
         self.replies.push(cx, slot, reply);
         cx.active = true;
     }
 
     #[inline(always)]
-    fn reply_left(&mut self, cx: &mut Context, slot: Slot) {
+    fn reply_left(&mut self, slot: Slot) {
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Idle;
         if !call.waiters.is_empty() || call.extras.is_some() {
-            call.release_waiters(cx);
+            call.release_waiters();
         }
         self.busy_slots -= 1;
         self.replies_sent = self.replies_sent.wrapping_add(1);
     }
 
     /// The lane of replies and their announcements.
-    pub fn step_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         let mut outcome = Step::Idle;
         loop {
             match self.replies.step(cx, link) {
-                (Step::Moved, left) => left.into_iter().for_each(|it| self.reply_left(cx, it)),
+                (Step::Moved, left) => left.into_iter().for_each(|it| self.reply_left(it)),
                 (step, _) => return if outcome == Step::Moved { outcome } else { step },
             }
             outcome = Step::Moved;
@@ -568,14 +680,14 @@ impl Callee {
     }
 
     /// The lane of large replies' frames.
-    pub fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         let (step, left) = self.replies.step_large(cx, link);
-        left.into_iter().for_each(|slot| self.reply_left(cx, slot));
+        left.into_iter().for_each(|slot| self.reply_left(slot));
         step
     }
 
     /// The lane that fetches large requests.
-    pub fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         self.requests.step(cx, link).unwrap_or_else(|(slot, error)| {
             self.requests.give_up(cx, slot);
             self.fail(cx, slot, Verdict::Overloaded, &error.to_string());
@@ -595,8 +707,8 @@ impl Callee {
         }
     }
 
-    pub fn on_cancel(&mut self, cx: &mut Context, slot: Slot) {
-        self.end_early(cx, slot, Ending::Cancelled);
+    pub fn on_cancel(&mut self, cx: &mut Context, slot: Slot, has_expired: bool) {
+        self.end_early(cx, slot, if has_expired { Ending::Expired } else { Ending::Cancelled });
     }
 
     fn end_early(&mut self, cx: &mut Context, slot: Slot, ending: Ending) {
@@ -605,12 +717,12 @@ impl Callee {
         if call.stage == Stage::Idle || (call.one_way && call.stage == Stage::Unanswered) {
             return;
         }
-        call.ending = Some(ending);
-        call.waiters.drain(..).for_each(|it| cx.ops.wakers().wake(it));
+        call.ending.get_or_insert(ending);
+        call.waiters.wake_all();
         match call.stage {
             Stage::Arriving(_) if self.requests.give_up(cx, slot) => self.drop_request(cx, slot),
             Stage::Replying => self.replies.cancel(cx, slot),
-            _ => {}
+            _ => self.answer_if_abandoned(cx, slot),
         }
     }
 
@@ -623,7 +735,8 @@ impl Callee {
         for slot in self.slots() {
             match &self.calls[slot.index()] {
                 Call { stage: Stage::Idle | Stage::Replying, .. }
-                | Call { ending: Some(_), .. } => {}
+                | Call { ending: Some(_), .. }
+                | Call { inherits_deadline: true, .. } => {}
                 call if call.deadline > now => cx.ops.expire_by(call.deadline),
                 _ => self.end_early(cx, slot, Ending::Expired),
             }
@@ -633,6 +746,7 @@ impl Callee {
 
     /// Tells the running handlers that nobody waits for them any more.
     pub fn cancel_all(&mut self, cx: &mut Context) {
+        self.is_closing = true;
         for slot in self.slots() {
             if let Call { stage: Stage::Unanswered, ending: None, .. } = self.calls[slot.index()] {
                 self.end_early(cx, slot, Ending::Cancelled);
@@ -648,7 +762,7 @@ impl Callee {
         self.requests.clear();
         for slot in self.slots() {
             if matches!(self.calls[slot.index()].stage, Stage::Arriving(_) | Stage::Replying) {
-                self.reply_left(cx, slot);
+                self.reply_left(slot);
             }
         }
         self.replies.clear()
@@ -656,18 +770,21 @@ impl Callee {
 }
 
 impl Call {
+    fn has_expired(&self, now: impl FnOnce() -> Time) -> bool {
+        !self.inherits_deadline && self.deadline != Time::NEVER && self.deadline <= now()
+    }
+
     fn note_failure(&mut self, failure: &Failure) {
         self.extras.iter_mut().for_each(|extras| extras.failure = Some(failure.clone()));
     }
 
     /// The call has been answered. A handler that is paused need wait no longer.
     #[cold]
-    fn release_waiters(&mut self, cx: &mut Context) {
-        let wakers = cx.ops.wakers();
-        wakers.release(self.extras.take().filter(|it| it.observer.is_some()));
-        match std::mem::take(&mut self.paused) {
-            true => self.waiters.drain(..).for_each(|it| wakers.wake(it)),
-            false => self.waiters.drain(..).for_each(|it| wakers.discard(it)),
+    fn release_waiters(&mut self) {
+        self.extras = None;
+        match std::mem::take(&mut self.paused) || self.holder != Holder::Handler {
+            true => self.waiters.wake_all(),
+            false => self.waiters.discard_all(),
         }
     }
 }

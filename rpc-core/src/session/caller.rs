@@ -7,7 +7,7 @@ use super::content::Received;
 use super::context::Context;
 use super::large::{Outcome, Receiver, Sender};
 use super::ops::{OpId, Output, State, SubmitOptions};
-use super::outbox::Step;
+use super::outbox::{Item, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
 use crate::memory::{Budget, Busy, Message, Raw};
@@ -32,17 +32,17 @@ enum Use {
     Cancelled,
 }
 
-pub(super) struct Caller {
+pub(crate) struct Caller {
     slots: Vec<Use>,
     free: Vec<Slot>,
-    /// Requests without a slot, each with its fence.
+    /// Requests without a slot, and the transfers whose immediates come after those. Each has its fence.
     waiting: VecDeque<(OpId, bool)>,
     /// The slots that await acceptance.
     unaccepted: usize,
     requests: Sender,
     replies: Receiver,
-    /// The peer has turned a call away because it is shutting down.
-    peer_drains: bool,
+    /// The peer has said that it is shutting down.
+    pub peer_drains: bool,
     /// The verdict of each reply that is arriving and is a failure.
     failures: FxHashMap<Slot, (Verdict, u32)>,
     /// It wraps.
@@ -74,10 +74,6 @@ impl Caller {
         self.requests.count() + self.replies.count()
     }
 
-    pub fn peer_drains(&self) -> bool {
-        self.peer_drains
-    }
-
     pub fn replies_received(&self) -> u32 {
         self.replies_received
     }
@@ -97,8 +93,13 @@ impl Caller {
         self.slots.iter().any(|it| matches!(it, Use::AwaitsReply(_)))
     }
 
+    /// Whether bytes of a call that was cancelled may still be on their way.
+    pub fn has_cancelled(&self) -> bool {
+        self.slots.contains(&Use::Cancelled)
+    }
+
     /// Whether the operation is a call that waits for its reply, or will.
-    pub fn awaits_reply(&self, state: &State) -> bool {
+    pub(super) fn awaits_reply(&self, state: &State) -> bool {
         match state {
             State::Request(request) => !request.0.is_one_way(),
             State::Sent(slot) => matches!(self.slots[slot.index()], Use::AwaitsReply(_)),
@@ -107,7 +108,7 @@ impl Caller {
     }
 
     /// Whether the operation is a call that has left, and no part of whose reply has come.
-    pub fn is_unanswered(&self, state: &State) -> bool {
+    pub(super) fn is_unanswered(&self, state: &State) -> bool {
         matches!(*state, State::Sent(slot) if !self.replies.contains(slot))
     }
 
@@ -141,14 +142,15 @@ impl Caller {
             return None;
         }
         let slot = self.take_slot(cx)?;
-        let frame = request_frame(slot, kind, Layout::default(), options.left());
+        let frame =
+            request_frame(slot, kind, Layout::default(), (options.left(), options.inherits()));
         if !cx.outbox.emit_ringing(link, frame, bytes, doorbell) {
             self.release(cx, slot);
             return None;
         }
         cx.active = true;
         cx.ops.counts.calls += 1;
-        let op = cx.ops.submit(&cx.clock, options, kind.is_one_way(), || State::Sent(slot));
+        let op = cx.ops.submit(&cx.clock, options, || State::Sent(slot));
         self.await_answer(slot, op, kind);
         Some(op)
     }
@@ -170,9 +172,19 @@ impl Caller {
         }
     }
 
+    /// Holds a transfer's immediate back if calls wait for a slot. Its bytes go ahead.
+    pub fn order_immediate(&mut self, cx: &mut Context, op: OpId, fenced: bool) {
+        if let Some(transfer) =
+            cx.ops.transfer(op).filter(|it| it.signals() && !self.waiting.is_empty())
+        {
+            (transfer.held_immediate, transfer.signals_apart) = (transfer.immediate.take(), true);
+            self.waiting.push_back((op, fenced));
+        }
+    }
+
     fn reserve(&mut self, cx: &mut Context, slot: Slot, op: OpId, fenced: bool) {
         self.slots[slot.index()] = Use::Reserved;
-        cx.outbox.push(op, Some(slot), fenced, false);
+        cx.outbox.push(op, Item::Request(slot), fenced, false);
     }
 
     /// Hands the slot to the next waiting request, so none waits while a slot is free.
@@ -186,26 +198,46 @@ impl Caller {
 
     #[inline(never)]
     fn pass_on(&mut self, cx: &mut Context, slot: Slot) -> bool {
-        let next = std::iter::from_fn(|| self.waiting.pop_front()).find(|it| cx.ops.is_live(it.0));
-        next.map(|(op, fenced)| self.reserve(cx, slot, op, fenced)).is_some()
+        self.advance(cx);
+        let next = self.waiting.pop_front().map(|(op, fenced)| self.reserve(cx, slot, op, fenced));
+        self.advance(cx);
+        next.is_some()
+    }
+
+    /// Lets immediates go on and drops what has ended, up to the first request that waits.
+    fn advance(&mut self, cx: &mut Context) {
+        let is_request = |cx: &Context, op| matches!(cx.ops.state(op), Some(State::Request(_)));
+        while let Some((op, fenced)) = self.waiting.pop_front_if(|it| !is_request(cx, it.0)) {
+            if cx.ops.is_live(op) {
+                cx.outbox.push(op, Item::Immediate, fenced, false);
+            }
+        }
     }
 
     /// Drops ended requests once they outnumber the live ones, so that a stuck queue does not grow
     /// with every timeout.
-    pub fn sweep(&mut self, cx: &Context) {
+    pub fn sweep(&mut self, cx: &mut Context) {
+        self.advance(cx);
         if self.waiting.len() > 64 + 2 * cx.ops.pending() {
             self.waiting.retain(|&(op, _)| cx.ops.is_live(op));
         }
     }
 
     /// Sends a request of the ordered lane. It is `Idle` once that is done with it.
-    pub fn send(&mut self, cx: &mut Context, link: &mut dyn Link, op: OpId, slot: Slot) -> Step {
+    pub(super) fn send(
+        &mut self,
+        cx: &mut Context,
+        link: &mut dyn Link,
+        op: OpId,
+        slot: Slot,
+    ) -> Step {
         let Some(State::Request(request)) = cx.ops.take_state(op) else {
             self.release(cx, slot);
             return Step::Idle;
         };
         let (kind, content) = *request;
-        let time_left = Timeout::until(cx.ops.deadline(op), &cx.clock);
+        let (deadline, is_inherited) = cx.ops.deadline(op);
+        let time_left = (Timeout::until(deadline, &cx.clock), is_inherited);
         let frame = |layout| request_frame(slot, kind, layout, time_left);
         if let Err(content) = self.requests.send(cx, link, slot, content, frame) {
             cx.ops.put_state(op, State::Request((kind, content).into()));
@@ -217,12 +249,12 @@ impl Caller {
     }
 
     /// The lane of large requests' frames.
-    pub fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step_large_requests(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         self.requests.step(cx, link).0
     }
 
     /// The lane that fetches large replies.
-    pub fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step_large_replies(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         self.replies.step(cx, link).unwrap_or_else(|(slot, error)| {
             self.fail(cx, slot, error);
             Step::Moved
@@ -278,6 +310,7 @@ impl Caller {
     pub fn fail(&mut self, cx: &mut Context, slot: Slot, error: Error) {
         let using = self.slots[slot.index()];
         let (Use::AwaitsReply(op) | Use::AwaitsAcceptance(op)) = using else { return };
+        let has_expired = error.kind() == ErrorKind::DeadlineExceeded;
         cx.ops.finish(op, Err(error.having_run(true)));
         if let Use::AwaitsAcceptance(_) = using {
             // A one-way request that has left whole runs, and a close waits for that.
@@ -290,7 +323,7 @@ impl Caller {
         self.requests.cancel(cx, slot);
         // A reply that we are reading must be left alone by the peer until our reads have ended.
         if self.replies.give_up(cx, slot) {
-            cx.outbox.send_control(Frame::Cancel(slot));
+            cx.outbox.send_control(Frame::Cancel(slot, has_expired));
         }
     }
 
@@ -358,7 +391,8 @@ impl Caller {
         self.peer_drains |= verdict == Verdict::ShuttingDown;
         let reply = match verdict {
             Verdict::Ok => Ok(message),
-            _ => Err(Error::from(Failure::received(verdict, code, &message))
+            _ => Err(Failure::received(verdict, code, &message)
+                .into_error()
                 .attaching(message.metadata().clone())),
         };
         self.end_call(cx, slot, reply);
@@ -384,7 +418,7 @@ impl Caller {
                 let verdict = self.failures.remove(&slot).unwrap_or((Verdict::Ok, 0));
                 self.end_with(cx, slot, verdict, reply.message)
             }
-            Some(Outcome::Stopped) => cx.outbox.send_control(Frame::Cancel(slot)),
+            Some(Outcome::Stopped) => cx.outbox.send_control(Frame::Cancel(slot, false)),
             None => {}
         }
     }
@@ -413,9 +447,20 @@ impl Caller {
 }
 
 #[inline(always)]
-fn request_frame(slot: Slot, kind: RequestKind, layout: Layout, time_left: Timeout) -> Frame {
-    let time_left = if kind.is_one_way() { Timeout::NONE } else { time_left };
-    Frame::Request(RequestHead { slot, kind, layout, time_left })
+fn request_frame(
+    slot: Slot,
+    kind: RequestKind,
+    layout: Layout,
+    time_left: (Timeout, bool),
+) -> Frame {
+    let (time_left, is_inherited) =
+        if kind.is_one_way() { (Timeout::NONE, false) } else { time_left };
+    Frame::Request(RequestHead {
+        slot,
+        kind: kind.inheriting_deadline(is_inherited),
+        layout,
+        time_left,
+    })
 }
 
 #[cold]

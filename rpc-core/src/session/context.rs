@@ -9,12 +9,13 @@ use crate::time::{Clock, Time};
 use crate::wire::{Greeting, MESSAGE_BUFFER_BYTES, Serial, Tag};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 /// How often the link is asked whether a registration on another thread has finished.
 pub(crate) const REGISTRATION_RETRY: Duration = Duration::from_millis(1);
 
-pub(super) struct Context {
+pub(crate) struct Context {
     pub settings: Arc<Settings>,
     pub clock: Clock,
     pub abilities: Abilities,
@@ -22,9 +23,13 @@ pub(super) struct Context {
     /// The peer's greeting, with each size limit lowered to ours.
     pub peer: Greeting,
     pub ops: Ops,
-    pub outbox: Outbox,
-    pub in_flight: InFlight,
-    /// When what waits for the budget or for a registration looks again.
+    pub(super) outbox: Outbox,
+    pub(super) in_flight: InFlight,
+    /// Gives the connection a turn on its loop.
+    pub driver: Waker,
+    /// A message waits for the budget, so whoever frees that will wake the driver.
+    pub awaits_budget: bool,
+    /// When what waits for a registration looks again.
     pub retry_at: Time,
     /// Of frames and of one-sided reads.
     pub bytes_received: u64,
@@ -55,6 +60,8 @@ impl Context {
             ops: Ops::default(),
             outbox: Outbox::default(),
             in_flight: InFlight::default(),
+            driver: Waker::noop().clone(),
+            awaits_budget: false,
             retry_at: Time::NEVER,
             bytes_received: 0,
             active: true,
@@ -69,6 +76,12 @@ impl Context {
             max_message_bytes: peer.max_message_bytes.min(self.own.max_message_bytes),
             ..peer
         };
+    }
+
+    /// Whether something waits for room or for the peer.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.outbox.has_backlog()
     }
 
     /// The name under which the link exposes the next offered message.

@@ -28,7 +28,7 @@ enum Awaiting {
     Nothing,
 }
 
-pub(super) struct Handshake {
+pub(crate) struct Handshake {
     side: Side,
     awaiting: Awaiting,
     /// The hello's payload, the server's nonce, and the sealed credential.

@@ -13,7 +13,7 @@ const BEATS_PER_LIMIT: u32 = 5;
 const GRID_PER_BEAT: u32 = 16;
 
 /// The time between heartbeats.
-pub(super) fn interval(cx: &Context) -> Duration {
+pub(crate) fn interval(cx: &Context) -> Duration {
     cx.own.silence_limit.min(cx.peer.silence_limit) / BEATS_PER_LIMIT
 }
 
@@ -82,12 +82,12 @@ impl Heartbeat {
 
     fn received_bytes(&self, cx: &Context) -> u64 {
         let partial = self.partial_bytes.saturating_sub(HEADER_BYTES) as u64;
-        (cx.bytes_received + partial).saturating_sub(self.ping_bytes)
+        (cx.bytes_received + partial + self.completed_bytes).saturating_sub(self.ping_bytes)
     }
 
     /// A count that grows whenever bytes other than pings reach either end.
     pub fn progress(&self, cx: &Context) -> u64 {
-        (self.received_bytes(cx) + self.completed_bytes).saturating_add(self.peer_bytes)
+        self.received_bytes(cx).saturating_add(self.peer_bytes)
     }
 
     /// A ping that tells of `replies` received.
@@ -116,10 +116,14 @@ impl Heartbeat {
         }
     }
 
-    /// Whether a reply or a detached operation has left that nothing shows to have arrived.
-    pub fn needs_probe(&self, cx: &Context, replies_sent: u32) -> bool {
-        self.probe != Some(Probe::Answer)
-            && (self.peer_replies != replies_sent || cx.ops.has_detached())
+    /// Whether the peer has said that it has all that has left.
+    pub fn is_answered(&self) -> bool {
+        self.probe == Some(Probe::Answer)
+    }
+
+    /// Whether a reply has left that nothing shows to have arrived.
+    pub fn lacks_replies(&self, replies_sent: u32) -> bool {
+        !self.is_answered() && self.peer_replies != replies_sent
     }
 
     /// Asks the peer to answer once it has all that has left, unless that has been asked.

@@ -152,14 +152,6 @@ impl InFlight {
         Some(posting)
     }
 
-    /// The link is gone. Returns the ranges that were busy until then.
-    pub fn clear(&mut self) -> impl Iterator<Item = Busy> + use<> {
-        std::mem::take(self).posted.into_iter().flat_map(|posting| match posting {
-            Posting::Transfer(_, busy) => busy,
-            Posting::Message(..) => Vec::new(),
-        })
-    }
-
     pub fn ask(&mut self, flight: Flight) {
         self.fetches += usize::from(flight.fetches());
         self.asked_in_order += usize::from(flight.is_ordered);

@@ -26,19 +26,32 @@ pub(super) enum Phase {
     Gone,
 }
 
-pub(super) struct Lifecycle {
+/// When an open connection closes without being asked again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Closes {
+    Never,
+    /// No handle is left, so with its last operation and stream.
+    WhenUnused,
+    /// Its server shuts down, so when the peer's work is over.
+    WhenDrained(PeerTransfers),
+}
+
+/// What a server that shuts down knows of the peer's one-sided operations.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PeerTransfers {
+    Unknown,
+    Asked,
+    Ended,
+}
+
+pub(crate) struct Lifecycle {
     phase: Phase,
     /// The next heartbeat while open or draining, else the end of the phase.
     timer: Time,
-    /// When draining ends, whatever its progress.
+    /// When draining ends, or the wait for the peer's work, whatever its progress.
     drain_deadline: Time,
     reason: Option<CloseReason>,
-    /// No handle is left, so the connection closes with its last operation.
-    orphaned: bool,
-    /// Detached calls that are in their interceptors.
-    held: usize,
-    /// A close waits for those.
-    close_is_due: bool,
+    pub(super) closes: Closes,
 }
 
 impl Lifecycle {
@@ -48,14 +61,12 @@ impl Lifecycle {
             timer: cx.clock.now().after(cx.settings.handshake_timeout),
             drain_deadline: Time::NEVER,
             reason: None,
-            orphaned: false,
-            held: 0,
-            close_is_due: false,
+            closes: Closes::Never,
         }
     }
 
     #[inline]
-    pub fn phase(&self) -> Phase {
+    pub(super) fn phase(&self) -> Phase {
         self.phase
     }
 
@@ -65,6 +76,19 @@ impl Lifecycle {
         matches!(self.phase, Phase::Open | Phase::Draining)
     }
 
+    /// Whether the link is of no more use. It must be dropped, and `Session::link_dropped` called.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.phase >= Phase::Closed
+    }
+
+    /// Whether it is closing, or may start to at any moment.
+    #[inline]
+    pub fn is_ending(&self) -> bool {
+        self.phase > Phase::Open || self.closes != Closes::Never
+    }
+
+    /// Why the connection ends, from the moment that it takes no new work.
     #[inline]
     pub fn reason(&self) -> Option<&CloseReason> {
         self.reason.as_ref()
@@ -91,7 +115,7 @@ impl Lifecycle {
     }
 
     /// Starts a phase, whose timer fires after `wait`.
-    pub fn enter(&mut self, cx: &mut Context, phase: Phase, wait: Option<Duration>) {
+    pub(super) fn enter(&mut self, cx: &mut Context, phase: Phase, wait: Option<Duration>) {
         self.phase = phase;
         self.timer = wait.map_or(Time::NEVER, |it| cx.clock.now().after(it));
         let most_bytes = cx.peer.message_buffer_bytes.min(cx.peer.max_message_bytes);
@@ -114,45 +138,13 @@ impl Lifecycle {
         self.set_timer(self.timer);
     }
 
+    /// Takes back the time at which draining ends.
+    pub fn take_deadline(&mut self) -> Time {
+        std::mem::replace(&mut self.drain_deadline, Time::NEVER)
+    }
+
     pub fn is_overdue(&self, now: Time) -> bool {
         now >= self.drain_deadline
-    }
-
-    pub fn orphan(&mut self) {
-        self.orphaned = true;
-    }
-
-    #[inline]
-    pub fn is_orphaned(&self) -> bool {
-        self.orphaned
-    }
-
-    /// Makes a close wait for [`Lifecycle::let_go`], unless one has been asked for.
-    pub fn hold(&mut self) -> Result<()> {
-        match self.reason.as_ref().or(self.close_is_due.then_some(&CloseReason::Local)) {
-            Some(reason) => return Err(Error::closed(reason)),
-            None => self.held += 1,
-        }
-        Ok(())
-    }
-
-    /// Says whether the close that was put off must now begin.
-    pub fn let_go(&mut self) -> bool {
-        self.held -= 1;
-        self.close_is_due && self.held == 0
-    }
-
-    pub fn is_held(&self) -> bool {
-        self.held > 0
-    }
-
-    /// Says whether this is the first time.
-    pub fn ask_for_close(&mut self) -> bool {
-        !std::mem::replace(&mut self.close_is_due, true)
-    }
-
-    pub fn close_is_due(&self) -> bool {
-        self.close_is_due
     }
 
     pub fn say_goodbye(&mut self, cx: &mut Context, answered_all: bool) {

@@ -4,12 +4,12 @@
 //! link that a method is given; time comes from its `Clock`. Input only changes state and fills
 //! queues, which [`Session::pump`] empties.
 //!
-//! Each part owns its state, and imports only from the rows below its own.
+//! Each part owns its state, and uses only the rows below its own.
 //!
 //! | files | job |
 //! |---|---|
-//! | `api` | what a connection asks of its session |
-//! | `router` | `Session`: routes frames, turns on the link, timers and the end to the parts |
+//! | `api`, `input`, `output`, `timers`, `closing` | the methods of `Session` that bring parts together |
+//! | `state` | `Session`, which holds the parts |
 //! | `caller`, `callee`, `one_sided`, `regions`, `streams` | one kind of work each |
 //! | `handshake`, `lifecycle`, `heartbeat` | the start, the phases, and signs of life |
 //! | `large`, `replies` | messages that do not fit a frame, and replies that wait to leave |
@@ -19,42 +19,41 @@ mod api;
 mod arrival;
 mod callee;
 mod caller;
+mod closing;
 mod content;
 mod context;
 mod handshake;
 mod heartbeat;
 mod in_flight;
+mod input;
 mod large;
 mod lifecycle;
 mod one_sided;
 mod ops;
 mod outbox;
+mod output;
 mod pace;
-mod parts;
 mod peer_regions;
+mod ranges;
 mod regions;
 mod replies;
-mod router;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sim;
+mod state;
 mod stats;
 mod streams;
+mod timers;
 mod transfer;
-mod wakers;
 
 pub(crate) use arrival::{Arrival, Claim, Incoming, Request, Ticket};
-pub(crate) use callee::Extras;
+pub(crate) use callee::{Extras, Holder};
 pub(crate) use content::too_large;
 pub(crate) use context::REGISTRATION_RETRY;
 pub(crate) use handshake::Side;
 pub(crate) use lifecycle::LINGER;
-pub(crate) use ops::{
-    BatchId, MAX_DETACHED, Milestone, OpId, Output, SubmitOptions, cancelled, timed_out,
-    too_many_detached,
-};
-pub(crate) use router::Session;
+pub(crate) use ops::{BatchId, Milestone, OpId, Ops, Output, SubmitOptions, cancelled, timed_out};
+pub(crate) use state::Session;
 pub use stats::ConnectionStats;
 pub(crate) use stats::{CallTimer, LatencyMeter};
 pub(crate) use streams::{BUFFER_BYTES, Departure, ReadId, StreamState};
 pub(crate) use transfer::{Leg, Legs, Transfer, Verb};
-pub(crate) use wakers::{Released, Wakers};

@@ -7,13 +7,13 @@
 
 use super::context::{Context, REGISTRATION_RETRY};
 use super::in_flight::{Flight, Posting};
-use super::ops::{OpId, Output, State};
+use super::ops::{Entry, OpId, Output, State};
 use super::outbox::{Outbox, Step};
 use super::pace::TIMED_BYTES;
-use super::parts::Parts;
 use super::peer_regions::{Keyring, PeerRegions};
+use super::ranges::RegionRanges;
 use super::transfer::{Leg, Room, Transfer, Verb, Way, hulls};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Action, GATHERED_FRAMES, Link, Posted, Work};
 use crate::memory::{Piece, Raw, Span, TransferList, damaged_file, taken_by_a_card};
 use crate::wire::{
@@ -28,7 +28,7 @@ pub(super) struct OneSided {
     /// Revoked, and the peer waits to hear that our accesses have ended.
     to_confirm: Vec<Serial>,
     /// Taken back since the transfers were last looked through.
-    newly_taken: Parts,
+    newly_taken: RegionRanges,
     /// The `TakeBack` frames among those.
     unconfirmed_parts: u32,
     /// Those that have been acted on: for how many each answer is, and the post that it waits for.
@@ -37,16 +37,22 @@ pub(super) struct OneSided {
     open_immediates: usize,
     /// Those of the batch that is leaving.
     extents: Vec<Extent>,
+    /// The peer is shutting down. This says whether it has yet to hear that all transfers have ended.
+    drain: Option<bool>,
 }
 
 /// The first piece that reaches into `parts`.
-fn first_within(transfer: &Transfer, parts: &Parts) -> Option<usize> {
+fn first_within(transfer: &Transfer, parts: &RegionRanges) -> Option<usize> {
     transfer.legs.iter().find(|leg| parts.touches(leg.region.serial))?;
     transfer.pieces().position(|(leg, it)| parts.overlaps(leg.region.serial, it.remote, it.len))
 }
 
 impl OneSided {
     pub fn check(&self, cx: &Context, transfer: &Transfer) -> Result<()> {
+        // Whoever watches a list moves it in parts, and the peer waits for them all.
+        if self.drain.is_some() && !cx.ops.any(|it| matches!(it.state(), State::Watch(_))) {
+            return Err(peer_shuts_down());
+        }
         let count = transfer.legs.iter().map(|leg| leg.pieces().len()).sum();
         TransferList::check_count(count)?;
         let is_scattered = count > 1 || transfer.waits_to_stop;
@@ -80,6 +86,11 @@ impl OneSided {
         }
     }
 
+    pub fn on_drain(&mut self, cx: &mut Context) {
+        self.drain.get_or_insert(true);
+        cx.outbox.note_backlog();
+    }
+
     pub fn on_key(&mut self, region: Serial, key: Key) -> Result<(), Malformed> {
         self.peer_regions.add_key(region, key)
     }
@@ -107,8 +118,9 @@ impl OneSided {
         self.peer_regions.taken_back.remove(part).then_some(()).ok_or_else(too_many_parts)
     }
 
-    /// Tells the peer of the revoked regions and the parts that nothing in flight touches any more.
-    pub fn confirm_revocations(&mut self, cx: &mut Context, link: &mut dyn Link) {
+    /// Tells the peer of the revoked regions and the parts that nothing in flight touches any more,
+    /// and one that is shutting down of the end of the last transfer.
+    pub fn confirm(&mut self, cx: &mut Context, link: &mut dyn Link) {
         for region in self.to_confirm.extract_if(.., |it| !cx.in_flight.touches(*it)) {
             link.forget(region);
             cx.outbox.send_control(Frame::Revoked(region));
@@ -121,7 +133,12 @@ impl OneSided {
         {
             cx.outbox.send_control(Frame::TakenBack(count));
         }
-        if !(self.to_confirm.is_empty() && self.answers.is_empty()) {
+        let is_moving = |it: &Entry| matches!(it.state(), State::Transfer(_) | State::Watch(_));
+        if self.drain == Some(true) && !cx.ops.any(is_moving) {
+            self.drain = Some(false);
+            cx.outbox.send_control(Frame::Drained);
+        }
+        if self.drain == Some(true) || !(self.to_confirm.is_empty() && self.answers.is_empty()) {
             cx.outbox.note_backlog();
         }
     }
@@ -142,7 +159,8 @@ impl OneSided {
             .push_back((std::mem::take(&mut self.unconfirmed_parts), cx.in_flight.posts().end));
     }
 
-    pub fn check_not_taken(&self, region: Serial, list: &TransferList) -> Result<()> {
+    pub fn check_watch(&self, region: Serial, list: &TransferList) -> Result<()> {
+        self.drain.map_or(Ok(()), |_| Err(peer_shuts_down()))?;
         let taken = self.peer_regions.taken_back.first_of(region, list.pieces());
         taken.map_or(Ok(()), |index| Err(Error::taken_back().of_piece(index)))
     }
@@ -310,12 +328,12 @@ impl OneSided {
         let may_signal = !self.awaits_hooks(cx) && cx.in_flight.room_to_ask(false) > 0;
         let Some(transfer) = cx.ops.transfer(op) else { return Step::Idle };
         let Some(value) = transfer.immediate else { return Step::Idle };
-        // The hook may reuse the memory, so reads must have ended. Other frames come between those
-        // of a list, which therefore waits until its own are answered.
-        let waits = transfer.in_flight > 0 && (transfer.fetches() || transfer.is_list);
+        // The hook may reuse the memory, so reads must have ended. An immediate that does not follow
+        // its data at once cannot name that, and so waits until it is answered.
+        let waits = transfer.in_flight > 0 && (transfer.fetches() || transfer.signals_apart);
         let frame = Frame::Immediate {
             value,
-            writes: if transfer.is_list { 0 } else { transfer.write_frames },
+            writes: if transfer.signals_apart { 0 } else { transfer.write_frames },
         };
         if waits || !may_signal || !cx.outbox.emit(link, frame, Raw::EMPTY) {
             return Step::Blocked;
@@ -355,14 +373,12 @@ pub(super) fn note_done(cx: &mut Context, op: OpId, works: usize, bytes: usize, 
     }
 }
 
-/// Ends a transfer early. One that waits to stop gets the silence limit for that.
+/// Ends a transfer early. One that waits to stop does so for as long as the connection makes progress.
 pub(super) fn fail(cx: &mut Context, op: OpId, error: Error) {
     let Some(transfer) = cx.ops.transfer(op) else { return };
     if transfer.failure.is_none() {
         transfer.failure = Some(transfer.explain(error));
-        if transfer.waits_to_stop {
-            cx.ops.set_deadline(op, cx.clock.now().after(cx.own.silence_limit));
-        }
+        cx.ops.clear_deadline(op);
     }
     end_failed(cx, op);
 }
@@ -487,6 +503,10 @@ fn ask(
 
 fn framed(frame: Frame, payload: Raw<'_>) -> (Head, Raw<'_>) {
     (frame.encode(payload.len()), payload)
+}
+
+pub(super) fn peer_shuts_down() -> Error {
+    Error::new(ErrorKind::ShuttingDown, "the peer is shutting down")
 }
 
 fn unasked() -> Malformed {

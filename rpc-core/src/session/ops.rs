@@ -3,16 +3,14 @@
 use super::content::Content;
 use super::stats::ConnectionStats;
 use super::transfer::Transfer;
-use super::wakers::Wakers;
+use crate::detached::DetachedOps;
+use crate::effects;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Message, TransferList};
 use crate::time::{Clock, Time, Timeout};
 use crate::wire::{RequestKind, Serial, Slot};
 use std::num::NonZeroU64;
 use std::task::Waker;
-
-/// Nothing else bounds operations that nobody holds.
-pub(crate) const MAX_DETACHED: usize = 4096;
 
 /// A table of up to this many entries is never shrunk.
 const SMALL_TABLE: usize = 1024;
@@ -28,7 +26,7 @@ impl OpId {
     }
 
     #[inline(always)]
-    fn key(self) -> usize {
+    pub fn key(self) -> usize {
         (self.0.get() as u32 >> 1) as usize
     }
 
@@ -45,15 +43,23 @@ pub(crate) struct BatchId(NonZeroU64);
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SubmitOptions {
     pub timeout: Timeout,
-    /// What is left to the call on whose behalf it is submitted. Detaching it lifts this.
+    /// What is left to the call on whose behalf it is submitted. The peer is told, but only the end of
+    /// that call ends the operation. Zero holds it back until it is shielded or detached.
     pub inherited: Timeout,
     pub batch: Option<BatchId>,
+    /// It is a step of a detached operation, which a close lets finish.
+    pub is_detached: bool,
 }
 
 impl SubmitOptions {
     #[inline(always)]
     pub fn left(self) -> Timeout {
         self.timeout.min(self.inherited)
+    }
+
+    #[inline(always)]
+    pub fn inherits(self) -> bool {
+        self.inherited < self.timeout
     }
 }
 
@@ -89,17 +95,26 @@ pub(super) enum State {
     Vacant,
 }
 
+/// Who takes an operation's result.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Taker {
+    #[default]
+    Waiter,
+    /// The detached operation whose step it is.
+    Steps,
+    /// It is detached itself, and counts among the connection's.
+    Nobody,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Flags {
-    detached: bool,
-    /// It is a step of a detached operation, which takes its result.
-    unattended: bool,
-    /// A notification or a write: its success is all that it returns.
-    one_way: bool,
+    taker: Taker,
+    /// A call or a transfer, and not a wait for something to happen.
+    is_work: bool,
     /// In a batch that is still being built.
     batched: bool,
     inherits: bool,
-    /// Its inherited deadline had passed already. It is sent only if it is detached.
+    /// The call on whose behalf it was submitted had ended already.
     overdue: bool,
 }
 
@@ -110,17 +125,10 @@ pub(super) struct Entry {
     generation: u32,
     flags: Flags,
     deadline: Time,
-    /// The deadline that it would have on nobody's behalf, if it `inherits`.
-    own_deadline: Time,
+    /// The deadline of the call on whose behalf it was submitted, if it `inherits`.
+    inherited: Time,
     waker: Option<Waker>,
     state: State,
-}
-
-/// An operation is free of the deadline that it inherited.
-pub(super) struct Lifted {
-    pub deadline: Time,
-    /// It has not been queued, because that had passed.
-    pub was_overdue: bool,
 }
 
 impl Entry {
@@ -129,13 +137,11 @@ impl Entry {
     }
 
     pub fn is_detached(&self) -> bool {
-        self.flags.detached || self.flags.unattended
+        self.flags.taker != Taker::Waiter
     }
 
-    /// Whether nobody learns of its failure. The step of a detached call has others around it.
-    fn is_unheeded(&self) -> bool {
-        let is_call = matches!(self.state, State::Request(_) | State::Sent(_));
-        if self.flags.one_way { self.is_detached() } else { is_call && self.flags.detached }
+    pub fn is_work(&self) -> bool {
+        self.flags.is_work
     }
 
     #[inline]
@@ -151,7 +157,7 @@ impl Entry {
     }
 }
 
-pub(super) struct Ops {
+pub(crate) struct Ops {
     /// Of the operations that have been started, and those that have failed.
     pub counts: ConnectionStats,
     table: Vec<Entry>,
@@ -160,7 +166,7 @@ pub(super) struct Ops {
     first_generation: u32,
     batches: Vec<(BatchId, Vec<OpId>)>,
     next_batch: u64,
-    detached: usize,
+    pub detached: DetachedOps,
     /// Operations that have not ended.
     pending: usize,
     /// Those of them that end with the connection at the latest.
@@ -169,11 +175,6 @@ pub(super) struct Ops {
     awaited: usize,
     /// The earliest deadline of anything in the session. It may be too early, never too late.
     next_expiry: Time,
-    wakers: Wakers,
-    /// The entry that was last given a waker.
-    last_watched: usize,
-    /// The first thing that was not delivered and of which nobody else is told.
-    loss: Option<String>,
 }
 
 impl Default for Ops {
@@ -185,61 +186,51 @@ impl Default for Ops {
             first_generation: 0,
             batches: Vec::new(),
             next_batch: 0,
-            detached: 0,
+            detached: DetachedOps::new(),
             pending: 0,
             until_gone: 0,
             awaited: 0,
             next_expiry: Time::NEVER,
-            wakers: Wakers::default(),
-            last_watched: 0,
-            loss: None,
         }
     }
 }
 
 impl Ops {
-    pub fn insert(&mut self, deadline: Time, state: State) -> OpId {
+    /// A table that matches no id of another.
+    pub fn for_forked_child() -> Ops {
+        Ops { first_generation: u32::MAX / 2, ..Ops::default() }
+    }
+
+    pub(super) fn insert(&mut self, deadline: Time, state: State) -> OpId {
         self.until_gone += usize::from(matches!(state, State::Until(Milestone::Gone)));
         self.insert_with(deadline, || state)
     }
 
     /// Adds a call or a transfer.
     #[inline(always)]
-    pub fn submit(
+    pub(super) fn submit(
         &mut self,
         clock: &Clock,
         options: SubmitOptions,
-        one_way: bool,
         state: impl FnOnce() -> State,
     ) -> OpId {
         let id = self.insert_with(clock.deadline(options.timeout), state);
-        self.table[id.key()].flags.one_way = one_way;
-        if options.inherited < options.timeout {
-            self.inherit(id, clock, options.inherited);
+        let entry = &mut self.table[id.key()];
+        entry.flags.is_work = true;
+        entry.flags.taker = if options.is_detached { Taker::Steps } else { Taker::Waiter };
+        if options.inherits() {
+            (entry.flags.inherits, entry.inherited) = (true, clock.deadline(options.inherited));
+            entry.flags.overdue = options.inherited == Timeout::ZERO;
         }
         id
     }
 
-    #[inline(never)]
-    fn inherit(&mut self, id: OpId, clock: &Clock, left: Timeout) {
-        let entry = &mut self.table[id.key()];
-        (entry.flags.inherits, entry.own_deadline) = (true, entry.deadline);
-        entry.flags.overdue = left == Timeout::ZERO;
-        if !entry.flags.overdue {
-            entry.deadline = clock.deadline(left);
-            self.next_expiry = self.next_expiry.min(entry.deadline);
-        }
-    }
-
-    pub fn lift_deadline(&mut self, id: OpId) -> Option<Lifted> {
-        let entry = self.live(id).filter(|it| it.flags.inherits)?;
-        (entry.deadline, entry.flags.inherits) = (entry.own_deadline, false);
-        let lifted = Lifted {
-            deadline: entry.deadline,
-            was_overdue: std::mem::take(&mut entry.flags.overdue),
-        };
-        self.expire_by(lifted.deadline);
-        Some(lifted)
+    /// Frees an operation from the deadline that it has inherited, if any. Says whether that has
+    /// kept it from being queued.
+    pub(super) fn lift_deadline(&mut self, id: OpId) -> Option<bool> {
+        let flags = &mut self.live(id).filter(|it| it.flags.inherits)?.flags;
+        flags.inherits = false;
+        Some(std::mem::take(&mut flags.overdue))
     }
 
     #[inline(always)]
@@ -266,7 +257,7 @@ impl Ops {
             generation,
             flags: Flags::default(),
             deadline,
-            own_deadline: deadline,
+            inherited: deadline,
             waker: None,
             state,
         };
@@ -321,34 +312,13 @@ impl Ops {
         self.select(|entry| entry.deadline <= now)
     }
 
+    /// One more than the highest key of an operation.
+    pub fn capacity(&self) -> usize {
+        self.table.len()
+    }
+
     pub fn pending(&self) -> usize {
         self.pending
-    }
-
-    #[inline(always)]
-    pub fn wakers(&mut self) -> &mut Wakers {
-        &mut self.wakers
-    }
-
-    /// What this side sent that may not have arrived, if nobody else has been told.
-    pub fn loss(&self) -> Option<&str> {
-        self.loss.as_deref()
-    }
-
-    pub fn note_loss(&mut self, what: impl ToString) {
-        self.loss.get_or_insert_with(|| what.to_string());
-    }
-
-    pub fn note_detached_failure(&mut self, one_way: bool, error: &Error) {
-        let what = if one_way { "notification or write" } else { "call" };
-        if one_way || error.is_loss() {
-            tracing::warn!("a detached {what} failed: {error}");
-            // Whoever reports the loss adds why the connection has ended.
-            match error.close_reason() {
-                Some(_) => self.note_loss(format_args!("a detached {what} was cut off")),
-                None => self.note_loss(format_args!("a detached {what} failed: {error}")),
-            }
-        }
     }
 
     #[inline(always)]
@@ -359,7 +329,7 @@ impl Ops {
 
     /// The operation's state, unless it has ended. Queues keep the ids of ended ones and skip them.
     #[inline]
-    pub fn state(&self, id: OpId) -> Option<&State> {
+    pub(super) fn state(&self, id: OpId) -> Option<&State> {
         let entry = self.table.get(id.key())?;
         (entry.generation == id.generation() && entry.is_live()).then_some(&entry.state)
     }
@@ -378,28 +348,27 @@ impl Ops {
         }
     }
 
-    pub fn take_state(&mut self, id: OpId) -> Option<State> {
+    pub(super) fn take_state(&mut self, id: OpId) -> Option<State> {
         Some(std::mem::replace(&mut self.live(id)?.state, State::Taken))
     }
 
-    pub fn put_state(&mut self, id: OpId, state: State) {
+    pub(super) fn put_state(&mut self, id: OpId, state: State) {
         self.table[id.key()].state = state;
     }
 
-    /// Replaces every deadline that the operation had.
-    pub fn set_deadline(&mut self, id: OpId, deadline: Time) {
-        let entry = &mut self.table[id.key()];
-        (entry.deadline, entry.flags.inherits) = (deadline, false);
-        self.expire_by(deadline);
+    pub fn clear_deadline(&mut self, id: OpId) {
+        self.table[id.key()].deadline = Time::NEVER;
     }
 
-    pub fn deadline(&self, id: OpId) -> Time {
-        self.table[id.key()].deadline
+    /// The deadline to tell the peer, and whether that is an inherited one.
+    pub fn deadline(&self, id: OpId) -> (Time, bool) {
+        let Entry { flags, deadline, inherited, .. } = self.table[id.key()];
+        (if flags.inherits { inherited } else { deadline }, flags.inherits)
     }
 
     pub fn finish(&mut self, id: OpId, result: Result<Output>) {
         if self.is_live(id) {
-            self.tidy(id, result.as_ref().err());
+            self.tidy(id, result.is_err());
             self.set_result(id, || result);
         }
     }
@@ -420,17 +389,13 @@ impl Ops {
         self.pending -= 1;
         let entry = &mut self.table[id.key()];
         std::mem::forget(std::mem::replace(&mut entry.state, State::Done(result())));
-        if entry.flags.detached {
+        if entry.flags.taker == Taker::Nobody {
             self.discard(id);
         }
     }
 
     /// Wakes the task of an operation that ends, and drops what its state holds.
-    fn tidy(&mut self, id: OpId, failure: Option<&Error>) {
-        let (entry, failed) = (&self.table[id.key()], failure.is_some());
-        if let Some(error) = failure.filter(|_| entry.is_unheeded()) {
-            self.note_detached_failure(entry.flags.one_way, error);
-        }
+    fn tidy(&mut self, id: OpId, failed: bool) {
         self.report_progress(id);
         let state = std::mem::replace(&mut self.table[id.key()].state, State::Taken);
         match state {
@@ -444,15 +409,32 @@ impl Ops {
     /// Drops the result of a detached operation.
     #[inline(never)]
     fn discard(&mut self, id: OpId) {
-        self.detached -= 1;
-        self.collect(id);
+        let error = self.collect(id).and_then(Result::err);
+        self.detached.end(error.as_ref().filter(|it| it.is_loss()));
     }
 
-    pub fn leave_unattended(&mut self, id: OpId) {
-        self.live(id).into_iter().for_each(|it| it.flags.unattended = true);
+    /// Makes it a step of a detached operation, and says whether it is a call or a transfer.
+    pub fn make_detached_step(&mut self, id: OpId) -> bool {
+        let Some(entry) =
+            self.table.get_mut(id.key()).filter(|it| it.generation == id.generation())
+        else {
+            return false;
+        };
+        entry.flags.taker = Taker::Steps;
+        entry.flags.is_work
     }
 
-    pub fn select(&self, mut wanted: impl FnMut(&Entry) -> bool) -> Vec<OpId> {
+    /// Lets a live call or transfer run on with nobody waiting, once `detached` has admitted it.
+    pub(super) fn detach(&mut self, id: OpId) {
+        self.table[id.key()].flags.taker = Taker::Nobody;
+        self.unwatch(id);
+    }
+
+    pub(super) fn any(&self, wanted: impl FnMut(&Entry) -> bool) -> bool {
+        self.table.iter().filter(|it| it.is_live()).any(wanted)
+    }
+
+    pub(super) fn select(&self, mut wanted: impl FnMut(&Entry) -> bool) -> Vec<OpId> {
         let chosen = (0..).zip(&self.table).filter(|(_, entry)| entry.is_live() && wanted(entry));
         chosen.map(|(key, entry)| OpId::new(key, entry.generation)).collect()
     }
@@ -465,10 +447,6 @@ impl Ops {
 
     pub fn only_await_the_end(&self) -> bool {
         self.pending == self.until_gone
-    }
-
-    pub fn has_detached(&self) -> bool {
-        self.detached > 0
     }
 
     pub fn open_batch(&mut self) -> BatchId {
@@ -496,7 +474,9 @@ impl Ops {
 
     #[inline(always)]
     pub fn has_result(&self, id: OpId) -> bool {
-        matches!(self.table[id.key()].state, State::Done(_))
+        self.table.get(id.key()).is_some_and(|it| {
+            matches!(it.state, State::Done(_)) && it.generation == id.generation()
+        })
     }
 
     /// The operation's result, once it has one. After that the id is void.
@@ -511,29 +491,24 @@ impl Ops {
         }
     }
 
-    /// Wakes `waker` when the operation ends or makes progress. The error is one that the
-    /// operation must fail with, because it is held back.
-    pub fn watch(&mut self, id: OpId, waker: &Waker) -> Result<()> {
-        let Some(entry) = self.live(id) else { return Ok(()) };
-        let flags = entry.flags;
-        match &mut entry.waker {
-            Some(old) if old.will_wake(waker) => {}
-            Some(old) => {
-                let old = std::mem::replace(old, waker.clone());
-                self.wakers.discard(old);
-            }
-            None => {
-                entry.waker = Some(waker.clone());
-                let awaited = entry.awaited();
-                self.awaited += awaited;
-                self.last_watched = id.key();
-            }
-        }
-        if flags.batched {
+    /// Wakes `waker` when the operation ends or makes progress. Says whether it had nobody to wake
+    /// before. The error is one that the operation must fail with, because it is held back.
+    pub(super) fn watch(&mut self, id: OpId, waker: &Waker) -> Result<bool> {
+        let Some(entry) = self.live(id) else { return Ok(false) };
+        if entry.flags.batched {
             let fault = "an operation of a batch can be waited for only after the batch is built";
             return Err(Error::invalid(fault));
         }
-        if flags.overdue { Err(timed_out()) } else { Ok(()) }
+        if entry.flags.overdue {
+            return Err(timed_out());
+        }
+        let is_first = entry.waker.is_none();
+        if entry.waker.as_ref().is_none_or(|old| !old.will_wake(waker)) {
+            entry.waker.replace(waker.clone()).into_iter().for_each(effects::discard);
+        }
+        let awaited = entry.awaited();
+        self.awaited += usize::from(is_first) * awaited;
+        Ok(is_first)
     }
 
     /// Whether only the peer can bring the operation to a good end.
@@ -543,62 +518,27 @@ impl Ops {
     }
 
     /// Undoes [`Ops::watch`].
-    #[inline]
     pub fn unwatch(&mut self, id: OpId) {
-        let entry = &mut self.table[id.key()];
-        self.awaited -= entry.awaited();
-        entry.waker.take().into_iter().for_each(|waker| self.wakers.discard(waker));
-    }
-
-    #[inline]
-    pub fn is_unfinished(&self, id: OpId) -> bool {
-        self.table.get(id.key()).is_some_and(|it| {
-            it.generation == id.generation() && it.is_live() && !it.flags.detached
-        })
-    }
-
-    /// Whether polling the link is what brings an unfinished operation to its end.
-    #[inline]
-    pub fn needs_polling(&self, id: OpId) -> bool {
-        let entry = &self.table[id.key()];
-        !(entry.flags.batched
-            || entry.flags.overdue
-            || matches!(entry.state, State::Until(Milestone::Gone)))
-    }
-
-    /// Whether a task other than that of `waker` seems to sleep until an operation ends.
-    #[inline]
-    pub fn others_are_awaited(&self, id: OpId, waker: &Waker) -> bool {
-        let last = || self.table.get(self.last_watched)?.waker.as_ref();
-        self.awaited > self.table[id.key()].awaited()
-            && last().is_none_or(|it| !it.will_wake(waker))
-    }
-
-    /// Wakes one of the tasks that sleep until an operation ends, and returns that operation.
-    pub fn wake_a_task(&mut self) -> Option<OpId> {
-        let table = &self.table;
-        let mut keys = (self.last_watched..table.len()).chain(0..table.len());
-        let key = keys.find(|&key| table[key].awaited() == 1)?;
-        self.wakers.wake(table[key].waker.clone()?);
-        Some(OpId::new(key as u32, table[key].generation))
+        self.take_waker(id).into_iter().for_each(effects::discard);
     }
 
     /// Wakes the task that waits for the operation.
     pub fn report_progress(&mut self, id: OpId) {
-        let entry = &mut self.table[id.key()];
-        self.awaited -= entry.awaited();
-        entry.waker.take().into_iter().for_each(|waker| self.wakers.wake(waker));
+        self.take_waker(id).into_iter().for_each(effects::wake);
     }
 
-    /// Lets an operation run on with nobody waiting, unless it has ended or too many do.
-    pub fn detach(&mut self, id: OpId) -> bool {
-        let detaches = self.detached < MAX_DETACHED && self.is_live(id);
-        if detaches {
-            self.table[id.key()].flags.detached = true;
-            self.unwatch(id);
-            self.detached += 1;
-        }
-        detaches
+    fn take_waker(&mut self, id: OpId) -> Option<Waker> {
+        let entry = &mut self.table[id.key()];
+        self.awaited -= entry.awaited();
+        entry.waker.take()
+    }
+
+    /// Whether polling the link is what brings the operation to its end.
+    #[inline]
+    pub fn needs_polling(&self, id: OpId) -> bool {
+        let is_held = |it: &Entry| it.flags.batched || it.flags.overdue;
+        self.state(id).is_some_and(|it| !matches!(it, State::Until(Milestone::Gone)))
+            && !is_held(&self.table[id.key()])
     }
 
     /// Whether a task sleeps until one of the operations ends.
@@ -622,11 +562,6 @@ pub(crate) fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "cancelled")
 }
 
-pub(crate) fn too_many_detached() -> Error {
-    let fault = format!("{MAX_DETACHED} detached operations are unfinished already");
-    Error::new(ErrorKind::Overloaded, fault)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -640,9 +575,8 @@ mod tests {
         };
         let old = burst(&mut ops);
         for &id in &old[1..] {
-            ops.live(id).unwrap().flags.detached = true;
-            ops.detached += 1;
             ops.finish(id, Ok(Output::Nothing));
+            ops.collect(id);
         }
         ops.shrink();
         assert_eq!((ops.table.len(), ops.vacant.len()), (1, 0));

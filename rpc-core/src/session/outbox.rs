@@ -20,11 +20,18 @@ pub(super) enum Step {
     Blocked,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Item {
+    Request(Slot),
+    Transfer,
+    /// That of a transfer whose bytes have gone ahead of calls that waited for a slot.
+    Immediate,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Ordered {
     pub op: OpId,
-    /// A request's slot.
-    pub slot: Option<Slot>,
+    pub item: Item,
     /// It waits for the reads and atomics before it.
     fenced: bool,
     position: u64,
@@ -172,10 +179,10 @@ impl Outbox {
         self.withdrawals.pop()
     }
 
-    /// Adds to the ordered lane a request with its slot, or a transfer.
-    pub fn push(&mut self, op: OpId, slot: Option<Slot>, fenced: bool, writes: bool) {
+    /// Adds to the ordered lane.
+    pub fn push(&mut self, op: OpId, item: Item, fenced: bool, writes: bool) {
         self.last_position += 1;
-        self.ordered.push_back(Ordered { op, slot, fenced, position: self.last_position });
+        self.ordered.push_back(Ordered { op, item, fenced, position: self.last_position });
         self.backlog = true;
         if writes {
             self.last_write = self.last_position;
@@ -230,7 +237,7 @@ impl Outbox {
     /// every timeout.
     pub fn sweep(&mut self, ops: &Ops, call_slots: usize) {
         if self.ordered.len() > 64 + 2 * (call_slots + ops.pending()) {
-            self.ordered.retain(|it| it.slot.is_some() || ops.is_live(it.op));
+            self.ordered.retain(|it| matches!(it.item, Item::Request(_)) || ops.is_live(it.op));
         }
         if self.lists.len() > 64 + 2 * ops.pending() {
             self.lists.retain(|&op| ops.is_live(op));

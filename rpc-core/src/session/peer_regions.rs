@@ -1,6 +1,6 @@
 //! What this side knows of the peer's regions beyond their descriptors.
 
-use super::parts::Parts;
+use super::ranges::RegionRanges;
 use crate::error::{Error, Result};
 use crate::wire::{Access, Key, MAX_REGIONS, Malformed, RemoteRegion, Serial};
 use rangemap::RangeSet;
@@ -12,7 +12,7 @@ const MAX_KEYS: usize = 4 * MAX_REGIONS;
 pub(super) struct PeerRegions {
     /// Serials are given out in order, so each gap is a region that is still exposed.
     revoked: RangeSet<u64>,
-    pub taken_back: Parts,
+    pub taken_back: RegionRanges,
     /// Keys that came apart from their descriptor, in descending order.
     keys: FxHashMap<Serial, Vec<Key>>,
     key_count: usize,

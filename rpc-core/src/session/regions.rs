@@ -5,12 +5,12 @@
 //! that this session serves is denied instead, and only that operation fails.
 //!
 //! No key can be withdrawn for a part of a region. So taking one back waits for the peer's word, and
-//! ends the connection if that does not come.
+//! ends the connection if that stalls before the word has come.
 
 use super::context::{Context, REGISTRATION_RETRY};
 use super::ops::{Milestone, OpId, Output, State};
 use super::outbox::Step;
-use super::parts::Parts;
+use super::ranges::RegionRanges;
 use super::transfer::whole_words;
 use crate::error::{CloseReason, Error, ErrorKind, Result};
 use crate::link::{Atomics, Keys, Link, Withdrawal};
@@ -65,14 +65,14 @@ enum Answer {
 }
 
 #[derive(Default)]
-pub(super) struct Regions {
+pub(crate) struct Regions {
     exposed: FxHashMap<Serial, Exposed>,
     last_serial: u64,
     /// Those that are opening: they were exposed before admission, or are being registered.
     unopened: Vec<Serial>,
-    taken_back: Parts,
-    /// What waits for the peer to leave a part, and until when.
-    taking_back: VecDeque<(OpId, Time)>,
+    taken_back: RegionRanges,
+    /// What waits for the peer to leave a part.
+    taking_back: VecDeque<OpId>,
     /// The peer has been admitted.
     open: bool,
     answers: VecDeque<Answer>,
@@ -216,7 +216,7 @@ impl Regions {
         };
         let outcome = keys.map(|keys| Self::announce_keys(cx, region, keys));
         if let (Err(error), true) = (&outcome, *status == Status::Opening(Vec::new())) {
-            tracing::warn!("this side's thread will serve a region: {error}");
+            crate::effects::log!(warn, "this side's thread will serve a region: {error}");
         }
         status.change(cx, Status::Open, outcome);
         false
@@ -249,9 +249,7 @@ impl Regions {
             return Err(too_many_parts());
         }
         let op = cx.ops.insert(Time::NEVER, State::Until(Milestone::Gone));
-        let until = cx.clock.now().after(cx.own.silence_limit);
-        self.taking_back.push_back((op, until));
-        cx.ops.expire_by(until);
+        self.taking_back.push_back(op);
         cx.outbox.send_control(Frame::TakeBack(part));
         cx.active = true;
         Ok(op)
@@ -270,13 +268,12 @@ impl Regions {
         }
         self.taking_back
             .drain(..count as usize)
-            .for_each(|it| cx.ops.finish(it.0, Ok(Output::Nothing)));
+            .for_each(|it| cx.ops.finish(it, Ok(Output::Nothing)));
         Ok(())
     }
 
-    /// When the peer must have left the oldest part that is being taken back.
-    pub fn take_back_deadline(&self) -> Time {
-        self.taking_back.front().map_or(Time::NEVER, |it| it.1)
+    pub fn is_taking_back(&self) -> bool {
+        !self.taking_back.is_empty()
     }
 
     /// Ends `op` when the peer's access to a revoked region has ended.
@@ -314,7 +311,6 @@ impl Regions {
             }
         }
         overdue.into_iter().for_each(|region| self.on_revoked(cx, region, false));
-        cx.ops.expire_by(self.take_back_deadline());
         self.count()
     }
 
@@ -433,7 +429,7 @@ impl Regions {
         Ok(())
     }
 
-    pub fn step(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
+    pub(super) fn step(&mut self, cx: &mut Context, link: &mut dyn Link) -> Step {
         let mut spare = Vec::new();
         let denied = |why| (Frame::Denied(why), Raw::EMPTY, None);
         let (frame, data, rest) = match self.answers.front() {

@@ -1,15 +1,15 @@
 //! Replies that could not go straight to the link, and the budget that they take until they have left.
 //!
 //! A reply's size is known only once its handler has made it. So handlers are held back while much
-//! is unsent, and only a reply that comes although the whole budget is taken is refused.
+//! is unsent, and a reply that has been made is never refused. Bytes that replies share count once.
 
 use super::content::Content;
 use super::context::Context;
 use super::large::Sender;
 use super::outbox::Step;
 use crate::link::Link;
-use crate::memory::{Allowance, Body, Busy, Hold, Message};
-use crate::wire::{Frame, Part, ReplyHead, Slot, Verdict};
+use crate::memory::{Allowance, Body, Busy, Hold, Message, SharedBytes};
+use crate::wire::{EAGER_BYTES, Frame, Part, ReplyHead, Slot, Verdict};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -35,14 +35,22 @@ pub(super) struct Replies {
     /// The reply is there until it has been sent or announced.
     unsent: FxHashMap<Slot, (Option<Reply>, Hold)>,
     unsent_bytes: usize,
+    shared: SharedBytes,
     allowance: Allowance,
     large: Sender,
 }
 
 impl Replies {
     pub fn new(allowance: Allowance) -> Replies {
-        let (queue, unsent) = Default::default();
-        Replies { queue, unsent, unsent_bytes: 0, allowance, large: Sender::new(Part::Reply) }
+        let (queue, unsent, shared) = Default::default();
+        Replies {
+            queue,
+            unsent,
+            unsent_bytes: 0,
+            shared,
+            allowance,
+            large: Sender::new(Part::Reply),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -61,12 +69,6 @@ impl Replies {
             && (self.unsent_bytes > limit / 4 || self.allowance.held_bytes() > limit / 2)
     }
 
-    /// Whether another large reply must be refused.
-    pub fn is_full(&self) -> bool {
-        self.unsent_bytes > RESERVE_BYTES
-            && self.allowance.held_bytes() >= self.allowance.limit_bytes()
-    }
-
     pub fn push(&mut self, cx: &mut Context, slot: Slot, reply: Reply) {
         self.queue.push_back((slot, cx.outbox.last_write()));
         self.keep(slot, reply);
@@ -74,19 +76,24 @@ impl Replies {
     }
 
     fn keep(&mut self, slot: Slot, reply: Reply) {
-        let hold = self.allowance.charge(reply.content.len());
-        self.unsent_bytes += hold.bytes();
+        let body = reply.content.parts.body.raw();
+        let start = body.as_ptr().addr();
+        let shared = if body.len() > EAGER_BYTES { start..start + body.len() } else { 0..0 };
+        let hold = self.allowance.charge(reply.content.len() - shared.len(), shared);
+        self.unsent_bytes += hold.bytes() + self.shared.add(hold.shared());
         self.unsent.insert(slot, (Some(reply), hold));
     }
 
     fn forget(&mut self, slot: Slot) {
-        self.unsent_bytes -= self.unsent.remove(&slot).map_or(0, |it| it.1.bytes());
+        if let Some((_, hold)) = self.unsent.remove(&slot) {
+            self.unsent_bytes -= hold.bytes() + self.shared.remove(hold.shared());
+        }
     }
 
     /// Replaces a large reply that nobody wants with a failure, which frees the caller's slot.
     pub fn cancel(&mut self, cx: &mut Context, slot: Slot) {
         let Some((_, hold)) = self.unsent.get(&slot) else { return };
-        if hold.bytes() > cx.peer.message_buffer_bytes {
+        if hold.bytes() + hold.shared().len() > cx.peer.message_buffer_bytes {
             self.forget(slot);
             let failure = Reply::failure(Verdict::Cancelled, 0, "");
             match self.large.remove(cx, slot) {

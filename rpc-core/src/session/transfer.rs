@@ -191,6 +191,10 @@ pub(crate) struct Transfer {
     /// What was given, if the legs are not made of just that.
     sources: Vec<Span>,
     pub(super) immediate: Option<u32>,
+    /// Its immediate, while that waits for calls which were submitted before.
+    pub(super) held_immediate: Option<u32>,
+    /// Other frames come between its own and its immediate.
+    pub(super) signals_apart: bool,
     /// The sources are `Buffer`s, to be given back if nothing is sent.
     exclusive: bool,
     /// It leaves in the lane of lists, which everything else passes.
@@ -200,7 +204,7 @@ pub(crate) struct Transfer {
     /// Why it ends early.
     pub(super) failure: Option<Error>,
     pub(super) way: Way,
-    pub(super) reports_progress: bool,
+    pub reports_progress: bool,
     pub(super) started: bool,
     pub(super) next: Cursor,
     pub(super) in_flight: usize,
@@ -218,6 +222,8 @@ impl Transfer {
             legs,
             sources: Vec::new(),
             immediate,
+            held_immediate: None,
+            signals_apart: false,
             exclusive,
             is_list: false,
             waits_to_stop: false,
@@ -235,7 +241,7 @@ impl Transfer {
 
     /// Makes it a list, which keeps no order with other operations unless it `is_ordered`.
     pub fn into_list(self, is_ordered: bool) -> Transfer {
-        Transfer { is_list: !is_ordered, waits_to_stop: true, ..self }
+        Transfer { is_list: !is_ordered, signals_apart: !is_ordered, waits_to_stop: true, ..self }
     }
 
     /// Joins each run of single pieces between one block and one region into a leg.
@@ -307,7 +313,7 @@ impl Transfer {
     }
 
     pub(super) fn is_all_sent(&self) -> bool {
-        self.next.leg == self.legs.len() && self.immediate.is_none()
+        self.next.leg == self.legs.len() && self.immediate.or(self.held_immediate).is_none()
     }
 }
 

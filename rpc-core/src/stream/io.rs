@@ -5,6 +5,7 @@
 use super::{End, Stream};
 use crate::connection::Op;
 use crate::error::Result;
+use crate::event_loop::scope;
 use crate::session::StreamState;
 use crate::time::Time;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -24,20 +25,23 @@ impl End {
         mut attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
     ) -> Poll<io::Result<T>> {
         loop {
-            // The caller may want something else than it did when the last wait began.
-            match self.attempt(Time::NEVER, &mut attempt) {
-                Ok(result) => {
-                    *change = None;
-                    return Poll::Ready(Ok(result?));
-                }
-                Err(next) => {
-                    // A task polls the link only when it asks twice for the same operation.
-                    let wait = change.get_or_insert_with(|| next.shielded());
-                    let outcome = ready!(Pin::new(wait).poll(context));
-                    *change = None;
-                    outcome?;
-                }
+            // The caller may want something else than it did when the last wait began. That wait ends
+            // at the next change all the same, and a new one would start to spin anew.
+            let outcome = match change {
+                Some(_) => self.with(&mut attempt),
+                None => self
+                    .attempt(Time::NEVER, &mut attempt)
+                    .map_err(|next| *change = Some(next))
+                    .ok(),
+            };
+            if let Some(result) = outcome {
+                *change = None;
+                return Poll::Ready(Ok(result?));
             }
+            let wait = change.as_mut().expect("there is a result or a wait");
+            let outcome = ready!(scope::set_aside(|| Pin::new(wait).poll(context)));
+            *change = None;
+            outcome?;
         }
     }
 }

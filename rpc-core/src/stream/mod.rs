@@ -44,9 +44,7 @@ struct End {
 
 impl End {
     fn with<R>(&self, body: impl FnOnce(&mut StreamState) -> R) -> R {
-        self.inner
-            .submit(|session, _| session.stream(self.key, body))
-            .expect("a handle keeps its stream")
+        self.inner.submit(|session, _| session.stream_of_handle(self.key, body))
     }
 
     /// The result of `attempt`, or else an operation that ends when it is worth another.
@@ -56,7 +54,7 @@ impl End {
         attempt: impl FnOnce(&mut StreamState) -> Option<T>,
     ) -> Result<T, Op<()>> {
         let outcome: Result<T, OpId> = self.inner.submit(|session, _| {
-            let result = session.stream(self.key, attempt).flatten();
+            let result = session.stream_of_handle(self.key, attempt);
             result.ok_or_else(|| session.stream_change(self.key, deadline))
         });
         outcome.map_err(|id| Op::signal(&self.inner, id))
@@ -107,11 +105,13 @@ impl Connection {
     }
 
     fn start_stream(&self, id: u32, metadata: &Metadata, deadline: Time) -> Op<Stream> {
-        let stream = match self.inner.submit(|session, _| session.open_stream(id, metadata)) {
-            Ok(key) => Stream::new(key, self.clone()),
-            Err(error) => return Op::ready(Err(error)),
-        };
-        Op::driving(self, async move {
+        let options = self.options();
+        let stream =
+            match self.inner.submit(|session, _| session.open_stream(id, metadata, options)) {
+                Ok(key) => Stream::new(key, self.clone()),
+                Err(error) => return Op::ready(Err(error)),
+            };
+        self.steps(async move {
             let opened = stream.end.until(deadline, |state| state.opened()).await;
             opened
                 .map(|()| stream)
@@ -135,7 +135,7 @@ impl Stream {
             return Op::ready(result);
         }
         let (end, deadline) = (self.end.clone(), self.conn.deadline());
-        Op::driving(&self.conn, async move { end.until(deadline, outcome).await })
+        self.conn.steps(async move { end.until(deadline, outcome).await })
     }
 
     /// For its handler: the metadata with which the stream was opened.

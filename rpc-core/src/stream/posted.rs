@@ -1,8 +1,9 @@
 //! Reads and writes of an exact length that go on with nobody waiting.
 
 use super::{End, Stream};
-use crate::connection::{Op, Reporter};
+use crate::connection::Op;
 use crate::error::{Error, ErrorKind, Result, check_range};
+use crate::event_loop::scope::{self, report_progress};
 use crate::memory::{Body, Payload};
 use crate::session::{BUFFER_BYTES, ReadId, StreamState};
 use crate::time::Time;
@@ -23,7 +24,6 @@ fn check_count(posted: usize, what: &str) -> Result<()> {
 async fn follow<T>(
     end: &End,
     deadline: Time,
-    reporter: Reporter,
     mut look: impl FnMut(&mut StreamState) -> (u64, Option<Result<T>>),
 ) -> Result<T> {
     let mut reported = 0;
@@ -37,7 +37,7 @@ async fn follow<T>(
             end.until(deadline, news).await.unwrap_or_else(|error| (0, Some(Err(error))));
         if done > reported {
             reported = done;
-            reporter.report(done);
+            report_progress(done);
         }
         if let Some(outcome) = outcome {
             return outcome.map_err(|error| error.with_bytes_done(reported));
@@ -126,9 +126,11 @@ impl Stream {
             (filled as u64, outcome)
         };
         let (reading, deadline) = (Reading { end: self.end.clone(), id }, self.conn.deadline());
-        Op::reporting(|reporter| async move {
+        Op::new(async move {
             let reading = reading;
-            follow(&reading.end, deadline, reporter, look).await
+            // Even one that is full leaves its bytes if it has been cancelled.
+            scope::with(|it| it.cancellation.map_or(Ok(()), |it| Err(it.error.duplicate())))?;
+            follow(&reading.end, deadline, look).await
         })
     }
 
@@ -143,12 +145,12 @@ impl Stream {
             Err(error) => return Op::ready(Err(error)),
         };
         let deadline = self.conn.deadline();
-        Op::reporting(|reporter| async move {
+        self.conn.steps(async move {
             let Range { start, end } = writing.range;
             let look = |state: &mut StreamState| {
                 (state.outbound.taken.clamp(start, end) - start, writing.outcome(state))
             };
-            let outcome = follow(&writing.end, deadline, reporter, look).await;
+            let outcome = follow(&writing.end, deadline, look).await;
             outcome.map(|()| (end - start) as usize).map_err(|error| error.having_run(true))
         })
     }

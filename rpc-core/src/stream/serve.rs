@@ -1,21 +1,14 @@
-//! Runs the handler of a stream that the peer opens, for as long as the peer is there.
+//! Runs the handler of a stream that the peer opens, and cancels it if the peer abandons the stream.
 
 use super::Stream;
 use crate::connection::Connection;
 use crate::error::{Error, ErrorKind, Result, contain};
-use crate::event_loop::Timer;
-use crate::event_loop::scope::{self, Scope};
+use crate::event_loop::scope::{self, Origin};
 use crate::session::Departure;
-use crate::time::Time;
 use crate::wire::{Failure, Metadata, StreamKey};
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
-use std::time::Duration;
-
-/// How long a handler may work on what was delivered to it, where operations have no timeout.
-const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) struct StreamHandler {
@@ -27,35 +20,19 @@ pub(crate) struct StreamHandler {
 struct Serving<'a> {
     stream: &'a Stream,
     only_replies: bool,
-    /// Once the peer has delivered its bytes and left: how many were unread when that last changed,
-    /// when the handler is cancelled unless it reads more, and the timer for that.
-    grace: RefCell<Option<(usize, Time, Timer)>>,
 }
 
-impl Scope for Serving<'_> {
+impl Origin for Serving<'_> {
     fn forwarded(&self) -> Metadata {
         self.stream.metadata().only(&self.stream.end.inner.settings.forwarded_keys)
     }
 
-    fn deadline(&self) -> Time {
-        Time::NEVER
-    }
-
     fn ending(&self, waker: Option<&Waker>) -> Option<Error> {
         let (inner, key) = (&self.stream.end.inner, self.stream.end.key);
-        let departure = inner.with(|engine| engine.session.stream_departure(key, waker))?;
-        if let (Departure::Delivered { unread }, false) = (departure, self.only_replies) {
-            let (now, mut grace) = (Time::now(), self.grace.borrow_mut());
-            grace.take_if(|it| it.0 != unread);
-            let until = now.after(inner.settings.timeout.unwrap_or(DEFAULT_GRACE));
-            let (_, until, timer) =
-                grace.get_or_insert_with(|| (unread, until, Timer::new(inner.home.clone(), false)));
-            if now < *until {
-                waker.inspect(|waker| timer.set(*until, waker));
-                return None;
-            }
-        }
-        Some(Error::new(ErrorKind::Cancelled, "the stream's peer has gone"))
+        let departure = inner.with(|engine| engine.session.streams.departure(key, waker))?;
+        // A peer that was told that its bytes have arrived relies on what the handler does with them.
+        (departure == Departure::Abandoned || self.only_replies)
+            .then(|| Error::new(ErrorKind::Cancelled, "the stream's peer has gone"))
     }
 }
 
@@ -82,15 +59,15 @@ impl Offered {
     }
 
     /// What cancels the code that works for the stream.
-    pub fn scope(&self, only_replies: bool) -> impl Scope {
-        Serving { stream: &self.stream, only_replies, grace: RefCell::default() }
+    pub fn origin(&self, only_replies: bool) -> impl Origin {
+        Serving { stream: &self.stream, only_replies }
     }
 
     /// Accepts the stream and runs its handler. The error is what the peer was told.
     pub fn serve(&self, handler: &StreamHandler) -> Result<(), Failure> {
-        let (Offered { id, stream }, scope) = (self, self.scope(handler.only_replies));
+        let (Offered { id, stream }, origin) = (self, self.origin(handler.only_replies));
         stream.end.with(|state| state.accept());
-        let run = || scope::enter(&scope, || (handler.function)(stream.clone()));
+        let run = || scope::serve(&origin, || (handler.function)(stream.clone()));
         contain("its handler", run).flatten().map_err(|error| {
             let failure =
                 Failure::of_handler(&error, format_args!("stream {id}"), stream.conn.peer_addr());

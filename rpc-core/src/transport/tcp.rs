@@ -184,8 +184,15 @@ impl Link for TcpLink {
         self.receive(|bytes| sink.frames(bytes.into()))
     }
 
-    fn is_flushed(&self) -> bool {
-        self.output.is_empty()
+    fn needs_rearming(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    fn shrink(&mut self) {
+        self.output.shrink_to(FIRST_INPUT_BYTES);
+        if self.unread.is_empty() && self.input.len() > FIRST_INPUT_BYTES {
+            (self.input, self.unread) = (vec![0; FIRST_INPUT_BYTES], 0..0);
+        }
     }
 
     fn is_drained(&self) -> bool {

@@ -5,6 +5,7 @@ use super::tcp::{Layer, TcpLink};
 use crate::address::{Address, Transport};
 use crate::certificates::{Tls, explain};
 use crate::error::{CloseReason, Error, Result};
+use crate::fork::PerProcess;
 use crate::link::{Abilities, Interests, Link, Sink};
 use crate::memory::Raw;
 use crate::settings::Settings;
@@ -12,7 +13,7 @@ use crate::wire::{Farewell, Frame, Head, TLS_RECORD};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, ServerConnection};
 use std::io::{BufRead, Write};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 /// Frames gather up to the size of one record.
 const RECORD_BYTES: usize = 16 << 10;
@@ -21,8 +22,8 @@ const ALERT_RECORD: u8 = 21;
 /// The layer of a client that expects `server_name`, or else of a server.
 pub(super) fn layer(settings: &Settings, server_name: Option<&str>) -> Result<Layer> {
     // Clones share what they load, and the system's authorities are slow to load.
-    static DEFAULT: LazyLock<Tls> = LazyLock::new(Tls::new);
-    let tls = settings.tls.as_ref().unwrap_or(&DEFAULT).clone();
+    static DEFAULT: PerProcess<Tls> = PerProcess::new();
+    let tls = settings.tls.as_ref().unwrap_or_else(|| DEFAULT.get()).clone();
     let parse = |name: &str| {
         let host = name.split('%').next().unwrap_or(name).to_owned();
         ServerName::try_from(host)
@@ -179,8 +180,14 @@ impl Link for TlsLink {
         Ok(found)
     }
 
-    fn is_flushed(&self) -> bool {
-        self.output.is_empty() && self.tcp.is_flushed()
+    fn needs_rearming(&self) -> bool {
+        !self.output.is_empty() || self.tcp.needs_rearming()
+    }
+
+    fn shrink(&mut self) {
+        self.input.shrink_to_fit();
+        self.output.shrink_to_fit();
+        self.tcp.shrink();
     }
 
     fn is_drained(&self) -> bool {
@@ -200,7 +207,7 @@ impl Link for TlsLink {
     /// Says `close_notify`, without which a proxy takes the end for a fault. Frames that are still
     /// queued must not leave any more, and it cannot pass them.
     fn discard(mut self: Box<Self>) {
-        if self.failure.is_none() && !self.session.is_handshaking() && self.is_flushed() {
+        if self.failure.is_none() && !self.session.is_handshaking() && !self.needs_rearming() {
             self.session.send_close_notify();
             self.flush();
         }

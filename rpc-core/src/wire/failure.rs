@@ -58,10 +58,11 @@ impl From<&Status> for Failure {
     }
 }
 
-#[doc(hidden)]
-impl From<Failure> for Error {
+impl Failure {
+    /// The error that it is at the caller.
     #[cold]
-    fn from(Failure { verdict, code, text }: Failure) -> Error {
+    pub fn into_error(self) -> Error {
+        let Failure { verdict, code, text } = self;
         let (kind, may_have_run) = match verdict {
             Verdict::Status => return Status::new(code, text).into(),
             Verdict::Refused => return Error::from(Status::new(code, text)).having_run(false),
@@ -72,7 +73,6 @@ impl From<Failure> for Error {
             Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
             Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
             Verdict::Unencodable => (ErrorKind::Codec, true),
-            Verdict::NoRoomForReply => (ErrorKind::Overloaded, true),
             Verdict::Undecodable => (ErrorKind::Codec, false),
             Verdict::UnknownRpc => (ErrorKind::UnknownRpc, false),
             Verdict::Overloaded => (ErrorKind::Overloaded, false),

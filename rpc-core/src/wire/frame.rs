@@ -18,6 +18,8 @@ const SYSTEM: u8 = 2;
 const EXTENDED: u8 = 4;
 const ANNOUNCED: u8 = 8;
 const OF_REPLY: u8 = 16;
+/// Of a request, which has no use for the one above.
+const INHERITED: u8 = 16;
 // Those of a stream's report.
 const FINISHED: u8 = 1;
 const SAW_END: u8 = 2;
@@ -85,6 +87,18 @@ impl RequestKind {
     #[inline(always)]
     pub fn is_one_way(self) -> bool {
         self.flags & ONE_WAY != 0
+    }
+
+    /// Whether its deadline is that of the call on whose behalf it is made. Its caller can still
+    /// lift that, so the callee does not enforce it, and waits to be told.
+    #[inline(always)]
+    pub fn inherits_deadline(self) -> bool {
+        self.flags & INHERITED != 0
+    }
+
+    #[inline(always)]
+    pub fn inheriting_deadline(self, inherits: bool) -> RequestKind {
+        RequestKind { flags: self.flags | (u8::from(inherits) * INHERITED), ..self }
     }
 }
 
@@ -195,8 +209,6 @@ codes! {
         Expired = 4,
         ReplyTooLarge = 5,
         Unencodable = 6,
-        /// Unsent replies fill the callee's budget.
-        NoRoomForReply = 7,
         // From here on, the handler did not run.
         UnknownRpc = 16,
         Overloaded = 17,
@@ -280,7 +292,7 @@ pub(crate) struct Ping {
     pub probe: Probe,
     /// It wraps.
     pub replies: u32,
-    /// Those of pings do not count.
+    /// Those of pings do not count, and those of its own one-sided work that has completed do.
     pub bytes: u64,
 }
 
@@ -296,10 +308,11 @@ pub(crate) enum Frame {
     Ping(Ping),
     Request(RequestHead),
     Reply(ReplyHead),
-    Cancel(Slot),
+    /// With whether that is because its deadline has passed.
+    Cancel(Slot, bool),
     /// A one-way request is sure to run.
     Accepted(Slot),
-    /// Replaces the deadline of a request.
+    /// Replaces the deadline that a request has inherited.
     Deadline(Slot, Timeout),
     /// Asks for an announced message as `Data` frames.
     Pull(Part),
@@ -352,6 +365,10 @@ pub(crate) enum Frame {
     StreamReport(StreamKey, Report),
     /// With a status code. The payload is text.
     StreamAbort(StreamKey, Verdict, u32),
+    /// The sender is shutting down, and waits for the one-sided operations that are under way.
+    Drain,
+    /// They have ended, and no other will start.
+    Drained,
 }
 
 /// A header that has yet to be checked.
@@ -378,8 +395,9 @@ impl Header {
     /// Its fields, if this is the commonest request: an application's, small, and with no extension.
     #[inline(always)]
     pub fn plain_request(self) -> Option<RequestHead> {
-        let is_plain = u16::from_le_bytes([self.kind, self.flags]) == u16::from(REQUEST);
-        is_plain.then(|| Header { kind: REQUEST, flags: 0, ..self }.request())?
+        let is_plain = (self.kind, self.flags & !INHERITED) == (REQUEST, 0);
+        is_plain
+            .then(|| Header { kind: REQUEST, flags: self.flags & INHERITED, ..self }.request())?
     }
 
     /// The same for a reply, which is also no failure.
@@ -394,8 +412,9 @@ impl Header {
     #[inline(always)]
     fn request(self) -> Option<RequestHead> {
         let Header { flags, slot, a, c, .. } = self;
-        let layout = self.layout_of(REQUEST)?;
-        let kind = RequestKind { id: a, flags: flags & (SYSTEM | ONE_WAY) };
+        // A built-in call waits only for as long as its caller does.
+        let layout = self.layout_of(REQUEST).filter(|_| !flags & (SYSTEM | ONE_WAY) != 0)?;
+        let kind = RequestKind { id: a, flags: flags & (SYSTEM | ONE_WAY | INHERITED) };
         Some(RequestHead { slot: Slot(slot), kind, layout, time_left: time_left(c) })
     }
 
@@ -466,7 +485,7 @@ impl Frame {
             Frame::Reply(ReplyHead { slot: Slot(slot), verdict, layout, code }) => {
                 Header { slot, a: verdict as u32, c: code.into(), ..of(REPLY) }.with_layout(layout)
             }
-            Frame::Cancel(Slot(slot)) => Header { slot, ..of(9) },
+            Frame::Cancel(Slot(slot), expired) => Header { slot, a: expired.into(), ..of(9) },
             Frame::Pull(part) => of(10).about(part),
             Frame::Data(part, b) => Header { b, ..of(11).about(part) },
             Frame::Wait(Slot(slot)) => Header { slot, ..of(31) },
@@ -477,6 +496,8 @@ impl Frame {
             Frame::Atomic { region, addr } => at(15, region, addr),
             Frame::Written { frames } => Header { a: frames, ..of(16) },
             Frame::ReadData => of(17),
+            Frame::Drain => of(36),
+            Frame::Drained => of(37),
             Frame::OldValue(c) => Header { c, ..of(18) },
             Frame::Immediate { value, writes } => Header { a: value, b: writes, ..of(19) },
             Frame::ImmediatesDone(a) => Header { a, ..of(20) },
@@ -529,7 +550,7 @@ impl Frame {
             REQUEST if let Some(head) = header.request() => Frame::Request(head),
             REPLY if let Some(head) = header.reply() => Frame::Reply(head),
             REPLY => return Verdict::from_code(a).and(Err(unknown(kind, flags))),
-            9 => Frame::Cancel(slot),
+            9 => Frame::Cancel(slot, a != 0),
             10 => Frame::Pull(part),
             11 => Frame::Data(part, b),
             12 => Frame::Taken(part),
@@ -563,6 +584,8 @@ impl Frame {
             33 => Frame::TakeBack(within),
             34 => Frame::TakenBack(a),
             35 => Frame::GiveBack(within),
+            36 => Frame::Drain,
+            37 => Frame::Drained,
             _ => return Err(unknown(kind, flags)),
         };
         if flags >= OF_REPLY << 1 {

@@ -80,7 +80,9 @@ fn every_frame_has_its_bytes() {
             }),
             "08 00 0102 05000000 01000000 00000000 9401000000000000",
         ),
-        (Frame::Cancel(slot), "09 00 0102 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Cancel(slot, true), "09 00 0102 05000000 01000000 00000000 0000000000000000"),
+        (Frame::Drain, "24 00 0000 05000000 00000000 00000000 0000000000000000"),
+        (Frame::Drained, "25 00 0000 05000000 00000000 00000000 0000000000000000"),
         (
             Frame::Pull(Part::Request(slot)),
             "0a 00 0102 05000000 00000000 00000000 0000000000000000",
@@ -142,17 +144,9 @@ fn every_frame_has_its_bytes() {
 #[test]
 fn every_code_has_its_number() {
     use {Farewell as F, Verdict as V};
-    let ran = [
-        V::Ok,
-        V::Status,
-        V::Failed,
-        V::Cancelled,
-        V::Expired,
-        V::ReplyTooLarge,
-        V::Unencodable,
-        V::NoRoomForReply,
-    ];
-    assert!(ran.map(|it| it as u32).into_iter().eq(0..8));
+    let ran =
+        [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge, V::Unencodable];
+    assert!(ran.map(|it| it as u32).into_iter().eq(0..7));
     assert!(
         [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped, V::Undecodable]
             .map(|it| it as u32)

@@ -8,9 +8,9 @@
 //! receiver without room for such a request drops them, says `Wait`, and asks again later. A
 //! reply has been asked for by its request, so it is always taken.
 
+mod queue;
 mod receive;
 mod send;
-mod turns;
 
 pub(super) use receive::{Outcome, Receiver};
 pub(super) use send::Sender;

@@ -1,6 +1,6 @@
 //! Receiving announced requests, or announced replies.
 
-use super::turns::{Turn, Turns};
+use super::queue::{Place, SlotQueue};
 use crate::error::{Error, Result};
 use crate::link::{Action, Link, Posted, Work};
 use crate::memory::{Allowance, Hold, Message, Raw, Span};
@@ -12,12 +12,9 @@ use crate::wire::{
     EAGER_BYTES, Extent, Frame, MAX_EXTENSION_BYTES, Malformed, Offer, Part, Reader, Serial, Slot,
 };
 use rustc_hash::FxHashMap;
-use std::time::Duration;
 
 /// Few, so that small calls do not queue behind them.
 const READS_IN_FLIGHT: usize = 4;
-/// Another connection may free the budget, and nothing tells us.
-const BUDGET_RETRY: Duration = Duration::from_millis(1);
 
 struct Reading {
     into: Span,
@@ -44,7 +41,7 @@ struct Arriving {
     received_bytes: usize,
     stage: Stage,
     /// In `waiting` or in `to_read`, as its stage says.
-    turn: Turn,
+    place: Place,
     hold: Option<Hold>,
 }
 
@@ -55,22 +52,43 @@ pub(in crate::session) enum Outcome {
     Stopped,
 }
 
+/// The messages of a range of sizes.
+#[derive(Default)]
+struct Class {
+    /// One connection gets only a share of the allowance, so a peer that stalls starves no other.
+    share_bytes: usize,
+    /// What they hold of the allowance, or have asked it for.
+    held_bytes: usize,
+    /// Only the first has a place in the allowance's queue, so connections take turns there.
+    waiting: SlotQueue,
+}
+
+impl Class {
+    fn may_ask(&self, bytes: usize) -> bool {
+        self.held_bytes == 0 || self.held_bytes + bytes <= self.share_bytes
+    }
+}
+
+fn class_of(classes: &mut [Class; 2], bytes: usize) -> &mut Class {
+    &mut classes[usize::from(bytes > classes[0].share_bytes / 8)]
+}
+
 pub(in crate::session) struct Receiver {
     part: fn(Slot) -> Part,
     allowance: Allowance,
     messages: FxHashMap<Slot, Arriving>,
-    /// Only the first has a place in the allowance's queue, so connections take turns there.
-    waiting: Turns,
-    /// What the messages here hold of the allowance, or have asked it for.
-    held_bytes: usize,
-    to_read: Turns,
+    /// Medium messages, and large ones, which would hold those up.
+    classes: [Class; 2],
+    to_read: SlotQueue,
     reads_in_flight: usize,
 }
 
 impl Receiver {
     pub fn new(part: fn(Slot) -> Part, allowance: Allowance) -> Receiver {
-        let (messages, waiting, to_read) = Default::default();
-        Receiver { part, allowance, messages, waiting, held_bytes: 0, to_read, reads_in_flight: 0 }
+        let (messages, to_read) = Default::default();
+        let classes = [32, 4]
+            .map(|part| Class { share_bytes: allowance.limit_bytes() / part, ..Class::default() });
+        Receiver { part, allowance, messages, classes, to_read, reads_in_flight: 0 }
     }
 
     #[inline]
@@ -107,21 +125,27 @@ impl Receiver {
             .filter(|it| !eager && fields.0.len() < bytes && it.addr <= u64::MAX - bytes as u64)
             .filter(|it| it.head_bytes as usize <= fields.0.len())
             .map(|offer| (offer, fields.0.to_vec()));
-        let (stage, turn) = (Stage::Waiting(offer), Turn::default());
-        let mut arriving = Arriving { bytes, extended, received_bytes: 0, stage, turn, hold: None };
+        let (stage, place) = (Stage::Waiting(offer), Place::default());
+        let mut arriving =
+            Arriving { bytes, extended, received_bytes: 0, stage, place, hold: None };
         let is_reply = matches!((self.part)(slot), Part::Reply(_));
-        if wanted && eager && (is_reply || (self.waiting.first().is_none() && self.may_ask(bytes)))
+        let class = class_of(&mut self.classes, bytes);
+        if wanted
+            && eager
+            && (is_reply || (class.waiting.first().is_none() && class.may_ask(bytes)))
         {
-            let draw = if is_reply { Allowance::charge } else { Allowance::request };
-            arriving.hold = Some(draw(&self.allowance, bytes));
-            self.held_bytes += bytes;
+            arriving.hold = Some(match is_reply {
+                true => self.allowance.charge(bytes, 0..0),
+                false => self.allowance.request(bytes, &cx.driver),
+            });
+            class.held_bytes += bytes;
         }
         if !wanted {
             arriving.stage = Stage::Discarding;
         } else if arriving.hold.as_ref().is_some_and(Hold::is_granted) {
             arriving.stage = Stage::Frames(None, Message::default());
         } else {
-            self.waiting.join(slot, &mut arriving.turn);
+            class.waiting.join(slot, &mut arriving.place);
             cx.outbox.note_backlog();
             if eager {
                 cx.outbox.send_control(Frame::Wait(slot));
@@ -129,11 +153,6 @@ impl Receiver {
         }
         self.messages.insert(slot, arriving);
         Ok(())
-    }
-
-    /// One connection gets a quarter, so a peer that announces and stalls starves no other.
-    fn may_ask(&self, bytes: usize) -> bool {
-        self.held_bytes == 0 || self.held_bytes + bytes <= self.allowance.limit_bytes() / 4
     }
 
     /// Starts a message that the budget has room for, or posts a read. The error is that of a
@@ -146,23 +165,22 @@ impl Receiver {
     }
 
     fn next_granted(&mut self, cx: &mut Context) -> Option<Slot> {
-        let slot = self.waiting.first()?;
-        let may_ask = self.may_ask(self.messages[&slot].bytes);
-        let Arriving { bytes, hold, .. } = self.messages.get_mut(&slot)?;
-        if hold.is_none() && may_ask {
-            *hold = Some(self.allowance.request(*bytes));
-            self.held_bytes += *bytes;
-        }
-        if !hold.as_ref()?.is_granted() {
-            cx.retry_at = cx.retry_at.min(cx.clock.now().after(BUDGET_RETRY));
-            return None;
-        }
-        Some(slot)
+        self.classes.iter_mut().find_map(|class| {
+            let slot = class.waiting.first()?;
+            let Arriving { bytes, hold, .. } = self.messages.get_mut(&slot)?;
+            if hold.is_none() && class.may_ask(*bytes) {
+                *hold = Some(self.allowance.request(*bytes, &cx.driver));
+                class.held_bytes += *bytes;
+            }
+            let is_granted = hold.as_ref()?.is_granted();
+            cx.awaits_budget |= !is_granted;
+            is_granted.then_some(slot)
+        })
     }
 
     fn start(&mut self, cx: &mut Context, link: &mut dyn Link, slot: Slot) -> Result<()> {
         let arriving = self.messages.get_mut(&slot).expect("only live messages wait");
-        self.waiting.leave(&mut arriving.turn);
+        class_of(&mut self.classes, arriving.bytes).waiting.leave(&mut arriving.place);
         let into = cx.settings.pool.scratch(arriving.bytes)?;
         arriving.stage = match &arriving.stage {
             &Stage::Waiting(Some((offer, ref rest)))
@@ -172,7 +190,7 @@ impl Receiver {
                 let (head, tail) = rest.split_at(offer.head_bytes as usize);
                 into.write(0, head.into())
                     .and(into.write(head.len() + offered_bytes, tail.into()))?;
-                self.to_read.join(slot, &mut arriving.turn);
+                self.to_read.join(slot, &mut arriving.place);
                 let (posted_bytes, given_up) = (0, false);
                 Stage::Reading(Reading { into, offer, offered_bytes, posted_bytes, given_up })
             }
@@ -189,7 +207,7 @@ impl Receiver {
         if self.reads_in_flight == READS_IN_FLIGHT || link.room_for_work(false) == 0 {
             return Step::Blocked;
         }
-        let Some(Arriving { stage: Stage::Reading(reading), turn, .. }) =
+        let Some(Arriving { stage: Stage::Reading(reading), place, .. }) =
             self.messages.get_mut(&slot)
         else {
             unreachable!("only messages being read are in this queue")
@@ -206,8 +224,8 @@ impl Receiver {
         }
         reading.posted_bytes += len;
         match reading.posted_bytes < reading.offered_bytes {
-            true => self.to_read.join(slot, turn),
-            false => self.to_read.leave(turn),
+            true => self.to_read.join(slot, place),
+            false => self.to_read.leave(place),
         }
         self.reads_in_flight += 1;
         cx.in_flight.post(Posting::Message((self.part)(slot), len));
@@ -282,12 +300,13 @@ impl Receiver {
 
     fn remove(&mut self, cx: &mut Context, slot: Slot) -> Option<Arriving> {
         let mut arriving = self.messages.remove(&slot)?;
+        let class = class_of(&mut self.classes, arriving.bytes);
         match arriving.stage {
-            Stage::Waiting(_) => self.waiting.leave(&mut arriving.turn),
-            _ => self.to_read.leave(&mut arriving.turn),
+            Stage::Waiting(_) => class.waiting.leave(&mut arriving.place),
+            _ => self.to_read.leave(&mut arriving.place),
         }
-        self.held_bytes -= arriving.hold.as_ref().map_or(0, Hold::bytes);
-        if self.waiting.first().is_some() {
+        class.held_bytes -= arriving.hold.as_ref().map_or(0, Hold::bytes);
+        if class.waiting.first().is_some() {
             cx.outbox.note_backlog();
         }
         Some(arriving)
@@ -296,11 +315,11 @@ impl Receiver {
     /// Stops receiving a message, and says whether the sender may be told now. If our card is
     /// reading it, [`Receiver::on_read`] says when.
     pub fn give_up(&mut self, cx: &mut Context, slot: Slot) -> bool {
-        if let Some(Arriving { stage: Stage::Reading(reading), turn, received_bytes, .. }) =
+        if let Some(Arriving { stage: Stage::Reading(reading), place, received_bytes, .. }) =
             self.messages.get_mut(&slot)
         {
             reading.given_up = true;
-            self.to_read.leave(turn);
+            self.to_read.leave(place);
             if reading.posted_bytes > *received_bytes {
                 return false;
             }

@@ -1,6 +1,6 @@
 //! Sending requests, or replies: whole, or announced.
 
-use super::turns::{Turn, Turns};
+use super::queue::{Place, SlotQueue};
 use crate::link::Link;
 use crate::memory::{Body, Busy, Message, Parts, Raw};
 use crate::session::content::Content;
@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 struct Outgoing {
     content: Content,
     sent_bytes: usize,
-    turn: Turn,
+    place: Place,
     /// Its frames leave without being asked for.
     eager: bool,
     /// It stays exposed until the receiver says that its reads have ended.
@@ -55,14 +55,14 @@ pub(in crate::session) struct Sender {
     part: fn(Slot) -> Part,
     messages: FxHashMap<Slot, Outgoing>,
     /// Those whose frames may leave.
-    due: Turns,
+    due: SlotQueue,
     /// Eager requests that have left, and are kept in case the receiver had no room.
     kept: usize,
 }
 
 impl Sender {
     pub fn new(part: fn(Slot) -> Part) -> Sender {
-        Sender { part, messages: FxHashMap::default(), due: Turns::default(), kept: 0 }
+        Sender { part, messages: FxHashMap::default(), due: SlotQueue::default(), kept: 0 }
     }
 
     #[inline]
@@ -101,8 +101,8 @@ impl Sender {
         if offers && !link.has_room(offer_bytes) {
             return Err(content);
         }
-        let (turn, offered, busy) = Default::default();
-        let mut outgoing = Outgoing { content, sent_bytes: 0, turn, eager, offered, busy };
+        let (place, offered, busy) = Default::default();
+        let mut outgoing = Outgoing { content, sent_bytes: 0, place, eager, offered, busy };
         let offer = offers.then(|| outgoing.offer(cx, link)).flatten().unwrap_or_default();
         let frame = frame(Layout { announced: Some(bytes as u32), extended });
         if !cx.outbox.emit(link, frame, offer[..].into()) {
@@ -110,7 +110,7 @@ impl Sender {
             return Err(outgoing.content);
         }
         if eager {
-            self.due.join(slot, &mut outgoing.turn);
+            self.due.join(slot, &mut outgoing.place);
         }
         self.messages.insert(slot, outgoing);
         Ok(false)
@@ -121,7 +121,7 @@ impl Sender {
         let Some(outgoing) = self.messages.get_mut(&slot).filter(|it| it.eager) else { return };
         self.kept -= usize::from(outgoing.sent_bytes == outgoing.content.len());
         (outgoing.sent_bytes, outgoing.eager) = (0, false);
-        self.due.leave(&mut outgoing.turn);
+        self.due.leave(&mut outgoing.place);
     }
 
     pub fn on_pull(&mut self, cx: &mut Context, slot: Slot) {
@@ -129,7 +129,7 @@ impl Sender {
             Some(outgoing) if outgoing.busy.is_some() => drop(self.remove(cx, slot)),
             Some(outgoing) if !outgoing.eager => {
                 outgoing.withdraw(cx);
-                self.due.join(slot, &mut outgoing.turn);
+                self.due.join(slot, &mut outgoing.place);
                 cx.outbox.note_backlog();
             }
             _ => {}
@@ -160,9 +160,8 @@ impl Sender {
     pub fn remove(&mut self, cx: &mut Context, slot: Slot) -> bool {
         let Some(mut outgoing) = self.messages.remove(&slot) else { return false };
         self.kept -= usize::from(outgoing.sent_bytes == outgoing.content.len());
-        self.due.leave(&mut outgoing.turn);
+        self.due.leave(&mut outgoing.place);
         outgoing.withdraw(cx);
-        cx.ops.wakers().release(outgoing.busy);
         true
     }
 
@@ -179,11 +178,11 @@ impl Sender {
         outgoing.sent_bytes += data.len();
         if outgoing.sent_bytes < outgoing.content.len() {
             if !outgoing.eager {
-                self.due.join(slot, &mut outgoing.turn);
+                self.due.join(slot, &mut outgoing.place);
             }
             return (Step::Moved, None);
         }
-        self.due.leave(&mut outgoing.turn);
+        self.due.leave(&mut outgoing.place);
         if outgoing.eager && matches!(part, Part::Request(_)) {
             self.kept += 1;
             return (Step::Moved, None);

@@ -4,7 +4,7 @@
 use super::pattern::pattern;
 use crate::link::Link;
 use crate::memory::{Memory, TransferList};
-use crate::session::{Leg, OpId, Session, SubmitOptions, Transfer, Verb};
+use crate::session::{Leg, OpId, Session, SubmitOptions, Transfer, Verb, cancelled};
 use crate::wire::{Access, RegionPart, RemoteRegion};
 use fastrand::Rng;
 
@@ -64,11 +64,11 @@ impl Request {
     pub fn abort(&mut self, random: &mut Rng, session: &mut Session, owner: &mut Session) {
         let part = RegionPart { region: self.region.serial, start: 0, end: self.region.len };
         match random.u8(..3) {
-            0 => self.transfer.into_iter().for_each(|op| session.abort(op)),
+            0 => self.transfer.into_iter().for_each(|op| session.abort(op, cancelled())),
             _ if self.taking.is_some() || !self.verb.right().modifies() => {}
             1 => self.taking = owner.take_back(part).ok(),
             _ => {
-                owner.revoke(part.region);
+                owner.regions.revoke(&mut owner.cx, part.region);
                 self.taking = Some(owner.until_revoked(part.region));
             }
         }
@@ -78,7 +78,7 @@ impl Request {
     pub fn advance(&mut self, session: &mut Session, owner: &mut Session) -> bool {
         self.check();
         let mut is_free = false;
-        if let Some(result) = self.transfer.and_then(|op| session.collect(op)) {
+        if let Some(result) = self.transfer.and_then(|op| session.cx.ops.collect(op)) {
             self.transfer = None;
             is_free = result.as_ref().err().is_none_or(|it| it.has_stopped());
             if result.is_ok() && !self.has_sentinel {
@@ -93,7 +93,7 @@ impl Request {
                 }
             }
         }
-        if self.taking.and_then(|op| owner.collect(op)).is_some() {
+        if self.taking.and_then(|op| owner.cx.ops.collect(op)).is_some() {
             (self.taking, is_free) = (None, true);
         }
         if is_free {
@@ -111,6 +111,6 @@ impl Request {
     }
 
     pub fn close(&self, owner: &mut Session) {
-        owner.revoke(self.region.serial);
+        owner.regions.revoke(&mut owner.cx, self.region.serial);
     }
 }

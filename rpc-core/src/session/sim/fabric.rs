@@ -211,7 +211,7 @@ impl Link for SimLink {
         let mut bytes = [&head[..], &payload.to_vec()].concat();
         let plant = self.fabric.lock().plant;
         match (plant, Frame::decode(Header::read(head).0).unwrap()) {
-            (Some(Plant::LoseCancel), Frame::Cancel(_))
+            (Some(Plant::LoseCancel), Frame::Cancel(..))
             | (Some(Plant::LoseTaken), Frame::Taken(_)) => return true,
             (Some(Plant::RepeatRequest), Frame::Request(_)) => {
                 self.stage(Request::Frame(bytes.clone()))
@@ -354,7 +354,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         }
     }
     let (mut unread, mut chunks) = (Vec::new(), bytes.chunks(48));
-    while !session.is_closed()
+    while !session.life.is_closed()
         && let Some(chunk) = chunks.next()
     {
         session.pump(&mut link);
@@ -366,13 +366,14 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         while let Some(arrival) = session.next_arrival(true) {
             match arrival {
                 Arrival::Call(call) if call.message.len() % 3 == 0 => {}
-                Arrival::Call(call) => drop(session.reply(
+                Arrival::Call(call) => drop(session.callee.reply(
+                    &mut session.cx,
                     &mut link,
                     call.claim.ticket,
                     Payload::from(vec![0; call.message.len() << 14]),
                     Doorbell::Later,
                 )),
-                Arrival::Immediate(_) => session.finish_immediate(),
+                Arrival::Immediate(_) => session.callee.finish_immediate(&mut session.cx),
                 Arrival::Stream(key) => drop(session.stream(key, |it| it.accept())),
                 Arrival::Admission => session.welcome(),
             }

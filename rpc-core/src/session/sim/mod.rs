@@ -74,7 +74,7 @@ mod tests {
                     (0..48).map(|_| random.u8(..3) * u8::from(random.u8(..12) == 0)).collect();
                 let payload_bytes = random.choice([0, 0, 12, 20]).unwrap();
                 frame[..8].copy_from_slice(&[
-                    random.u8(1..36),
+                    random.u8(1..38),
                     random.u8(..32),
                     random.u8(..2),
                     0,

@@ -207,14 +207,14 @@ impl World {
         self.transfer(at, Verb::Write, Some(span), options, Expect::Written);
         let end = &mut self.ends[at];
         if detached && end.ops.len() > before {
-            end.session.detach(end.ops.remove(before).0).unwrap();
+            end.session.detach(end.ops.remove(before).0, false).unwrap();
         }
         number
     }
 
     /// A write, a read that must see it, and a write that the read must not see, in a batch or not.
     fn batch(&mut self, at: usize) {
-        let batch = self.random.bool().then(|| self.ends[at].session.open_batch());
+        let batch = self.random.bool().then(|| self.ends[at].session.cx.ops.open_batch());
         let options = SubmitOptions { batch, ..SubmitOptions::default() };
         let number = self.write(at, options, true);
         self.transfer(
@@ -261,7 +261,7 @@ impl World {
     fn expose_or_revoke(&mut self, at: usize) {
         let end = &mut self.ends[at];
         if let Some(region) = end.exposed.take() {
-            end.session.revoke(region.serial);
+            end.session.regions.revoke(&mut end.session.cx, region.serial);
             return end.ops.push((end.session.until_revoked(region.serial), Expect::Revoked));
         }
         let rights = Access::READ
@@ -327,7 +327,7 @@ impl World {
                         );
                     }
                     if call.claim.one_way {
-                        end.session.accept(call.claim.ticket);
+                        end.session.callee.accept(&mut end.session.cx, call.claim.ticket);
                     }
                     end.handlers.push(call);
                 }
@@ -345,14 +345,13 @@ impl World {
         }
         end.session.pump(&mut *end.link);
         end.link.flush();
-        drop(end.session.wakers().exchange(Vec::new()));
-        if end.session.is_closed() {
+        if end.session.life.is_closed() {
             end.link = Box::new(Gone);
             self.fabric.lock().unplug(at);
             end.session.link_dropped();
         }
         for (op, expect) in std::mem::take(&mut end.ops) {
-            match self.ends[at].session.collect(op) {
+            match self.ends[at].session.cx.ops.collect(op) {
                 Some(result) => self.check(at, expect, result),
                 None => self.ends[at].ops.push((op, expect)),
             }
@@ -364,20 +363,20 @@ impl World {
         let end = &mut self.ends[at];
         if end.hooks > 0 {
             end.hooks -= 1;
-            end.session.finish_immediate();
+            end.session.callee.finish_immediate(&mut end.session.cx);
         }
         let Some(index) = self.random.choice(0..end.handlers.len()) else { return };
         let Claim { ticket, rpc, .. } = end.handlers.swap_remove(index).claim;
         let Rpc::App(number) = rpc else { unreachable!() };
-        if let Some(extras) = end.session.extras(ticket) {
+        if let Some(extras) = end.session.callee.extras(ticket) {
             extras.reply_metadata = extension(!number).metadata;
         }
         match self.random.u8(..6) {
             0 => end.session.reject(ticket, Failure::new(Verdict::Status, "no")),
             _ => {
                 let reply = Payload::from(pattern(!number, sizes(number).1));
-                let sent = end.session.reply(&mut *end.link, ticket, reply, Doorbell::Later);
-                assert!(sent.err().is_none_or(|it| it.kind() == ErrorKind::Overloaded));
+                let Session { callee, cx, .. } = &mut end.session;
+                callee.reply(cx, &mut *end.link, ticket, reply, Doorbell::Later).unwrap();
             }
         }
     }
@@ -386,7 +385,7 @@ impl World {
         let (end, number) = (&mut self.ends[at], self.random.u32(..1 << 30));
         end.streams.extend(
             end.session
-                .open_stream(number, &extension(number).metadata)
+                .open_stream(number, &extension(number).metadata, SubmitOptions::default())
                 .ok()
                 .map(|key| StreamEnd::new(key, number)),
         );
@@ -409,7 +408,7 @@ impl World {
     /// silence limits, and may end in a close, which must deliver everything.
     fn crawl(&mut self) {
         self.patient = true;
-        let lost_before = self.ends[0].session.loss().map(str::to_owned);
+        let lost_before = self.ends[0].session.cx.ops.detached.report();
         for _ in 0..40 {
             let at = self.random.usize(..2);
             match self.random.u8(..20) {
@@ -443,13 +442,11 @@ impl World {
                 break;
             }
         }
-        match self.ends.each_ref().map(|it| it.session.close_reason()) {
+        match self.ends.each_ref().map(|it| it.session.life.reason()) {
             [None, None] | [Some(CloseReason::Local), None | Some(CloseReason::Peer)] => {}
-            // The goodbye was behind the bytes of cancelled calls, which it does not wait for.
-            [Some(CloseReason::Local), Some(CloseReason::Lost(why))] if why == "unplugged" => {}
             reasons => panic!("{reasons:?}"),
         }
-        assert_eq!(self.ends[0].session.loss(), lost_before.as_deref());
+        assert_eq!(self.ends[0].session.cx.ops.detached.report(), lost_before);
     }
 
     fn act(&mut self) {
@@ -482,7 +479,10 @@ impl World {
                 let end = &mut self.ends[at];
                 let Some(index) = self.random.choice(0..end.ops.len()) else { return };
                 let (op, expect) = end.ops.swap_remove(index);
-                let result = end.session.abandon(op).expect("an abandoned operation ends");
+                let result = end
+                    .session
+                    .abandon(op, crate::session::cancelled)
+                    .expect("an abandoned operation ends");
                 self.check(at, expect, result);
             }
             130..210 => self.finish_handler(at),
@@ -529,7 +529,7 @@ impl World {
                 for call in end
                     .handlers
                     .extract_if(.., |call| {
-                        end.session.watch_call(call.claim.ticket, None).is_some()
+                        end.session.callee.watch(call.claim.ticket, None).is_some()
                     })
                     .collect::<Vec<_>>()
                 {
@@ -541,10 +541,9 @@ impl World {
                 }
             }
             let fabric = self.fabric.lock();
-            let active = self
-                .ends
-                .iter_mut()
-                .fold(false, |any, end| any | end.session.take_activity() | (all && end.hooks > 0));
+            let active = self.ends.iter_mut().fold(false, |any, end| {
+                any | std::mem::take(&mut end.session.cx.active) | (all && end.hooks > 0)
+            });
             quiet_rounds = if !active && (fabric.is_quiet() || fabric.failure.is_some()) {
                 quiet_rounds + 1
             } else {
@@ -614,7 +613,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
     for end in &world.ends {
         let stats = end.session.stats(&*end.link);
         assert!(
-            end.ops.is_empty() && !end.session.has_results(),
+            end.ops.is_empty() && !end.session.cx.ops.has_results(),
             "an operation never ended: {stats:?}"
         );
         assert_eq!(
@@ -628,7 +627,7 @@ pub(super) fn run(seed: u64, plant: Option<Plant>) {
             [0; 5]
         );
         assert!(end.streams.is_empty() && end.session.streams.is_empty(), "a stream never ended");
-        let reason = end.session.close_reason();
+        let reason = end.session.life.reason();
         assert!(
             !matches!(reason, Some(CloseReason::Protocol(_)))
                 && (world.troubled || reason.is_none()),

@@ -84,10 +84,6 @@ impl Inbound {
         self.bytes.len().saturating_sub(self.reserved())
     }
 
-    pub fn unread(&self) -> usize {
-        self.bytes.len()
-    }
-
     fn take(&mut self, place: Range<usize>) -> Vec<u8> {
         if place.is_empty() {
             return Vec::new();
@@ -130,7 +126,7 @@ impl Inbound {
     }
 
     fn place_of(&self, id: ReadId) -> Range<usize> {
-        self.places().find(|it| it.0.id == id).expect("the read is posted").1
+        self.places().find(|it| it.0.id == id).map_or(0..0, |it| it.1)
     }
 
     /// The bytes that a posted read has so far.

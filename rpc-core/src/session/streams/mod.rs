@@ -10,6 +10,7 @@ pub(crate) use state::{Departure, StreamState};
 
 use super::ops::{Milestone, OpId, Ops, Output, State};
 use super::outbox::{Outbox, Step};
+use crate::effects::Waiters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Link;
 use crate::memory::Raw;
@@ -27,7 +28,7 @@ struct Entry {
     /// Operations that end at the next change.
     waiters: Vec<OpId>,
     /// The handler's, for when the peer leaves.
-    watchers: Vec<Waker>,
+    watchers: Waiters,
     /// It is in `due`.
     queued: bool,
     /// The position in the ordered lane that must have left before its data.
@@ -37,7 +38,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Streams {
+pub(crate) struct Streams {
     // Keys come from the peer, so the hash is keyed.
     table: HashMap<StreamKey, Entry>,
     accepted: usize,
@@ -46,6 +47,8 @@ pub(super) struct Streams {
     due: VecDeque<StreamKey>,
     /// What has come of the metadata of the stream that the peer opens next.
     arriving: Option<(StreamKey, Vec<u8>)>,
+    /// A stream has ended while bytes of it were on their way.
+    pub has_cut_short: bool,
 }
 
 impl Streams {
@@ -62,12 +65,13 @@ impl Streams {
     }
 
     fn insert(&mut self, key: StreamKey, opening: Opening, after: u64) -> &mut StreamState {
-        let (waiters, watchers, state) = (Vec::new(), Vec::new(), StreamState::new(key, opening));
+        let (waiters, watchers, state) =
+            (Vec::new(), Waiters::default(), StreamState::new(key, opening));
         let entry = Entry { state, waiters, watchers, queued: false, after, linger: None };
         &mut self.table.entry(key).insert_entry(entry).into_mut().state
     }
 
-    pub fn open(
+    pub(super) fn open(
         &mut self,
         id: u32,
         metadata: &Metadata,
@@ -120,7 +124,7 @@ impl Streams {
     }
 
     /// Runs `body` on a stream, if that still exists, and acts on what it has changed.
-    pub fn with<R>(
+    pub(super) fn with<R>(
         &mut self,
         key: StreamKey,
         ops: &mut Ops,
@@ -134,10 +138,11 @@ impl Streams {
             entry.after = outbox.last_write();
         }
         if std::mem::take(&mut entry.state.changed) {
+            self.has_cut_short |= entry.state.is_cut_short();
             entry.waiters.drain(..).for_each(|op| ops.finish(op, Ok(Output::Nothing)));
         }
         if entry.state.departure().is_some() || entry.state.orphaned {
-            entry.watchers.drain(..).for_each(|waker| ops.wakers().wake(waker));
+            entry.watchers.wake_all();
         }
         if entry.state.has_output() {
             if !std::mem::replace(&mut entry.queued, true) {
@@ -161,21 +166,16 @@ impl Streams {
     }
 
     /// How the peer has left, if it has. Otherwise `waker` is woken when it does.
-    pub fn departure(
-        &mut self,
-        key: StreamKey,
-        waker: Option<&Waker>,
-        ops: &mut Ops,
-    ) -> Option<Departure> {
+    pub fn departure(&mut self, key: StreamKey, waker: Option<&Waker>) -> Option<Departure> {
         let entry = self.table.get_mut(&key)?;
         let departure = entry.state.departure();
         if let (None, Some(waker)) = (departure, waker) {
-            ops.wakers().enlist(&mut entry.watchers, waker);
+            entry.watchers.add(waker);
         }
         departure
     }
 
-    pub fn step(
+    pub(super) fn step(
         &mut self,
         link: &mut dyn Link,
         most_bytes: usize,
@@ -205,7 +205,7 @@ impl Streams {
 
     /// Gives up the streams without handles whose peer has taken nothing for `limit`, and returns
     /// how many were looked at.
-    pub fn expire(
+    pub(super) fn expire(
         &mut self,
         now: Time,
         limit: Timeout,
@@ -223,16 +223,25 @@ impl Streams {
         }
         for key in overdue {
             let why = "a dropped stream's last bytes were not read in time";
-            ops.note_loss(why);
+            ops.detached.note_loss(why.into());
             self.with(key, ops, outbox, |state| state.abort(Failure::new(Verdict::Cancelled, why)));
         }
         self.table.len()
     }
 
-    /// The connection has ended.
-    pub fn lose_all(&mut self, error: &Error, ops: &mut Ops, outbox: &mut Outbox) {
+    /// The connection has ended. A peer that has `answered_all` has started no stream unasked.
+    pub(super) fn lose_all(
+        &mut self,
+        error: &Error,
+        answered_all: bool,
+        ops: &mut Ops,
+        outbox: &mut Outbox,
+    ) {
         for key in self.table.keys().copied().collect::<Vec<_>>() {
-            self.with(key, ops, outbox, |state| state.lose(error.duplicate()));
+            self.with(key, ops, outbox, |state| {
+                let may_have_run = state.opening == Opening::Asked && !answered_all;
+                state.lose(error.duplicate().having_run(may_have_run))
+            });
         }
     }
 }

@@ -42,10 +42,8 @@ impl News {
 /// How the peer has left a stream.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Departure {
-    /// It sent some bytes and their end, and was told that they have arrived. So many are unread.
-    Delivered {
-        unread: usize,
-    },
+    /// It sent some bytes and their end, and was told that they have arrived.
+    Delivered,
     Abandoned,
 }
 
@@ -146,7 +144,7 @@ impl StreamState {
     }
 
     pub(in crate::session) fn on_abort(&mut self, failure: Failure) {
-        let error = Error::from(failure);
+        let error = failure.into_error();
         let plain =
             error.status().is_some() || error.kind() == ErrorKind::Codec || !error.may_have_run();
         self.lose(if plain { error } else { error.context("the peer aborted the stream") });
@@ -243,10 +241,19 @@ impl StreamState {
         // A peer that closes says at once that it reads no more, ahead of its last bytes.
         let expects_bytes = self.is_receiving() && !self.peer_finished;
         let has_left = (self.peer_stopped && !expects_bytes) || self.failure.is_some();
-        has_left.then(|| match delivered {
-            true => Departure::Delivered { unread: self.inbound.unread() },
-            false => Departure::Abandoned,
-        })
+        has_left.then_some(if delivered { Departure::Delivered } else { Departure::Abandoned })
+    }
+
+    /// Whether bytes have left that the peer will not report.
+    pub(super) fn is_cut_short(&self) -> bool {
+        (self.failure.is_some() || self.peer_stopped) && self.outbound.taken < self.outbound.sent
+    }
+
+    /// What stands in for a stream that a forked child has inherited.
+    pub fn lost(key: StreamKey, error: Error) -> StreamState {
+        let mut state = StreamState::new(key, Opening::Done);
+        state.lose(error);
+        state
     }
 
     fn fail(&mut self, error: Error) {
@@ -266,7 +273,7 @@ impl StreamState {
         if self.failure.is_some() || self.is_over() {
             return;
         }
-        let error = Error::from(failure.clone());
+        let error = failure.clone().into_error();
         match self.opening {
             Opening::Due(_) => self.lose(error),
             _ => {
@@ -300,7 +307,11 @@ impl StreamState {
         self.orphaned = true;
         let dropped = Failure::new(Verdict::Cancelled, "it was dropped without a close");
         match (self.finish, self.opening) {
-            (News::None, Opening::Done) if self.failure.is_none() => self.abort = Some(dropped),
+            (News::None, Opening::Done) if self.failure.is_none() => {
+                // The peer may read the last bytes only once its own writes have ended.
+                self.stop.advance(News::None, News::Due);
+                self.abort = Some(dropped);
+            }
             (News::None, _) => self.abort(dropped),
             _ => self.close(),
         }

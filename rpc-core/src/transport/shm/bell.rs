@@ -7,13 +7,13 @@ use super::atomic::{AtomicU32, Ordering, fence};
 
 /// What a sleeper wants to be woken for.
 #[derive(Clone, Copy)]
-pub(super) struct Wish(u32);
+pub(super) struct WakeOn(u32);
 
-impl Wish {
-    pub const NOTHING: Wish = Wish(0);
-    pub const INPUT: Wish = Wish(1);
-    pub const ROOM: Wish = Wish(2);
-    pub const INPUT_OR_ROOM: Wish = Wish(3);
+impl WakeOn {
+    pub const NOTHING: WakeOn = WakeOn(0);
+    pub const INPUT: WakeOn = WakeOn(1);
+    pub const ROOM: WakeOn = WakeOn(2);
+    pub const INPUT_OR_ROOM: WakeOn = WakeOn(3);
 }
 
 /// The flag of one end.
@@ -22,14 +22,14 @@ impl Wish {
 pub(super) struct Bell(AtomicU32);
 
 impl Bell {
-    pub fn wish(&self, wish: Wish) {
-        self.0.store(wish.0, Ordering::Relaxed);
+    pub fn request(&self, wanted: WakeOn) {
+        self.0.store(wanted.0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
     /// After a change to the ring: whether it falls to us to wake this bell's owner.
     #[inline]
-    pub fn is_due(&self, change: Wish) -> bool {
+    pub fn is_due(&self, change: WakeOn) -> bool {
         fence(Ordering::SeqCst);
         self.0.load(Ordering::Relaxed) & change.0 != 0 && self.0.swap(0, Ordering::Relaxed) != 0
     }

@@ -2,7 +2,7 @@
 //! loads, stores and atomics; the peer's session serves the rest.
 
 use super::access::Mapping;
-use super::bell::Wish;
+use super::bell::WakeOn;
 use super::gate::{GATES, Gate, Peer};
 use super::ring::{Layout, Rings};
 use super::socket::Socket;
@@ -61,6 +61,8 @@ pub(super) struct ShmLink {
     passed: Slab<Passed>,
     /// It has closed its socket or ended, so it makes no access any more.
     peer_gone: bool,
+    /// A wake-up has been read from the socket since the link was last armed or disarmed.
+    has_read_wake: bool,
     /// Reported once the ring is empty.
     failure: Option<CloseReason>,
 }
@@ -74,12 +76,13 @@ impl ShmLink {
             mappings: FxHashMap::default(),
             passed: Slab::new(),
             peer_gone: false,
+            has_read_wake: false,
             failure: None,
         }
     }
 
     #[inline]
-    fn wake_peer(&self, change: Wish) {
+    fn wake_peer(&self, change: WakeOn) {
         if self.rings.peer_bell().is_due(change) {
             self.send_wake();
         }
@@ -111,7 +114,7 @@ impl ShmLink {
                 Ok(Some((ShmNotice::Map { region, addr, bytes, writable }, Some(memfd)))) => {
                     self.map(region, &memfd, addr, bytes, writable);
                 }
-                Ok(Some(_)) => {}
+                Ok(Some(_)) => self.has_read_wake = true,
                 Ok(None) => return,
                 Err(reason) => {
                     self.peer_gone |= matches!(reason, CloseReason::Lost(_));
@@ -188,7 +191,7 @@ impl Link for ShmLink {
     fn flush(&mut self) {
         self.rings.publish();
         if let Some(bytes) = self.rings.take_published() {
-            self.wake_peer(Wish::INPUT);
+            self.wake_peer(WakeOn::INPUT);
             self.rings.claim_lines(bytes);
         }
     }
@@ -201,7 +204,7 @@ impl Link for ShmLink {
         };
         sink.packet(packet)?;
         if self.rings.consume(packet.len()) {
-            self.wake_peer(Wish::ROOM);
+            self.wake_peer(WakeOn::ROOM);
         }
         Ok(true)
     }
@@ -215,13 +218,23 @@ impl Link for ShmLink {
         self.rings.next_lines()
     }
 
+    fn needs_rearming(&self) -> bool {
+        self.has_read_wake
+    }
+
     fn arm(&mut self, wants_room: bool) {
-        self.rings.own_bell().wish(if wants_room { Wish::INPUT_OR_ROOM } else { Wish::INPUT });
+        self.has_read_wake = false;
+        self.rings.own_bell().request(if wants_room {
+            WakeOn::INPUT_OR_ROOM
+        } else {
+            WakeOn::INPUT
+        });
     }
 
     fn disarm(&mut self) {
-        self.rings.own_bell().wish(Wish::NOTHING);
+        self.rings.own_bell().request(WakeOn::NOTHING);
         self.read_notices();
+        self.has_read_wake = false;
     }
 
     fn interests(&self) -> Interests {

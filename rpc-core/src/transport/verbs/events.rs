@@ -91,7 +91,7 @@ impl Events {
             }
             // SAFETY: the event is as it was fetched.
             unsafe { api().ibv_ack_async_event(&mut event) };
-            tracing::debug!("{cause}");
+            crate::effects::log!(debug, "{cause}");
         }
     }
 }

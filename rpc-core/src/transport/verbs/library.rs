@@ -192,7 +192,7 @@ pub(super) fn is_gone(code: c_int) -> bool {
 pub(super) fn released(verb: &str, code: c_int) -> bool {
     match verbs_result(verb, code) {
         Err(error) if !is_gone(code) => {
-            tracing::error!("{error}; what the RDMA device may still use is leaked");
+            crate::effects::log!(error, "{error}; what the RDMA device may still use is leaked");
             false
         }
         _ => true,

@@ -344,7 +344,9 @@ impl VerbsLink {
                 new.try_for_each(|index| self.post_receive(index)).map_err(lost)?;
                 self.credits.widen((self.buffers.receives() - RESERVED_RECEIVES) as u32);
             }
-            Err(error) => tracing::warn!("a connection keeps a narrow receive window: {error}"),
+            Err(error) => {
+                crate::effects::log!(warn, "a connection keeps a narrow receive window: {error}")
+            }
         }
         Ok(())
     }
@@ -355,7 +357,7 @@ impl VerbsLink {
         if count_down(&mut self.until_long_ring)
             && let Err(error) = self.buffers.lengthen_ring(&self.queue.domain, &self.pool)
         {
-            tracing::warn!("a connection keeps a short send ring: {error}");
+            crate::effects::log!(warn, "a connection keeps a short send ring: {error}");
         }
     }
 

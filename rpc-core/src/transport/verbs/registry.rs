@@ -59,7 +59,7 @@ impl OpenDevice {
         while self.context.wait_for_event() {
             self.events.read(&self.context);
         }
-        tracing::warn!("the RDMA device {} was removed", self.context.limits.name);
+        crate::effects::log!(warn, "the RDMA device {} was removed", self.context.limits.name);
         OPEN.get().lock().retain(|device| !Arc::ptr_eq(device, &self));
         registrations::close(&self.shared_domain);
     }

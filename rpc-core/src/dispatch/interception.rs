@@ -1,9 +1,9 @@
 //! A call or a stream on its way through a server's interceptors.
 
-use crate::connection::{CallKind, CallOutcome, Chain, Connection, Intercepted};
+use crate::connection::{CallKind, CallOutcome, Connection, Intercepted, InterceptorChain};
 use crate::error::{Error, Result, contain};
 use crate::event_loop::is_stopping;
-use crate::event_loop::scope::{self, Scope};
+use crate::event_loop::scope::{self, Origin};
 use crate::session::{Ticket, cancelled};
 use crate::wire::Metadata;
 use async_channel::Sender;
@@ -20,19 +20,19 @@ pub(super) struct Passed {
 }
 
 /// The interceptors of one call, at work.
-pub(super) struct Screen {
+pub(super) struct Interception {
     /// Until it has ended.
     chain: Option<Pin<Box<dyn Future<Output = CallOutcome>>>>,
     passed: async_channel::Receiver<Passed>,
 }
 
-impl Screen {
+impl Interception {
     pub fn new(
-        chain: &Chain,
+        chain: &InterceptorChain,
         conn: &Connection,
         (kind, method, ticket): (CallKind, Option<&'static str>, Option<Ticket>),
         metadata: Metadata,
-    ) -> Screen {
+    ) -> Interception {
         let (pass, passed) = async_channel::bounded(1);
         let (conn, rest) = (conn.clone(), chain.clone());
         let start = Box::new(move |metadata| {
@@ -43,15 +43,15 @@ impl Screen {
             }) as _
         });
         let call = Intercepted { kind, method, conn, metadata, ticket, rest, start };
-        Screen { chain: Some(Box::pin(call.proceed())), passed }
+        Interception { chain: Some(Box::pin(call.proceed())), passed }
     }
 
-    /// Runs the interceptors until they let the call go on, or refuse it, or `scope` ends.
-    pub async fn verdict(&mut self, scope: &dyn Scope) -> Result<Passed> {
+    /// Runs the interceptors until they let the call go on, or refuse it, or `origin` ends.
+    pub async fn verdict(&mut self, origin: &dyn Origin) -> Result<Passed> {
         let mut passed = pin!(self.passed.recv());
         poll_fn(|context| {
             let chain = self.chain.as_mut().expect("a verdict is given once");
-            let poll = || scope::enter(scope, || chain.as_mut().poll(context));
+            let poll = || scope::serve(origin, || chain.as_mut().poll(context));
             let ending = match contain("an interceptor", poll) {
                 Ok(Poll::Pending) => None,
                 Ok(Poll::Ready(outcome)) => Some(outcome.result),
@@ -69,7 +69,7 @@ impl Screen {
             {
                 return Poll::Ready(Ok(passed));
             }
-            let ending = scope::enter(scope, || scope::interruption(Some(context.waker())));
+            let ending = scope::serve(origin, || scope::interruption(Some(context.waker())));
             ending.map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
         })
         .await

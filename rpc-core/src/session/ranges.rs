@@ -7,7 +7,7 @@ use std::ops::Range;
 
 /// The regions' offsets lie one after another on a single line.
 #[derive(Default)]
-pub(super) struct Parts(RangeSet<u128>);
+pub(super) struct RegionRanges(RangeSet<u128>);
 
 fn on_line(RegionPart { region, start, end }: RegionPart) -> Range<u128> {
     let base = u128::from(region.0) << 64;
@@ -18,7 +18,7 @@ fn whole(region: Serial) -> RegionPart {
     RegionPart { region, start: 0, end: u64::MAX }
 }
 
-impl Parts {
+impl RegionRanges {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

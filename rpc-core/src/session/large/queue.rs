@@ -4,28 +4,28 @@ use crate::wire::Slot;
 use std::collections::BTreeMap;
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct SlotQueue {
     queue: BTreeMap<u64, Slot>,
     last: u64,
 }
 
-/// A place in [`Turns`], or none.
+/// A place in [`SlotQueue`], or none.
 #[derive(Default)]
-pub(super) struct Turn(Option<u64>);
+pub(super) struct Place(Option<u64>);
 
-impl Turns {
+impl SlotQueue {
     pub fn first(&self) -> Option<Slot> {
         self.queue.first_key_value().map(|it| *it.1)
     }
 
     /// Puts `slot` last, wherever it was.
-    pub fn join(&mut self, slot: Slot, turn: &mut Turn) {
-        self.leave(turn);
+    pub fn join(&mut self, slot: Slot, place: &mut Place) {
+        self.leave(place);
         self.last += 1;
-        self.queue.insert(*turn.0.insert(self.last), slot);
+        self.queue.insert(*place.0.insert(self.last), slot);
     }
 
-    pub fn leave(&mut self, turn: &mut Turn) {
-        turn.0.take().and_then(|turn| self.queue.remove(&turn));
+    pub fn leave(&mut self, place: &mut Place) {
+        place.0.take().and_then(|place| self.queue.remove(&place));
     }
 }

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 
 /// One lock covers both, so that the totals never fall.
 #[derive(Default)]
-pub struct Census(Mutex<(BTreeMap<u64, Connection>, ConnectionStats)>);
+pub struct ConnectionTable(Mutex<(BTreeMap<u64, Connection>, ConnectionStats)>);
 
-impl Census {
+impl ConnectionTable {
     pub(super) fn enter(&self, conn: &Connection) {
         self.0.lock().0.insert(conn.id(), conn.clone());
     }

@@ -1,0 +1,182 @@
+//! Operations of several steps that go on while nobody waits: the shared background thread polls them.
+
+use super::{LOOK, Op};
+use crate::detached::DetachedOps;
+use crate::error::{Error, ErrorKind, Result, contain};
+use crate::event_loop::Handle;
+use crate::event_loop::scope::{self, Cancellation, Detachment, Scope, uninterrupted};
+use parking_lot::Mutex;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+/// Has the background thread poll `step` until it ends. Interceptors may need the caller's tokio runtime.
+fn run(mut step: impl FnMut(&mut Context<'_>) -> Poll<()> + Send + 'static, home: &Handle) {
+    let runtime = tokio::runtime::Handle::try_current().ok();
+    let task = poll_fn(move |context| {
+        let _entered = runtime.as_ref().map(tokio::runtime::Handle::enter);
+        step(context)
+    });
+    home.run(|event_loop| event_loop.spawn(task));
+}
+
+/// A panic in a step, as in an interceptor, is the operation's error.
+fn poll_contained<T>(op: &mut Op<T>, context: &mut Context<'_>) -> Poll<Result<T>> {
+    let poll = contain("a step of the operation", || Pin::new(op).poll(context));
+    poll.unwrap_or_else(|panic| Poll::Ready(Err(panic.having_run(true))))
+}
+
+struct Detached<T> {
+    op: Op<T>,
+    detachment: Detachment,
+}
+
+impl<T> Detached<T> {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let scope =
+            Scope { is_shielded: true, detachment: Some(&self.detachment), ..Scope::NOBODY };
+        match (
+            scope.enter(|| poll_contained(&mut self.op, context)),
+            self.detachment.counted_by.get(),
+        ) {
+            (Poll::Pending, Some((_, Err(refusal)))) => {
+                Poll::Ready(Err(refusal.duplicate().having_run(true)))
+            }
+            (poll, _) => poll.map_ok(drop),
+        }
+    }
+
+    /// Gives up its place. `loss` is an error that nobody else is told of.
+    fn end(&mut self, loss: Option<Error>) {
+        let _ = contain("a step of the operation", || self.op = Op(super::State::Taken));
+        match (self.detachment.counted_by.take(), loss) {
+            (Some((ops, Ok(()))), loss) => ops.end(loss.as_ref()),
+            (Some((ops, Err(_))), Some(loss)) => {
+                ops.note_loss(format!("a detached operation failed: {loss}"))
+            }
+            _ => {}
+        }
+    }
+}
+
+pub(super) fn detach<T: Send + 'static>(op: Op<T>) -> Result<()> {
+    let (home, is_nested) = (Handle::background()?, scope::with(|it| it.detachment.is_some()));
+    let mut detached =
+        Detached { op, detachment: Detachment { is_nested, ..Detachment::default() } };
+    // It counts, and is free of its handler, by the time that this returns.
+    if let Poll::Ready(result) = detached.poll(&mut Context::from_waker(LOOK)) {
+        detached.end(None);
+        return result;
+    }
+    let step = move |context: &mut Context<'_>| {
+        detached.poll(context).map(|result| detached.end(result.err().filter(Error::is_loss)))
+    };
+    run(step, &home);
+    Ok(())
+}
+
+/// An operation that the background thread polls, unless its waiter has taken it back.
+struct Shared<T> {
+    op: Option<Op<T>>,
+    /// That of the background thread's task, and the waiter's.
+    wakers: [Waker; 2],
+}
+
+/// Dropping it drops the operation at once, so that its memory is busy by the time that returns.
+struct Waiter<T>(Arc<Mutex<Shared<T>>>);
+
+impl<T> Waiter<T> {
+    fn take_back(&self) -> Option<Op<T>> {
+        let mut shared = self.0.lock();
+        shared.wakers[0].wake_by_ref();
+        shared.op.take()
+    }
+
+    /// Ends once there is no more for the background thread to do.
+    fn poll(&self, waker: &Waker, scope: &Scope<'_>) -> Poll<()> {
+        let Shared { op, wakers } = &mut *self.0.lock();
+        let Some(op) = op.as_mut().filter(|op| !op.holds_its_end() && scope.detachment.is_none())
+        else {
+            return Poll::Ready(());
+        };
+        scope.note_waiting();
+        wakers[1].clone_from(waker);
+        if let Some(error) = scope.interruption(Some(waker)) {
+            let aborts = scope.cancellation.is_some_and(|it| it.aborts);
+            op.ask_to_end(Cancellation { error, aborts });
+            wakers[0].wake_by_ref();
+        }
+        Poll::Pending
+    }
+}
+
+impl<T> Drop for Waiter<T> {
+    fn drop(&mut self) {
+        self.take_back();
+    }
+}
+
+impl<T: Send + 'static> Op<T> {
+    /// The same operation, whose steps the background thread takes, so that it goes on while nobody
+    /// waits for it. Only one that [`Op::new`] has made needs that.
+    pub fn in_background(self) -> Op<T> {
+        let home = match Handle::background() {
+            Ok(home) => home,
+            Err(error) => return Op::ready(Err(error.having_run(true))),
+        };
+        let wakers = [Waker::noop().clone(), Waker::noop().clone()];
+        let waiter = Waiter(Arc::new(Mutex::new(Shared { op: Some(self), wakers })));
+        let shared = waiter.0.clone();
+        let step = move |context: &mut Context<'_>| {
+            let mut shared = shared.lock();
+            shared.wakers[0].clone_from(context.waker());
+            if let Some(op) = &mut shared.op {
+                *op = Op::ready(ready!(poll_contained(op, context)));
+            }
+            let waker = shared.wakers[1].clone();
+            drop(shared);
+            waker.wake();
+            Poll::Ready(())
+        };
+        run(step, &home);
+        Op::new(async move {
+            poll_fn(|context| scope::with(|scope| waiter.poll(context.waker(), scope))).await;
+            waiter.take_back().expect("only its waiter takes it").await
+        })
+    }
+}
+
+impl DetachedOps {
+    /// Runs `steps` within the future of an [`Op`]. If that operation is detached, it counts here, and
+    /// no longer at the connections that its steps use.
+    pub async fn track<F: Future>(&self, steps: F) -> F::Output {
+        let mut steps = pin!(steps);
+        poll_fn(|context| {
+            scope::with(|scope| _ = scope.detachment.map(|it| it.count_at(self)));
+            steps.as_mut().poll(context)
+        })
+        .await
+    }
+
+    /// Ends when no detached operation is unfinished, even in a cancelled handler.
+    pub fn idle(&self) -> Op<()> {
+        let this = self.clone();
+        Op::new(uninterrupted(poll_fn(move |context| match this.have_ended(context.waker()) {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        })))
+    }
+
+    /// Makes [`Op::detach`] fail from now on. The operation ends when those that are detached have,
+    /// and fails with [`ErrorKind::Closed`] if any was lost.
+    pub fn close(&self) -> Op<()> {
+        self.refuse_more();
+        let this = self.clone();
+        Op::new(async move {
+            this.idle().await?;
+            this.report()
+                .map_or(Ok(()), |loss| Err(Error::new(ErrorKind::Closed, loss).having_run(true)))
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! How a call gets its one answer, and what can be asked of it until then.
+
+use crate::connection::{Connection, Reading};
+use crate::error::{Error, Result, escape};
+use crate::memory::{Message, Outgoing, Payload};
+use crate::meters::Served;
+use crate::session::{Claim, Holder, Session};
+use crate::time::{Time, Timeout};
+use crate::wire::{EAGER_BYTES, Failure, Verdict};
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+impl Claim {
+    /// The commonest reply, for which the compiler can drop most of what the session tests.
+    #[inline(never)]
+    pub(super) fn reply_plainly(
+        &self,
+        conn: &Connection,
+        bytes: &[u8],
+        is_error: bool,
+    ) -> Result<()> {
+        self.send_reply(conn, bytes, is_error)
+    }
+
+    /// Counts the call as one error if the reply is one, is refused, or comes too late for its caller.
+    #[inline(always)]
+    fn send_reply<'p>(
+        &self,
+        conn: &Connection,
+        payload: impl Outgoing<'p>,
+        is_error: bool,
+    ) -> Result<()> {
+        let sent = conn.inner.with(|engine| engine.reply(self.ticket, payload));
+        // A handler that has kept its thread has kept the session from noticing the time.
+        if is_error || !sent.as_ref().is_ok_and(|late_from| Time::coarse() < *late_from) {
+            self.count_error(conn);
+        }
+        sent.map(drop)
+    }
+
+    #[inline(never)]
+    pub(super) fn reply(
+        &self,
+        conn: &Connection,
+        mut payload: Payload<'_>,
+        request: Option<&Message>,
+        is_error: bool,
+    ) -> Result<()> {
+        if payload.len() > EAGER_BYTES {
+            payload = request.into_iter().fold(payload, |payload, request| request.share(payload));
+            payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
+        }
+        self.send_reply(conn, payload, is_error)
+    }
+
+    #[cold]
+    pub(super) fn count_error(&self, conn: &Connection) {
+        conn.inner.meters.count_error(Served::Call(self.rpc));
+    }
+
+    /// Times the call from `start` to its answer, and says whether that is still to come. One that
+    /// is timed already stops being a sample.
+    #[inline(never)]
+    pub(super) fn time(&self, conn: &Connection, start: Time, is_sample: bool) -> bool {
+        let Some(meter) = conn.inner.meters.of(Served::Call(self.rpc)) else { return false };
+        conn.inner.with(|engine| {
+            let Some(extras) = engine.session.callee.extras(self.ticket) else { return false };
+            match &mut extras.timer {
+                Some(timer) => timer.is_sample = false,
+                None => extras.timer = Some(meter.timer(start, is_sample)),
+            }
+            true
+        })
+    }
+
+    #[cold]
+    pub(super) fn fail(&self, conn: &Connection, error: &Error) {
+        self.reject(conn, Failure::of_handler(error, self.rpc, conn.peer_addr()));
+    }
+
+    #[cold]
+    pub(super) fn reject(&self, conn: &Connection, failure: Failure) {
+        if self.one_way {
+            tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(failure.text.as_bytes()));
+        }
+        self.count_error(conn);
+        conn.inner.submit(|session, _| session.reject(self.ticket, failure));
+    }
+
+    /// Nobody is left to answer. That is in order only for a one-way call.
+    pub(super) fn lapse(&self, conn: &Connection, what: &str) {
+        match self.one_way {
+            true => drop(self.reply(conn, Payload::from(&[]), None, false)),
+            false => {
+                let fault = format!("{} {what} without replying", self.rpc);
+                self.reject(conn, Failure::new(Verdict::Failed, &fault))
+            }
+        }
+    }
+
+    pub(super) fn ending(&self, conn: &Connection, waker: Option<&Waker>) -> Option<Error> {
+        conn.inner.with(|engine| engine.session.callee.watch(self.ticket, waker))
+    }
+
+    pub(super) fn time_left(&self, conn: &Connection) -> Timeout {
+        conn.inner.with(|engine| engine.session.callee.time_left(&engine.session.cx, self.ticket))
+    }
+
+    /// A handler that keeps its thread keeps the session from noticing the time, and from hearing
+    /// that an inherited deadline has ended the call.
+    pub(super) fn is_cancelled(&self, conn: &Connection) -> bool {
+        if self.time_left(conn) == Timeout(1) {
+            conn.inner.with(|engine| engine.turn(Reading::All, None));
+        }
+        self.time_left(conn) == Timeout::ZERO
+    }
+
+    /// A caller that detaches its call moves the deadline.
+    pub(super) fn deadline(&self, conn: &Connection) -> Option<Instant> {
+        let latest = conn.inner.with(|engine| engine.session.callee.deadline(self.ticket));
+        latest.unwrap_or(self.deadline).left().and_then(|left| Instant::now().checked_add(left))
+    }
+
+    /// From now on the session frees the call's slot as soon as its caller has gone. It then runs
+    /// `withdraw`.
+    pub(super) fn hand_to(
+        &self,
+        conn: &Connection,
+        holder: Holder,
+        withdraw: Option<Box<dyn FnOnce() + Send>>,
+    ) {
+        conn.inner.submit(|Session { callee, cx, .. }, _| {
+            if let Some(withdraw) = withdraw {
+                callee
+                    .extras(self.ticket)
+                    .into_iter()
+                    .zip([withdraw])
+                    .for_each(|(it, withdraw)| it.withdraw = Some(withdraw));
+            }
+            callee.hand_to(cx, self.ticket, holder)
+        });
+    }
+
+    /// Whether the handler of a call that has waited may start, or the call has been answered for it.
+    pub(super) fn poll_start(&self, conn: &Connection, waker: &Waker) -> Poll<bool> {
+        conn.inner.submit(|session, _| session.start_call(self.ticket, waker))
+    }
+
+    /// If the call is one-way, tells its sender that it is sure to run.
+    #[inline(always)]
+    pub(super) fn accept(&self, conn: &Connection) {
+        if self.one_way {
+            std::hint::cold_path();
+            conn.inner.submit(|session, _| session.callee.accept(&mut session.cx, self.ticket));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! What goes to the link: control frames first, and then the lanes in turn.
+
+use super::context::Context;
+use super::lifecycle::Phase;
+use super::outbox::{Item, Ordered, Step};
+use super::state::Session;
+use crate::link::Link;
+use crate::memory::Raw;
+use crate::wire::{Frame, Ping};
+
+/// One pump moves about this much, so that a busy connection leaves time for the others.
+const PUMP_BYTES: u64 = 4 << 20;
+
+type Lane = fn(&mut Session, &mut dyn Link) -> Step;
+
+/// After the control frames, these take turns, a frame's worth of bulk data at a time.
+const LANES: [Lane; 9] = [
+    |it, link| it.callee.step_replies(&mut it.cx, link),
+    Session::step_ordered,
+    |it, link| it.one_sided.step_lists(&mut it.cx, link),
+    |it, link| it.regions.step(&mut it.cx, link),
+    |it, link| it.callee.step_large_requests(&mut it.cx, link),
+    |it, link| it.caller.step_large_replies(&mut it.cx, link),
+    |it, link| it.callee.step_large_replies(&mut it.cx, link),
+    |it, link| it.caller.step_large_requests(&mut it.cx, link),
+    |Session { streams, cx, .. }, link| {
+        streams.step(link, cx.abilities.chunk_bytes, &mut cx.ops, &mut cx.outbox)
+    },
+];
+
+impl Session {
+    /// The driver has been woken, perhaps by whoever has freed the budget.
+    pub fn note_wake(&mut self) {
+        if std::mem::take(&mut self.cx.awaits_budget) {
+            self.cx.outbox.note_backlog();
+        }
+    }
+
+    /// Moves what it can from the queues to the link.
+    #[inline]
+    pub fn pump(&mut self, link: &mut dyn Link) {
+        if self.cx.outbox.has_backlog() {
+            self.pump_backlog(link);
+        }
+    }
+
+    #[inline(never)]
+    fn pump_backlog(&mut self, link: &mut dyn Link) {
+        self.cx.outbox.start_pump();
+        let emptied = self.pump_lanes(link);
+        self.cx.outbox.end_pump(!emptied);
+        match self.replies_wait_for_hooks() {
+            true => self.callee.resume(usize::MAX),
+            false => self.callee.resume_next(),
+        }
+    }
+
+    /// Whether replies are behind a write that waits for the peer's hooks. Those may be waiting for
+    /// our handlers, so holding these back could deadlock.
+    pub(super) fn replies_wait_for_hooks(&self) -> bool {
+        self.one_sided.awaits_hooks(&self.cx)
+            && !self.cx.outbox.has_passed(self.cx.outbox.last_write())
+    }
+
+    /// Returns whether every lane was emptied.
+    fn pump_lanes(&mut self, link: &mut dyn Link) -> bool {
+        self.regions.settle(&mut self.cx, link);
+        if self.life.phase() == Phase::Closed || !self.cx.outbox.flush_setup(link) {
+            return false;
+        }
+        if !self.life.is_running() {
+            return true;
+        }
+        self.one_sided.confirm(&mut self.cx, link);
+        let moved = |cx: &Context| cx.outbox.bytes_sent() + cx.bytes_received;
+        let (start, mut quiet_lanes, mut blocked) = (moved(&self.cx), 0, false);
+        while quiet_lanes < LANES.len() {
+            if quiet_lanes == 0
+                && (!self.flush_control(link) || moved(&self.cx) - start > PUMP_BYTES)
+            {
+                return false;
+            }
+            self.next_lane = (self.next_lane + 1) % LANES.len();
+            match LANES[self.next_lane](self, link) {
+                Step::Moved => (quiet_lanes, blocked, self.cx.active) = (0, false, true),
+                step => {
+                    (quiet_lanes, blocked) = (quiet_lanes + 1, blocked || step == Step::Blocked)
+                }
+            }
+        }
+        if self.life.phase() == Phase::Draining {
+            // Completions do not note a backlog, so keep looking until all have come.
+            return self.finish_draining(link) && self.cx.outbox.flush_setup(link);
+        }
+        !blocked
+    }
+
+    fn flush_control(&mut self, link: &mut dyn Link) -> bool {
+        while let Some(mut frame) = self.cx.outbox.next_control() {
+            if let Frame::Ping(Ping { probe, .. }) = frame {
+                frame = self.heartbeat.ping(&self.cx, probe, self.caller.replies_received());
+            }
+            if !self.cx.outbox.emit(link, frame, Raw::EMPTY) {
+                return false;
+            }
+            self.cx.outbox.pop_control();
+            match frame {
+                Frame::ImmediatesDone(count) => self.callee.immediates_reported(count),
+                Frame::Ping(ping) => self.heartbeat.ping_left(ping.probe),
+                _ => {}
+            }
+        }
+        true
+    }
+
+    fn step_ordered(&mut self, link: &mut dyn Link) -> Step {
+        let (cx, mut outcome) = (&mut self.cx, Step::Idle);
+        while let Some(Ordered { op, item, .. }) =
+            cx.outbox.next_ordered(cx.in_flight.is_fetching())
+        {
+            if let Some(transfer) = cx.ops.transfer(op).filter(|_| item == Item::Immediate) {
+                transfer.immediate = transfer.immediate.or(transfer.held_immediate.take());
+            }
+            let step = match item {
+                _ if cx.outbox.next_control().is_some() => Step::Moved,
+                Item::Request(slot) => self.caller.send(cx, link, op, slot),
+                Item::Transfer | Item::Immediate => self.one_sided.step(cx, link, op),
+            };
+            match step {
+                Step::Idle => cx.outbox.pop_ordered(),
+                Step::Moved => return Step::Moved,
+                Step::Blocked => break,
+            }
+            outcome = Step::Moved;
+        }
+        if outcome == Step::Idle && cx.outbox.has_ordered() { Step::Blocked } else { outcome }
+    }
+}
