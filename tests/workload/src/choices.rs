@@ -1,0 +1,266 @@
+//! Everything that a seed chooses among. The number after a variant is its weight.
+
+use fastrand::Rng;
+
+pub trait Choice: Copy + std::fmt::Debug + 'static {
+    const WEIGHTS: &[(Self, u32)];
+
+    /// One of the variants that are `allowed`.
+    fn draw_if(random: &mut Rng, allowed: impl Fn(Self) -> bool) -> Self {
+        let variants = || Self::WEIGHTS.iter().filter(|(it, _)| allowed(*it));
+        let at = random.u32(..variants().map(|it| it.1).sum::<u32>());
+        let mut tickets = variants().flat_map(|&(it, weight)| (0..weight).map(move |_| it));
+        tickets.nth(at as usize).expect("it is below the sum")
+    }
+
+    fn draw(random: &mut Rng) -> Self {
+        Self::draw_if(random, |_| true)
+    }
+}
+
+macro_rules! choices {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$more:meta])* $variant:ident: $weight:expr,)* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, PartialEq)]
+            pub enum $name { $($(#[$more])* $variant,)* }
+
+            impl Choice for $name {
+                const WEIGHTS: &[(Self, u32)] = &[$(($name::$variant, $weight),)*];
+            }
+        )*
+
+    };
+}
+
+choices! {
+    /// What starts operations and waits for them.
+    Caller {
+        Thread: 3,
+        Tokio: 2,
+        /// The main coroutine of a `Runtime`.
+        Coroutine: 2,
+        /// The main future of a `Runtime`.
+        Task: 1,
+        Handler: 1,
+        AsyncHandler: 1,
+    }
+
+    /// How a caller waits for the operations that it has started together.
+    Waiting {
+        InOrder: 3,
+        Join: 2,
+        /// For the first to end. The others are kept, unpolled, until the caller has nothing else to do.
+        Select: 2,
+    }
+
+    /// What operations are started on. A channel leads to both servers.
+    Route {
+        Connection: 8,
+        Channel: 1,
+        KeyedChannel: 1,
+        HedgedChannel: 1,
+        /// It ejects a server after one failure.
+        EjectingChannel: 1,
+        Rails: 2,
+    }
+
+    Interceptor {
+        None: 4,
+        Passes: 1,
+        /// It sleeps before it proceeds.
+        Waits: 1,
+    }
+
+    Operation {
+        Call: 6,
+        IdempotentCall: 4,
+        TypedCall: 1,
+        TowerCall: 1,
+        Notification: 4,
+        /// The handler writes to the lent buffer.
+        Lending: 2,
+        /// A stream whose handler answers.
+        Exchange: 2,
+        /// A stream that is closed after its last byte, with no answer.
+        Upload: 2,
+        Write: 1,
+        Read: 1,
+        Atomic: 1,
+        Immediate: 2,
+        WriteList: 1,
+        ReadList: 1,
+        ListWithImmediate: 1,
+    }
+
+    /// What an operation is passed through before it is used.
+    Wrapper {
+        None: 12,
+        OpNew: 1,
+        InBackground: 1,
+        OnProgress: 1,
+    }
+
+    /// The size of a request, a reply or a transfer.
+    Size {
+        Small: 20,
+        OneFrame: 4,
+        SeveralFrames: 4,
+        Large: 3,
+        /// More than a stream's window, or a connection's share of a tight budget.
+        Huge: 1,
+    }
+
+    Handler {
+        Coroutine: 3,
+        Async: 2,
+        Responder: 2,
+        ThreadPool: 2,
+        Tokio: 1,
+        Tower: 1,
+    }
+
+    /// What a handler waits for before it finishes.
+    Hold {
+        None: 4,
+        Yield: 1,
+        Sleep: 2,
+        /// The gate, which opens only once everything has come to rest.
+        Gate: 2,
+    }
+
+    Answer {
+        Reply: 16,
+        Status: 1,
+        /// The first server to get the call says that it is unavailable, and does nothing.
+        UnavailableOnce: 1,
+        /// The server's interceptor refuses it.
+        Refusal: 2,
+        /// The handler does its work, and then passes on the error of a call that did not run.
+        NestedError: 1,
+        /// The client's interceptor does the same after the answer has come.
+        InterceptorError: 2,
+    }
+
+    /// What the caller does with an operation. With any of these it may also have a deadline.
+    Ending {
+        Waited: 10,
+        Detached: 5,
+        Dropped: 2,
+        Cancelled: 2,
+        Aborted: 1,
+    }
+
+    /// What the caller does between starting operations and ending them.
+    Delay {
+        None: 3,
+        /// It asks whether they have ended.
+        Look: 1,
+        Sleep: 1,
+    }
+
+    /// How a group of callers is done with its route.
+    Departure {
+        /// The first caller closes it after the others have finished.
+        Close: 8,
+        /// The first caller closes it while the others may be using it.
+        CloseEarly: 4,
+        /// It stays open until all else has ended, and must then hold nothing.
+        CloseLast: 6,
+        Drop: 6,
+        /// The group is a process, which exits without closing.
+        Exit: 1,
+        /// The group is a process, which is killed.
+        Kill: 1,
+    }
+
+    /// What happens to the first server midway.
+    Outage {
+        None: 10,
+        Shutdown: 4,
+        /// It closes its connections, and goes on listening.
+        Close: 2,
+        /// The wire to it is cut, and mended at once.
+        Cut: 3,
+        Kill: 1,
+    }
+
+    Limits {
+        Default: 2,
+        /// Few call slots, the smallest budget for messages, and one thread in the pool.
+        Tight: 1,
+    }
+}
+
+impl Caller {
+    pub fn is_runtime(self) -> bool {
+        matches!(self, Caller::Coroutine | Caller::Task)
+    }
+
+    pub fn is_handler(self) -> bool {
+        matches!(self, Caller::Handler | Caller::AsyncHandler)
+    }
+}
+
+impl Route {
+    pub fn is_channel(self) -> bool {
+        !matches!(self, Route::Connection | Route::Rails)
+    }
+
+    pub fn offers(self, operation: Operation) -> bool {
+        use Operation::*;
+        match self {
+            Route::Connection => operation != IdempotentCall,
+            Route::Rails => matches!(operation, WriteList | ReadList | ListWithImmediate),
+            _ => operation.is_call() || operation.is_stream(),
+        }
+    }
+}
+
+impl Operation {
+    /// It has a handler that replies.
+    pub fn is_call(self) -> bool {
+        use Operation::*;
+        matches!(self, Call | IdempotentCall | TypedCall | TowerCall | Lending)
+    }
+
+    pub fn is_stream(self) -> bool {
+        matches!(self, Operation::Exchange | Operation::Upload)
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        !(self.is_call() || self.is_stream() || self == Operation::Notification)
+    }
+
+    pub fn is_read(self) -> bool {
+        matches!(self, Operation::Read | Operation::ReadList)
+    }
+
+    pub fn is_write(self) -> bool {
+        self.is_one_sided() && !self.is_read() && self != Operation::Atomic
+    }
+
+    /// It runs a handler or a hook at the server.
+    pub fn runs_code(self) -> bool {
+        !self.is_one_sided() || matches!(self, Operation::Immediate | Operation::ListWithImmediate)
+    }
+}
+
+impl Size {
+    /// A multiple of 16.
+    pub fn bytes(self, random: &mut Rng) -> usize {
+        16 * random.usize(match self {
+            Size::Small => 1..16,
+            Size::OneFrame => 16..480,
+            Size::SeveralFrames => 480..2_000,
+            Size::Large => 4_000..8_000,
+            Size::Huge => 17_000..24_000,
+        })
+    }
+}
+
+impl Departure {
+    pub fn is_process(self) -> bool {
+        matches!(self, Departure::Exit | Departure::Kill)
+    }
+}

@@ -1,0 +1,258 @@
+//! What one seed does. It depends only on the seed and on the world's features, so every process of
+//! a run draws the same plan.
+
+use crate::choices::*;
+use crate::world::{Feature, World};
+use coverb::PollMode;
+use fastrand::Rng;
+use std::ops::Range;
+use std::time::Duration;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub setup: Setup,
+    pub groups: Vec<Group>,
+    pub scripts: Vec<Script>,
+    pub steps: Vec<Step>,
+}
+
+/// What holds for both servers, or for the whole run.
+#[derive(Debug)]
+pub struct Setup {
+    pub limits: Limits,
+    pub poll_mode: PollMode,
+    pub recv_threads: usize,
+    pub interceptor: Interceptor,
+    pub outage: Outage,
+    /// The outage, and the killing of groups, come once this many steps have started or all is at rest.
+    pub outage_after: u64,
+    /// How long the gate stays shut after all has come to rest. It outlasts any timer that is hidden in coverb.
+    pub pause: Duration,
+}
+
+/// Callers that share a client and a route. The first of them opens the route and ends it.
+#[derive(Debug)]
+pub struct Group {
+    pub route: Route,
+    /// The one that a connection or rails lead to.
+    pub server: usize,
+    pub interceptor: Interceptor,
+    pub has_own_thread: bool,
+    pub departure: Departure,
+    pub scripts: Range<usize>,
+}
+
+/// What one caller does.
+#[derive(Debug)]
+pub struct Script {
+    pub caller: Caller,
+    pub group: usize,
+    pub batches: Vec<Batch>,
+}
+
+/// Steps that start together.
+#[derive(Debug)]
+pub struct Batch {
+    pub steps: Range<usize>,
+    pub delay: Delay,
+    pub waiting: Waiting,
+}
+
+/// One operation.
+#[derive(Debug)]
+pub struct Step {
+    pub id: usize,
+    pub script: usize,
+    pub operation: Operation,
+    pub wrapper: Wrapper,
+    pub handler: Handler,
+    pub hold: Hold,
+    pub answer: Answer,
+    pub ending: Ending,
+    pub deadline: Option<Duration>,
+    pub bytes: usize,
+    pub reply_bytes: usize,
+    /// Where a one-sided operation has its own bytes in the server's region.
+    pub offset: usize,
+}
+
+impl Plan {
+    pub fn draw(world: &dyn World, seed: u64) -> Plan {
+        Plan::draw_with(&|feature| world.has(feature), seed)
+    }
+
+    fn draw_with(has: &dyn Fn(Feature) -> bool, seed: u64) -> Plan {
+        let random = &mut Rng::with_seed(seed);
+        let outage = Outage::draw_if(random, |it| match it {
+            Outage::Cut => has(Feature::Wires),
+            Outage::Kill => has(Feature::Wires) || has(Feature::Processes),
+            _ => true,
+        });
+        let (odds, pause) = if has(Feature::VirtualTime) { (2, 40_000) } else { (64, 1_200) };
+        let setup = Setup {
+            limits: Limits::draw(random),
+            poll_mode: if random.u8(..3) == 0 { PollMode::Sleep } else { PollMode::Adaptive },
+            recv_threads: random.usize(1..=2),
+            interceptor: Interceptor::draw(random),
+            outage,
+            outage_after: 0,
+            pause: Duration::from_millis(if random.u8(..odds) == 0 { pause } else { 0 }),
+        };
+        let mut plan = Plan { setup, groups: Vec::new(), scripts: Vec::new(), steps: Vec::new() };
+        for _ in 0..random.usize(1..=3) {
+            plan.add_group(has, random);
+        }
+        plan.setup.outage_after = random.u64(..=plan.steps.len() as u64);
+        plan
+    }
+
+    fn add_group(&mut self, has: &dyn Fn(Feature) -> bool, random: &mut Rng) {
+        let callers = Vec::from_iter(
+            (0..random.usize(1..=3))
+                .map(|_| Caller::draw_if(random, |it| it != Caller::Tokio || has(Feature::Tokio))),
+        );
+        let departure = Departure::draw_if(random, |it| match it {
+            Departure::Exit | Departure::Kill if !has(Feature::Processes) => false,
+            // The connections of a receiver thread end with its server.
+            Departure::Drop | Departure::Exit => !callers[0].is_handler(),
+            _ => true,
+        });
+        let (group, first) = (self.groups.len(), self.scripts.len());
+        self.groups.push(Group {
+            route: Route::draw(random),
+            server: usize::from(random.u8(..4) == 0),
+            interceptor: Interceptor::draw(random),
+            has_own_thread: random.bool(),
+            departure,
+            scripts: first..first + callers.len(),
+        });
+        for caller in callers {
+            let script = self.scripts.len();
+            self.scripts.push(Script { caller, group, batches: Vec::new() });
+            for _ in 0..random.usize(1..=4) {
+                let steps = self.steps.len()..self.steps.len() + random.usize(1..=4);
+                steps.clone().for_each(|_| self.add_step(has, random, script));
+                let batch =
+                    Batch { steps, delay: Delay::draw(random), waiting: Waiting::draw(random) };
+                self.scripts[script].batches.push(batch);
+            }
+        }
+    }
+
+    fn add_step(&mut self, has: &dyn Fn(Feature) -> bool, random: &mut Rng, script: usize) {
+        let group = &self.groups[self.scripts[script].group];
+        let operation = Operation::draw_if(random, |it| group.route.offers(it));
+        let has_executor = operation.is_call() && operation != Operation::TypedCall
+            || operation == Operation::Notification;
+        let handler = Handler::draw_if(random, |it| match it {
+            Handler::Coroutine => true,
+            _ if !has_executor => false,
+            Handler::Tokio => has(Feature::Tokio),
+            Handler::Responder => operation != Operation::Notification,
+            Handler::Tower => operation != Operation::Lending,
+            Handler::Async | Handler::ThreadPool => true,
+        });
+        let hold = Hold::draw_if(random, |it| match it {
+            Hold::None => true,
+            // It would hold up the pool's other calls, which only tight limits excuse.
+            Hold::Gate if handler == Handler::ThreadPool => self.setup.limits == Limits::Tight,
+            _ => operation.runs_code(),
+        });
+        let answer = Answer::draw_if(random, |it| match it {
+            Answer::Reply => true,
+            _ if operation.is_one_sided() => false,
+            Answer::Refusal => self.setup.interceptor != Interceptor::None,
+            Answer::InterceptorError => group.interceptor != Interceptor::None,
+            _ => operation.is_call(),
+        });
+        // Rails wait for their server to come back, however long that takes.
+        let is_stranded = group.route == Route::Rails && self.is_gone(group);
+        let deadline = (is_stranded || random.u8(..6) == 0)
+            .then(|| Duration::from_micros(random.u64(1..8_000) >> random.u8(..6)));
+        let mut step = Step {
+            id: self.steps.len(),
+            script,
+            operation,
+            wrapper: Wrapper::draw(random),
+            handler,
+            hold,
+            answer,
+            ending: Ending::Waited,
+            deadline,
+            bytes: Size::draw(random).bytes(random),
+            reply_bytes: Size::draw(random).bytes(random),
+            offset: self.region_bytes(),
+        };
+        let can_detach = !operation.is_stream() && (self.reports(group) || !self.may_lose(&step));
+        step.ending = Ending::draw_if(random, |it| it != Ending::Detached || can_detach);
+        self.steps.push(step);
+    }
+
+    pub fn region_bytes(&self) -> usize {
+        let one_sided = self.steps.iter().filter(|it| it.operation.is_one_sided());
+        one_sided.map(|it| it.bytes).sum()
+    }
+
+    pub fn group_of(&self, step: &Step) -> &Group {
+        &self.groups[self.scripts[step.script].group]
+    }
+
+    pub fn meets_outage(&self, group: &Group) -> bool {
+        self.setup.outage != Outage::None && (group.server == 0 || group.route.is_channel())
+    }
+
+    /// Whether a server that the group uses goes away for good.
+    pub fn is_gone(&self, group: &Group) -> bool {
+        self.meets_outage(group) && matches!(self.setup.outage, Outage::Shutdown | Outage::Kill)
+    }
+
+    /// Whether the group ends in a way that tells of lost work.
+    pub fn reports(&self, group: &Group) -> bool {
+        let in_runtime = self.scripts[group.scripts.start].caller.is_runtime();
+        group.departure != Departure::Drop || in_runtime && group.route == Route::Connection
+    }
+
+    /// Whether the step has a good reason to be lost, if it is detached.
+    pub fn may_lose(&self, step: &Step) -> bool {
+        let is_answered =
+            matches!(step.answer, Answer::Reply | Answer::Status | Answer::NestedError);
+        !is_answered || step.deadline.is_some() || self.meets_outage(self.group_of(step))
+    }
+
+    /// Whether the step's route may be closed under it.
+    pub fn meets_close(&self, step: &Step) -> bool {
+        let group = self.group_of(step);
+        group.departure == Departure::CloseEarly && step.script != group.scripts.start
+    }
+
+    /// The batches that a caller must get through while the gate is shut.
+    pub fn free_batches(&self, script: &Script) -> usize {
+        let waits = |step: &Step| {
+            step.hold == Hold::Gate && step.ending == Ending::Waited && step.deadline.is_none()
+        };
+        let is_free = |batch: &&Batch| !self.steps[batch.steps.clone()].iter().any(waits);
+        match self.setup.limits {
+            Limits::Default => script.batches.iter().take_while(is_free).count(),
+            Limits::Tight => 0,
+        }
+    }
+}
+
+impl Step {
+    /// The bytes that this step sends, which begin with its id.
+    pub fn request(&self) -> Vec<u8> {
+        let mut bytes = noise(self.id, self.bytes);
+        bytes[..2].copy_from_slice(&(self.id as u16).to_le_bytes());
+        bytes
+    }
+
+    pub fn reply(&self) -> Vec<u8> {
+        noise(!self.id, self.reply_bytes)
+    }
+}
+
+fn noise(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}

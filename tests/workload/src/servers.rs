@@ -1,0 +1,206 @@
+//! The servers. Every kind of handler does the same work, and counts it in the ledger.
+
+use crate::choices::{Answer, Choice, Handler, Hold, Interceptor, Limits, Operation};
+use crate::plan::Step;
+use crate::scene::{NAP, NEVER, REGION, Scene, Style, configured};
+use bytes::Bytes;
+use coverb::tower::Request;
+use coverb::{
+    Access, Call, CallOutcome, Connection, Error, Executor, Intercepted, Memory, Pool,
+    RemoteRegion, Result, Server, ServerBuilder, Status, Stream,
+};
+use std::io::Read;
+use std::sync::{Arc, LazyLock};
+
+/// The ids beside those of the [`Handler`]s, which are their numbers.
+pub const STREAM: u32 = 100;
+pub const ALWAYS_UNAVAILABLE: u32 = 101;
+const UNKNOWN: u32 = 102;
+
+#[coverb::service]
+pub trait Typed {
+    fn run(&self, call: &Call<'_>, request: Bytes) -> coverb::Result<Bytes>;
+}
+
+impl Typed for Arc<Scene> {
+    fn run(&self, call: &Call<'_>, request: Bytes) -> Result<Bytes> {
+        Style::block(self.serve(Style::Blocking, call.conn(), &request, &[])).map(Bytes::from)
+    }
+}
+
+impl Scene {
+    fn count_run(&self, step: &Step) {
+        let record = &self.ledger.steps[step.id];
+        if record.runs.add(1) == 1 {
+            record.order.add(self.ledger.runs.add(1));
+        }
+    }
+
+    async fn hold(&self, style: Style, step: &Step) -> Result<()> {
+        match step.hold {
+            Hold::None => Ok(()),
+            Hold::Yield => style.op(coverb::yield_now()).await,
+            Hold::Sleep => style.op(coverb::sleep(NAP)).await,
+            Hold::Gate => style.future(self.gate.opened()).await,
+        }
+    }
+
+    /// What a handler does before its first wait.
+    fn begin(&self, request: &[u8]) -> Result<&Step> {
+        let step = &self.plan.steps[usize::from(u16::from_le_bytes([request[0], request[1]]))];
+        self.compare(step, "request", request, &step.request());
+        if self.ledger.steps[step.id].visits.add(1) == 1 && step.answer == Answer::UnavailableOnce {
+            return Err(Error::unavailable("on purpose"));
+        }
+        self.count_run(step);
+        Ok(step)
+    }
+
+    async fn finish(
+        &self,
+        style: Style,
+        conn: &Connection,
+        step: &Step,
+        lent: &[RemoteRegion],
+    ) -> Result<Vec<u8>> {
+        self.hold(style, step).await?;
+        for buffer in lent {
+            style.op(conn.write(Memory::from(step.request()), buffer.at(0))).await?;
+        }
+        self.ledger.steps[step.id].finishes.add(1);
+        match step.answer {
+            Answer::Status => Err(Status::new(1, "on purpose").into()),
+            Answer::NestedError => Ok(style.op(conn.call(UNKNOWN, &[])).await?.to_vec()),
+            _ => Ok(step.reply()),
+        }
+    }
+
+    async fn serve(
+        &self,
+        style: Style,
+        conn: &Connection,
+        request: &[u8],
+        lent: &[RemoteRegion],
+    ) -> Result<Vec<u8>> {
+        self.finish(style, conn, self.begin(request)?, lent).await
+    }
+
+    async fn answer(&self, style: Style, call: &mut Call<'_>) -> Result<()> {
+        let reply = self.serve(style, call.conn(), call.request(), call.lent()).await?;
+        call.reply(reply)
+    }
+
+    fn answer_later(self: &Arc<Self>, call: &mut Call<'_>) -> Result<()> {
+        let (id, lent) = (self.begin(call.request())?.id, call.lent().to_vec());
+        let (this, conn, responder) = (self.clone(), call.conn().clone(), call.responder()?);
+        coverb::spawn_local(async move {
+            match this.finish(Style::Async, &conn, &this.plan.steps[id], &lent).await {
+                // This fails if the caller has gone, which the checks judge at the caller's end.
+                Ok(reply) => drop(responder.reply(reply)),
+                Err(error) => responder.fail(error),
+            }
+        })
+    }
+
+    fn serve_stream(&self, mut stream: Stream) -> Result<()> {
+        let step = self.step_in(&stream.metadata()).expect("every stream names its step");
+        self.count_run(step);
+        Style::block(self.hold(Style::Blocking, step))?;
+        let mut request = Vec::new();
+        stream.read_to_end(&mut request)?;
+        self.compare(step, "bytes in its stream", &request, &step.request());
+        self.ledger.steps[step.id].finishes.add(1);
+        match step.operation {
+            Operation::Exchange => stream.post_write(step.reply()).wait().map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_immediate(&self, region: &Memory, step: &Step) {
+        self.count_run(step);
+        self.compare(step, "bytes at its hook", &bytes_of(region, step), &step.request());
+        if Style::block(self.hold(Style::Blocking, step)).is_ok() {
+            self.ledger.steps[step.id].finishes.add(1);
+        }
+    }
+
+    async fn intercept_at_server(self: Arc<Self>, call: Intercepted) -> Result<CallOutcome> {
+        if self.plan.setup.interceptor == Interceptor::Waits {
+            coverb::sleep(NAP).await?;
+        }
+        match self.step_in(call.metadata()).map(|it| it.answer) {
+            Some(Answer::Refusal) => Err(Status::new(2, "on purpose").into()),
+            _ => Ok(call.proceed().await),
+        }
+    }
+
+    fn register(self: &Arc<Self>, on: ServerBuilder, handler: Handler) -> Result<ServerBuilder> {
+        static TOKIO: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+            tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .build()
+                .expect("tokio starts")
+        });
+        let (id, [a, b, this]) = (handler as u32, [(); 3].map(|()| self.clone()));
+        let blocking = move |call: &mut Call<'_>| Style::block(a.answer(Style::Blocking, call));
+        let awaiting = async move |call: &mut Call<'_>| b.answer(Style::Async, call).await;
+        Ok(match handler {
+            Handler::Coroutine => on.register_rpc_func(id, blocking),
+            Handler::Async => on.register_async_rpc_func(id, awaiting),
+            Handler::Responder => on.register_rpc_func(id, move |call| this.answer_later(call)),
+            Handler::ThreadPool => {
+                let threads = if self.plan.setup.limits == Limits::Tight { 1 } else { 2 };
+                on.register_rpc_func_on(&Executor::thread_pool(threads, 1024)?, id, blocking)
+            }
+            Handler::Tokio => {
+                on.register_async_rpc_func_on(&Executor::tokio(TOKIO.handle(), 1024)?, id, awaiting)
+            }
+            Handler::Tower => {
+                let service = tower::service_fn(move |request: Request| {
+                    let (this, conn) = (this.clone(), request.conn.expect("a handler's has one"));
+                    async move { this.serve(Style::Async, &conn, &request.body, &[]).await }
+                });
+                on.register_async_rpc_func(id, coverb::tower::handler(service))
+            }
+        })
+    }
+
+    /// Starts server number `index`, and returns it with its region.
+    pub fn start_server(self: &Arc<Self>, index: usize, pool: &Pool) -> Result<(Server, Memory)> {
+        let (plan, [a, b, c]) = (&self.plan, [(); 3].map(|()| self.clone()));
+        // A peer on shm maps the one kind of memory, and has the owner's thread copy the other.
+        let region = match (plan.region_bytes() + 8, plan.steps.len() % 2) {
+            (bytes, 0) => Memory::alloc(bytes)?,
+            (bytes, _) => Memory::from(vec![0; bytes]),
+        };
+        for step in plan.steps.iter().filter(|it| it.operation.is_read()) {
+            region.copy_in(step.offset, &step.request())?;
+        }
+        let landed = region.clone();
+        let mut server = configured!(self.world.server(), self, pool)
+            .recv_threads(plan.setup.recv_threads)
+            .drain_timeout(NEVER)
+            .register_service(self.clone().into_service())
+            .register_rpc_func(ALWAYS_UNAVAILABLE, |_| Err(Error::unavailable("on purpose")))
+            .register_stream_func(STREAM, move |stream| a.serve_stream(stream))
+            .on_write_imm(move |_, id| b.take_immediate(&landed, &b.plan.steps[id as usize]));
+        for &(handler, _) in Handler::WEIGHTS {
+            if plan.steps.iter().any(|it| it.handler == handler) {
+                server = self.register(server, handler)?;
+            }
+        }
+        if plan.setup.interceptor != Interceptor::None {
+            server = server.intercept(move |call| c.clone().intercept_at_server(call));
+        }
+        let server = server.listen(self.world.address())?;
+        let access = Access::READ | Access::WRITE | Access::HOST_ATOMIC;
+        server.handle().publish(REGION, region.clone(), access)?;
+        self.ledger.addresses[index].set(server.local_addr().to_string());
+        Ok((server, region))
+    }
+}
+
+/// The part of a server's region that belongs to a one-sided step.
+pub fn bytes_of(region: &Memory, step: &Step) -> Vec<u8> {
+    region.slice(step.offset..step.offset + step.bytes).expect("the plan made room").to_vec()
+}
