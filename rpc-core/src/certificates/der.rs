@@ -9,7 +9,10 @@ use yasna::tags::{
     TAG_NUMERICSTRING, TAG_PRINTABLESTRING, TAG_TELETEXSTRING, TAG_UNIVERSALSTRING, TAG_UTCTIME,
     TAG_UTF8STRING, TAG_VISIBLESTRING,
 };
-use yasna::{ASN1Result, BERReader, Tag};
+use yasna::{Tag, TagClass};
+
+/// The bit of a value's first byte that says that it holds other values.
+const CONSTRUCTED: u8 = 0x20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Value<'a> {
@@ -33,21 +36,46 @@ impl<'a> Extension<'a> {
     }
 }
 
+/// The number with these digits, of which the highest comes first, if it fits.
+fn number(mut digits: impl Iterator<Item = u8>, base: u64) -> Option<u64> {
+    digits.try_fold(0u64, |sum, digit| sum.checked_mul(base)?.checked_add(digit.into()))
+}
+
 impl<'a> Value<'a> {
-    fn read(reader: BERReader<'a, '_>) -> ASN1Result<Value<'a>> {
-        let (value, encoded) = reader.read_with_buffer(|it| it.read_tagged_der())?;
-        let contents = &encoded[encoded.len() - value.value().len()..];
-        Ok(Value { tag: value.tag(), encoded, contents })
+    /// Takes the first value off `input`. yasna's own way to do that panics on a length near 2⁶⁴.
+    fn take(input: &mut &'a [u8]) -> Option<Value<'a>> {
+        use TagClass::{Application, ContextSpecific, Private, Universal};
+        let start = *input;
+        let first = *input.split_off_first()?;
+        let tag_class = [Universal, Application, ContextSpecific, Private][usize::from(first >> 6)];
+        let tag_number = match first & 0x1f {
+            // The number follows, with seven bits in each byte.
+            0x1f => {
+                let digits = input.split_off(..=input.iter().position(|it| it & 0x80 == 0)?)?;
+                number(digits.iter().map(|it| it & 0x7f), 0x80).filter(|&it| it >= 0x1f)?
+            }
+            short => short.into(),
+        };
+        let len = match *input.split_off_first()? {
+            short @ ..0x80 => short.into(),
+            long => {
+                let digits = input.split_off(..usize::from(long & 0x7f))?;
+                number(digits.iter().copied(), 0x100).filter(|&it| it >= 0x80)?
+            }
+        };
+        let contents = input.split_off(..usize::try_from(len).ok()?)?;
+        let encoded = &start[..start.len() - input.len()];
+        Some(Value { tag: Tag { tag_class, tag_number }, encoded, contents })
     }
 
-    pub fn parse(encoded: &'a [u8]) -> Option<Value<'a>> {
-        yasna::parse_der(encoded, Value::read).ok()
+    pub fn parse(mut encoded: &'a [u8]) -> Option<Value<'a>> {
+        Value::take(&mut encoded).filter(|_| encoded.is_empty())
     }
 
     /// What a sequence, a set or an explicit tag holds.
     pub fn items(self) -> Option<Vec<Value<'a>>> {
-        let items = |reader: BERReader<'a, '_>| reader.collect_sequence_of(Value::read);
-        yasna::parse_der(self.encoded, |it| it.read_tagged_implicit(self.tag, items)).ok()
+        let mut rest = (self.encoded[0] & CONSTRUCTED != 0).then_some(self.contents)?;
+        std::iter::from_fn(|| (!rest.is_empty()).then(|| Value::take(&mut rest))).collect()
     }
 
     pub fn first(self) -> Option<Value<'a>> {
@@ -117,6 +145,28 @@ impl<'a> Value<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_false_length_is_malformed() {
+        let longest = [&[0x04, 0x88][..], &[0xff; 8]].concat();
+        let too_long = [&[0x04, 0x89, 1][..], &[0; 8]].concat();
+        for bad in
+            [&longest[..], &too_long, b"\x04\x02a", b"\x04\x81\x01a", b"\x24\x80\0\0", b"\x04"]
+        {
+            assert!(Value::parse(bad).is_none(), "{bad:x?}");
+            let around = [&[0x30, bad.len() as u8], bad].concat();
+            assert!(Value::parse(&around).unwrap().items().is_none(), "{bad:x?}");
+        }
+    }
+
+    #[test]
+    fn long_tags_and_lengths_are_read() {
+        let encoded = [&b"\x30\x81\x87\x9f\x81\x00\x81\x80"[..], &[7; 128], b"\x05\0"].concat();
+        let [long, null] = Value::parse(&encoded).unwrap().items().unwrap()[..] else { panic!() };
+        assert_eq!((long.tag, long.contents), (Tag::context(128), &[7; 128][..]));
+        assert_eq!(null.encoded, b"\x05\0");
+        assert!(null.items().is_none() && Value::parse(b"\x05\0\0").is_none());
+    }
 
     #[test]
     fn a_time_is_read_only_in_utc() {
