@@ -19,6 +19,7 @@ tests![
     attempt_that_times_out_is_repeated_only_if_idempotent,
     hedge_answers_for_a_stuck_server_which_is_then_ejected,
     failing_server_is_ejected_probed_and_restored,
+    asking_for_a_connection_does_not_use_up_the_trial,
     scattered_failures_eject_nobody_in_whatever_order_they_are_collected,
     calls_that_gave_the_server_no_chance_move_no_keys,
     server_that_hangs_is_ejected_when_callers_give_up_by_themselves,
@@ -177,6 +178,24 @@ fn failing_server_is_ejected_probed_and_restored(net: Net) {
     is_ill.store(false, SeqCst);
     eventually("it gets calls again", || who(&channel) == 0);
     assert_eq!(channel.endpoints()[0].state, ChannelState::Ready);
+}
+
+fn asking_for_a_connection_does_not_use_up_the_trial(net: Net) {
+    let runs = Counter::default();
+    let servers: [_; 2] = cluster(net, move |_| match runs.add() {
+        0 => Err(Error::unavailable("warming up")),
+        _ => Ok(()),
+    });
+    let channel = connected(to(net, &servers).eject_after(1, BRIEF)).with_key("user");
+    let owner = channel.connection().wait().unwrap().id();
+    who(&channel);
+    eventually("the key's server is on trial", || {
+        channel.connection().wait().unwrap().id() == owner
+    });
+    who(&channel);
+    let endpoints = channel.endpoints();
+    assert!(endpoints.iter().all(|it| it.state == ChannelState::Ready));
+    assert_eq!((ejections(&channel), endpoints.iter().map(|it| it.attempts).sum()), (1, 3u64));
 }
 
 fn ejections(channel: &Channel) -> u64 {

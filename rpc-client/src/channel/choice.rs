@@ -37,6 +37,11 @@ impl Choice {
         Choice { ticket: Some(server.health.begin(Time::now())), server }
     }
 
+    /// One whose outcome the channel never learns, so it must not take the place of a trial.
+    pub fn without_attempt(server: Arc<Connected>) -> Choice {
+        Choice { ticket: None, server }
+    }
+
     /// Whether its ending has yet to be reported.
     pub fn is_open(&self) -> bool {
         self.ticket.is_some()

@@ -199,7 +199,10 @@ impl Endpoints {
             } else if request.purpose == Purpose::First {
                 self.table.lock().budget.earn();
             }
-            return Ok(Some(Choice::new(best)));
+            return Ok(Some(match request.purpose {
+                Purpose::Connection => Choice::without_attempt(best),
+                _ => Choice::new(best),
+            }));
         }
     }
 
@@ -255,16 +258,17 @@ impl Endpoints {
         let wait = async {
             loop {
                 let changed = self.changed.listen();
-                match self.pick(request)? {
-                    None if !gives_up() => {}
-                    choice => return Ok(choice),
-                }
-                // Nothing announces that a server is no longer expected.
+                // Nothing announces that a server is no longer expected. This is asked first,
+                // because that may happen just after the pick has counted on the server.
                 let again = if self.expects_more() {
                     Time::now().after(FIRST_CONNECT / 8)
                 } else {
                     Time::NEVER
                 };
+                match self.pick(request)? {
+                    None if !gives_up() => {}
+                    choice => return Ok(choice),
+                }
                 match within(again, changed).await {
                     Err(error) if Time::now() < again => return Err(error),
                     _ => {}
@@ -311,9 +315,22 @@ impl Drop for Waiting<'_> {
 
 #[cfg(test)]
 mod tests {
+    use super::{FIRST_CONNECT, PickRequest, Time};
     use crate::{Channel, Client};
     use futures_lite::future::{block_on, or, poll_once};
     use std::time::Duration;
+
+    #[test]
+    fn waiter_looks_again_if_a_server_stops_being_expected_while_it_looks() {
+        // The channel is not started, so its server is expected for a while and never comes.
+        let channel = Channel::builder(&Client::default(), ["tcp://127.0.0.1:1"]).build().unwrap();
+        let all = &channel.owner.all;
+        let gives_up = || all.expects_more().then(|| std::thread::sleep(FIRST_CONNECT)).is_none();
+        let deadline = Time::now().after(Duration::from_secs(60));
+        let wait = all.wait_for(PickRequest::default(), deadline, gives_up);
+        assert!(block_on(wait).unwrap().is_none());
+        assert!(Time::now() < deadline);
+    }
 
     /// Were every task and waiting call woken by each failure, a long list that is down would cost
     /// the square of its length.
