@@ -119,6 +119,20 @@ def test_an_object_cannot_move_while_it_is_used_and_can_straight_after() -> None
     mapping.close()
 
 
+def test_what_lies_beneath_an_array_cannot_move_either() -> None:
+    growing, mapping = bytearray(8), mmap.mmap(-1, 8)
+    # The second is how an array is laid over `multiprocessing.shared_memory`.
+    for buffer, move in (
+        (lambda: growing, growing.clear),
+        (lambda: memoryview(mapping), mapping.close),
+    ):
+        memory = coverb.Memory(np.ndarray(8, np.uint8, buffer())[2:])
+        with pytest.raises(BufferError):
+            move()
+        del memory
+        move()
+
+
 def test_a_view_keeps_allocated_memory() -> None:
     array = np.frombuffer(coverb.Memory.alloc(1 << 20)[4096:8192].view(), np.uint8)
     gc.collect()

@@ -17,8 +17,9 @@ def native_memory(source: Any) -> _native.Memory:
         view = memoryview(source)
     except (TypeError, ValueError, BufferError) as fault:
         if hasattr(source, "__dlpack__"):
-            capsule = _export(source)
-            return _native.Memory.of_dlpack(capsule, _pin_behind(source) or capsule)
+            capsule, pin = _export(source), _pin_behind(source)
+            owner = pin if _torch.is_tensor(source) else (capsule, pin)
+            return _native.Memory.of_dlpack(capsule, owner)
         if isinstance(fault, TypeError):
             raise TypeError(
                 f"{type(source).__name__} has neither the buffer protocol nor DLPack"
@@ -52,12 +53,21 @@ def copy_of_dlpack(source: Any) -> bytes:
     return copy
 
 
-def _pin_behind(source: Any) -> _torch.Pin | None:
-    """Pins the tensor that `source` is, or is a view of, as the result of `tensor.numpy()` is."""
-    while source is not None and not _torch.is_tensor(source):
+def _pin_behind(source: Any) -> _torch.Pin | memoryview | None:
+    """Keeps in place the object that owns the bytes of `source`, which a mere view does not do.
+
+    `tensor.numpy()` only refers to its tensor. `ndarray(buffer=...)` and `memmap` only refer to
+    their buffer, which can still be closed, as `SharedMemory` does when it is dropped.
+    """
+    while not _torch.is_tensor(source):
         base = source.obj if isinstance(source, memoryview) else getattr(source, "base", None)
-        source = None if base is source else base
-    return None if source is None else _torch.Pin.of(source)
+        if base is None or base is source:
+            try:
+                return memoryview(source)
+            except (TypeError, ValueError, BufferError):
+                return None
+        source = base
+    return _torch.Pin.of(source)
 
 
 def _export(source: Any) -> object:
