@@ -2,6 +2,7 @@
 
 mod case;
 mod connect;
+pub mod handlers;
 mod list;
 mod pattern;
 mod plot;
