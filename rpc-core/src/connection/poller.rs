@@ -4,6 +4,9 @@
 //! it has leased the link to callers, or a thread sleeps on it. A lease lasts for as long as the
 //! count of turns moves, so a run of calls wakes no other thread, and a caller may leave unannounced.
 
+#[cfg(test)]
+mod interleavings;
+
 use super::engine::{Engine, Reading};
 use crate::effects;
 use crate::event_loop::Lease;

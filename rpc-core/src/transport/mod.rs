@@ -92,7 +92,7 @@ impl Route {
         Route::new(transport, local, peer)
     }
 
-    fn new(transport: Transport, local: Address, peer: Address) -> Route {
+    pub fn new(transport: Transport, local: Address, peer: Address) -> Route {
         Route { transport, local, peer, device: None, fallback: None, certificate: Arc::default() }
     }
 }
