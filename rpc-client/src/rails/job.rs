@@ -15,7 +15,7 @@ use coverb_core::{
     TransferList, sleep,
 };
 use futures_lite::FutureExt;
-use futures_lite::future::Boxed;
+use futures_lite::future::{Boxed, yield_now};
 use std::collections::VecDeque;
 use std::iter::Peekable;
 use std::sync::Arc;
@@ -44,6 +44,8 @@ struct Joined {
     region: RemoteRegion,
     version: u64,
     watch: Op<()>,
+    /// Its connection has turned the watch or a chunk away, so it gets no more.
+    is_cut: bool,
 }
 
 struct Flight {
@@ -68,7 +70,7 @@ pub(super) struct Job {
     /// Of the first rail that joined.
     first: Option<(FenceToken, u64)>,
     /// Lost connections on which bytes may still land, each with the fence that is on its way.
-    unfenced: Vec<(FenceToken, Option<Op<()>>)>,
+    unfenced: Vec<(FenceToken, Option<(Connection, Op<()>)>)>,
     /// Until it has passed, or the transfer is cancelled.
     deadline: Option<Op<()>>,
     failure: Option<Error>,
@@ -81,6 +83,11 @@ pub(super) struct Job {
 
 fn is_cut(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Closed | ErrorKind::ShuttingDown)
+}
+
+/// An interceptor can fail a call with the error of another connection, which is no cut of this one.
+fn has_stopped_calls(conn: &Connection) -> bool {
+    conn.load().is_err()
 }
 
 fn join(rail: &Rail, plan: &Plan) -> Lane {
@@ -97,9 +104,10 @@ fn join(rail: &Rail, plan: &Plan) -> Lane {
                         token,
                         region,
                         version,
+                        is_cut: false,
                     });
                 }
-                Err(error) if is_cut(&error) => futures_lite::future::yield_now().await,
+                Err(error) if is_cut(&error) && has_stopped_calls(&conn) => yield_now().await,
                 Err(error) => return Err(error),
             }
         }
@@ -211,15 +219,15 @@ impl Job {
             },
             Lane::Out => return Lane::Out,
         };
-        let mut is_up = joined.conn.close_reason().is_none();
+        joined.is_cut |= joined.conn.close_reason().is_some();
         if let Poll::Ready(Err(error)) = joined.watch.poll(context) {
-            is_up &= !is_cut(&error);
+            joined.is_cut |= is_cut(&error);
             if !is_cut(&error) {
                 self.fail(error);
             }
             joined.watch = Op::new(std::future::pending());
         }
-        while is_up && self.failure.is_none() && flights.len() < CHUNKS_IN_FLIGHT {
+        while !joined.is_cut && self.failure.is_none() && flights.len() < CHUNKS_IN_FLIGHT {
             let Some(chunk) = self.again.pop().or_else(|| self.fresh.next()) else { break };
             flights.push_back(self.plan.start(&mut joined, chunk, None));
             self.has_started = true;
@@ -229,18 +237,17 @@ impl Job {
             let is_given_up = |it: &&mut Flight| it.immediate.is_none() || self.deadline.is_none();
             flights.iter_mut().filter(is_given_up).for_each(|it| it.op.cancel());
         }
-        match flights.front_mut().map(|it| it.op.poll(context)) {
-            Some(Poll::Ready(result)) => {
-                let flight = flights.pop_front().expect("it has just been polled");
-                self.end(index, joined.token, flight, result);
-                // The other rails get their turn first.
-                context.waker().wake_by_ref();
-            }
-            None if !is_up => {
-                context.waker().wake_by_ref();
-                return join(&self.rails[index], &self.plan);
-            }
-            _ => {}
+        if let Some(Poll::Ready(result)) = flights.front_mut().map(|it| it.op.poll(context)) {
+            let flight = flights.pop_front().expect("it has just been polled");
+            joined.is_cut |= result.as_ref().is_err_and(is_cut);
+            self.end(index, joined.token, flight, result);
+            // The other rails get their turn first.
+            context.waker().wake_by_ref();
+        }
+        // This must come before the step's end, which would give the immediate to an idle lane again.
+        if joined.is_cut && flights.is_empty() {
+            context.waker().wake_by_ref();
+            return join(&self.rails[index], &self.plan);
         }
         Lane::Working(joined, flights)
     }
@@ -285,15 +292,17 @@ impl Job {
         let (mut failure, mut working) = (None, working.cycle());
         self.unfenced.retain_mut(|(token, fence)| {
             if fence.is_none() {
-                *fence = working.next().map(|conn| conn.fence(*token));
+                *fence = working.next().map(|conn| (conn.clone(), conn.fence(*token)));
             }
-            match fence.as_mut().map(|it| it.poll(context)) {
-                Some(Poll::Ready(Err(error))) if is_cut(&error) => {
+            match fence.as_mut().map(|(conn, op)| (op.poll(context), conn)) {
+                Some((Poll::Ready(Err(error)), conn))
+                    if is_cut(&error) && has_stopped_calls(conn) =>
+                {
                     *fence = None;
                     context.waker().wake_by_ref();
                     true
                 }
-                Some(Poll::Ready(outcome)) => {
+                Some((Poll::Ready(outcome), _)) => {
                     failure = failure.take().or(outcome.err());
                     false
                 }
