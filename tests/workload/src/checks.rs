@@ -102,13 +102,18 @@ fn check_step(scene: &Scene, step: &Step, region: Option<&Memory>) -> Result<(),
 /// Whether something in the plan is a reason for the step to fail with an error of this kind.
 fn explains(plan: &Plan, step: &Step, kind: &str, may_have_run: bool) -> bool {
     let group = plan.group_of(step);
+    let is_last_attempt =
+        !group.route.is_channel() || step.ending == Ending::Cancelled || plan.meets_close(step);
+    let is_repeated_until_it_succeeds = step.operation == Operation::IdempotentCall
+        && step.answer == Answer::Reply
+        && step.deadline.is_none();
     let may_be_cut_off = plan.meets_close(step)
         || plan.meets_outage(group)
             && match group.route {
                 Route::Connection => true,
                 Route::Rails => plan.is_gone(group) || step.operation.runs_code(),
                 // A channel tries the other server whenever that is safe.
-                _ => may_have_run && step.operation != Operation::IdempotentCall,
+                _ => is_last_attempt || may_have_run && !is_repeated_until_it_succeeds,
             };
     match (kind, step.answer) {
         ("Closed" | "ShuttingDown", _) => may_be_cut_off,
@@ -116,7 +121,7 @@ fn explains(plan: &Plan, step: &Step, kind: &str, may_have_run: bool) -> bool {
         ("Application", Answer::Status | Answer::Refusal) => true,
         ("Handler", Answer::NestedError) => true,
         ("Unavailable", Answer::InterceptorError) => true,
-        ("Unavailable", Answer::UnavailableOnce) => !group.route.is_channel(),
+        ("Unavailable", Answer::UnavailableOnce) => is_last_attempt,
         _ => false,
     }
 }

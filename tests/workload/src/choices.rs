@@ -190,6 +190,12 @@ choices! {
         /// Few call slots, the smallest budget for messages, and one thread in the pool.
         Tight: 1,
     }
+
+    /// The size of frames, and on RDMA of the queues.
+    Queues {
+        Default: 3,
+        Smallest: 1,
+    }
 }
 
 impl Caller {

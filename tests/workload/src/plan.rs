@@ -20,6 +20,7 @@ pub struct Plan {
 #[derive(Debug)]
 pub struct Setup {
     pub limits: Limits,
+    pub queues: Queues,
     pub poll_mode: PollMode,
     pub recv_threads: usize,
     pub interceptor: Interceptor,
@@ -78,10 +79,7 @@ pub struct Step {
 
 impl Plan {
     pub fn draw(world: &dyn World, seed: u64) -> Plan {
-        Plan::draw_with(&|feature| world.has(feature), seed)
-    }
-
-    fn draw_with(has: &dyn Fn(Feature) -> bool, seed: u64) -> Plan {
+        let has = &|feature| world.has(feature);
         let random = &mut Rng::with_seed(seed);
         let outage = Outage::draw_if(random, |it| match it {
             Outage::Cut => has(Feature::Wires),
@@ -91,6 +89,7 @@ impl Plan {
         let (odds, pause) = if has(Feature::VirtualTime) { (2, 40_000) } else { (64, 1_200) };
         let setup = Setup {
             limits: Limits::draw(random),
+            queues: Queues::draw(random),
             poll_mode: if random.u8(..3) == 0 { PollMode::Sleep } else { PollMode::Adaptive },
             recv_threads: random.usize(1..=2),
             interceptor: Interceptor::draw(random),
@@ -228,7 +227,10 @@ impl Plan {
     /// The batches that a caller must get through while the gate is shut.
     pub fn free_batches(&self, script: &Script) -> usize {
         let waits = |step: &Step| {
-            step.hold == Hold::Gate && step.ending == Ending::Waited && step.deadline.is_none()
+            // A stream that is open by the time of its cancellation goes on.
+            let goes_on = step.ending == Ending::Waited
+                || step.ending == Ending::Cancelled && step.operation.is_stream();
+            step.hold == Hold::Gate && goes_on && step.deadline.is_none()
         };
         let is_free = |batch: &&Batch| !self.steps[batch.steps.clone()].iter().any(waits);
         match self.setup.limits {

@@ -57,6 +57,13 @@ macro_rules! configured {
         let (setup, never) = (&$scene.plan.setup, $crate::scene::NEVER);
         let builder = $builder.timeout(None).silence_limit(never).handshake_timeout(never);
         let builder = builder.poll_mode(setup.poll_mode).pool($pool.clone());
+        let builder = match setup.queues {
+            $crate::choices::Queues::Default => builder,
+            $crate::choices::Queues::Smallest => {
+                let builder = builder.send_queue_depth(2).receive_queue_depth(1);
+                builder.read_depth(1).message_buffer_size(1024)
+            }
+        };
         match setup.limits {
             $crate::choices::Limits::Default => builder,
             $crate::choices::Limits::Tight => {

@@ -21,8 +21,6 @@ use std::time::{Duration, Instant};
 /// Unless seeds are named, a transport runs these, and starts none after the time.
 const USUAL_SEEDS: Range<u64> = 0..400;
 const USUAL_TIME: Duration = Duration::from_secs(12);
-/// After so many failures, more would say nothing new.
-const MAX_FAILURES: usize = 5;
 
 /// coverb contains the panics of its threads and of handlers, so they would go unnoticed.
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
@@ -38,24 +36,19 @@ fn named_seeds() -> Option<Range<u64>> {
 
 fn run_seeds(transport: Transport) -> Result<(), Failed> {
     let (host, start, named) = (Arc::new(Host::new(transport)), Instant::now(), named_seeds());
-    let (mut count, mut failed) = (0, Vec::new());
-    for seed in named.clone().unwrap_or(USUAL_SEEDS) {
-        let failure = coverb_workload::run(host.clone(), seed).inspect_err(|it| println!("\n{it}"));
-        if HAS_PANICKED.swap(false, SeqCst) || failure.is_err() {
-            failed.push(seed);
+    let is_in_time = |_: &u64| named.is_some() || start.elapsed() < USUAL_TIME;
+    let mut count = 0;
+    // It stops at the first failure, since what a hung seed leaves behind could fail the next.
+    for seed in named.clone().unwrap_or(USUAL_SEEDS).take_while(is_in_time) {
+        let again = format!("COVERB_WORKLOAD_SEEDS={seed} runs it again");
+        coverb_workload::run(host.clone(), seed).map_err(|failure| format!("{failure}{again}"))?;
+        if HAS_PANICKED.swap(false, SeqCst) {
+            return Err(format!("seed {seed}: a thread panicked, as shown above\n{again}").into());
         }
         count += 1;
-        if failed.len() == MAX_FAILURES || named.is_none() && start.elapsed() > USUAL_TIME {
-            break;
-        }
     }
     print!("{count} seeds in {:.1?} ", start.elapsed());
-    match failed.first() {
-        None => Ok(()),
-        Some(seed) => {
-            Err(format!("seeds {failed:?} failed; set COVERB_WORKLOAD_SEEDS={seed}").into())
-        }
-    }
+    Ok(())
 }
 
 fn main() -> ExitCode {
