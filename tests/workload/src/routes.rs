@@ -59,7 +59,10 @@ impl Scene {
 
     pub async fn open(&self, style: Style, client: &Client, group: &Group) -> Result<Target> {
         let entrances = self.ledger.entrances.each_ref().map(|it| it.get().expect("it listens"));
-        let (entrance, channel) = (&entrances[group.server], Channel::builder(client, &entrances));
+        let entrance = &entrances[group.server];
+        // The pauses between all attempts of one call must not add up to a hang.
+        let channel = Channel::builder(client, &entrances)
+            .backoff(Duration::from_millis(1), Duration::from_secs(2));
         Ok(match group.route {
             Route::Connection => {
                 let conn = style.op(client.connect(entrance)).await?;
