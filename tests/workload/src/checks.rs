@@ -60,7 +60,8 @@ fn check_step(scene: &Scene, step: &Step, region: Option<&Memory>) -> Result<(),
     let may_repeat = step.operation == Operation::IdempotentCall;
     require(effect.runs <= 1 || may_repeat, FaultKind::RanTwice, "ran more than once")?;
     // A server that is killed takes with it what it had accepted. An answer proves the work all the same.
-    let is_accepted_only = !step.operation.is_call() && step.operation != Operation::Exchange;
+    let is_accepted_only = !step.operation.is_call()
+        && !matches!(step.operation, Operation::Exchange | Operation::IoExchange);
     let is_excused =
         is_accepted_only && plan.meets_outage(group) && plan.setup.outage == Outage::Kill;
     let is_done = effect.is_complete || is_excused;
@@ -106,7 +107,8 @@ fn explains(plan: &Plan, step: &Step, kind: &str, may_have_run: bool) -> bool {
         !group.route.is_channel() || step.ending == Ending::Cancelled || plan.meets_close(step);
     let is_repeated_until_it_succeeds = step.operation == Operation::IdempotentCall
         && step.answer == Answer::Reply
-        && step.deadline.is_none();
+        && step.deadline.is_none()
+        && !plan.may_overload(step);
     let may_be_cut_off = plan.meets_close(step)
         || plan.meets_outage(group)
             && match group.route {
@@ -117,6 +119,7 @@ fn explains(plan: &Plan, step: &Step, kind: &str, may_have_run: bool) -> bool {
             };
     match (kind, step.answer) {
         ("Closed" | "ShuttingDown", _) => may_be_cut_off,
+        ("Overloaded", _) => plan.may_overload(step),
         ("Cancelled", _) => step.ending == Ending::Cancelled,
         ("Application", Answer::Status | Answer::Refusal) => true,
         ("Handler", Answer::NestedError) => true,
@@ -151,10 +154,7 @@ fn check_order(Scene { plan, ledger, .. }: &Scene) -> Option<Fault> {
             && step.operation != Operation::Lending
             && step.bytes <= SMALL_BYTES
             && !matches!(step.handler, Handler::ThreadPool | Handler::Tokio);
-        // An immediate does not wait for a call that has no slot.
-        let is_immediate =
-            step.operation == Operation::Immediate && plan.setup.limits == Limits::Default;
-        (is_small_call || is_immediate)
+        (is_small_call || step.operation == Operation::Immediate)
             && group.route == Route::Connection
             && [group.interceptor, plan.setup.interceptor] == [Interceptor::None; 2]
             && ledger.steps[step.id].order.get() > 0

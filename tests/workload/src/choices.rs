@@ -1,22 +1,6 @@
 //! Everything that a seed chooses among. The number after a variant is its weight.
 
-use fastrand::Rng;
-
-pub trait Choice: Copy + std::fmt::Debug + 'static {
-    const WEIGHTS: &[(Self, u32)];
-
-    /// One of the variants that are `allowed`.
-    fn draw_if(random: &mut Rng, allowed: impl Fn(Self) -> bool) -> Self {
-        let variants = || Self::WEIGHTS.iter().filter(|(it, _)| allowed(*it));
-        let at = random.u32(..variants().map(|it| it.1).sum::<u32>());
-        let mut tickets = variants().flat_map(|&(it, weight)| (0..weight).map(move |_| it));
-        tickets.nth(at as usize).expect("it is below the sum")
-    }
-
-    fn draw(random: &mut Rng) -> Self {
-        Self::draw_if(random, |_| true)
-    }
-}
+use crate::dice::{Choice, Dice};
 
 macro_rules! choices {
     ($($(#[$doc:meta])* $name:ident { $($(#[$more:meta])* $variant:ident: $weight:expr,)* })*) => {
@@ -26,6 +10,7 @@ macro_rules! choices {
             pub enum $name { $($(#[$more])* $variant,)* }
 
             impl Choice for $name {
+                const NAME: &str = stringify!($name);
                 const WEIGHTS: &[(Self, u32)] = &[$(($name::$variant, $weight),)*];
             }
         )*
@@ -81,7 +66,9 @@ choices! {
         /// The handler writes to the lent buffer.
         Lending: 2,
         /// A stream whose handler answers.
-        Exchange: 2,
+        Exchange: 1,
+        /// The same through `Read` and `Write`, or their `async` forms.
+        IoExchange: 1,
         /// A stream that is closed after its last byte, with no answer.
         Upload: 2,
         Write: 1,
@@ -142,7 +129,13 @@ choices! {
         InterceptorError: 2,
     }
 
-    /// What the caller does with an operation. With any of these it may also have a deadline.
+    Deadline {
+        None: 5,
+        /// From a microsecond to a few milliseconds.
+        Short: 1,
+    }
+
+    /// What the caller does with an operation.
     Ending {
         Waited: 10,
         Detached: 5,
@@ -187,7 +180,7 @@ choices! {
 
     Limits {
         Default: 2,
-        /// Few call slots, the smallest budget for messages, and one thread in the pool.
+        /// Few call slots, the smallest budget for messages, and executors that take one call.
         Tight: 1,
     }
 
@@ -231,7 +224,7 @@ impl Operation {
     }
 
     pub fn is_stream(self) -> bool {
-        matches!(self, Operation::Exchange | Operation::Upload)
+        matches!(self, Operation::Exchange | Operation::IoExchange | Operation::Upload)
     }
 
     pub fn is_one_sided(self) -> bool {
@@ -254,8 +247,8 @@ impl Operation {
 
 impl Size {
     /// A multiple of 16.
-    pub fn bytes(self, random: &mut Rng) -> usize {
-        16 * random.usize(match self {
+    pub fn bytes(self, dice: &mut Dice) -> usize {
+        16 * dice.random.usize(match self {
             Size::Small => 1..16,
             Size::OneFrame => 16..480,
             Size::SeveralFrames => 480..2_000,

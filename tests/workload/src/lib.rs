@@ -9,6 +9,7 @@
 mod callers;
 mod checks;
 mod choices;
+mod dice;
 mod director;
 mod failure;
 mod ledger;

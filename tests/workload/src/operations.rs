@@ -12,6 +12,8 @@ use coverb::{
     TransferList,
 };
 use futures_lite::future::Boxed;
+use futures_lite::{AsyncReadExt, AsyncWriteExt};
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,7 +103,7 @@ macro_rules! start_call {
                 let buffer = (Memory::from(vec![0; step.bytes]), Access::WRITE);
                 attempt.lent(target.call_lending(id, step.request(), [buffer]))
             }
-            Operation::Exchange | Operation::Upload => attempt.opened(target.open_stream(STREAM)),
+            it if it.is_stream() => attempt.opened(target.open_stream(STREAM)),
             other => unreachable!("the plan drew {other:?} for a route that lacks it"),
         }
     }};
@@ -200,11 +202,23 @@ impl Attempt {
         let this = self.clone();
         let talk = async move |stream: Stream, style: Style| {
             let step = this.step();
-            let stream = stream.with_timeout(step.deadline);
-            style.op(stream.post_write(step.request())).await?;
-            if step.operation == Operation::Exchange {
+            let (mut stream, request) = (stream.with_timeout(step.deadline), step.request());
+            let io = Some(style).filter(|_| step.operation == Operation::IoExchange);
+            match io {
+                None => _ = style.op(stream.post_write(request)).await?,
+                Some(Style::Blocking) => Write::write_all(&mut stream, &request)?,
+                Some(Style::Async) => AsyncWriteExt::write_all(&mut stream, &request).await?,
+            }
+            if step.operation != Operation::Upload {
                 style.op(stream.finish()).await?;
-                let reply = style.op(stream.post_read(step.reply_bytes)).await?;
+                let mut reply = Vec::new();
+                match io {
+                    None => reply = style.op(stream.post_read(step.reply_bytes)).await?,
+                    Some(Style::Blocking) => _ = Read::read_to_end(&mut stream, &mut reply)?,
+                    Some(Style::Async) => {
+                        _ = AsyncReadExt::read_to_end(&mut stream, &mut reply).await?
+                    }
+                }
                 this.scene.compare(step, "bytes from its stream", &reply, &step.reply());
             }
             style.op(stream.close()).await

@@ -2,6 +2,7 @@
 //! a run draws the same plan.
 
 use crate::choices::*;
+use crate::dice::Dice;
 use crate::world::{Feature, World};
 use coverb::PollMode;
 use fastrand::Rng;
@@ -80,37 +81,37 @@ pub struct Step {
 impl Plan {
     pub fn draw(world: &dyn World, seed: u64) -> Plan {
         let has = &|feature| world.has(feature);
-        let random = &mut Rng::with_seed(seed);
-        let outage = Outage::draw_if(random, |it| match it {
+        let dice = &mut Dice::new(seed);
+        let outage = dice.draw_if::<Outage>(|it| match it {
             Outage::Cut => has(Feature::Wires),
             Outage::Kill => has(Feature::Wires) || has(Feature::Processes),
             _ => true,
         });
         let (odds, pause) = if has(Feature::VirtualTime) { (2, 40_000) } else { (64, 1_200) };
         let setup = Setup {
-            limits: Limits::draw(random),
-            queues: Queues::draw(random),
-            poll_mode: if random.u8(..3) == 0 { PollMode::Sleep } else { PollMode::Adaptive },
-            recv_threads: random.usize(1..=2),
-            interceptor: Interceptor::draw(random),
+            limits: dice.draw(),
+            queues: dice.draw(),
+            poll_mode: if dice.one_in(3) { PollMode::Sleep } else { PollMode::Adaptive },
+            recv_threads: dice.random.usize(1..=2),
+            interceptor: dice.draw(),
             outage,
             outage_after: 0,
-            pause: Duration::from_millis(if random.u8(..odds) == 0 { pause } else { 0 }),
+            pause: Duration::from_millis(if dice.one_in(odds) { pause } else { 0 }),
         };
         let mut plan = Plan { setup, groups: Vec::new(), scripts: Vec::new(), steps: Vec::new() };
-        for _ in 0..random.usize(1..=3) {
-            plan.add_group(has, random);
+        for _ in 0..dice.random.usize(1..=3) {
+            plan.add_group(has, dice);
         }
-        plan.setup.outage_after = random.u64(..=plan.steps.len() as u64);
+        plan.setup.outage_after = dice.random.u64(..=plan.steps.len() as u64);
         plan
     }
 
-    fn add_group(&mut self, has: &dyn Fn(Feature) -> bool, random: &mut Rng) {
+    fn add_group(&mut self, has: &dyn Fn(Feature) -> bool, dice: &mut Dice) {
         let callers = Vec::from_iter(
-            (0..random.usize(1..=3))
-                .map(|_| Caller::draw_if(random, |it| it != Caller::Tokio || has(Feature::Tokio))),
+            (0..dice.random.usize(1..=3))
+                .map(|_| dice.draw_if::<Caller>(|it| it != Caller::Tokio || has(Feature::Tokio))),
         );
-        let departure = Departure::draw_if(random, |it| match it {
+        let departure = dice.draw_if::<Departure>(|it| match it {
             Departure::Exit | Departure::Kill if !has(Feature::Processes) => false,
             // The connections of a receiver thread end with its server.
             Departure::Drop | Departure::Exit => !callers[0].is_handler(),
@@ -118,32 +119,31 @@ impl Plan {
         });
         let (group, first) = (self.groups.len(), self.scripts.len());
         self.groups.push(Group {
-            route: Route::draw(random),
-            server: usize::from(random.u8(..4) == 0),
-            interceptor: Interceptor::draw(random),
-            has_own_thread: random.bool(),
+            route: dice.draw(),
+            server: usize::from(dice.one_in(4)),
+            interceptor: dice.draw(),
+            has_own_thread: dice.one_in(2),
             departure,
             scripts: first..first + callers.len(),
         });
         for caller in callers {
             let script = self.scripts.len();
             self.scripts.push(Script { caller, group, batches: Vec::new() });
-            for _ in 0..random.usize(1..=4) {
-                let steps = self.steps.len()..self.steps.len() + random.usize(1..=4);
-                steps.clone().for_each(|_| self.add_step(has, random, script));
-                let batch =
-                    Batch { steps, delay: Delay::draw(random), waiting: Waiting::draw(random) };
+            for _ in 0..dice.random.usize(1..=4) {
+                let steps = self.steps.len()..self.steps.len() + dice.random.usize(1..=4);
+                steps.clone().for_each(|_| self.add_step(has, dice, script));
+                let batch = Batch { steps, delay: dice.draw(), waiting: dice.draw() };
                 self.scripts[script].batches.push(batch);
             }
         }
     }
 
-    fn add_step(&mut self, has: &dyn Fn(Feature) -> bool, random: &mut Rng, script: usize) {
+    fn add_step(&mut self, has: &dyn Fn(Feature) -> bool, dice: &mut Dice, script: usize) {
         let group = &self.groups[self.scripts[script].group];
-        let operation = Operation::draw_if(random, |it| group.route.offers(it));
+        let operation = dice.draw_if::<Operation>(|it| group.route.offers(it));
         let has_executor = operation.is_call() && operation != Operation::TypedCall
             || operation == Operation::Notification;
-        let handler = Handler::draw_if(random, |it| match it {
+        let handler = dice.draw_if::<Handler>(|it| match it {
             Handler::Coroutine => true,
             _ if !has_executor => false,
             Handler::Tokio => has(Feature::Tokio),
@@ -151,13 +151,13 @@ impl Plan {
             Handler::Tower => operation != Operation::Lending,
             Handler::Async | Handler::ThreadPool => true,
         });
-        let hold = Hold::draw_if(random, |it| match it {
+        let hold = dice.draw_if::<Hold>(|it| match it {
             Hold::None => true,
             // It would hold up the pool's other calls, which only tight limits excuse.
             Hold::Gate if handler == Handler::ThreadPool => self.setup.limits == Limits::Tight,
             _ => operation.runs_code(),
         });
-        let answer = Answer::draw_if(random, |it| match it {
+        let answer = dice.draw_if::<Answer>(|it| match it {
             Answer::Reply => true,
             _ if operation.is_one_sided() => false,
             Answer::Refusal => self.setup.interceptor != Interceptor::None,
@@ -166,24 +166,24 @@ impl Plan {
         });
         // Rails wait for their server to come back, however long that takes.
         let is_stranded = group.route == Route::Rails && self.is_gone(group);
-        let deadline = (is_stranded || random.u8(..6) == 0)
-            .then(|| Duration::from_micros(random.u64(1..8_000) >> random.u8(..6)));
+        let deadline = (dice.draw::<Deadline>() == Deadline::Short || is_stranded)
+            .then(|| Duration::from_micros(dice.random.u64(1..8_000) >> dice.random.u8(..6)));
         let mut step = Step {
             id: self.steps.len(),
             script,
             operation,
-            wrapper: Wrapper::draw(random),
+            wrapper: dice.draw(),
             handler,
             hold,
             answer,
             ending: Ending::Waited,
             deadline,
-            bytes: Size::draw(random).bytes(random),
-            reply_bytes: Size::draw(random).bytes(random),
+            bytes: dice.draw::<Size>().bytes(dice),
+            reply_bytes: dice.draw::<Size>().bytes(dice),
             offset: self.region_bytes(),
         };
         let can_detach = !operation.is_stream() && (self.reports(group) || !self.may_lose(&step));
-        step.ending = Ending::draw_if(random, |it| it != Ending::Detached || can_detach);
+        step.ending = dice.draw_if::<Ending>(|it| it != Ending::Detached || can_detach);
         self.steps.push(step);
     }
 
@@ -211,11 +211,20 @@ impl Plan {
         group.departure != Departure::Drop || in_runtime && group.route == Route::Connection
     }
 
+    pub fn may_overload(&self, step: &Step) -> bool {
+        self.setup.limits == Limits::Tight
+            && step.operation.is_call()
+            && matches!(step.handler, Handler::ThreadPool | Handler::Tokio)
+    }
+
     /// Whether the step has a good reason to be lost, if it is detached.
     pub fn may_lose(&self, step: &Step) -> bool {
         let is_answered =
             matches!(step.answer, Answer::Reply | Answer::Status | Answer::NestedError);
-        !is_answered || step.deadline.is_some() || self.meets_outage(self.group_of(step))
+        !is_answered
+            || self.may_overload(step)
+            || step.deadline.is_some()
+            || self.meets_outage(self.group_of(step))
     }
 
     /// Whether the step's route may be closed under it.
@@ -230,12 +239,19 @@ impl Plan {
             // A stream that is open by the time of its cancellation goes on.
             let goes_on = step.ending == Ending::Waited
                 || step.ending == Ending::Cancelled && step.operation.is_stream();
-            step.hold == Hold::Gate && goes_on && step.deadline.is_none()
+            let expires = step.deadline.is_some() && step.operation != Operation::IoExchange;
+            step.hold == Hold::Gate && goes_on && !expires
         };
         let is_free = |batch: &&Batch| !self.steps[batch.steps.clone()].iter().any(waits);
-        match self.setup.limits {
-            Limits::Default => script.batches.iter().take_while(is_free).count(),
-            Limits::Tight => 0,
+        // A call whose caller has gone frees its place. Anything else at the gate may hold up all the rest.
+        let keeps_its_place = |step: &Step| {
+            let is_given_up = step.deadline.is_some()
+                || !matches!(step.ending, Ending::Waited | Ending::Detached);
+            step.hold == Hold::Gate && !(step.operation.is_call() && is_given_up)
+        };
+        match self.setup.limits == Limits::Tight && self.steps.iter().any(keeps_its_place) {
+            true => 0,
+            false => script.batches.iter().take_while(is_free).count(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The servers. Every kind of handler does the same work, and counts it in the ledger.
 
-use crate::choices::{Answer, Choice, Handler, Hold, Interceptor, Limits, Operation};
+use crate::choices::{Answer, Handler, Hold, Interceptor, Limits, Operation};
+use crate::dice::Choice;
 use crate::plan::Step;
 use crate::scene::{NAP, NEVER, REGION, Scene, Style, configured};
 use bytes::Bytes;
@@ -111,8 +112,8 @@ impl Scene {
         self.compare(step, "bytes in its stream", &request, &step.request());
         self.ledger.steps[step.id].finishes.add(1);
         match step.operation {
-            Operation::Exchange => stream.post_write(step.reply()).wait().map(drop),
-            _ => Ok(()),
+            Operation::Upload => Ok(()),
+            _ => stream.post_write(step.reply()).wait().map(drop),
         }
     }
 
@@ -144,17 +145,20 @@ impl Scene {
         let (id, [a, b, this]) = (handler as u32, [(); 3].map(|()| self.clone()));
         let blocking = move |call: &mut Call<'_>| Style::block(a.answer(Style::Blocking, call));
         let awaiting = async move |call: &mut Call<'_>| b.answer(Style::Async, call).await;
+        let (threads, calls) =
+            if self.plan.setup.limits == Limits::Tight { (1, 1) } else { (2, 1024) };
         Ok(match handler {
             Handler::Coroutine => on.register_rpc_func(id, blocking),
             Handler::Async => on.register_async_rpc_func(id, awaiting),
             Handler::Responder => on.register_rpc_func(id, move |call| this.answer_later(call)),
             Handler::ThreadPool => {
-                let threads = if self.plan.setup.limits == Limits::Tight { 1 } else { 2 };
-                on.register_rpc_func_on(&Executor::thread_pool(threads, 1024)?, id, blocking)
+                on.register_rpc_func_on(&Executor::thread_pool(threads, calls)?, id, blocking)
             }
-            Handler::Tokio => {
-                on.register_async_rpc_func_on(&Executor::tokio(TOKIO.handle(), 1024)?, id, awaiting)
-            }
+            Handler::Tokio => on.register_async_rpc_func_on(
+                &Executor::tokio(TOKIO.handle(), calls)?,
+                id,
+                awaiting,
+            ),
             Handler::Tower => {
                 let service = tower::service_fn(move |request: Request| {
                     let (this, conn) = (this.clone(), request.conn.expect("a handler's has one"));
