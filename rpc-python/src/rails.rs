@@ -51,4 +51,8 @@ impl Rails {
         };
         Ok(self.0.get()?.status().into_iter().map(row).collect())
     }
+
+    fn close(&self) -> Outcome<Op> {
+        Ok(self.0.get()?.close().into())
+    }
 }

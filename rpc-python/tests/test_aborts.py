@@ -157,3 +157,24 @@ def test_rails_share_a_transfer(server: coverb.Server, address: str) -> None:
     assert (back == source).all()
     with pytest.raises(coverb.InvalidInput, match="number of rails"):
         coverb.Rails([])
+
+
+@pytest.mark.parametrize("closer", ["rails", "client"])
+def test_close_waits_for_detached_transfers_on_rails_and_reports_a_loss(
+    server: coverb.Server, address: str, closer: str
+) -> None:
+    target, source = np.zeros(SIZE, np.uint8), np.full(SIZE, 7, np.uint8)
+    server.publish("pages", target, READ_WRITE)
+    server.listen(address)
+
+    def detach_and_close(name: str) -> None:
+        client = coverb.Client()
+        rails = coverb.Rails(server.address, client=client)
+        rails.write_list(source, name, SCATTERED).detach()
+        {"rails": rails, "client": client}[closer].close().wait()
+
+    detach_and_close("pages")
+    assert (target == source).all()
+    # `detach` itself raises if the refusal has come by then.
+    with pytest.raises((coverb.Closed, coverb.NotFound), match="none"):
+        detach_and_close("none")

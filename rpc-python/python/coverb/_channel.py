@@ -56,9 +56,12 @@ class _Shared:
 
     def close(self) -> _native.Op:
         closing = self._native.close()
+        self.close_hook()
+        return closing
+
+    def close_hook(self) -> None:
         if self._hook is not None:
             self._hook.close()
-        return closing
 
 
 class Channel(Closing):

@@ -89,6 +89,9 @@ class Client(Service, Closing):
     def _adopt(self, opened: Opened) -> None:
         self._opened.add(weakref.ref(opened, self._opened.discard))
 
+    def _disown(self, opened: Opened) -> None:
+        self._opened.discard(weakref.ref(opened))
+
     def _started(self) -> _native.Client:
         if not self._is_started:
             self._native = self._start(

@@ -26,6 +26,19 @@ class RailStatus(NamedTuple):
     """How many it has moved, in both directions."""
 
 
+class _Shared:
+    """What all handles to the rails have in common."""
+
+    def __init__(self, native: _native.Rails, channels: list[Channel]) -> None:
+        self._native, self._channels = native, channels
+
+    def close(self) -> _native.Op:
+        closing = self._native.close()
+        for channel in self._channels:
+            channel._shared.close_hook()
+        return closing
+
+
 class Rails(Closing):
     """Spreads each transfer over 1 to 64 connections to one server, as through several NICs.
 
@@ -36,11 +49,20 @@ class Rails(Closing):
     def __init__(
         self, rails: str | Iterable[str | Channel], *, client: Client | None = None
     ) -> None:
-        client, rails = client_or_default(client), [rails] if isinstance(rails, str) else rails
-        self._channels = [
-            it if isinstance(it, Channel) else Channel([it], client=client) for it in rails
-        ]
-        self._native = _native.Rails([it._native for it in self._channels])
+        client, given = (
+            client_or_default(client),
+            [rails] if isinstance(rails, str) else list(rails),
+        )
+        with client._lock:
+            channels = [
+                it if isinstance(it, Channel) else Channel([it], client=client) for it in given
+            ]
+            self._native = _native.Rails([it._native for it in channels])
+            self._shared = _Shared(self._native, channels)
+            # The client closes the rails, which close their channels after the detached transfers.
+            client._adopt(self._shared)
+            for channel in channels:
+                client._disown(channel._shared)
 
     def with_timeout(self, timeout: float | None) -> Rails:
         """A handle whose transfers have this deadline in seconds, or none."""
@@ -65,5 +87,8 @@ class Rails(Closing):
         return [RailStatus(*row) for row in self._native.status()]
 
     def close(self) -> Op[None]:
-        """Closes every rail, whether or not you wait for that."""
-        return Op(_native.Op.all([it._shared.close() for it in self._channels]), attended=True)
+        """Closes every rail after the detached transfers, whether or not you wait for that.
+
+        It raises `Closed` if one of those was lost.
+        """
+        return Op(self._shared.close(), attended=True)
