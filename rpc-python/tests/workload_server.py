@@ -1,0 +1,116 @@
+"""The workload's servers. They count in a file, which outlives a server that is killed."""
+
+import asyncio
+import mmap
+import sys
+import time
+from concurrent.futures import Future
+from enum import IntEnum
+from typing import Any
+
+import coverb
+from workload_plan import READS, Answer, Handler, Hold, Plan, Step
+
+NAP, NEVER = 0.0003, 3600
+REGION, UNKNOWN = "steps", 99
+
+
+class Count(IntEnum):
+    VISITS = 0
+    RUNS = 1
+    FINISHES = 2
+    WRONG_BYTES = 3
+
+
+def settings(plan: Plan) -> dict[str, Any]:
+    """None of coverb's own timers can end a wait."""
+    tight = {"max_calls_per_connection": 2, "message_budget": 1 << 20} if plan.is_tight else {}
+    return {"timeout": None, "silence_limit": NEVER, "handshake_timeout": NEVER, **tight}
+
+
+class Work:
+    """What the servers of one process share."""
+
+    def __init__(self, plan: Plan, counts_path: str) -> None:
+        self.plan = plan
+        self.gate: Future[None] = Future()
+        with open(counts_path, "r+b") as file:
+            file.truncate(8 * len(Count) * len(plan.steps))
+            self._counts = coverb.Memory(mmap.mmap(file.fileno(), 0))
+        self.region = bytearray(plan.region_bytes())
+        for step in plan.steps:
+            if step.operation in READS:
+                self.region[step.offset : step.offset + step.size] = step.request()
+
+    def count(self, step: Step, which: Count, more: int = 0) -> int:
+        return self._counts.fetch_add(8 * (len(Count) * step.id + which), more) + more
+
+    def bytes_of(self, step: Step) -> bytes:
+        return bytes(self.region[step.offset : step.offset + step.size])
+
+    def serve(self, address: str) -> coverb.Server:
+        # A handler that waits at the gate keeps its thread.
+        threads = len(self.plan.steps)
+        server = coverb.Server(handler_threads=threads, drain_timeout=NEVER, **settings(self.plan))
+        server.register_rpc_func(Handler.PLAIN.value, self._plain)
+        server.register_rpc_func(Handler.ASYNC.value, self._async)
+        server.on_write_imm(self._immediate)
+        access = coverb.Access.READ | coverb.Access.WRITE | coverb.Access.HOST_ATOMIC
+        server.publish(REGION, self.region, access)
+        server.listen(address)
+        return server
+
+    def _begin(self, step: Step, arrived: bytes) -> None:
+        self.count(step, Count.WRONG_BYTES, int(arrived != step.request()))
+        if self.count(step, Count.VISITS, 1) == 1 and step.answer is Answer.UNAVAILABLE_ONCE:
+            raise coverb.Unavailable("on purpose")
+        self.count(step, Count.RUNS, 1)
+
+    def _step_of(self, call: coverb.Call) -> Step:
+        step = self.plan.steps[int.from_bytes(call.request[:2], "little")]
+        self._begin(step, call.request)
+        return step
+
+    def _hold(self, step: Step) -> None:
+        if step.hold is Hold.GATE:
+            self.gate.result()
+        elif step.hold is Hold.SLEEP:
+            time.sleep(NAP)
+
+    def _finish(self, step: Step) -> bytes:
+        self.count(step, Count.FINISHES, 1)
+        if step.answer is Answer.STATUS:
+            raise coverb.Status(1, "on purpose")
+        return step.reply()
+
+    def _plain(self, call: coverb.Call) -> bytes:
+        step = self._step_of(call)
+        self._hold(step)
+        for lent in call.lent:
+            call.conn.write(step.request(), lent).wait()
+        reply = self._finish(step)
+        return call.conn.call(UNKNOWN).wait() if step.answer is Answer.NESTED_ERROR else reply
+
+    async def _async(self, call: coverb.Call) -> bytes:
+        step = self._step_of(call)
+        if step.hold is Hold.GATE:
+            await asyncio.shield(asyncio.wrap_future(self.gate))
+        elif step.hold is Hold.SLEEP:
+            await asyncio.sleep(NAP)
+        for lent in call.lent:
+            await call.conn.write(step.request(), lent)
+        reply = self._finish(step)
+        return await call.conn.call(UNKNOWN) if step.answer is Answer.NESTED_ERROR else reply
+
+    def _immediate(self, _: coverb.Connection, id: int) -> None:
+        step = self.plan.steps[id]
+        self._begin(step, self.bytes_of(step))
+        self._hold(step)
+        self._finish(step)
+
+
+if __name__ == "__main__":
+    seed, counts_path, address = sys.argv[1:]
+    server = Work(Plan(int(seed)), counts_path).serve(address)
+    print(server.address, flush=True)
+    sys.stdin.read()
