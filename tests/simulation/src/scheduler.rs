@@ -28,6 +28,8 @@ const SECOND: Time = 1_000_000_000;
 const HORIZON: Time = START + 100_000_000 * SECOND;
 /// A run that takes more steps has a thread that never rests, or timers that wake it in vain for ever.
 const MOST_STEPS: u64 = 20_000_000;
+/// After this many steps the machine is fast and seldom stalls, so that much work is not taken for a hang.
+const SLOW_STEPS: u64 = 8_000;
 /// The longest that a thread is kept from running, as on a busy machine. It outlasts a long lease.
 const LONGEST_STALL: Time = 5_000_000;
 
@@ -296,7 +298,9 @@ impl Turn {
         this.threads[this.current].steps += 1;
         this.digest =
             (this.digest.rotate_left(5) ^ this.now ^ this.current as u64).wrapping_mul(0x9e37_79b9);
-        if this.steps == MOST_STEPS {
+        if this.steps == SLOW_STEPS {
+            (this.step_time, this.stall_odds) = (2_000, this.stall_odds.max(10_000));
+        } else if this.steps == MOST_STEPS {
             self.fail("the run does not end");
         }
         self.fire_timers();
