@@ -133,7 +133,7 @@ async fn serve(all: &Endpoints, id: u64, conn: Connection) {
         Some(())
     });
     let lost = async { all.retire(server.conn.id(), end_of(&server.conn).await) };
-    or(or(lost, retired), async { drop(probe(&server).await) }).await;
+    or(or(lost, retired), async { drop(probe(all, &server).await) }).await;
 }
 
 async fn end_of(conn: &Connection) -> Error {
@@ -141,11 +141,13 @@ async fn end_of(conn: &Connection) -> Error {
 }
 
 /// Whenever the server is ejected, finds out when it answers again.
-async fn probe(server: &Connected) -> Result<()> {
+async fn probe(all: &Endpoints, server: &Connected) -> Result<()> {
     loop {
         pause(server.health.next_pause().await).await?;
-        if server.conn.with_timeout(None).ping().await.is_ok() {
-            server.health.start_trial();
+        match server.conn.with_timeout(None).ping().await {
+            Ok(_) => server.health.start_trial(),
+            // A server that is shutting down would turn away every further ping too.
+            Err(_) => all.check(&server.conn),
         }
     }
 }
