@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 use coverb::{Address, Client, ClientBuilder, PollMode, ServerBuilder, Tls, Transport};
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 /// The library's default for `--max-message-size`.
@@ -38,11 +39,23 @@ pub struct Identity {
     // PEM text starts with hyphens, and clap would quote it as an unknown flag.
     #[arg(long, value_name = "FILE", requires = "tls_cert", allow_hyphen_values = true)]
     tls_key: Option<PathBuf>,
+    /// What the key file held. It may be a pipe, which can be read only once.
+    #[arg(skip)]
+    key: OnceLock<Option<Vec<u8>>>,
 }
 
 impl Identity {
     fn key(&self) -> Result<Option<Vec<u8>>> {
-        self.key_file.as_deref().map(key_file::read).transpose()
+        if let Some(key) = self.key.get() {
+            return Ok(key.clone());
+        }
+        let key = self.key_file.as_deref().map(key_file::read).transpose()?;
+        Ok(self.key.get_or_init(|| key).clone())
+    }
+
+    /// A client that holds this end's shared key, if there is one.
+    pub fn keyed_client(&self) -> Result<ClientBuilder> {
+        Ok(self.key()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key))
     }
 
     /// The settings of TLS, if a flag asks for any. One of `addresses` must then use them.
@@ -84,8 +97,7 @@ pub struct Trust {
 
 impl Trust {
     pub fn client(&self, server: &Address) -> Result<ClientBuilder> {
-        let builder =
-            self.identity.key()?.into_iter().fold(Client::builder(), ClientBuilder::shared_key);
+        let builder = self.identity.keyed_client()?;
         let tls = self.identity.tls(&self.tls_ca, std::slice::from_ref(server))?;
         Ok(tls.into_iter().fold(builder, ClientBuilder::tls))
     }

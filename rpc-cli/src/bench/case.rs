@@ -1,13 +1,15 @@
 //! One point of a sweep: an operation, a size and a depth.
 
+use super::{fetch, handlers};
 use crate::flags::Usage;
-use crate::service::REGION_BYTES;
+use crate::service::{ECHO, REGION_BYTES};
 use crate::units::{GIB, Size};
 use clap::ValueEnum;
 use std::fmt;
 
 /// Keeps a slip on the command line from taking all of a machine's memory.
 const MAX_BYTES_IN_FLIGHT: usize = 4 * GIB;
+const RAISE_LIMIT: &str = "raise --max-message-size here and on the server";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -16,10 +18,36 @@ pub enum Operation {
     Echo,
     /// RPC 2, through a Channel
     Channel,
+    /// The same, with a new key for each call
+    Keyed,
     /// RPC 3: the server copies within its region, up to 512 KiB
     Memcpy,
     /// RPC 4: the handler sleeps 10 µs
     Sleep,
+    /// RPC 10: an echo without the metadata; this and the next 11 need `serve --handlers`
+    AtOnce,
+    /// RPC 11: the handler yields once, and echoes
+    Yield,
+    /// RPC 12: the handler sleeps 10 µs, and echoes
+    SleepEcho,
+    /// RPC 13: the handler takes an async lock, yields, and echoes
+    Lock,
+    /// RPC 14: the handler fails with a Status
+    Status,
+    /// RPC 15: an echo on a thread pool
+    OnPool,
+    /// RPC 16: an echo on tokio
+    OnTokio,
+    /// RPC 17: the handler passes the request on to RPC 10
+    Nested,
+    /// RPC 18: another thread echoes, through a Responder
+    Responder,
+    /// RPC 19: a short request gets a reply of --size, up to 16 MiB
+    Fetch,
+    /// A typed method echoes bytes
+    TypedBytes,
+    /// A typed method echoes a list of f32
+    TypedFloats,
     /// One-sided write, up to 1 MiB
     Write,
     /// One-sided read, up to 1 MiB
@@ -38,6 +66,38 @@ pub enum Operation {
     Connect,
 }
 
+impl Operation {
+    /// The RPC that gets `--size` bytes as its request, if the operation is such a call.
+    pub fn rpc(self) -> Option<u32> {
+        Some(match self {
+            Operation::Echo | Operation::Channel | Operation::Keyed => ECHO,
+            Operation::AtOnce => handlers::AT_ONCE,
+            Operation::Yield => handlers::YIELD,
+            Operation::SleepEcho => handlers::SLEEP,
+            Operation::Lock => handlers::LOCK,
+            Operation::Status => handlers::STATUS,
+            Operation::OnPool => handlers::POOL,
+            Operation::OnTokio => handlers::TOKIO,
+            Operation::Nested => handlers::NESTED,
+            Operation::Responder => handlers::RESPONDER,
+            _ => return None,
+        })
+    }
+
+    pub fn uses_channel(self) -> bool {
+        matches!(self, Operation::Channel | Operation::Keyed)
+    }
+
+    fn is_typed(self) -> bool {
+        matches!(self, Operation::TypedBytes | Operation::TypedFloats)
+    }
+
+    /// Whether only a server with `--handlers` answers it.
+    pub fn needs_handlers(self) -> bool {
+        self == Operation::Fetch || self.is_typed() || self.rpc().is_some_and(|id| id != ECHO)
+    }
+}
+
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.to_possible_value().expect("no variant is skipped").get_name())
@@ -50,6 +110,8 @@ pub struct Case {
     pub size_bytes: usize,
     pub depth: usize,
     pub pieces: usize,
+    /// The size of the replies that flow beside the operations, or 0 if none do.
+    pub beside_bytes: usize,
 }
 
 impl Case {
@@ -59,10 +121,13 @@ impl Case {
         sizes: &[usize],
         depths: &[usize],
         pieces: usize,
+        beside_bytes: usize,
     ) -> Vec<Case> {
         let points = sizes.iter().flat_map(|&size| depths.iter().map(move |&depth| (size, depth)));
         distinct(points.flat_map(|(size, depth)| {
-            operations.iter().map(move |&it| Case::new(it, size, depth, pieces))
+            operations
+                .iter()
+                .map(move |&it| Case { beside_bytes, ..Case::new(it, size, depth, pieces) })
         }))
     }
 
@@ -74,14 +139,33 @@ impl Case {
             _ => (size_bytes, depth),
         };
         let is_list = matches!(operation, Operation::WriteList | Operation::ReadList);
-        Case { operation, size_bytes, depth, pieces: if is_list { pieces } else { 1 } }
+        Case {
+            operation,
+            size_bytes,
+            depth,
+            pieces: if is_list { pieces } else { 1 },
+            beside_bytes: 0,
+        }
     }
 
     pub fn check(&self, threads: usize, max_message_bytes: usize) -> Result<(), Usage> {
-        let Case { operation, size_bytes, depth, pieces } = *self;
+        let Case { operation, size_bytes, depth, pieces, beside_bytes } = *self;
+        if beside_bytes > 0 && operation != Operation::Echo {
+            return Err(Usage("--beside goes only with --op echo".into()));
+        }
+        if beside_bytes > max_message_bytes {
+            return Err(Usage(format!("--beside is larger than a message may be: {RAISE_LIMIT}")));
+        }
+        if operation == Operation::TypedFloats && !size_bytes.is_multiple_of(size_of::<f32>()) {
+            return Err(Usage(format!("--size must be a multiple of 4 for --op {operation}")));
+        }
         let (limit_bytes, why) = match operation {
-            Operation::Echo | Operation::Channel => {
-                (max_message_bytes, "raise --max-message-size here and on the server")
+            Operation::Fetch if max_message_bytes >= fetch::MAX_BYTES => {
+                (fetch::MAX_BYTES, "the server has no more to send")
+            }
+            Operation::Fetch => (max_message_bytes, RAISE_LIMIT),
+            _ if operation.rpc().is_some() || operation.is_typed() => {
+                (max_message_bytes, RAISE_LIMIT)
             }
             Operation::WriteList | Operation::ReadList => {
                 (MAX_BYTES_IN_FLIGHT / pieces, "lower --pieces")

@@ -2,12 +2,15 @@
 
 use super::Bench;
 use super::tally::{Clock, Tally};
-use anyhow::Result;
-use coverb::{Address, Client, Connection, Op};
+use anyhow::{Result, ensure};
+use coverb::{Address, Channel, ChannelState, Client, Connection, Op};
 use std::ops::Deref;
+use std::time::{Duration, Instant};
 
 /// Connections that are only needed open this many at a time, so that none times out in a queue.
 const AT_ONCE: usize = 64;
+/// How long a channel may take to connect to all its servers.
+const CHANNEL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Open connections. Dropping it closes them all, and waits for that.
 #[derive(Default)]
@@ -38,6 +41,25 @@ impl Drop for Open {
     fn drop(&mut self) {
         let closing: Vec<Op<()>> = self.0.iter().map(Connection::close).collect();
         closing.into_iter().for_each(|closing| drop(closing.wait()));
+    }
+}
+
+/// A channel that lists `address` as each of its `servers`, once it has connected to them all.
+pub fn channel(client: &Client, address: &Address, servers: usize) -> Result<Channel> {
+    let channel = Channel::builder(client, std::iter::repeat_n(address, servers)).build()?;
+    let started = Instant::now();
+    loop {
+        channel.connection().wait()?;
+        let endpoints = channel.endpoints();
+        let Some(late) = endpoints.iter().find(|it| it.state != ChannelState::Ready) else {
+            return Ok(channel);
+        };
+        let cause = late.last_error().map_or("no answer".into(), ToString::to_string);
+        ensure!(
+            started.elapsed() < CHANNEL_PATIENCE,
+            "the channel did not connect to all {servers} servers: {cause}"
+        );
+        coverb::sleep(Duration::from_millis(1)).wait()?;
     }
 }
 

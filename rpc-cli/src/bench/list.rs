@@ -15,7 +15,7 @@ impl<const WRITES: bool> Work for Scatter<WRITES> {
     type Output = Memory;
 
     fn prepare(kit: &Kit<'_>) -> Result<Self> {
-        let (page, count) = (kit.pattern.slice(0), kit.pieces);
+        let (page, count) = (kit.pattern.slice(0), kit.case.pieces);
         let region =
             kit.conn.open_region(PAGES).wait().context("start the server with --publish")?;
         // Every second page, so that none merges with its neighbour.

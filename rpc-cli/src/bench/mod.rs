@@ -2,6 +2,8 @@
 
 mod case;
 mod connect;
+mod echo;
+pub mod fetch;
 pub mod handlers;
 mod list;
 mod pattern;
@@ -10,6 +12,7 @@ mod report;
 mod tally;
 mod tasks;
 mod team;
+pub mod typed;
 mod window;
 mod work;
 
@@ -19,7 +22,7 @@ use crate::process;
 use crate::units::{self, List};
 use anyhow::{Context, Result, bail};
 use case::{Case, Operation};
-use coverb::{Address, Channel, Connection};
+use coverb::{Address, Connection, ErrorKind};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use report::Report;
 use std::fs::File;
@@ -28,6 +31,8 @@ use std::time::Duration;
 use tally::{Clock, Tally};
 use tasks::{MAX_TASKS, Runtime};
 
+const MAX_CONNECTIONS: usize = 16_384;
+
 const EXAMPLES: &str = "\
 Examples:
   coverb bench shm://test
@@ -35,6 +40,7 @@ Examples:
   coverb bench shm://test --op write-list --size 8k --pieces 20k
   coverb bench shm://test --rate 100k --depth 64 --duration 10s
   coverb bench shm://test --op echo,channel --runtime tokio --depth 1,64
+  coverb bench shm://test --op at-once,yield,on-tokio --depth 64 --metadata 2 --intercept
   coverb bench rdma://192.0.2.1:7471 --op read,write,echo --size 64,4k,1M --svg sizes.svg
   coverb bench rdma://192.0.2.1:7471 --op connect --connections 100";
 
@@ -59,6 +65,18 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value = "20000")]
     #[arg(value_parser = units::count(1..=coverb::TransferList::MAX_PIECES))]
     pieces: usize,
+    /// Metadata pairs on each call, 0 to 2: a token, and then a trace id
+    #[arg(long, value_name = "N", default_value = "0", value_parser = units::count(0..=2))]
+    metadata: usize,
+    /// Pass each call through a client interceptor that does nothing
+    #[arg(long)]
+    intercept: bool,
+    /// Servers of each channel, 1 to 1,024; each is one more connection to ADDR
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=1024))]
+    servers: usize,
+    /// Keep replies of this size, up to 16 MiB, flowing on the connection of --op echo
+    #[arg(long, value_name = "SIZE", value_parser = units::size(1..=fetch::MAX_BYTES))]
+    beside: Option<usize>,
     /// What waits for the operations
     #[arg(long, default_value = "threads")]
     runtime: Runtime,
@@ -66,10 +84,10 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=1024))]
     threads: usize,
     /// Connections, 1 to 16,384
-    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=16_384))]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count(1..=MAX_CONNECTIONS))]
     connections: usize,
     /// Further connections, up to 16,384, that stay idle
-    #[arg(long, value_name = "N", default_value = "0", value_parser = units::count(0..=16_384))]
+    #[arg(long, value_name = "N", default_value = "0", value_parser = units::count(0..=MAX_CONNECTIONS))]
     idle_connections: usize,
     /// Offer this many operations a second in all, and time each from when it was due
     #[arg(long, value_name = "CALLS_PER_SEC", value_parser = units::count(1..=1_000_000_000))]
@@ -127,8 +145,21 @@ impl Bench {
         if self.rate.is_some() && self.operations.contains(&Operation::Connect) {
             return Err(Usage("--rate does not go with --op connect".into()));
         }
+        if self.servers > 1 && !self.operations.iter().any(|it| it.uses_channel()) {
+            return Err(Usage("--servers goes only with --op channel or keyed".into()));
+        }
+        if self.servers * self.connections > MAX_CONNECTIONS {
+            let fault = format!("--servers times --connections must be at most {MAX_CONNECTIONS}");
+            return Err(Usage(fault));
+        }
+        if self.beside.is_some() && (self.runtime != Runtime::Threads || self.rate.is_some()) {
+            return Err(Usage(
+                "--beside goes only with --runtime threads, and without --rate".into(),
+            ));
+        }
+        let (sizes, depths) = (self.sizes.concat(), self.depths.concat());
         let cases =
-            Case::all(&self.operations, &self.sizes.concat(), &self.depths.concat(), self.pieces);
+            Case::all(&self.operations, &sizes, &depths, self.pieces, self.beside.unwrap_or(0));
         if self.runtime != Runtime::Threads {
             self.check_tasks(&cases).map_err(Usage)?;
         }
@@ -160,6 +191,7 @@ impl Bench {
         let client = (self.trust.client(&self.address)?)
             .poll_mode(self.placement.poll_mode())
             .max_message_size(self.limit.bytes);
+        let client = if self.intercept { client.intercept(handlers::pass) } else { client };
         // The library's own thread must not take the server's core.
         let client = if cores.is_empty() { client } else { client.pin_to([cores[0]]) }.build()?;
         let clock = Clock::new();
@@ -173,8 +205,10 @@ impl Bench {
         let progress = progress_bar(cases.len())?;
         for &case in cases {
             progress.set_message(case.to_string());
-            let mut tally =
-                self.measure(case, &client, &active, &clock).with_context(|| case.to_string())?;
+            let measured = self.measure(case, &client, &active, &clock);
+            let mut tally = measured
+                .map_err(|error| with_advice(case, error))
+                .with_context(|| case.to_string())?;
             let first_error = tally.first_error.take();
             reports.push(Report::new(self, case, active[0].transport(), &tally));
             if let Some(error) = first_error {
@@ -192,13 +226,33 @@ impl Bench {
         connections: &[Connection],
         clock: &Clock,
     ) -> Result<Tally> {
-        let count = if case.operation == Operation::Channel { connections.len() } else { 0 };
-        let channels = (0..count).map(|_| Channel::builder(client, [&self.address]).build());
-        let channels = &channels.collect::<Result<Vec<_>, _>>()?;
+        let count = if case.operation.uses_channel() { connections.len() } else { 0 };
+        let channels = (0..count).map(|_| connect::channel(client, &self.address, self.servers));
+        let (mut connections, mut channels) =
+            (connections.to_vec(), channels.collect::<Result<Vec<_>>>()?);
+        if self.metadata > 0 {
+            let pairs = handlers::metadata(self.metadata)?;
+            connections.iter_mut().for_each(|it| *it = it.with_metadata(pairs.clone()));
+            channels.iter_mut().for_each(|it| *it = it.with_metadata(pairs.clone()));
+        }
+        let (connections, channels) = (&connections, &channels);
         let team = team::Team { bench: self, case, connections, channels, clock };
         match case.operation {
-            Operation::Echo => team.measure::<work::Echo>(),
-            Operation::Channel => team.measure::<work::ChannelEcho>(),
+            Operation::Echo if case.beside_bytes > 0 => team.measure::<fetch::Beside>(),
+            Operation::Echo
+            | Operation::AtOnce
+            | Operation::Yield
+            | Operation::SleepEcho
+            | Operation::Lock
+            | Operation::OnPool
+            | Operation::OnTokio
+            | Operation::Nested
+            | Operation::Responder => team.measure::<echo::Echo>(),
+            Operation::Channel | Operation::Keyed => team.measure::<echo::ChannelEcho>(),
+            Operation::Status => team.measure::<echo::Failure>(),
+            Operation::Fetch => team.measure::<fetch::Fetch>(),
+            Operation::TypedBytes => team.measure::<typed::Bytes>(),
+            Operation::TypedFloats => team.measure::<typed::Floats>(),
             Operation::Memcpy => team.measure::<work::Memcpy>(),
             Operation::Sleep => team.measure::<work::Sleep>(),
             Operation::Write => team.measure::<work::Write<false>>(),
@@ -224,6 +278,15 @@ impl Bench {
             return say!("{}\n{}", reports[0].conditions(), report::table(reports));
         }
         reports.iter().try_for_each(|report| say!("{}", serde_json::to_string(report)?))
+    }
+}
+
+/// Names the flag that the server lacks, if that is why a case could not start.
+fn with_advice(case: Case, error: anyhow::Error) -> anyhow::Error {
+    let is_unknown = error.downcast_ref().map(coverb::Error::kind) == Some(ErrorKind::UnknownRpc);
+    match is_unknown && (case.operation.needs_handlers() || case.beside_bytes > 0) {
+        true => error.context("start the server with --handlers"),
+        false => error,
     }
 }
 

@@ -1,7 +1,6 @@
 //! The bytes that a benchmark sends, and the cheap check that the same came back.
 
-use anyhow::Result;
-use coverb::{Pool, SharedBuffer};
+use coverb::{Pool, Result, SharedBuffer};
 
 /// Successive requests start at this many places in the pattern, so that a stale reply or that of
 /// a neighbouring call is wrong.
@@ -23,6 +22,12 @@ impl Pattern {
         let mut bytes = pool.try_alloc(size_bytes + SHIFTS as usize * SHIFT_BYTES)?;
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         Ok(Pattern { bytes: bytes.freeze(), size_bytes })
+    }
+
+    /// The pattern of a size that is no larger. It has the bytes that `new` would give it.
+    pub fn shortened(&self, size_bytes: usize) -> Pattern {
+        assert!(size_bytes <= self.size_bytes);
+        Pattern { bytes: self.bytes.clone(), size_bytes }
     }
 
     #[inline]

@@ -30,6 +30,10 @@ pub struct Report {
     errors: u64,
     runtime: Runtime,
     pieces: usize,
+    metadata: usize,
+    intercept: bool,
+    servers: usize,
+    beside: usize,
 }
 
 impl Report {
@@ -56,6 +60,10 @@ impl Report {
             errors: tally.errors,
             runtime: bench.runtime,
             pieces: case.pieces,
+            metadata: bench.metadata,
+            intercept: bench.intercept,
+            servers: if case.operation.uses_channel() { bench.servers } else { 1 },
+            beside: case.beside_bytes,
         }
     }
 
@@ -77,6 +85,15 @@ impl Report {
             Runtime::TokioMulti => ", tokio's multi-thread runtime",
             Runtime::Coroutines => ", coroutines on a client runtime",
         };
+        if self.metadata > 0 {
+            text += &format!(", {} metadata pair{}", self.metadata, plural(&self.metadata));
+        }
+        if self.intercept {
+            text += ", an interceptor at the client";
+        }
+        if self.beside > 0 {
+            text += &format!(", beside replies of {}", Size(self.beside as f64));
+        }
         if *rate > 0 {
             text += &format!(", {rate} offered per second");
         }

@@ -104,7 +104,7 @@ impl<W: Work> Task<W> {
             let since_ns = (done % stride == 0).then(|| clock.now_ns());
             let output = self.work.start(&self.conn, serial).await;
             let span_ns = since_ns.map(|since_ns| (since_ns, clock.now_ns()));
-            let right = output.map(|output| self.work.finish(serial, output));
+            let right = self.work.check(serial, output);
             if !matches!(right, Ok(true)) {
                 let error: anyhow::Error =
                     right.map_or_else(Into::into, |_| anyhow!("the result is wrong"));

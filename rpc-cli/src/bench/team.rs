@@ -84,15 +84,7 @@ impl<'a> Team<'a> {
         let (conn, channel) = (&self.connections[index], self.channels.get(index));
         Ok((
             conn,
-            W::prepare(&Kit {
-                conn,
-                channel,
-                pattern,
-                pool,
-                thread,
-                pieces: self.case.pieces,
-                depth,
-            })?,
+            W::prepare(&Kit { conn, channel, pattern, pool, thread, case: self.case, depth })?,
         ))
     }
 

@@ -181,16 +181,14 @@ impl<'a, W: Work> Window<'a, W> {
 
     #[inline(always)]
     fn finish(&mut self, flight: Flight<W::Output>, tally: &mut Tally) {
-        let output = match flight.op.wait() {
-            Ok(output) => output,
-            Err(error) => return self.fail(error, tally),
-        };
+        let ending = flight.op.wait();
         // The check of the result is no part of its latency.
         let span_ns = flight.since_ns.map(|since_ns| (since_ns, self.read_clock()));
-        if !self.lanes[flight.lane].work.finish(flight.serial, output) {
-            return tally.fail(anyhow!("the result is wrong"));
+        match self.lanes[flight.lane].work.check(flight.serial, ending) {
+            Ok(true) => tally.done += 1,
+            Ok(false) => return tally.fail(anyhow!("the result is wrong")),
+            Err(error) => return self.fail(error, tally),
         }
-        tally.done += 1;
         if let Some((since_ns, now_ns)) = span_ns {
             tally.time(since_ns, now_ns);
         }

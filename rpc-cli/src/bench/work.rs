@@ -1,11 +1,11 @@
 //! How each operation is started and how its result is checked.
 
+use super::case::Case;
 use super::pattern::{Pattern, resembles, spoil};
-use crate::service::{ECHO, MEMCPY, REGISTER, SLEEP};
-use crate::units::KIB;
+use crate::service::{MEMCPY, REGISTER, SLEEP};
 use anyhow::{Context, Result, ensure};
 use coverb::{
-    Buffer, Channel, Connection, Message, Op, Payload, Pool, RemoteAddr, RemoteRegion, SharedBuffer,
+    Buffer, Channel, Connection, Message, Op, Pool, RemoteAddr, RemoteRegion, SharedBuffer,
 };
 
 /// What one thread or task has for its work on one connection.
@@ -16,7 +16,7 @@ pub struct Kit<'a> {
     pub pattern: &'a Pattern,
     pub pool: &'a Pool,
     pub thread: usize,
-    pub pieces: usize,
+    pub case: Case,
     /// The most operations that it will have in flight there.
     pub depth: usize,
 }
@@ -32,6 +32,12 @@ pub trait Work: Sized + Send + 'static {
 
     /// Whether `output` is right.
     fn finish(&mut self, serial: u64, output: Self::Output) -> bool;
+
+    /// Whether an operation ended as it should. An error is one that the work did not expect.
+    #[inline]
+    fn check(&mut self, serial: u64, ending: coverb::Result<Self::Output>) -> coverb::Result<bool> {
+        ending.map(|output| self.finish(serial, output))
+    }
 }
 
 impl Kit<'_> {
@@ -55,71 +61,6 @@ impl Kit<'_> {
         let region = self.region()?;
         self.conn.write(self.pattern.shared(0), region.at(0)).wait()?;
         self.expect_pattern(region.at(0)).map(|()| region)
-    }
-}
-
-pub struct Echo(Pattern);
-
-impl Echo {
-    #[inline(always)]
-    fn send(&self, serial: u64, call: impl Fn(Payload<'_>) -> Op<Message>) -> Op<Message> {
-        match self.0.slice(serial) {
-            // One frame is copied to the transport either way, and a slice needs no counting.
-            request if request.len() <= 8 * KIB => call(request.into()),
-            _ => call(self.0.shared(serial).into()),
-        }
-    }
-}
-
-impl Work for Echo {
-    type Output = Message;
-
-    fn prepare(kit: &Kit<'_>) -> Result<Echo> {
-        let mut echo = Echo(kit.pattern.clone());
-        let reply = echo.start(kit.conn, 0).wait()?;
-        ensure!(reply == *kit.pattern.slice(0), "the reply differs from the request");
-        Ok(echo)
-    }
-
-    #[inline(always)]
-    fn start(&mut self, conn: &Connection, serial: u64) -> Op<Message> {
-        self.send(
-            serial,
-            #[inline(always)]
-            |request| conn.call(ECHO, request),
-        )
-    }
-
-    #[inline]
-    fn finish(&mut self, serial: u64, reply: Message) -> bool {
-        resembles(&reply, self.0.slice(serial), serial)
-    }
-}
-
-pub struct ChannelEcho {
-    channel: Channel,
-    echo: Echo,
-}
-
-impl Work for ChannelEcho {
-    type Output = Message;
-
-    fn prepare(kit: &Kit<'_>) -> Result<ChannelEcho> {
-        let channel = kit.channel.expect("this case has channels").clone();
-        let mut work = ChannelEcho { channel, echo: Echo(kit.pattern.clone()) };
-        let reply = work.start(kit.conn, 0).wait()?;
-        ensure!(reply == *kit.pattern.slice(0), "the reply differs from the request");
-        Ok(work)
-    }
-
-    #[inline]
-    fn start(&mut self, _: &Connection, serial: u64) -> Op<Message> {
-        self.echo.send(serial, |request| self.channel.call(ECHO, request))
-    }
-
-    #[inline]
-    fn finish(&mut self, serial: u64, reply: Message) -> bool {
-        self.echo.finish(serial, reply)
     }
 }
 

@@ -29,7 +29,7 @@ pub fn serve(address: Address) -> Result<()> {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         handle.shutdown();
     })?;
-    serve::serve(builder, &[address])
+    serve::serve(builder, &[address], |_| ())
 }
 
 /// The second process. Dropping this ends it.

@@ -1,9 +1,10 @@
 use crate::support::*;
-use coverb::Server;
+use coverb::{Server, Status};
 use rustix::process::Signal;
 use serde_json::Value;
-use std::sync::Arc;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 /// Runs a benchmark that must pass, and checks what holds for every report.
 pub fn reports(address: &str, flags: &str) -> Vec<Value> {
@@ -50,6 +51,26 @@ pub fn runs_every_operation(address: &str) {
     reports(address, "--op echo,write,read --size 1M --depth 2 --duration 10ms");
 }
 
+/// The operations that need `serve --handlers`.
+const HANDLED: &str = "at-once,yield,sleep-echo,lock,status,on-pool,on-tokio,nested,responder,\
+                       fetch,typed-bytes,typed-floats";
+
+pub fn runs_every_handler(place: &str) {
+    let (server, address) = serve(&format!("{place} --handlers --intercept"));
+    let all = reports(&address, &format!("--op {HANDLED} --size 100k,0 --depth 4 --duration 5ms"));
+    assert_eq!(all.len(), 12 * 2);
+    assert!(all.iter().all(|it| it["metadata"] == 0 && it["intercept"] == false));
+    let flags = "--metadata 2 --intercept --servers 3 --depth 64 --duration 5ms";
+    for runtime in ["threads", "tokio", "coroutines"] {
+        let all =
+            reports(&address, &format!("--op channel,keyed,{HANDLED} {flags} --runtime {runtime}"));
+        assert!(all.iter().all(|it| it["metadata"] == 2 && it["intercept"] == true));
+        assert_eq!([1, 2].map(|case| all[case]["servers"].as_u64()), [Some(3), Some(1)]);
+    }
+    assert_eq!(reports(&address, "--beside 1M --duration 20ms")[0]["beside"], 1 << 20);
+    server.stop(Signal::TERM).ok();
+}
+
 pub fn runs_lists(place: &str) {
     let (_server, address) = serve(&format!("{place} --publish 2M"));
     let all =
@@ -66,6 +87,80 @@ fn every_operation_runs_on_shm_and_tcp() {
         runs_every_operation(&address);
     }
     places().iter().for_each(|place| runs_lists(place));
+}
+
+#[test]
+fn every_handler_runs_on_shm_and_tcp() {
+    places().iter().for_each(|place| runs_every_handler(place));
+}
+
+#[test]
+fn a_server_without_the_handlers_is_told_apart() {
+    let (_server, address) = serve(&shm());
+    for flags in HANDLED.split(',').map(|op| format!("--op {op}")).chain(["--beside 1M".into()]) {
+        run(&format!("bench {address} {flags}")).fails(1, "start the server with --handlers");
+    }
+}
+
+#[test]
+fn every_kind_of_call_carries_the_metadata() {
+    let demand = |call: &mut coverb::Call<'_>| match call.metadata().len() {
+        2 => call.reply(call.request()),
+        count => Err(Status::new(401, format!("{count} pairs")).into()),
+    };
+    let (_server, address) =
+        mock(Server::builder().register_rpc_func(2, demand).register_rpc_func(11, demand));
+    for op in ["echo", "channel", "keyed", "yield"] {
+        reports(&address, &format!("--op {op} --metadata 2 --duration 1ms"));
+        run(&format!("bench {address} --op {op} --metadata 1")).fails(1, "1 pairs");
+    }
+}
+
+#[test]
+fn a_channel_calls_each_of_its_servers() {
+    let called = Arc::new(Mutex::new(HashSet::new()));
+    let seen = called.clone();
+    let (_server, address) = mock(Server::builder().register_rpc_func(2, move |call| {
+        seen.lock().unwrap().insert(call.conn().id());
+        call.reply(call.request())
+    }));
+    // Each task makes a call, however short the run is.
+    reports(&address, "--op channel --servers 128 --runtime tokio --depth 128 --duration 1ms");
+    assert_eq!(called.lock().unwrap().len(), 128);
+}
+
+#[test]
+fn only_the_expected_status_counts_as_ending_well() {
+    for (code, cause) in [(None, "the result is wrong"), (Some(500), "went wrong")] {
+        let calls = AtomicUsize::new(0);
+        let (_server, address) = mock(Server::builder().register_rpc_func(14, move |call| {
+            match if calls.fetch_add(1, Ordering::Relaxed) == 0 { Some(404) } else { code } {
+                Some(code) => Err(Status::new(code, "no").into()),
+                None => call.reply(&[]),
+            }
+        }));
+        run(&format!("bench {address} --op status --duration 1ms")).fails(1, cause);
+    }
+}
+
+#[test]
+fn a_long_reply_is_checked_beside_the_echoes() {
+    let (_honest, honest) = serve(&format!("{} --handlers", shm()));
+    run(&format!("call {honest} 19 --data short")).fails(1, "8 bytes each");
+    run(&format!("call {honest} 19 --data sixteen-letters!")).fails(1, "at most 16 MiB");
+    let (honest, calls) = (coverb::connect(honest).unwrap(), AtomicUsize::new(0));
+    let builder = Server::builder().register_rpc_func(2, |call| call.reply(call.request()));
+    // Only its first long reply is right. The fourth is asked for once the second has been checked.
+    let (_server, address) =
+        mock(builder.register_rpc_func(
+            19,
+            move |call| match calls.fetch_add(1, Ordering::Relaxed) {
+                0 => call.reply(honest.call(19, call.request()).wait()?),
+                1 | 2 => call.reply(vec![0; 1024]),
+                _ => call.conn().close().detach(),
+            },
+        ));
+    run(&format!("bench {address} --beside 1k --duration 1h")).fails(1, "the result is wrong");
 }
 
 #[test]
@@ -134,7 +229,7 @@ fn wrong_replies_are_counted_and_fail_the_run() {
     for (size, honest) in
         [("32", 0), ("32", 1), ("100k", 1), ("32 --runtime tokio", 1), ("32 --op channel", 1)]
     {
-        let (calls, last) = (AtomicUsize::new(0), std::sync::Mutex::new(Vec::new()));
+        let (calls, last) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         // After its honest replies, it answers with what it was asked the time before.
         let (_server, address) = mock(Server::builder().register_rpc_func(2, move |call| {
             let stale = std::mem::replace(&mut *last.lock().unwrap(), call.request().to_vec());

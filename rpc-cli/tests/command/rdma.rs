@@ -107,6 +107,7 @@ fn bench_runs_every_operation() {
     let (server, address) = serve(&place());
     bench::runs_every_operation(&address);
     bench::runs_lists(&place());
+    bench::runs_every_handler(&place());
     bench::reports(&address, "--op connect --connections 16 --duration 1ms");
     bench::reports(&address, "--rate 1k --depth 64 --duration 100ms");
     server.stop(Signal::TERM).ok();
