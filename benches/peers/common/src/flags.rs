@@ -88,11 +88,32 @@ impl Bench {
 pub enum Op {
     Echo,
     Channel,
+    Keyed,
     Sleep,
+    AtOnce,
+    Yield,
+    SleepEcho,
+    Lock,
+    Status,
+    OnPool,
+    OnTokio,
+    Nested,
+    Responder,
+    Fetch,
+    TypedBytes,
+    TypedFloats,
     Write,
     WriteList,
     Read,
     Connect,
+}
+
+impl Op {
+    /// Whether coverb's server needs `--handlers` for it.
+    pub fn needs_handlers(self) -> bool {
+        use Op::*;
+        !matches!(self, Echo | Channel | Keyed | Sleep | Write | WriteList | Read | Connect)
+    }
 }
 
 /// How a side waits for work.

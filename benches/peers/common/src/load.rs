@@ -29,6 +29,8 @@ pub struct Load {
     phase: Phase,
     in_flight: usize,
     latencies_ns: Histogram<u64>,
+    /// Calls that ended while measuring and were not timed.
+    untimed: u64,
     errors: u64,
 }
 
@@ -43,7 +45,22 @@ impl Load {
             in_flight: 0,
             latencies_ns: Histogram::new_with_max(3_600_000_000_000, 3)
                 .expect("the bounds are valid"),
+            untimed: 0,
             errors: 0,
+        }
+    }
+
+    /// A load that times one call at a time, for a peer whose calls cost less than reading the clock.
+    /// The driver keeps the rest of `--depth` in flight by itself, and tells [`Load::count_untimed`].
+    pub fn sampling(flags: &Bench) -> Result<Self> {
+        ensure!(flags.rate.is_none(), "this peer has no --rate");
+        Ok(Self { depth: 1, ..Self::new(flags) })
+    }
+
+    /// Counts calls that ended well without having been started through [`Load::start`].
+    pub fn count_untimed(&mut self, calls: u64) {
+        if let Phase::Measure { .. } = self.phase {
+            self.untimed += calls;
         }
     }
 
@@ -116,7 +133,7 @@ impl Load {
     /// If the load is not done.
     pub fn report(self, transport: &str) -> Report {
         let Phase::Done { elapsed } = self.phase else { panic!("the load is still running") };
-        let ops_per_sec = self.latencies_ns.len() as f64 / elapsed.as_secs_f64();
+        let ops_per_sec = (self.latencies_ns.len() + self.untimed) as f64 / elapsed.as_secs_f64();
         let quantile = |rank| self.latencies_ns.value_at_quantile(rank) as f64;
         Report {
             transport: transport.to_owned(),
@@ -168,6 +185,19 @@ mod tests {
         assert_eq!(report.ops_per_sec.round(), 400_000.0);
         assert_eq!(report.bytes_per_sec.round(), 12_800_000.0);
         assert!((report.p50_ns - 10_000.0).abs() < 10.0);
+    }
+
+    #[test]
+    fn untimed_calls_count_only_while_measuring() {
+        let words = "peer bench shm://x --duration 100ms --depth 4".split(' ');
+        let Command::Bench(flags) = Command::parse_from(words) else { unreachable!() };
+        let (mut load, mut now) = (Load::sampling(&flags).unwrap(), Instant::now());
+        while let Some(due) = load.start(now) {
+            now += Duration::from_micros(10);
+            load.count_untimed(3);
+            load.finish(due, now, true);
+        }
+        assert_eq!(load.report("test").ops_per_sec.round(), 400_000.0);
     }
 
     #[test]

@@ -33,17 +33,22 @@ pub fn ucx(
         server = server.arg("-6");
     }
     let (ping_pong, count) = (trial.depth == 1, iterations(runner, trial, previous));
+    let test = match trial.op {
+        _ if ping_pong => "ucp_am_lat",
+        Op::Write => "ucp_put_bw",
+        _ => "ucp_am_bw",
+    };
     // The server learns the test from the client. -z passes memory that is already registered.
     let client = (server.clone().arg(address.ip()))
-        .flag("-t", if ping_pong { "ucp_am_lat" } else { "ucp_am_bw" })
+        .flag("-t", test)
         .flag("-s", trial.size)
         .flag("-n", count)
         .flag("-w", count.div_ceil(10))
         .flag_if("-O", (!ping_pong).then_some(trial.depth))
         .arg("-z")
         .arg("-f")
-        .arg("-v");
-    let client = if trial.program == Program::UcxCopying { client.arg("-y") } else { client };
+        .arg("-v")
+        .arg_if("-y", trial.program == Program::UcxCopying);
     let output = run_pair(runner, trial, server, client, "Connection refused")?;
     Ok(parse::ucx(&output.stdout, ping_pong)?)
 }
@@ -107,11 +112,8 @@ fn run_pair(
     client: Invocation,
     refusal: &str,
 ) -> Result<Ended, Gap> {
-    let pinned = |invocation: Invocation, core: usize| {
-        invocation.under(["taskset", "-c", &core.to_string()])
-    };
-    let mut server = runner.start_server(trial, &pinned(server, runner.cores.server))?;
-    let client = pinned(client, runner.cores.client);
+    let mut server = runner.start_server(trial, &server.on_core(runner.cores.server))?;
+    let client = client.on_core(runner.cores.client);
     let started = Instant::now();
     loop {
         server.ends_within(Duration::from_millis(30))?;

@@ -51,7 +51,7 @@ fn boot(runner: &Runner, rows: &[Row]) -> Result<(Vec<RowResult>, Gap)> {
     shared.dedup();
     // A generous bound, which only ends a guest that hangs.
     let limit_secs =
-        300.0 + f64::from(options.rounds) * (60.0 + 200.0 * options.duration.as_secs_f64());
+        300.0 + f64::from(options.rounds) * (120.0 + 300.0 * options.duration.as_secs_f64());
     let mut command = Command::new(std::path::absolute(&options.guest_script)?);
     command
         .current_dir(exchange.path())

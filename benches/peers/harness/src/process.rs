@@ -49,6 +49,15 @@ impl Invocation {
         value.into_iter().fold(self, |invocation, value| invocation.flag(name, value))
     }
 
+    pub fn arg_if(self, word: &str, is_wanted: bool) -> Self {
+        if is_wanted { self.arg(word) } else { self }
+    }
+
+    /// Keeps every thread of the program on `core`.
+    pub fn on_core(self, core: usize) -> Self {
+        self.under(["taskset", "-c", &core.to_string()])
+    }
+
     /// Runs it through another command, such as `env` or `taskset`.
     pub fn under(mut self, prefix: impl IntoIterator<Item = impl ToString>) -> Self {
         self.words.splice(..0, prefix.into_iter().map(|word| word.to_string()));

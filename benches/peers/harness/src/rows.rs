@@ -7,8 +7,8 @@ use crate::trial::Metric::*;
 use crate::trial::Program::*;
 use crate::trial::{Metric, Transport, Trial};
 
-const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +49,13 @@ impl Row {
 
     pub fn new(id: &'static str, work: &'static str, trial: Trial, metric: Metric) -> Self {
         Self { id, work, trial, metric, reference: None, target: None }
+    }
+
+    /// A row that several transports have. Its `id` and `work` get the transport's name in front.
+    pub fn on_transport(id: &str, work: &str, trial: Trial, metric: Metric) -> Self {
+        let (name, title) = (trial.transport.name(), trial.transport.title());
+        // The rows are made once, and live as long as the program.
+        Self::new(format!("{name}-{id}").leak(), format!("{title}, {work}").leak(), trial, metric)
     }
 
     pub fn against(self, name: &'static str, trial: Trial) -> Self {
@@ -103,6 +110,7 @@ fn shm_calls() -> Vec<Vec<Row>> {
         vec![
             median("shm-echo-ucx").against("UCX `ucp_am_lat`", echo.by(Ucx)).at_most(1.0),
             median("shm-echo-iceoryx2").against("iceoryx2", echo.by(Iceoryx2)).at_most(0.25),
+            median("shm-echo-aeron").against("Aeron IPC", echo.by(Aeron)),
             median("shm-echo-floor").against("one cache line", echo.by(Floors)),
             Row::new("shm-echo-p99", "shm, 32 B echo, p99", echo, P99)
                 .against_own_median()
@@ -112,6 +120,9 @@ fn shm_calls() -> Vec<Vec<Row>> {
             Row::new("shm-depth64-ucx", "shm, 32 B echo, depth 64", deep, Rate)
                 .against("UCX `ucp_am_bw`, one way", deep.by(Ucx))
                 .at_least(1.0),
+            Row::new("shm-depth64-aeron", "shm, 32 B echo, depth 64", deep, Rate)
+                .against("an echo over Aeron IPC", deep.by(Aeron))
+                .at_least(0.8),
         ],
         vec![
             Row::new("shm-4k-ucx", "shm, 4 KiB echo, median", page, P50)
@@ -185,6 +196,7 @@ fn shm_crowds() -> Vec<Vec<Row>> {
 fn shm_bulk() -> Vec<Vec<Row>> {
     let echo = Trial::echo(Transport::Shm);
     let write = Trial { op: Op::Write, size: MIB, ..echo };
+    let puts = Trial { size: 64, depth: 64, ..write };
     let [small, medium, large] =
         [64 * MIB / 10, 64 * MIB, 640 * MIB].map(|size| Trial { size, ..echo });
     // Per byte, linear growth is a ratio of 1 and quadratic growth is 10. Time gets more room than memory
@@ -196,6 +208,11 @@ fn shm_bulk() -> Vec<Vec<Row>> {
             Row::new("shm-write-memcpy", "shm, 1 MiB one-sided write", write, Bandwidth)
                 .against("`memcpy`", write.by(Floors))
                 .at_least(0.9),
+        ],
+        vec![
+            Row::new("shm-write-64-ucx", "shm, 64 B one-sided writes, depth 64", puts, Rate)
+                .against("UCX `ucp_put_bw`", puts.by(Ucx))
+                .at_least(0.4),
         ],
         vec![
             time("shm-linear-time-64", "shm, 64 MiB echo, time per MiB", medium)
@@ -265,7 +282,7 @@ fn verbs() -> Vec<Vec<Row>> {
                 .at_most(1.05),
             spinning("verbs-spin-perftest")
                 .against("twice `ib_send_lat`", echo.by(Perftest))
-                .at_most(1.25),
+                .at_most(1.1),
             spinning("verbs-spin-ucx")
                 .against("UCX `ucp_am_lat` over RC", echo.by(Ucx))
                 .at_most(1.0),

@@ -13,7 +13,7 @@ use crate::options::{Options, spelling};
 use crate::process::{Ended, Invocation, PATIENCE, Process};
 use crate::programs::Programs;
 use crate::rounds::Measure;
-use crate::trial::{Gap, Program, Sample, Transport, Trial};
+use crate::trial::{Gap, Interceptors, Program, Sample, Transport, Trial};
 use crate::{foreign, idle, transfers};
 
 /// Payloads from this size up might exceed a program's default limit on messages.
@@ -51,7 +51,9 @@ impl<'a> Runner<'a> {
     pub fn duration(&self, trial: &Trial) -> Duration {
         match trial.transport {
             _ if trial.op == Op::WriteList => self.options.duration * 5,
-            Transport::Verbs if trial.size >= 1 << 20 => self.options.duration * 5,
+            Transport::Verbs if trial.beside.unwrap_or(trial.size) >= 1 << 20 => {
+                self.options.duration * 5
+            }
             Transport::Verbs => self.options.duration * 2,
             _ => self.options.duration,
         }
@@ -84,7 +86,7 @@ impl<'a> Runner<'a> {
         let chosen =
             self.options.poll.filter(|_| trial.program == Program::Coverb && !trial.idle_server);
         let side = |command, address: &str, core| {
-            (program.clone().arg(command).arg(address).flag("--cores", core))
+            (program.clone().on_core(core).arg(command).arg(address).flag("--cores", core))
                 .flag_if("--poll", trial.poll.or(chosen).map(spelling))
                 .flag_if(
                     "--max-message-size",
@@ -100,7 +102,10 @@ impl<'a> Runner<'a> {
         let keys = (trial.transport == Transport::Tls).then(certificate).transpose()?;
         let pem = |name| keys.as_ref().map(|folder| folder.path().join(name).display().to_string());
         let is_list = trial.op == Op::WriteList;
+        let needs_handlers = trial.op.needs_handlers() || trial.beside.is_some();
         let server = side("serve", &address, self.cores.server)
+            .arg_if("--handlers", needs_handlers && trial.program == Program::Coverb)
+            .arg_if("--intercept", trial.interceptors != Interceptors::None)
             .flag_if("--tls-cert", pem("cert.pem"))
             .flag_if("--tls-key", pem("key.pem"))
             .flag_if(
@@ -121,6 +126,10 @@ impl<'a> Runner<'a> {
             .flag_if("--connections", other_than(1, trial.connections))
             .flag_if("--idle-connections", other_than(0, trial.idle_connections))
             .flag_if("--runtime", trial.runtime.map(spelling))
+            .flag_if("--metadata", other_than(0, trial.metadata))
+            .arg_if("--intercept", trial.interceptors == Interceptors::Both)
+            .flag_if("--servers", other_than(1, trial.servers))
+            .flag_if("--beside", trial.beside)
             .flag_if("--pieces", is_list.then_some(trial.pieces))
             .flag_if("--tls-ca", pem("cert.pem"))
             .flag_if("--rate", trial.rate)

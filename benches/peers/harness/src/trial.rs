@@ -8,9 +8,11 @@ use crate::units::Unit;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {
     Coverb,
+    Aeron,
     Iceoryx2,
     Tarpc,
     Tonic,
+    TokioSockets,
     RawVerbs,
     Floors,
     Ucx,
@@ -26,6 +28,8 @@ impl Program {
     /// The package of this workspace that builds it, under the same name.
     pub fn package(self) -> Option<&'static str> {
         match self {
+            Self::Aeron => Some("peer-aeron"),
+            Self::TokioSockets => Some("peer-tokio-sockets"),
             Self::Iceoryx2 => Some("peer-iceoryx2"),
             Self::Tarpc => Some("peer-tarpc"),
             Self::Tonic => Some("peer-tonic"),
@@ -44,6 +48,14 @@ pub enum Runtime {
     Coroutines,
 }
 
+/// The ends that have an interceptor which does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Interceptors {
+    None,
+    Server,
+    Both,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
     Shm,
@@ -59,6 +71,15 @@ impl Transport {
             Self::Tcp => "tcp",
             Self::Tls => "tls",
             Self::Verbs => "verbs",
+        }
+    }
+
+    /// Its name in a sentence.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Tls => "TLS",
+            other => other.name(),
         }
     }
 }
@@ -79,6 +100,13 @@ pub struct Trial {
     pub rate: Option<u64>,
     pub poll: Option<Poll>,
     pub runtime: Option<Runtime>,
+    /// Pairs on each call.
+    pub metadata: u64,
+    pub interceptors: Interceptors,
+    /// Of a channel.
+    pub servers: u64,
+    /// The size of the replies that flow beside the calls.
+    pub beside: Option<u64>,
     /// Puts the client on the server's core.
     pub one_core: bool,
     /// Measures the server's CPU time instead of calls.
@@ -101,6 +129,10 @@ impl Trial {
             rate: None,
             poll: None,
             runtime: None,
+            metadata: 0,
+            interceptors: Interceptors::None,
+            servers: 1,
+            beside: None,
             one_core: false,
             idle_server: false,
         }
