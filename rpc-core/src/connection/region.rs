@@ -38,7 +38,8 @@ impl<S: Source> Region<S> {
     /// Ends the peer's access, and gives back what was exposed once no access can be under way.
     ///
     /// The peer is asked first, so that its later operations fail cleanly. One that does not
-    /// answer loses its access after a second, and on RDMA the connection ends if it tries again. On
+    /// answer loses its access after a second, and on RDMA the connection ends if it tries again, or
+    /// if the link is so stalled that the card has not withdrawn the key half a second later. On
     /// shm, a peer that is stopped in the middle of a copy is waited for until it goes on or dies,
     /// unless the copy is one of a list's.
     pub fn revoke(self) -> Op<S> {

@@ -4,6 +4,9 @@
 //! stop, and withdraws the key once it has, or after [`GRACE`] if it does not say so. An access
 //! that this session serves is denied instead, and only that operation fails.
 //!
+//! A card withdraws a key in the order of its send queue, which stands still on a cut link. If the
+//! peer has not answered either, the connection ends after [`WITHDRAWAL_LIMIT`], and all access with it.
+//!
 //! No key can be withdrawn for a part of a region. So taking one back waits for the peer's word, and
 //! ends the connection if that stalls before the word has come.
 
@@ -25,6 +28,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const GRACE: Duration = Duration::from_secs(1);
+const WITHDRAWAL_LIMIT: Duration = Duration::from_millis(500);
 /// How often a withdrawal is tried again while the peer is in the middle of an access.
 const IN_USE_RETRY: Duration = Duration::from_millis(10);
 
@@ -36,7 +40,9 @@ enum Status {
     Asked {
         until: Time,
     },
-    Withdrawing,
+    Withdrawing {
+        until: Time,
+    },
 }
 
 impl Status {
@@ -99,7 +105,8 @@ impl Regions {
         bytes: usize,
         right: Access,
     ) -> Result<Result<(&Span, usize), Denial>, CloseReason> {
-        let Some(exposed) = self.exposed.get(&region).filter(|it| it.status != Status::Withdrawing)
+        let Some(exposed) =
+            self.exposed.get(&region).filter(|it| !matches!(it.status, Status::Withdrawing { .. }))
         else {
             let existed = (1..=self.last_serial).contains(&region.0);
             return existed
@@ -288,7 +295,7 @@ impl Regions {
     pub fn on_revoked(&mut self, cx: &mut Context, region: Serial, confirmed: bool) {
         let Some(exposed) = self.exposed.get_mut(&region) else { return };
         if let Status::Asked { .. } = exposed.status {
-            exposed.status = Status::Withdrawing;
+            exposed.status = Status::Withdrawing { until: Time::NEVER };
             cx.outbox.withdraw(region, confirmed);
         }
     }
@@ -300,18 +307,23 @@ impl Regions {
         }
     }
 
-    /// Withdraws the regions whose grace has run out, and returns how many were looked at.
-    pub fn expire(&mut self, cx: &mut Context, now: Time) -> usize {
+    /// Withdraws the regions whose grace has run out, and returns how many were looked at. It fails
+    /// if only the end of the connection can end an access.
+    pub fn expire(&mut self, cx: &mut Context, now: Time) -> Result<usize, CloseReason> {
         let mut overdue = Vec::new();
         for (&region, exposed) in &self.exposed {
             match exposed.status {
                 Status::Asked { until } if until <= now => overdue.push(region),
-                Status::Asked { until } => cx.ops.expire_by(until),
+                Status::Withdrawing { until } if until <= now => {
+                    let fault = "it confirmed no revocation, and the link is stalled";
+                    return Err(CloseReason::Lost(fault.into()));
+                }
+                Status::Asked { until } | Status::Withdrawing { until } => cx.ops.expire_by(until),
                 _ => {}
             }
         }
         overdue.into_iter().for_each(|region| self.on_revoked(cx, region, false));
-        self.count()
+        Ok(self.count())
     }
 
     /// The peer has been admitted.
@@ -335,6 +347,11 @@ impl Regions {
                 (Withdrawal::InUse, Some(exposed)) => {
                     let until = cx.clock.now().after(IN_USE_RETRY);
                     exposed.status = Status::Asked { until };
+                    cx.ops.expire_by(until);
+                }
+                (Withdrawal::Pending, Some(exposed)) if !confirmed => {
+                    let until = cx.clock.now().after(WITHDRAWAL_LIMIT);
+                    exposed.status = Status::Withdrawing { until };
                     cx.ops.expire_by(until);
                 }
                 _ => {}

@@ -62,9 +62,13 @@ impl Session {
             self.fail(op, timed_out());
         }
         let cx = &mut self.cx;
+        let regions = match self.regions.expire(cx, now) {
+            Ok(count) => count,
+            Err(reason) => return self.lose(reason),
+        };
         let scanned = cx.ops.occupied()
             + self.callee.expire(cx, now)
-            + self.regions.expire(cx, now)
+            + regions
             + self.streams.expire(now, cx.settings.timeout.into(), &mut cx.ops, &mut cx.outbox);
         // Each scan visits everything, so many distinct deadlines must share scans.
         cx.ops.expire_after(now.after(Duration::from_nanos(100 * scanned as u64)));
