@@ -93,9 +93,10 @@ impl Caller {
         self.slots.iter().any(|it| matches!(it, Use::AwaitsReply(_)))
     }
 
-    /// Whether bytes of a call that was cancelled may still be on their way.
+    /// Whether bytes of a call that was cancelled may still be on their way. A free slot does not
+    /// rule that out, since the peer answers a request that expires while it arrives.
     pub fn has_cancelled(&self) -> bool {
-        self.slots.contains(&Use::Cancelled)
+        self.requests.has_cut_short
     }
 
     /// Whether the operation is a call that waits for its reply, or will.

@@ -58,11 +58,19 @@ pub(in crate::session) struct Sender {
     due: SlotQueue,
     /// Eager requests that have left, and are kept in case the receiver had no room.
     kept: usize,
+    /// A message has been given up, whose bytes may still be on their way.
+    pub has_cut_short: bool,
 }
 
 impl Sender {
     pub fn new(part: fn(Slot) -> Part) -> Sender {
-        Sender { part, messages: FxHashMap::default(), due: SlotQueue::default(), kept: 0 }
+        Sender {
+            part,
+            messages: FxHashMap::default(),
+            due: SlotQueue::default(),
+            kept: 0,
+            has_cut_short: false,
+        }
     }
 
     #[inline]
@@ -150,6 +158,7 @@ impl Sender {
 
     /// Gives up a message, but leaves it readable if the peer may be reading it.
     pub fn cancel(&mut self, cx: &mut Context, slot: Slot) {
+        self.has_cut_short = true;
         match self.messages.get_mut(&slot) {
             Some(outgoing) if outgoing.offered.is_some() => outgoing.busy = outgoing.mark_busy(),
             _ => drop(self.remove(cx, slot)),
@@ -160,6 +169,7 @@ impl Sender {
     pub fn remove(&mut self, cx: &mut Context, slot: Slot) -> bool {
         let Some(mut outgoing) = self.messages.remove(&slot) else { return false };
         self.kept -= usize::from(outgoing.sent_bytes == outgoing.content.len());
+        self.has_cut_short |= (1..outgoing.content.len()).contains(&outgoing.sent_bytes);
         self.due.leave(&mut outgoing.place);
         outgoing.withdraw(cx);
         true
