@@ -9,21 +9,18 @@ use super::engine::{Engine, Reading};
 use super::inner::ConnectionInner;
 use super::poller::Rest;
 use crate::error::{CloseReason, Error, Result};
+use crate::event_loop::streak::{RESULT_TURNS, SLEEP_TURNS, Streak, WokenBy};
 use crate::event_loop::{Idle, Parker, Runner, Sleep, SpinPolicy, runner, sleep_on};
 use crate::session::{OpId, Output};
 use crate::time::Time;
 use std::cell::Cell;
 use std::sync::Arc;
-use std::task::{Context, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
 /// The turns of a spin in place. They take some tens of microseconds, and so outlast a round trip
 /// to a peer that is near and awake. The lock is let go between them.
 const SPIN_TURNS: u32 = 128;
-/// The turns after which a task lets its executor do other things, even though each of its
-/// operations ends at once: about 100 µs. A result that was there already counts as a few.
-const STREAK_TURNS: u32 = 384;
-const READY_TURNS: u32 = 3;
 /// A loop whose round has lasted this long is being kept from polling.
 const KEPT: Duration = Duration::from_micros(100);
 
@@ -35,13 +32,18 @@ pub(super) struct CallerThread {
     policy: SpinPolicy,
     /// The operation whose task last woke itself, with the id of its connection.
     last_yield: Option<(u64, OpId)>,
-    /// The turns that tasks have taken since the executor last looked at its own I/O.
-    streak: u32,
+    /// The operation whose result was last asked to wake a task that only yielded.
+    watched_for_yield: Option<(u64, OpId)>,
+    streak: Streak,
 }
 
 impl CallerThread {
-    pub const NEW: CallerThread =
-        CallerThread { policy: SpinPolicy::NEW, last_yield: None, streak: 0 };
+    pub const NEW: CallerThread = CallerThread {
+        policy: SpinPolicy::NEW,
+        last_yield: None,
+        watched_for_yield: None,
+        streak: Streak::NEW,
+    };
 
     // It is not inlined, since a `may` coroutine can change threads.
     #[inline(never)]
@@ -136,8 +138,9 @@ impl Engine {
         let Poll { op, waker, runner, is_alone, has_spun } = poll;
         let (mode, mut wait) = (self.session.cx.settings.poll_mode, self.waits.get(op));
         if let Some(result) = self.collect_or_lost(op) {
+            thread.streak.add(RESULT_TURNS);
             match &mut wait.stage {
-                Stage::New => thread.streak += READY_TURNS,
+                Stage::New => {}
                 Stage::Yielded => thread.policy.hit(),
                 Stage::Spinning(idle) | Stage::Asleep(idle) => {
                     thread.policy.found(idle, Time::now())
@@ -170,7 +173,7 @@ impl Engine {
                 };
                 if spins && is_first {
                     self.turn(Reading::Expected, Some(now));
-                    thread.streak += 1;
+                    thread.streak.add(1);
                 }
                 let activity = self.activity();
                 let is_news = std::mem::replace(&mut wait.activity, activity) != activity;
@@ -189,6 +192,7 @@ impl Engine {
         self.waits.set(op, wait);
         let sleeps = matches!(wait.stage, Stage::Asleep(_));
         if sleeps {
+            thread.streak.add(SLEEP_TURNS);
             self.release_held();
             let is_new = self.session.watch(op, waker) || !is_asleep;
             if is_new && !runner.is_blocked() {
@@ -256,9 +260,16 @@ impl ConnectionInner {
         loop {
             let next = self.with(|engine| {
                 CallerThread::update(|thread| {
-                    if runner == Runner::Foreign && thread.streak >= STREAK_TURNS {
-                        thread.streak = 0;
-                        return Err(engine.session.watch(op, waker));
+                    if thread.watched_for_yield == own && engine.session.cx.ops.is_live(op) {
+                        // The task would wake itself by finding the result, and so spoil its next yield.
+                        thread.watched_for_yield = None;
+                        engine.session.cx.ops.unwatch(op);
+                    }
+                    if runner == Runner::Foreign
+                        && let Some(how) = thread.streak.ends(|| engine.session.watch(op, waker))
+                    {
+                        thread.watched_for_yield = own.filter(|_| how == WokenBy::ItsResult);
+                        return Err(how);
                     }
                     poll.is_alone = thread.last_yield.is_none() || thread.last_yield == own;
                     let next = engine.poll_for(poll, thread);
@@ -267,7 +278,6 @@ impl ConnectionInner {
                         Next::SpinInPlace | Next::Sleep { .. } => thread.last_yield = None,
                         Next::Take(_) => {}
                     }
-                    thread.streak = thread.streak.min(STREAK_TURNS);
                     Ok(next)
                 })
             });
@@ -275,7 +285,7 @@ impl ConnectionInner {
                 Ok(Next::Take(result)) => return Some(result),
                 Ok(Next::SpinInPlace) => {
                     let (outcome, turns) = self.spin_in_place(op);
-                    CallerThread::update(|thread| thread.streak += turns);
+                    CallerThread::update(|thread| thread.streak.add(turns + RESULT_TURNS));
                     if outcome.is_some() {
                         return outcome;
                     }
@@ -290,12 +300,7 @@ impl ConnectionInner {
                     self.polling.software_device.then(std::thread::yield_now);
                     waker.wake_by_ref();
                 }
-                // tokio wakes a task that yields in its own way only after a look at its I/O. Under
-                // another executor within tokio that never comes, so the result must wake it too.
-                Err(true) => drop(
-                    std::pin::pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(waker)),
-                ),
-                Err(false) => waker.wake_by_ref(),
+                Err(how) => how.yield_with(waker),
             }
             return None;
         }

@@ -33,6 +33,8 @@ impl Woken {
 
 pub(super) enum Mail {
     Wake(Woken),
+    /// A task that is not the loop's own.
+    WakeOther(Waker),
     Run(Box<dyn FnOnce() + Send>),
     /// The earliest timer has changed.
     Nudge,
@@ -185,7 +187,7 @@ impl Handle {
 
     pub(super) fn send(&self, mail: Mail) {
         let must_wake = match mail {
-            Mail::Wake(_) | Mail::Nudge => self.0.mailbox.signal(mail),
+            Mail::Wake(_) | Mail::WakeOther(_) | Mail::Nudge => self.0.mailbox.signal(mail),
             Mail::Run(_) | Mail::Stop => self.0.mailbox.send(mail),
         };
         if must_wake && let Some(doorbell) = &*self.0.doorbell.read() {

@@ -17,6 +17,7 @@ pub(crate) mod scope;
 mod spans;
 mod spin;
 mod stack;
+pub(crate) mod streak;
 mod tasks;
 mod timer;
 mod turn;

@@ -143,6 +143,7 @@ impl Phases {
             match mail {
                 Mail::Wake(woken) => handle::with_woken(|all| all.push(woken)),
                 Mail::Run(job) => job(),
+                Mail::WakeOther(waker) => crate::effects::wake(waker),
                 Mail::Nudge => {}
                 Mail::Stop => {
                     handle::set_stopping(true);
