@@ -1,28 +1,45 @@
 //! Closing what is made of several connections.
 
-use coverb_core::{DetachedOps, Error, ErrorKind, Op};
+use coverb_core::{DetachedOps, Error, ErrorKind, Op, forks, forks_so_far};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The detached operations of a channel or of rails, which its close lets finish.
-#[derive(Default)]
 pub(crate) struct Closing {
     pub detached: DetachedOps,
     has_begun: AtomicBool,
+    /// The count of forks when it was made.
+    forks: u32,
+}
+
+impl Default for Closing {
+    fn default() -> Closing {
+        Closing { detached: DetachedOps::new(), has_begun: false.into(), forks: forks_so_far() }
+    }
 }
 
 impl Closing {
+    /// Fails in a forked child, which must touch nothing else: the threads that it lacks may have
+    /// held any lock.
+    pub fn check_process(&self) -> Result<(), Error> {
+        let fault = "the channel belongs to the parent of this forked process";
+        if self.forks == forks() { Ok(()) } else { Err(Error::new(ErrorKind::Closed, fault)) }
+    }
+
     pub fn has_begun(&self) -> bool {
         self.has_begun.load(Relaxed)
     }
 
     /// Refuses a new operation once a close has begun.
     pub fn check(&self) -> Result<(), Error> {
-        if self.has_begun() { Err(closed()) } else { Ok(()) }
+        if self.has_begun() { Err(closed()) } else { self.check_process() }
     }
 
     /// Runs `close_parts` after the last detached operation, even if the result is dropped. That
     /// fails with the first loss, or with the first failure of a part.
     pub fn close(&self, close_parts: impl Fn() -> Vec<Op<()>> + Clone + Send + 'static) -> Op<()> {
+        if self.check_process().is_err() {
+            return Op::ready(Ok(()));
+        }
         self.has_begun.store(true, Relaxed);
         let (ended, idle, start) =
             (self.detached.close(), self.detached.idle(), close_parts.clone());

@@ -24,7 +24,7 @@ const EXIT_CHECK: Duration = Duration::from_millis(2);
 /// It limits them to 4,096 at a time, and keeps what was lost for the close to report. A type of your
 /// own whose operations have several steps can have one too. Clones share it.
 #[derive(Clone, Default)]
-pub struct DetachedOps(Arc<Mutex<State>>);
+pub struct DetachedOps(Arc<PerProcess<Mutex<State>>>);
 
 #[derive(Default)]
 struct State {
@@ -85,7 +85,7 @@ impl DetachedOps {
     /// Counts one more operation, which must [end](DetachedOps::end). After a close, only one that
     /// `is_nested` in another detached operation is let in.
     pub(crate) fn admit(&self, is_nested: bool) -> Result<()> {
-        let state = self.0.lock();
+        let state = self.0.get().lock();
         if state.is_closed && !is_nested {
             return Err(Error::new(ErrorKind::Closed, "nothing can be detached after a close"));
         }
@@ -99,7 +99,7 @@ impl DetachedOps {
 
     /// Like [`DetachedOps::admit`], for work that has another limit.
     pub(crate) fn admit_anyway(&self) {
-        self.add(self.0.lock());
+        self.add(self.0.get().lock());
     }
 
     fn add(&self, mut state: MutexGuard<'_, State>) {
@@ -114,7 +114,7 @@ impl DetachedOps {
     pub(crate) fn end(&self, loss: Option<&Error>) {
         let text = loss.map(|error| format!("a detached operation failed: {error}"));
         text.iter().for_each(|text| effects::log!(warn, "{text}"));
-        let mut state = self.0.lock();
+        let mut state = self.0.get().lock();
         state.losses.add(Losses { count: text.is_some().into(), first: text });
         (state.unfinished, state.ended) = (state.unfinished - 1, state.ended.wrapping_add(1));
         if state.unfinished == 0 {
@@ -127,16 +127,16 @@ impl DetachedOps {
     /// Something else was not delivered, of which nobody is told but by the close.
     pub(crate) fn note_loss(&self, what: String) {
         effects::log!(warn, "{what}");
-        self.0.lock().losses.first.get_or_insert(what);
+        self.0.get().lock().losses.first.get_or_insert(what);
     }
 
     pub(crate) fn refuse_more(&self) {
-        self.0.lock().is_closed = true;
+        self.0.get().lock().is_closed = true;
     }
 
     /// Whether all have ended. If not, `waker` is woken when they have.
     pub(crate) fn have_ended(&self, waker: &Waker) -> bool {
-        let mut state = self.0.lock();
+        let mut state = self.0.get().lock();
         if state.unfinished > 0 {
             state.waiters.add(waker);
         }
@@ -145,14 +145,14 @@ impl DetachedOps {
 
     /// What has been lost, which counts as reported from now on.
     pub(crate) fn report(&self) -> Option<String> {
-        let mut state = self.0.lock();
+        let mut state = self.0.get().lock();
         state.take_unreported();
         state.losses.text()
     }
 
     /// Whether something has been lost and not reported, or may yet be lost.
     pub(crate) fn may_have_news(&self) -> bool {
-        let state = self.0.lock();
+        let state = self.0.get().lock();
         !state.is_reported && (state.unfinished > 0 || state.losses.first.is_some())
     }
 
@@ -172,13 +172,13 @@ impl DetachedOps {
 
 impl fmt::Debug for DetachedOps {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unfinished = self.0.lock().unfinished;
+        let unfinished = self.0.get().lock().unfinished;
         write!(f, "DetachedOps({unfinished} unfinished)")
     }
 }
 
 /// Those that have had an operation, and the unreported losses of those that are gone.
-type Listed = (Vec<Weak<Mutex<State>>>, Losses);
+type Listed = (Vec<Weak<PerProcess<Mutex<State>>>>, Losses);
 
 static AT_EXIT: PerProcess<Mutex<Listed>> = PerProcess::new();
 
@@ -188,7 +188,7 @@ pub extern "C" fn finish_at_exit() {
     let listed = std::mem::take(&mut AT_EXIT.get().lock().0);
     let all = Vec::from_iter(listed.iter().filter_map(Weak::upgrade));
     let sum = |count: fn(&State) -> usize| {
-        all.iter().fold(0usize, |sum, it| sum.wrapping_add(count(&it.lock())))
+        all.iter().fold(0usize, |sum, it| sum.wrapping_add(count(&it.get().lock())))
     };
     let (mut ended, mut waited) = (0, Duration::ZERO);
     while sum(|it| it.unfinished) > 0 && waited < EXIT_PATIENCE {
@@ -198,7 +198,7 @@ pub extern "C" fn finish_at_exit() {
     }
     let mut losses = std::mem::take(&mut AT_EXIT.get().lock().1);
     for state in &all {
-        let mut state = state.lock();
+        let mut state = state.get().lock();
         losses.add(state.take_unreported());
         let first = "a detached operation was unfinished when the process exited";
         losses.add(Losses {

@@ -163,8 +163,9 @@ impl ServerBuilder {
             connections: plan.service.connections.clone(),
             name: plan.settings.name.clone().unwrap_or_else(|| addresses[0].to_string()),
         });
+        handle.0.forks.get_or_init(coverb_core::forks_so_far);
         let thread = Acceptor::start(plan, handle.clone(), receivers, listeners)?;
-        Ok(Server { handle, addresses, thread: Some(thread), forks: coverb_core::forks_so_far() })
+        Ok(Server { handle, addresses, thread: Some(thread) })
     }
 
     fn plan(self) -> Result<Plan> {

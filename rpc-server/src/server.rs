@@ -4,11 +4,13 @@ use crate::admission::Admissions;
 use coverb_core::dispatch::{ConnectionTable, Directory, runs_handlers};
 use coverb_core::event_loop::{Handle, Latch, interruptible};
 use coverb_core::meters::{Meters, ServerStats};
-use coverb_core::{Access, Address, Connection, Memory, Op, Pool, RegionName, Result};
+use coverb_core::{
+    Access, Address, Connection, Error, ErrorKind, Memory, Op, Pool, RegionName, Result,
+};
 use parking_lot::Mutex;
 use std::fmt;
 use std::ops::RangeBounds;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 /// Where a running server's counters are.
@@ -26,6 +28,8 @@ pub(crate) struct Shared {
     pub admissions: Arc<Admissions>,
     pub asked_to_stop: Latch,
     pub stopped: Latch,
+    /// The count of forks when the server started.
+    pub forks: OnceLock<u32>,
 }
 
 /// Steers a server from anywhere, its own handlers included. It does not keep the server running.
@@ -37,19 +41,33 @@ impl ServerHandle {
         ServerHandle(Arc::default())
     }
 
+    /// It fails in a child that was forked after the server started. The threads that the child
+    /// lacks may have held any lock.
+    fn own(&self) -> Result<&Arc<Shared>> {
+        if self.0.forks.get().is_none_or(|&it| it == coverb_core::forks()) {
+            return Ok(&self.0);
+        }
+        let fault = "the server belongs to the parent of this forked process";
+        Err(Error::new(ErrorKind::Closed, fault))
+    }
+
+    fn start<T: Send + 'static>(&self, start: impl FnOnce(&Arc<Shared>) -> Op<T>) -> Op<T> {
+        self.own().map_or_else(|error| Op::ready(Err(error)), start)
+    }
+
     /// Asks the server to stop, and returns at once. Asking again does nothing.
     ///
     /// The server stops accepting and turns new calls away. Calls in flight get until the drain
     /// timeout, and are then cancelled. Then the connections close, the disconnect hooks run, and
     /// the threads end.
     pub fn shutdown(&self) {
-        self.0.asked_to_stop.raise();
+        self.own().iter().for_each(|it| it.asked_to_stop.raise());
     }
 
     /// Ends when the server has stopped. It does not ask for that.
     pub fn stopped(&self) -> Op<()> {
-        let shared = self.0.clone();
-        Op::new(async move { interruptible(shared.stopped.raised()).await })
+        let this = self.clone();
+        Op::new(async move { interruptible(this.own()?.stopped.raised()).await })
     }
 
     /// Lets every client open `memory` as `name`, a number or a string, with the rights in
@@ -63,13 +81,13 @@ impl ServerHandle {
         memory: Memory,
         access: Access,
     ) -> Result<()> {
-        self.0.directory.publish(name.into(), memory, access)
+        self.own()?.directory.publish(name.into(), memory, access)
     }
 
     /// Withdraws a published region. The operation ends when no client has access any more, and
     /// withdrawing goes on if it is dropped.
     pub fn withdraw(&self, name: impl Into<RegionName>) -> Op<Memory> {
-        self.0.directory.withdraw(name.into())
+        self.start(|it| it.directory.withdraw(name.into()))
     }
 
     /// Publishes `memory` in place of the region `name`, with no moment at which there is none, and
@@ -80,13 +98,13 @@ impl ServerHandle {
         memory: Memory,
         access: Access,
     ) -> Op<Memory> {
-        self.0.directory.replace(name.into(), memory, access)
+        self.start(|it| it.directory.replace(name.into(), memory, access))
     }
 
     /// Like [`Region::take_back`](coverb_core::Region::take_back) for a part of a published region, on
     /// every connection that has opened it or does so later.
     pub fn take_back(&self, name: impl Into<RegionName>, range: impl RangeBounds<usize>) -> Op<()> {
-        self.0.directory.take_back(name.into(), range)
+        self.start(|it| it.directory.take_back(name.into(), range))
     }
 
     /// Lets clients reach a part again, once taking it back has ended. Each hears of that before
@@ -96,13 +114,15 @@ impl ServerHandle {
         name: impl Into<RegionName>,
         range: impl RangeBounds<usize>,
     ) -> Result<()> {
-        self.0.directory.give_back(name.into(), range)
+        self.own()?.directory.give_back(name.into(), range)
     }
 
     /// A snapshot of the server's counters. It is empty unless the server is running.
     pub fn stats(&self) -> ServerStats {
         let mut stats = ServerStats::default();
-        if let Some(Gauges { threads, pool, connections, name }) = &*self.0.gauges.lock() {
+        if let Ok(own) = self.own()
+            && let Some(Gauges { threads, pool, connections, name }) = &*own.gauges.lock()
+        {
             threads
                 .iter()
                 .for_each(|(meters, thread)| meters.add_to(&mut stats, thread.times_ns()));
@@ -114,7 +134,7 @@ impl ServerHandle {
 
     /// The connections that are open, oldest first.
     pub fn connections(&self) -> Vec<Connection> {
-        let mut all = self.0.admissions.connections();
+        let mut all = self.own().map(|it| it.admissions.connections()).unwrap_or_default();
         all.retain(|conn| conn.close_reason().is_none());
         all
     }
@@ -132,8 +152,6 @@ pub struct Server {
     pub(crate) handle: ServerHandle,
     pub(crate) addresses: Vec<Address>,
     pub(crate) thread: Option<JoinHandle<()>>,
-    /// The count of forks at its start.
-    pub(crate) forks: u32,
 }
 
 impl Server {
@@ -162,7 +180,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.forks != coverb_core::forks() {
+        if self.handle.own().is_err() {
             // Its threads are the parent's.
             return std::mem::forget(self.thread.take());
         }

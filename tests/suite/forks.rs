@@ -5,7 +5,10 @@
 
 use crate::support::process::Process;
 use crate::support::{Net, PATIENCE, eventually, fails};
-use coverb::{Access, CloseReason, Connection, ErrorKind, Memory, Server};
+use coverb::{
+    Access, Channel, ChannelState, CloseReason, Connection, ErrorKind, Memory, Pool, Rails, Server,
+    TransferList,
+};
 use rustix::process::Signal;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -24,6 +27,7 @@ tests![
     child_does_not_hide_its_parents_death[Processes],
     address_is_free_while_a_child_lives[Processes],
     fork_amid_other_threads_leaves_no_lock_or_descriptor[Shm, Tcp],
+    child_never_waits_for_a_lock_of_what_it_inherits[Processes],
 ];
 
 /// Runs `body` in a forked child, and returns the child's id.
@@ -198,4 +202,74 @@ fn fork_amid_other_threads_leaves_no_lock_or_descriptor(net: Net) {
     }
     let server = net.serve(net.server());
     Process::start(net, parent, &server.local_addr().to_string()).succeeds();
+}
+
+fn child_never_waits_for_a_lock_of_what_it_inherits(net: Net) {
+    fn parent(net: Net, _: &str) {
+        let (server, pool) = (net.serve(net.server()), Pool::default());
+        let (handle, address) = (server.handle(), server.local_addr());
+        let client = net.client().pool(pool.clone()).build().unwrap();
+        let connect = || client.connect(address).wait().unwrap();
+        let (conn, channel) = (connect(), Channel::builder(&client, [address]).build().unwrap());
+        let rails = Rails::from_channels([channel.clone()]).unwrap();
+        let (memory, list) =
+            (Memory::from(vec![7; 4096]), TransferList::new([(0, 0, 64)]).unwrap());
+        handle.publish(0, Memory::alloc(4096).unwrap(), Access::WRITE).unwrap();
+        let transfer = |conn: &Connection| {
+            conn.write(memory.clone(), conn.open_region(0).wait().unwrap().at(0)).wait().unwrap();
+            assert_eq!(conn.call(Net::ECHO, vec![7; 200_000]).wait().unwrap().len(), 200_000);
+        };
+        let work: [&(dyn Fn() + Sync); 6] = [
+            &|| transfer(&conn),
+            &|| Net::echoes(&connect()),
+            &|| drop((channel.call(Net::ECHO, &[]).wait().unwrap(), channel.endpoints())),
+            &|| drop((pool.try_alloc(64).unwrap(), pool.trim())),
+            &|| drop((handle.stats(), handle.connections(), client.stats())),
+            &|| {
+                handle.publish(1, memory.clone(), Access::READ).unwrap();
+                handle.withdraw(1).wait().unwrap();
+            },
+        ];
+        let in_child = |inherited: coverb::Buffer| {
+            let is_refused = |result| drop(fails::<()>(result, ErrorKind::Closed, "forked"));
+            is_refused(conn.call(Net::ECHO, &[]).wait().map(drop));
+            is_refused(channel.call(Net::ECHO, &[]).wait().map(drop));
+            is_refused(channel.connection().wait().map(drop));
+            is_refused(channel.set_addresses([address]));
+            is_refused(rails.write_list(&memory, 0, &list).wait());
+            is_refused(handle.publish(1, memory.clone(), Access::READ));
+            is_refused(handle.withdraw(1).wait().map(drop));
+            is_refused(handle.stopped().wait());
+            assert_eq!(channel.state(), ChannelState::Closed);
+            assert!(handle.connections().is_empty() && handle.stats().connections.is_empty());
+            handle.shutdown();
+            rails.close().wait().and(channel.close().wait()).unwrap();
+            drop(inherited);
+            assert_eq!((pool.stats().used_bytes, client.stats().connections.len()), (0, 0));
+            assert_eq!(pool.try_alloc(64).unwrap()[..], [0; 64]);
+            transfer(&connect());
+        };
+        let (is_over, mut random) = (AtomicBool::new(false), fastrand::Rng::with_seed(1));
+        std::thread::scope(|scope| {
+            for work in work {
+                scope.spawn(|| {
+                    while !is_over.load(SeqCst) {
+                        (0..8).for_each(|_| work());
+                        std::thread::sleep(Duration::from_micros(Net::scale(1, 20_000) as u64));
+                    }
+                });
+            }
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
+                for _ in 0..Net::scale(100, 5) {
+                    let buffer = pool.try_alloc(64).unwrap();
+                    succeeds(fork(|| in_child(buffer)));
+                    std::thread::sleep(Duration::from_micros(random.u64(..1000)));
+                }
+            }));
+            is_over.store(true, SeqCst);
+            outcome.unwrap();
+        });
+        transfer(&conn);
+    }
+    Process::start(net, parent, "").succeeds();
 }

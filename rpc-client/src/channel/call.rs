@@ -35,7 +35,9 @@ pub(super) struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.all.close();
+        if self.closing.check_process().is_ok() {
+            self.all.close();
+        }
     }
 }
 

@@ -159,6 +159,9 @@ impl Channel {
     /// it is tried again. It closes with the channel, and once it is idle after its server was removed.
     pub fn connection(&self) -> Op<Connection> {
         let (channel, deadline) = (self.clone(), self.deadline());
+        if let Err(error) = self.owner.closing.check_process() {
+            return Op::ready(Err(error));
+        }
         self.owner.endpoints();
         Op::new(async move {
             channel.owner.closing.check()?;
@@ -199,6 +202,7 @@ impl Channel {
         &self,
         addresses: impl IntoIterator<Item = impl fmt::Display>,
     ) -> Result<()> {
+        self.owner.closing.check_process()?;
         let addresses = options::parse(&options::texts(addresses))?;
         addresses.iter().try_for_each(|it| self.owner.settings.check_scheme(it))?;
         self.owner.all.rearrange(|table| table.addresses = addresses);
@@ -207,12 +211,12 @@ impl Channel {
 
     /// The state of the address that is nearest to taking calls.
     pub fn state(&self) -> ChannelState {
-        self.owner.all.state()
+        self.owner.closing.check_process().map_or(ChannelState::Closed, |()| self.owner.all.state())
     }
 
     /// How each server stands, in the order of the addresses. A name has one for each of its IP addresses.
     pub fn endpoints(&self) -> Vec<EndpointStatus> {
-        self.owner.all.statuses()
+        self.owner.closing.check_process().map(|()| self.owner.all.statuses()).unwrap_or_default()
     }
 
     /// Closes the channel for all its handles. No further attempt starts, and the connections close
@@ -230,7 +234,9 @@ impl Channel {
             conns.iter().map(Connection::close).collect()
         });
         // Calls that wait for a server that is down give up.
-        self.owner.all.update(|_| ());
+        if self.owner.closing.check_process().is_ok() {
+            self.owner.all.update(|_| ());
+        }
         closed
     }
 }

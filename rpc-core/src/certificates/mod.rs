@@ -42,7 +42,7 @@ pub struct Tls {
     identity: Option<Arc<Reloading<SingleCertAndKey>>>,
     authority: Option<Arc<Reloading<Authorities>>>,
     /// What a client with no `authority` trusts. It is slow to load, so clones share it.
-    system_authorities: Arc<Mutex<Option<Arc<Authorities>>>>,
+    system_authorities: Arc<crate::fork::PerProcess<Mutex<Option<Arc<Authorities>>>>>,
     allows_anonymous: bool,
     server_name: Option<String>,
 }
@@ -129,7 +129,7 @@ impl Tls {
     fn verifier(&self, provider: &CryptoProvider) -> Result<Arc<Verifier>> {
         let authorities = match &self.authority {
             Some(file) => file.current()?,
-            None => match &mut *self.system_authorities.lock() {
+            None => match &mut *self.system_authorities.get().lock() {
                 Some(loaded) => loaded.clone(),
                 empty => empty.insert(Authorities::of_system()?.into()).clone(),
             },

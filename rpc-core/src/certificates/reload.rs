@@ -112,11 +112,15 @@ impl<T> Reloading<T> {
 
     /// The value for the sources as they are now or, while they give none, the last that they gave.
     pub fn current(&self) -> Result<Arc<T>> {
-        let mut state = self.state.lock();
-        self.refresh(&mut state).or_else(|error| {
+        let _effects = crate::effects::Deferral::begin();
+        crate::fork::between_forks(|| self.newest(&mut self.state.lock()))
+    }
+
+    fn newest(&self, state: &mut State<T>) -> Result<Arc<T>> {
+        self.refresh(state).or_else(|error| {
             let Some(old) = state.value.clone() else { return Err(error) };
             if state.last_warning.replace(error.to_string()) != state.last_warning {
-                tracing::warn!("the old certificates stay in use: {error}");
+                crate::effects::log!(warn, "the old certificates stay in use: {error}");
             }
             Ok(old)
         })

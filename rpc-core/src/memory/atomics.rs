@@ -6,6 +6,7 @@
 use super::Span;
 use super::claims::{CardId, overlap};
 use crate::error::{Error, Result};
+use crate::fork::between_forks;
 use crate::wire::Atomic;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
@@ -40,15 +41,17 @@ impl Span {
     /// Fails if processors or another card do atomics on any of the bytes.
     pub(crate) fn claim_for_card(&self, card: CardId) -> Option<CardClaim> {
         let (owners, range) = (&self.claims().atomics, self.range());
-        let mut cards = owners.cards.lock();
-        let rival =
-            |(other, held): &(CardId, Range<usize>)| *other != card && overlap(held, &range);
-        if overlap(&owners.of_processors(), &range) || cards.iter().any(|(_, it)| rival(it)) {
-            return None;
-        }
-        let key = cards.insert((card, range));
-        owners.card_count.store(cards.len(), Release);
-        Some(CardClaim { span: self.clone(), key })
+        between_forks(|| {
+            let mut cards = owners.cards.lock();
+            let rival =
+                |(other, held): &(CardId, Range<usize>)| *other != card && overlap(held, &range);
+            if overlap(&owners.of_processors(), &range) || cards.iter().any(|(_, it)| rival(it)) {
+                return None;
+            }
+            let key = cards.insert((card, range));
+            owners.card_count.store(cards.len(), Release);
+            Some(CardClaim { span: self.clone(), key })
+        })
     }
 
     /// Keeps cards out of `len` bytes at `offset` from now on, unless one is there.
@@ -60,21 +63,25 @@ impl Span {
         if held.start <= start && start + len <= held.end && owners.card_count.load(Acquire) == 0 {
             return true;
         }
-        let cards = owners.cards.lock();
-        let free = !cards.iter().any(|(_, (_, held))| overlap(held, &(start..start + len)));
-        if free {
-            owners.processors_from.fetch_min(start, Release);
-            owners.processors_to.fetch_max(start + len, Release);
-        }
-        free
+        between_forks(|| {
+            let cards = owners.cards.lock();
+            let free = !cards.iter().any(|(_, (_, held))| overlap(held, &(start..start + len)));
+            if free {
+                owners.processors_from.fetch_min(start, Release);
+                owners.processors_to.fetch_max(start + len, Release);
+            }
+            free
+        })
     }
 }
 
 impl Drop for CardClaim {
     fn drop(&mut self) {
         let owners = &self.span.claims().atomics;
-        let mut cards = owners.cards.lock();
-        cards.remove(self.key);
-        owners.card_count.store(cards.len(), Release);
+        between_forks(|| {
+            let mut cards = owners.cards.lock();
+            cards.remove(self.key);
+            owners.card_count.store(cards.len(), Release);
+        });
     }
 }

@@ -5,7 +5,7 @@
 
 use super::file::FaultGuard;
 use crate::error::{Error, ErrorKind, Result, contain};
-use crate::fork::Fd;
+use crate::fork::{Fd, PerProcess};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -43,7 +43,7 @@ pub(crate) struct Block {
     start: NonNull<u8>,
     len: usize,
     writable: bool,
-    registrations: Mutex<Vec<Box<dyn Registration>>>,
+    registrations: PerProcess<Mutex<Vec<Box<dyn Registration>>>>,
     alias: u64,
     backing: Backing,
 }
@@ -59,7 +59,7 @@ impl Block {
         static NEXT_ALIAS: AtomicU64 = AtomicU64::new(0);
         let room = NEXT_ALIAS.fetch_add((len as u64 + 8).next_multiple_of(8), Relaxed);
         let alias = room + start.addr().get() as u64 % 8;
-        Block { start, len, writable, registrations: Mutex::default(), alias, backing }
+        Block { start, len, writable, registrations: PerProcess::new(), alias, backing }
     }
 
     fn map(
@@ -240,7 +240,7 @@ impl Block {
         pick: impl Fn(&dyn Registration) -> Option<T>,
         register: impl FnOnce() -> Result<Box<dyn Registration>>,
     ) -> Result<T> {
-        let mut all = self.registrations.lock();
+        let mut all = self.registrations.get().lock();
         if let Some(found) = all.iter().find_map(|it| pick(&**it)) {
             return Ok(found);
         }
@@ -251,7 +251,8 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let outcomes = self.registrations.get_mut().drain(..).map(|it| it.release());
+        let registrations = self.registrations.take().unwrap_or_default().into_inner();
+        let outcomes = registrations.into_iter().map(|it| it.release());
         let (failure, backing) = (
             outcomes.fold(Ok(()), Result::and),
             std::mem::replace(&mut self.backing, Backing::Nothing),

@@ -1,6 +1,6 @@
 //! Counted allowances of bytes.
 
-use crate::fork::PerProcess;
+use crate::fork::{PerProcess, forks};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
@@ -36,7 +36,8 @@ impl Budget {
 #[derive(Clone)]
 pub(crate) struct Allowance {
     limit_bytes: usize,
-    ledger: Arc<Mutex<Ledger>>,
+    /// A forked child is not charged for its parent's connections.
+    ledger: Arc<PerProcess<Mutex<Ledger>>>,
 }
 
 #[derive(Default)]
@@ -83,6 +84,8 @@ pub(crate) struct Hold {
     turn: Option<u64>,
     /// The addresses of further bytes, which other holds may count too.
     shared: Range<usize>,
+    /// The count of forks when it was made.
+    forks: u32,
 }
 
 impl Allowance {
@@ -95,13 +98,13 @@ impl Allowance {
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.ledger.lock().held_bytes
+        self.ledger.get().lock().held_bytes
     }
 
     /// Draws `bytes` once they fit and all who asked earlier have had theirs. If that is not now,
     /// whoever frees them wakes `waker`.
     pub fn request(&self, bytes: usize, waker: &Waker) -> Hold {
-        let (mut ledger, mut turn) = (self.ledger.lock(), None);
+        let (mut ledger, mut turn) = (self.ledger.get().lock(), None);
         if ledger.waiting.is_empty() && ledger.fits(bytes, self.limit_bytes) {
             ledger.held_bytes += bytes;
         } else {
@@ -109,7 +112,7 @@ impl Allowance {
             let turn = *turn.insert(ledger.last_turn);
             ledger.waiting.insert(turn, (bytes, waker.clone()));
         }
-        Hold { allowance: self.clone(), bytes, turn, shared: 0..0 }
+        Hold { allowance: self.clone(), bytes, turn, shared: 0..0, forks: forks() }
     }
 
     /// Draws `bytes` if that needs no waiting.
@@ -120,9 +123,9 @@ impl Allowance {
     /// Counts what is held already, even past the limit: `bytes`, and those at the addresses
     /// `shared` unless another hold counts them.
     pub fn charge(&self, bytes: usize, shared: Range<usize>) -> Hold {
-        let mut ledger = self.ledger.lock();
+        let mut ledger = self.ledger.get().lock();
         ledger.held_bytes += bytes + if shared.is_empty() { 0 } else { ledger.shared.add(&shared) };
-        Hold { allowance: self.clone(), bytes, turn: None, shared }
+        Hold { allowance: self.clone(), bytes, turn: None, shared, forks: forks() }
     }
 }
 
@@ -136,13 +139,16 @@ impl Hold {
     }
 
     pub fn is_granted(&self) -> bool {
-        self.turn.is_none_or(|turn| !self.allowance.ledger.lock().waiting.contains_key(&turn))
+        self.turn.is_none_or(|turn| !self.allowance.ledger.get().lock().waiting.contains_key(&turn))
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut ledger = self.allowance.ledger.lock();
+        if self.forks != forks() {
+            return;
+        }
+        let mut ledger = self.allowance.ledger.get().lock();
         if self.turn.and_then(|turn| ledger.waiting.remove(&turn)).is_none() {
             ledger.held_bytes -= self.bytes + ledger.shared.remove(&self.shared);
         }

@@ -4,6 +4,7 @@
 
 use super::Span;
 use super::claims::overlap;
+use crate::fork::forks;
 use rangemap::RangeSet;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -12,27 +13,36 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 pub(crate) struct Busy {
     span: Span,
     key: usize,
+    /// The count of forks when it was made.
+    forks: u32,
 }
 
 impl Span {
     pub(crate) fn mark_busy(&self) -> Busy {
-        let busy = &self.claims().busy;
+        let busy = self.claims().busy.get();
         let mut ranges = busy.ranges.lock();
         let key = ranges.insert(self.range());
         busy.count.store(ranges.len(), Release);
-        Busy { span: self.clone(), key }
+        Busy { span: self.clone(), key, forks: forks() }
     }
 
     /// Whether any range of the whole allocation is busy.
     #[inline]
     pub(crate) fn may_be_busy(&self) -> bool {
-        self.existing_claims().is_some_and(|it| it.busy.count.load(Acquire) > 0)
+        self.existing_claims().is_some_and(|it| it.busy.get().count.load(Acquire) > 0)
     }
 
     #[inline]
     pub(crate) fn is_busy(&self) -> bool {
         self.may_be_busy()
-            && self.claims().busy.ranges.lock().iter().any(|(_, it)| overlap(it, &self.range()))
+            && self
+                .claims()
+                .busy
+                .get()
+                .ranges
+                .lock()
+                .iter()
+                .any(|(_, it)| overlap(it, &self.range()))
     }
 
     /// Those of the span's `ranges` that have busy bytes.
@@ -40,7 +50,7 @@ impl Span {
         if !self.may_be_busy() {
             return Vec::new();
         }
-        let (own, all) = (self.range(), self.claims().busy.ranges.lock());
+        let (own, all) = (self.range(), self.claims().busy.get().ranges.lock());
         let within = all.iter().map(|it| it.1).filter(|it| overlap(it, &own));
         let busy = RangeSet::from_iter(
             within.map(|it| it.start.max(own.start) - own.start..it.end.min(own.end) - own.start),
@@ -53,7 +63,7 @@ impl Span {
     /// Waits until no byte of the span is busy.
     pub(crate) async fn settled(&self) {
         while self.is_busy() {
-            let freed = self.claims().busy.freed.listen();
+            let freed = self.claims().busy.get().freed.listen();
             if self.is_busy() {
                 freed.await;
             }
@@ -63,12 +73,15 @@ impl Span {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let busy = &self.span.claims().busy;
+        if self.forks != forks() {
+            return;
+        }
+        let busy = self.span.claims().busy.get();
         let mut ranges = busy.ranges.lock();
         ranges.remove(self.key);
         busy.count.store(ranges.len(), Release);
         drop(ranges);
         let span = self.span.clone();
-        crate::effects::run(move || _ = span.claims().busy.freed.notify(usize::MAX));
+        crate::effects::run(move || _ = span.claims().busy.get().freed.notify(usize::MAX));
     }
 }

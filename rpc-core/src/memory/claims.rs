@@ -1,5 +1,6 @@
 //! What an allocation knows of others' claims on its bytes. `busy` and `atomics` keep it up.
 
+use crate::fork::PerProcess;
 use event_listener::Event;
 use parking_lot::Mutex;
 use slab::Slab;
@@ -9,7 +10,8 @@ use std::sync::atomic::Ordering::Acquire;
 
 #[derive(Default)]
 pub(super) struct Claims {
-    pub busy: BusyRanges,
+    /// Nothing in a forked child would free its parent's.
+    pub busy: PerProcess<BusyRanges>,
     pub atomics: AtomicOwners,
 }
 
@@ -26,6 +28,7 @@ pub(super) struct BusyRanges {
 pub(crate) struct CardId(pub usize);
 
 pub(super) struct AtomicOwners {
+    /// It is locked only between forks.
     pub cards: Mutex<Slab<(CardId, Range<usize>)>>,
     /// The length of `cards`. It and the next two change under that lock.
     pub card_count: AtomicUsize,

@@ -1,9 +1,9 @@
 //! The pool of buffers, as the application and coverb use it.
 
-use super::slabs::{Item, Loan, PoolStats, State, class_of};
+use super::slabs::{Item, Loan, PoolStats, Shared, class_of};
 use super::{Block, Buffer, Span, locked_memory_limit};
 use crate::error::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
+use crate::fork::forks;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 
 /// A source of [`Buffer`]s. It grows on demand up to its limit, and clones share it.
 #[derive(Clone)]
-pub struct Pool(Arc<Mutex<State>>);
+pub struct Pool(Arc<Shared>);
 
 /// A place in the queue for a buffer.
 struct Waiter {
@@ -56,8 +56,7 @@ impl Drop for Waiter {
 impl Pool {
     /// A pool that allocates at most `limit_bytes`. It starts empty.
     pub fn new(limit_bytes: usize) -> Pool {
-        let stats = PoolStats { limit_bytes, ..PoolStats::default() };
-        Pool(Arc::new(Mutex::new(State { stats, ..State::default() })))
+        Pool(Arc::new(Shared::new(limit_bytes)))
     }
 
     /// A zeroed buffer of `len` bytes, or an error at once if the pool is exhausted or others
@@ -96,7 +95,7 @@ impl Pool {
     /// and most of the locked memory, and allocates outside the pool instead.
     pub(crate) fn scratch(&self, len: usize) -> Result<Span> {
         let lockable = locked_memory_limit().map_or(usize::MAX, |all| all / 4);
-        match self.take(len, lockable.min(self.stats().limit_bytes / 2))? {
+        match self.take(len, lockable.min(self.0.limit_bytes / 2))? {
             Some(span) => Ok(span),
             None => Block::private(len).map(Span::whole),
         }
@@ -110,12 +109,13 @@ impl Pool {
     }
 
     fn lend(&self, (block, offset): Item, len: usize) -> Span {
-        Span::pooled(Loan { pool: self.0.clone(), block, class_bytes: class_of(len), offset }, len)
+        let (pool, class_bytes) = (self.0.clone(), class_of(len));
+        Span::pooled(Loan { pool, forks: forks(), block, class_bytes, offset }, len)
     }
 
     /// Waits for a buffer, unless it could never fit.
     pub(crate) async fn alloc_when_free(self, len: usize) -> Result<Buffer> {
-        if class_of(len) > self.stats().limit_bytes {
+        if class_of(len) > self.0.limit_bytes {
             return self.try_alloc(len);
         }
         let mut buffer = Buffer(Waiter { pool: self, len, turn: None }.await?);

@@ -5,7 +5,8 @@
 
 use super::{Block, locked_memory_limit};
 use crate::error::Result;
-use parking_lot::Mutex;
+use crate::fork::{PerProcess, forks};
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
@@ -26,6 +27,26 @@ pub struct PoolStats {
     pub reserved_bytes: usize,
     /// What live buffers take of that, each rounded up to its size class.
     pub used_bytes: usize,
+}
+
+/// What the clones of a pool and its buffers share. In a forked child the pool starts empty.
+pub(super) struct Shared {
+    pub limit_bytes: usize,
+    state: PerProcess<Mutex<State>>,
+}
+
+impl Shared {
+    pub fn new(limit_bytes: usize) -> Shared {
+        // A waiter that a child has inherited must not share a turn with one of its own.
+        let empty = || State { last_turn: u64::from(forks()) << 48, ..State::default() }.into();
+        Shared { limit_bytes, state: PerProcess::with(empty) }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.get().lock();
+        state.stats.limit_bytes = self.limit_bytes;
+        state
+    }
 }
 
 #[derive(Default)]
@@ -49,7 +70,9 @@ pub(super) struct Slab {
 
 /// One item of a slab. Dropping it gives the item back.
 pub(super) struct Loan {
-    pub pool: Arc<Mutex<State>>,
+    pub pool: Arc<Shared>,
+    /// The count of forks when it was lent.
+    pub forks: u32,
     pub block: Arc<Block>,
     pub class_bytes: usize,
     pub offset: usize,
@@ -64,6 +87,9 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        if self.forks != forks() {
+            return;
+        }
         let mut state = self.pool.lock();
         state.stats.used_bytes -= self.class_bytes;
         let slabs = state.classes.get_mut(&self.class_bytes).into_iter().flatten();

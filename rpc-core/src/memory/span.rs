@@ -6,6 +6,7 @@ use super::slabs::Loan;
 use super::words;
 use super::{Block, Raw};
 use crate::error::{Error, Result};
+use crate::fork::between_forks;
 use crate::wire::Atomic;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -100,7 +101,8 @@ impl Span {
 
     #[inline]
     pub(super) fn claims(&self) -> &Claims {
-        self.allocation.claims.get_or_init(Box::default)
+        let make = || between_forks(|| &**self.allocation.claims.get_or_init(Box::default));
+        self.existing_claims().unwrap_or_else(make)
     }
 
     #[inline]
