@@ -9,7 +9,7 @@ from pathlib import Path
 
 import coverb
 import pytest
-from support import ECHO, LOOPBACK, OTHER, PATIENCE, Gate, connected, output_of, program
+from support import ECHO, LOOPBACK, OTHER, PATIENCE, Gate, connected, eventually, output_of, program
 
 
 def test_import_needs_no_other_library_and_starts_no_thread() -> None:
@@ -245,3 +245,31 @@ def test_python_uses_a_rust_server(address: str, command: str) -> None:
                     conn.call(5).wait()
         finally:
             rust.send_signal(signal.SIGTERM)
+
+
+def test_script_that_ends_delivers_what_it_has_detached(
+    server: coverb.Server, address: str
+) -> None:
+    records: list[bytes] = []
+    server.register_rpc_func(OTHER, lambda call: records.append(bytes(call.request)))
+    server.listen(address)
+    source = """
+        import coverb, sys
+        conn = coverb.connect(sys.argv[1])
+        for number in range(3000):
+            conn.notify(7, b"%d" % number).detach()
+    """
+    output_of(source, server.address)
+    assert eventually(lambda: len(records) == 3000)
+    assert sorted(map(int, records)) == list(range(3000))
+
+
+def test_script_that_ends_reports_what_it_has_lost(server: coverb.Server, address: str) -> None:
+    gate = Gate()
+    server.register_rpc_func(OTHER, gate)
+    server.listen(address)
+    source = "import coverb, sys; coverb.connect(sys.argv[1]).call(7).detach()"
+    with program(source, server.address) as process:
+        _, errors = process.communicate(timeout=PATIENCE)
+    gate.opened.set()
+    assert "coverb: a detached operation was unfinished when the process exited" in errors

@@ -27,10 +27,13 @@ mod channel;
 mod completion_set;
 mod counts;
 mod delivery;
+mod detaching;
 mod devices;
+mod endings;
 mod errors;
 mod examples;
 mod executors;
+mod fairness;
 mod faults;
 mod forks;
 mod hooks;
@@ -48,6 +51,7 @@ mod pressure;
 mod rails;
 mod raw;
 mod registrations;
+mod repeats;
 mod scheduling;
 mod secrets;
 mod shared_queues;
@@ -63,6 +67,7 @@ mod tls;
 mod typed;
 mod typed_decoding;
 mod typed_handlers;
+mod waiting;
 mod words;
 
 fn main() -> std::process::ExitCode {
@@ -79,10 +84,13 @@ fn main() -> std::process::ExitCode {
         completion_set::tests(),
         counts::tests(),
         delivery::tests(),
+        detaching::tests(),
         devices::tests(),
+        endings::tests(),
         errors::tests(),
         examples::tests(),
         executors::tests(),
+        fairness::tests(),
         faults::tests(),
         forks::tests(),
         hooks::tests(),
@@ -102,6 +110,7 @@ fn main() -> std::process::ExitCode {
         shared_queues::tests(),
         shm_mappings::tests(),
         registrations::tests(),
+        repeats::tests(),
         scheduling::tests(),
         shutdown::tests(),
         #[cfg(target_arch = "x86_64")]
@@ -115,6 +124,7 @@ fn main() -> std::process::ExitCode {
         typed::tests(),
         typed_decoding::tests(),
         typed_handlers::tests(),
+        waiting::tests(),
         words::tests(),
     ])
 }

@@ -69,6 +69,11 @@ impl Relay {
         self.lanes[0].swallows.store(true, SeqCst);
     }
 
+    /// From now on nothing reaches the client.
+    pub fn swallow_replies(&self) {
+        self.lanes[1].swallows.store(true, SeqCst);
+    }
+
     /// Holds up all that passes, in both directions, or lets it go on.
     pub fn stall(&self, stalls: bool) {
         self.lanes.iter().for_each(|lane| lane.stalls.store(stalls, SeqCst));
