@@ -3,7 +3,6 @@
 use super::echo::Echo;
 use super::pattern::{Pattern, resembles};
 use super::work::{Kit, Work};
-use crate::service::BAD_REQUEST;
 use crate::units::KIB;
 use anyhow::{Result, ensure};
 use coverb::{Connection, Message, Op, Pool, ServerBuilder, Status};
@@ -12,6 +11,7 @@ use std::sync::OnceLock;
 
 /// Replies with the pattern. The request is a length and a serial, each 8 bytes, little-endian.
 const FETCH: u32 = 19;
+const BAD_REQUEST: u32 = 400;
 pub const MAX_BYTES: usize = 16 * KIB * KIB;
 /// With two long replies asked for, the server starts on one as soon as the other has left.
 const BESIDE_DEPTH: u64 = 2;
