@@ -32,7 +32,7 @@ pub use coverb_client::{
 };
 pub use coverb_core::event_loop::{shield, shield_async, spawn_local, wait};
 pub use coverb_core::meters::{
-    ClientStats, LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats,
+    ClientStats, LatencyBucket, PeerStats, RpcStats, Series, SeriesKind, ServerStats, ThreadStats,
 };
 pub use coverb_core::transport::SetupStep;
 pub use coverb_core::transport::verbs::{Device, LinkLayer, Port, devices};

@@ -115,6 +115,10 @@ impl DetachedOps {
         let text = loss.map(|error| format!("a detached operation failed: {error}"));
         text.iter().for_each(|text| effects::log!(warn, "{text}"));
         let mut state = self.0.get().lock();
+        if text.is_some() && state.losses.count == 0 {
+            // It says more than what `note_loss` has.
+            state.losses.first = None;
+        }
         state.losses.add(Losses { count: text.is_some().into(), first: text });
         (state.unfinished, state.ended) = (state.unfinished - 1, state.ended.wrapping_add(1));
         if state.unfinished == 0 {
@@ -128,6 +132,10 @@ impl DetachedOps {
     pub(crate) fn note_loss(&self, what: String) {
         effects::log!(warn, "{what}");
         self.0.get().lock().losses.first.get_or_insert(what);
+    }
+
+    pub(crate) fn is(&self, other: &DetachedOps) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn refuse_more(&self) {

@@ -3,12 +3,15 @@
 //! Each of them runs foreign code, which may come back to the connection. So a thread that holds
 //! such a lock queues them, and runs them when it has let go. Any other thread runs them at once.
 
+use crate::error::contain;
+use bytes::Bytes;
 use std::cell::{Cell, RefCell};
 use std::task::Waker;
 
 enum Effect {
     Wake(Waker),
     Drop(Waker),
+    Release(Bytes),
     Run(Box<dyn FnOnce()>),
 }
 
@@ -17,6 +20,7 @@ impl Effect {
         match self {
             Effect::Wake(waker) => waker.wake(),
             Effect::Drop(waker) => drop(waker),
+            Effect::Release(bytes) => drop(contain("the owner of some bytes", || drop(bytes))),
             Effect::Run(job) => job(),
         }
     }
@@ -97,6 +101,22 @@ macro_rules! log {
 }
 
 pub(crate) use log;
+
+/// Bytes whose owner may have a destructor of the application's.
+#[derive(Clone)]
+pub(crate) struct ForeignBytes(pub Bytes);
+
+impl From<Vec<u8>> for ForeignBytes {
+    fn from(bytes: Vec<u8>) -> ForeignBytes {
+        ForeignBytes(bytes.into())
+    }
+}
+
+impl Drop for ForeignBytes {
+    fn drop(&mut self) {
+        submit(Effect::Release(std::mem::take(&mut self.0)));
+    }
+}
 
 /// The tasks that wait for one thing.
 #[derive(Default)]

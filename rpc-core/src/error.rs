@@ -68,12 +68,15 @@ pub struct Error(Box<Details>);
 
 struct Details {
     kind: ErrorKind,
+    /// It is empty while `status` says it all.
     message: String,
     may_have_run: bool,
     /// If a handler returns it, its text may go to the caller.
     for_caller: bool,
     /// The call ended in this side's interceptors, before they had let it go.
     held_back: bool,
+    /// Whatever its kind says, no handler has given it as its answer.
+    unanswered: bool,
     bytes_done: u64,
     /// None of a transfer's work can land any more.
     stopped: bool,
@@ -95,6 +98,7 @@ impl Error {
             may_have_run: false,
             for_caller: false,
             held_back: false,
+            unanswered: false,
             bytes_done: 0,
             stopped: false,
             piece: None,
@@ -150,7 +154,7 @@ impl Error {
     /// Puts `what` in front of the message and keeps everything else.
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Error {
-        self.0.message = format!("{what}: {}", self.0.message);
+        self.0.message = format!("{what}: {self}");
         self
     }
 
@@ -195,7 +199,21 @@ impl Error {
     pub(crate) fn is_loss(&self) -> bool {
         use ErrorKind::{Application, Codec, Handler, TooLarge};
         let is_answer = matches!(self.kind(), Application | Handler | Codec | TooLarge);
-        !(is_answer && self.may_have_run()) || self.returned::<Panic>().is_some()
+        !(is_answer && self.may_have_run())
+            || self.0.unanswered
+            || self.returned::<Panic>().is_some()
+    }
+
+    pub(crate) fn unanswered(mut self) -> Error {
+        self.0.unanswered = true;
+        self
+    }
+
+    /// The error as an operation hands it out. A handler that passes it on has not itself said that it
+    /// has done nothing.
+    pub(crate) fn of_operation(mut self) -> Error {
+        self.0.for_caller &= self.0.kind != ErrorKind::Unavailable;
+        self
     }
 
     /// Marks an error of coverb's own as fit for the remote caller to read.
@@ -247,13 +265,13 @@ impl Error {
         peer: impl fmt::Display,
     ) -> String {
         let (what, expected) = match self.kind() {
-            _ if self.0.for_caller => return self.0.message.clone(),
+            _ if self.0.for_caller => return self.to_string(),
             ErrorKind::DeadlineExceeded => ("failed, as a deadline passed", true),
             ErrorKind::Cancelled => ("failed, as something was cancelled", true),
             _ if self.returned::<Panic>().is_some() => ("panicked", false),
             _ => ("failed", false),
         };
-        let cause = escape(self.0.message.as_bytes());
+        let cause = escape(self.to_string().as_bytes());
         // These are too common for a log at its usual level, so the text does not point there.
         if expected {
             tracing::debug!(%peer, "{handler} failed: {cause}");
@@ -314,14 +332,17 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        match &self.0.status {
+            Some(status) if self.0.message.is_empty() => fmt::Display::fmt(status, f),
+            _ => f.write_str(&self.0.message),
+        }
     }
 }
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let effect = if self.0.may_have_run { ", may have run" } else { "" };
-        write!(f, "{} ({:?}{effect})", self.0.message, self.0.kind)
+        write!(f, "{self} ({:?}{effect})", self.0.kind)
     }
 }
 
@@ -329,7 +350,7 @@ impl std::error::Error for Error {}
 
 impl From<Status> for Error {
     fn from(status: Status) -> Error {
-        let mut error = Error::new(ErrorKind::Application, status.to_string()).having_run(true);
+        let mut error = Error::new(ErrorKind::Application, String::new()).having_run(true);
         error.0.status = Some(status);
         error
     }

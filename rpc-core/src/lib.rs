@@ -1,8 +1,8 @@
 //! Internals of coverb. Nothing here is supported except through the `coverb` crate.
 //!
-//! Imports point one way: `effects`, `error`, `secret`, `time` ← `address`, `fork`, `lock`, `wire` ←
-//! `detached`, `memory` ← `certificates` ← `link`, `settings` ← `transport`, `session` ← `meters`,
-//! `event_loop` ← `connection` ← `stream` ← `dispatch` ← `typed`.
+//! Imports point one way: `error`, `reuse`, `secret`, `time` ← `address`, `effects`, `fork`, `lock`, `wire` ←
+//! `detached`, `memory` ← `certificates` ← `link`, `settings` ← `transport`, `session` ← `event_loop` ←
+//! `meters` ← `connection` ← `stream` ← `dispatch` ← `typed`.
 
 mod address;
 #[cfg(feature = "tls")]
@@ -19,6 +19,7 @@ mod link;
 mod lock;
 mod memory;
 pub mod meters;
+mod reuse;
 pub mod secret;
 mod session;
 pub mod settings;

@@ -194,8 +194,8 @@ macro_rules! common_setters {
             /// The calls that one peer may have in flight here. Past it, the peer waits.
             /// Default 1,024; at most 65,535.
             max_calls_per_connection(calls: usize) => call_slots = calls;
-            /// The handlers that may be unfinished at once, divided evenly among the receiver
-            /// threads. Past it, calls fail as overloaded. Default 16,384.
+            /// The handlers that may be unfinished at once. A quarter is divided evenly among the
+            /// receiver threads, and they share the rest. Past it, calls fail as overloaded. Default 16,384.
             max_handlers(handlers: usize) => max_handlers = handlers;
             /// The stack of each coroutine. Only touched pages take memory, and an overflow ends
             /// the process. Default 256 KiB; at least 32 KiB.

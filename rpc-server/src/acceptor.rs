@@ -3,6 +3,7 @@
 //! Accepting an RDMA connection takes milliseconds in the kernel, which a receiver thread must
 //! not lose.
 
+use crate::placement::Placement;
 use crate::plan::Plan;
 use crate::receiver::Receiver;
 use crate::server::ServerHandle;
@@ -11,6 +12,7 @@ use coverb_core::event_loop::{EventLoop, Handle, Watch, sleep_until};
 use coverb_core::transport::Listener;
 use coverb_core::{ErrorKind, PollMode, Result, Time, within, yield_now};
 use futures_lite::future::or;
+use parking_lot::Mutex;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -27,6 +29,7 @@ pub(crate) struct Acceptor {
     plan: Arc<Plan>,
     server: ServerHandle,
     receivers: Vec<Receiver>,
+    placement: Mutex<Placement>,
 }
 
 impl Acceptor {
@@ -38,8 +41,12 @@ impl Acceptor {
     ) -> Result<JoinHandle<()>> {
         let event_loop = Handle::new()?;
         let run = move || {
-            let acceptor =
-                Rc::new(Acceptor { plan: plan.clone(), server: server.clone(), receivers });
+            let acceptor = Rc::new(Acceptor {
+                plan: plan.clone(),
+                server: server.clone(),
+                receivers,
+                placement: Mutex::default(),
+            });
             EventLoop::run(event_loop, PollMode::Sleep, |event_loop| {
                 for listener in listeners {
                     let (acceptor, watch) = (acceptor.clone(), event_loop.watch());
@@ -69,22 +76,24 @@ impl Acceptor {
 
     async fn accept(&self, mut listener: Box<dyn Listener>, mut watch: Watch) {
         let (admissions, options) = (&self.server.0.admissions, &self.plan.options);
+        // It is made once a peer knocks, and kept until one has come in.
+        let mut choice = None;
         loop {
             admissions.room_for_a_handshake(options.max_handshakes, options.max_connections).await;
-            let idlest = self.receivers.iter().min_by_key(|it| Arc::strong_count(&it.load));
-            let receiver = idlest.expect("a server has a receiver thread");
-            let outcome = match listener.accept(receiver.event_loop.shared_queues().map(|it| &**it))
-            {
-                Ok(Some(link)) => {
-                    drop(receiver.links.try_send((
-                        link,
-                        admissions.permit(options.max_connections, receiver.load.clone()),
-                    )));
-                    yield_now().await
+            let outcome = watch.ready(listener.interest()).await.and_then(|()| {
+                let (mut placement, chooser) = (self.placement.lock(), options.chooser.as_ref());
+                let choose = || placement.choose(&self.receivers, &listener.address(), chooser);
+                let receiver = &self.receivers[*choice.get_or_insert_with(choose)];
+                let queues = receiver.event_loop.shared_queues().map(|it| &**it);
+                let link = listener.accept(queues)?;
+                // Only the application's choice does not go stale.
+                choice.take_if(|_| link.is_some() || chooser.is_none());
+                if let Some(link) = link {
+                    let permit = admissions.permit(options.max_connections, receiver.load.clone());
+                    drop(receiver.links.try_send((link, permit)));
                 }
-                Ok(None) => watch.ready(listener.interest()).await,
-                Err(error) => Err(error),
-            };
+                Ok(())
+            });
             if let Err(error) = outcome {
                 tracing::warn!(address = %listener.address(), "a connection was not accepted: {error}");
                 let pause =

@@ -5,6 +5,7 @@ use crate::plan::{Options, Plan};
 use crate::receiver::Receiver;
 use crate::server::{Gauges, Server, ServerHandle};
 use coverb_core::dispatch::Service;
+use coverb_core::meters::ThreadStats;
 use coverb_core::settings::Settings;
 use coverb_core::{
     Address, Budget, CallOutcome, Connection, Error, ErrorKind, Intercepted, Pool, Result,
@@ -35,6 +36,7 @@ impl Server {
             max_handshakes: 256,
             drain_timeout: Duration::from_secs(5),
             state_makers: Vec::new(),
+            chooser: None,
             serve_stats: false,
         };
         let settings = Settings::new(Pool::default());
@@ -91,8 +93,22 @@ impl ServerBuilder {
         self
     }
 
+    /// Has `choose` give the number of each new connection's receiver thread. It gets the address that
+    /// was dialled, as this server listens on it, and how each thread stands. It runs on the thread that
+    /// accepts connections, so it must not wait.
+    ///
+    /// If it gives a number that no thread has, that is logged, and the least busy thread is taken.
+    pub fn choose_thread(
+        mut self,
+        choose: impl Fn(&Address, &[ThreadStats]) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        self.options.chooser = Some(Box::new(choose));
+        self
+    }
+
     coverb_core::setters! { options:
-        /// The number of receiver threads. A new connection goes to the one that has the fewest.
+        /// The number of receiver threads. A new connection goes to the least busy, and among equals to
+        /// the one that has the fewest.
         /// Default: one for each core of `pin_to`, or else one. At most 1,024.
         recv_threads(count: usize) => threads = Some(count);
         /// Pins the receiver threads to these cores, in turn. Default: unpinned.

@@ -6,6 +6,7 @@
 mod acceptor;
 mod admission;
 mod builder;
+mod placement;
 mod plan;
 mod receiver;
 mod server;

@@ -1,5 +1,6 @@
 //! What a server is started from.
 
+use crate::placement::Chooser;
 use coverb_core::dispatch::Service;
 use coverb_core::settings::Settings;
 use coverb_core::{Budget, Result};
@@ -18,6 +19,7 @@ pub(crate) struct Options {
     pub max_handshakes: usize,
     pub drain_timeout: Duration,
     pub state_makers: Vec<StateMaker>,
+    pub chooser: Option<Chooser>,
     pub serve_stats: bool,
 }
 

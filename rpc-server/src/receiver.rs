@@ -4,7 +4,7 @@ use crate::plan::Plan;
 use async_channel::Sender;
 use coverb_core::dispatch::{AdmissionPermit, Worker, accept};
 use coverb_core::event_loop::{EventLoop, Handle, interruptible};
-use coverb_core::meters::Meters;
+use coverb_core::meters::{Meters, ThreadStats};
 use coverb_core::transport::Established;
 use coverb_core::{Error, ErrorKind, Result, pin_this_thread, spawn_thread};
 use std::sync::{Arc, mpsc};
@@ -71,6 +71,10 @@ impl Receiver {
         })?;
         receiver.meters = Some(meters);
         Ok(receiver)
+    }
+
+    pub fn stats(&self) -> ThreadStats {
+        self.meters.as_ref().map(|it| it.thread_stats(&self.event_loop)).unwrap_or_default()
     }
 
     pub fn stop(&self) {

@@ -123,9 +123,7 @@ impl ServerHandle {
         if let Ok(own) = self.own()
             && let Some(Gauges { threads, pool, connections, name }) = &*own.gauges.lock()
         {
-            threads
-                .iter()
-                .for_each(|(meters, thread)| meters.add_to(&mut stats, thread.times_ns()));
+            threads.iter().for_each(|(meters, thread)| meters.add_to(&mut stats, thread));
             (stats.connections, stats.totals) = connections.take();
             (stats.name, stats.pool) = (name.clone(), pool.stats());
         }

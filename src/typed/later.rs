@@ -3,7 +3,7 @@
 use super::encoder::Encoder;
 use super::fault::Coded;
 use super::unary::encode_reply;
-use coverb_core::{Call, Error, Responder, Result};
+use coverb_core::{Call, Error, Op, Responder, Result};
 use std::fmt;
 use std::time::Instant;
 
@@ -59,6 +59,11 @@ impl<T> TypedResponder<T> {
     /// Like [`Call::is_cancelled`].
     pub fn is_cancelled(&self) -> bool {
         self.responder.is_cancelled()
+    }
+
+    /// Like [`Responder::cancelled`].
+    pub fn cancelled(&self) -> Op<()> {
+        self.responder.cancelled()
     }
 }
 

@@ -4,7 +4,7 @@
 
 use crate::support::process::Process;
 use crate::support::{Gate, Net};
-use coverb::{Channel, Client, Connection, Message, PollMode, Server};
+use coverb::{Channel, Client, Connection, Message, PollMode, Result, Server};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -87,28 +87,28 @@ fn steady_calls_allocate_nothing(net: Net) {
             net.client().silence_limit(FOR_EVER).timeout(FOR_EVER).poll_mode(PollMode::Sleep);
         let asleep = asleep.connect(server.local_addr()).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let allocations = |call: &dyn Fn(u32, &[u8]) -> Message| {
+        async fn allocations(call: impl AsyncFn(u32, &[u8]) -> Result<Message>) -> usize {
             // Any call may have to wait long, which the warm-up must have done too.
             for len in [1000, 32].repeat(3) {
-                call(SLOW_ECHO, &[7; 1000][..len]);
+                call(SLOW_ECHO, &[7; 1000][..len]).await.unwrap();
             }
-            let round = || {
+            let round = async || {
                 let lengths = [32, 1000].repeat(Net::scale(1000, 100));
                 let before = ALLOCATIONS.load(Relaxed);
                 for len in lengths {
-                    assert_eq!(call(Net::ECHO, &[7; 1000][..len]).len(), len);
+                    assert_eq!(call(Net::ECHO, &[7; 1000][..len]).await.unwrap().len(), len);
                 }
                 ALLOCATIONS.load(Relaxed) - before
             };
-            round();
-            round()
-        };
+            round().await;
+            round().await
+        }
         let counts = [
-            allocations(&|id, request| conn.call(id, request).wait().unwrap()),
-            allocations(&|id, request| runtime.block_on(conn.call(id, request)).unwrap()),
-            allocations(&|id, request| channel.call(id, request).wait().unwrap()),
-            allocations(&|id, request| runtime.block_on(channel.call(id, request)).unwrap()),
-            allocations(&|id, request| runtime.block_on(asleep.call(id, request)).unwrap()),
+            runtime.block_on(allocations(async |id, request| conn.call(id, request).wait())),
+            runtime.block_on(allocations(async |id, request| conn.call(id, request).await)),
+            runtime.block_on(allocations(async |id, request| channel.call(id, request).wait())),
+            runtime.block_on(allocations(async |id, request| channel.call(id, request).await)),
+            runtime.block_on(allocations(async |id, request| asleep.call(id, request).await)),
         ];
         assert_eq!(counts, [0; 5]);
         gate.open();

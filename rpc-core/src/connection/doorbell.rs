@@ -36,7 +36,7 @@ impl DoorbellPolicy {
         }
     }
 
-    /// For the next submission. `replies_follow` says that the driver is in the middle of a turn,
+    /// For the next submission. `replies_follow` says that the loop rings it if nobody else does,
     /// `in_flight` counts this side's calls, and `is_watched` says that no thread sleeps on the link.
     #[inline(always)]
     pub fn next(

@@ -133,6 +133,7 @@ impl LinkPoller {
         if round.woken || self.was_inactive {
             self.wake_up(engine, round.now);
         }
+        engine.release_held();
         self.polls_for_tasks = inner.caller_driven && engine.session.cx.ops.is_awaited();
         let has_piled_up = self.last_poll_found || round.now.since(self.last_poll) > STALE;
         // A packet that is there right after a turn's work shows that the peer keeps sending.

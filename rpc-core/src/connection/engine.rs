@@ -4,12 +4,13 @@ use super::doorbell::DoorbellPolicy;
 use super::poller::Handover;
 use super::waiting::Waits;
 use crate::error::{CloseReason, Result};
+use crate::event_loop::{Handle, on_a_loop, tasks_follow};
 use crate::link::{Abilities, Doorbell, Gone, Link};
-use crate::memory::{Budget, Outgoing, Pool};
+use crate::memory::{Budget, Payload, Pool};
 use crate::session::{OpId, Ops, Output, Session, Side, SubmitOptions, Ticket};
 use crate::settings::Settings;
 use crate::time::{Clock, Time};
-use crate::wire::{Extension, RequestKind};
+use crate::wire::{Extension, Failure, RequestKind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,11 @@ const PACKETS_PER_TURN: usize = 32;
 
 /// How often a quiet link that never sleeps is asked whether its peer has died.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Answers from other threads than the loop's that come this close together are a burst.
+const BURST_GAP: Duration = Duration::from_micros(30);
+/// A loop whose round has lasted this long is not left a doorbell to ring.
+const LONG_ROUND: Duration = Duration::from_millis(1);
 
 /// How much a turn reads from the link.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +45,8 @@ pub(crate) struct Engine {
     next_check: Time,
     /// The activity at the last check.
     checked: u64,
+    /// When a call was last answered from another thread than the loop's, while others were open.
+    last_answer: Time,
 }
 
 impl Engine {
@@ -51,6 +59,7 @@ impl Engine {
             handover,
             waits: Waits::default(),
             checked: 0,
+            last_answer: Time::default(),
         }
     }
 
@@ -119,6 +128,7 @@ impl Engine {
             let activity = self.activity();
             if std::mem::replace(&mut self.checked, activity) == activity {
                 self.link.shrink();
+                self.session.cx.shrink();
                 self.waits.shrink_to(self.session.cx.ops.capacity());
                 if !self.handover.is_slept_on() {
                     self.link.disarm();
@@ -146,53 +156,86 @@ impl Engine {
         }
     }
 
-    /// Replies to calls that came together share a doorbell. A call never waits for a handler.
+    /// With `more_follow`, the loop rings it if nothing does follow.
     #[inline(always)]
-    fn doorbell(&mut self, is_call: bool) -> Doorbell {
+    fn doorbell(&mut self, more_follow: bool) -> Doorbell {
         let Engine { session, handover, .. } = self;
-        let replies_follow = !is_call && session.callee.has_arrivals() && handover.loop_is_active();
-        self.doorbell.next(
-            replies_follow,
-            || session.caller.busy_slots(),
-            || !handover.has_sleeper(),
-        )
+        self.doorbell.next(more_follow, || session.caller.busy_slots(), || !handover.has_sleeper())
+    }
+
+    /// Whether other handlers of this connection may run in this round of the loop. Whatever they
+    /// all send shares a doorbell.
+    #[inline(always)]
+    fn handlers_follow(&self) -> bool {
+        let Engine { session, handover, .. } = self;
+        (session.callee.has_arrivals() && handover.loop_is_active())
+            || (session.callee.busy_slots() > 1 && handover.loop_rings() && tasks_follow())
+    }
+
+    /// The same for an answer, which may also be one of a burst from an executor or a responder.
+    #[inline(always)]
+    fn answer_doorbell(&mut self, home: &Handle) -> Doorbell {
+        let more_follow = self.handlers_follow()
+            || (self.session.callee.busy_slots() > 1 && self.is_in_burst(home));
+        self.doorbell(more_follow)
+    }
+
+    #[inline(never)]
+    fn is_in_burst(&mut self, home: &Handle) -> bool {
+        if on_a_loop() || !self.handover.loop_rings() {
+            return false;
+        }
+        let now = Time::now();
+        now.since(std::mem::replace(&mut self.last_answer, now)) < BURST_GAP
+            && home.round_time(now) < LONG_ROUND
     }
 
     /// Transmits what was just submitted, unless more is about to follow.
     #[inline(always)]
     pub fn submitted(&mut self) {
         self.session.pump(&mut *self.link);
-        if self.doorbell(false) == Doorbell::Now {
+        if self.doorbell(self.handlers_follow()) == Doorbell::Now {
             self.link.flush();
         }
     }
 
+    /// Submits a request. Only a notification waits for handlers to share its doorbell.
     #[inline(always)]
-    pub fn call<'a>(
+    pub fn call(
         &mut self,
         kind: RequestKind,
-        payload: impl Outgoing<'a>,
-        extension: Option<&Extension>,
+        message: (&mut Payload<'_>, Extension<'_>),
         options: SubmitOptions,
     ) -> Result<OpId> {
-        let doorbell = self.doorbell(!kind.is_one_way());
-        let op = self.session.call(&mut *self.link, kind, payload, (extension, options), doorbell);
+        let doorbell = self.doorbell(kind.is_one_way() && self.handlers_follow());
+        let op = self.session.call(&mut *self.link, kind, message, options, doorbell);
         self.transmit_backlog();
         op
     }
 
     /// Answers a call, and returns the time from which that is too late for its caller.
     #[inline(always)]
-    pub fn reply<'a>(&mut self, ticket: Ticket, payload: impl Outgoing<'a>) -> Result<Time> {
-        let doorbell = self.doorbell(false);
+    pub fn reply(
+        &mut self,
+        home: &Handle,
+        ticket: Ticket,
+        payload: &mut Payload<'_>,
+    ) -> Result<Time> {
+        let doorbell = self.answer_doorbell(home);
         let Session { callee, cx, .. } = &mut self.session;
         let sent = callee.reply(cx, &mut *self.link, ticket, payload, doorbell);
         self.transmit_backlog();
         sent
     }
 
+    pub fn reject(&mut self, home: &Handle, ticket: Ticket, failure: Failure) {
+        let doorbell = self.answer_doorbell(home);
+        self.session.reject(&mut *self.link, ticket, failure, doorbell);
+        self.transmit_backlog();
+    }
+
     #[inline(always)]
-    fn transmit_backlog(&mut self) {
+    pub(super) fn transmit_backlog(&mut self) {
         if self.session.cx.has_backlog() {
             self.transmit();
         }

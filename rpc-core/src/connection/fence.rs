@@ -42,7 +42,7 @@ impl fmt::Debug for FenceToken {
 impl Connection {
     /// Asks the server for the token with which [`Connection::fence`] can end this connection.
     pub fn fence_token(&self) -> Op<FenceToken> {
-        let reply = self.call_as((FENCE_TOKEN, None), Payload::from(&[]), Vec::new());
+        let reply = self.call_as((FENCE_TOKEN, None), Payload::from(&[]), &[]);
         Op::new(async { FenceToken::decode(&reply.await?) })
     }
 
@@ -50,7 +50,7 @@ impl Connection {
     /// can land there. This settles a write whose link was cut. It fails with
     /// [`NotFound`](crate::ErrorKind::NotFound) if the token is another server's.
     pub fn fence(&self, token: FenceToken) -> Op<()> {
-        let reply = self.call_as((FENCE, None), token.encode().into(), Vec::new());
+        let reply = self.call_as((FENCE, None), token.encode().into(), &[]);
         Op::new(async {
             match reply.await?[..] {
                 [1] => Ok(()),

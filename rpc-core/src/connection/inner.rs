@@ -105,6 +105,16 @@ impl ConnectionInner {
             result
         })
     }
+
+    /// Like [`ConnectionInner::submit`], for a change that seldom does, and so leaves the doorbell alone.
+    #[inline(always)]
+    pub fn change<R>(&self, body: impl FnOnce(&mut Session) -> R) -> R {
+        self.with(|engine| {
+            let result = body(&mut engine.session);
+            engine.transmit_backlog();
+            result
+        })
+    }
 }
 
 #[inline(always)]

@@ -1,19 +1,18 @@
 //! Interceptors: the application's code around every call, at either end.
 
-use super::{Connection, Op, within};
+use super::Connection;
 use crate::error::{Error, Result};
+use crate::memory::{Recycled, pin_in_spare};
 use crate::session::Ticket;
 use crate::wire::{FENCE, FENCE_TOKEN, Metadata, OPEN_REGION, Rpc};
-use futures_lite::future::{Boxed, or};
-use std::any::Any;
 use std::fmt;
-use std::future::{pending, poll_fn};
-use std::pin::pin;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::task::Poll;
+use std::task::{Context, Poll};
 
-type Interceptor = dyn Fn(Intercepted) -> Boxed<Result<CallOutcome>> + Send + Sync;
+/// An interceptor at work on one call, with those inside it.
+pub(crate) type ChainFuture = Recycled<dyn Future<Output = Result<CallOutcome>> + Send>;
+type Interceptor = dyn Fn(Intercepted) -> ChainFuture + Send + Sync;
 
 /// Interceptors, outermost first.
 #[derive(Clone, Default)]
@@ -25,12 +24,23 @@ impl InterceptorChain {
     where
         F: Future<Output = Result<CallOutcome>> + Send + 'static,
     {
-        self.0.push(Arc::new(move |call| Box::pin(interceptor(call))));
+        self.0.push(Arc::new(move |call| Recycled::new(pin_in_spare(interceptor(call)))));
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Gives a call to the first interceptor.
+    #[inline]
+    pub(crate) fn start(
+        &self,
+        (kind, method, ticket): (CallKind, Option<&'static str>, Option<Ticket>),
+        metadata: Metadata,
+        passage: Arc<dyn Passage>,
+    ) -> ChainFuture {
+        self.0[0](Intercepted { kind, method, metadata, ticket, next: 1, passage, is_over: false })
     }
 }
 
@@ -64,21 +74,35 @@ impl CallKind {
     }
 }
 
-type Start = Box<dyn FnOnce(Metadata) -> Boxed<CallOutcome> + Send + Sync>;
+/// The way from a call's last interceptor to the peer, or to its handler.
+pub(crate) trait Passage: Send + Sync {
+    fn conn(&self) -> &Connection;
+    fn chain(&self) -> &InterceptorChain;
+    /// Polls for the outcome. The first poll brings the `metadata`, and lets the call go on.
+    fn poll(
+        &self,
+        ticket: Option<Ticket>,
+        metadata: Option<Metadata>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Metadata>>;
+    /// Nobody wants the outcome any more.
+    fn abandon(&self, ticket: Option<Ticket>);
+}
 
 /// A call that an interceptor holds: on a client before it is sent, and on a server before its
 /// handler starts. The interceptor returns the outcome of [`Intercepted::proceed`], or an error that
 /// refuses the call.
 pub struct Intercepted {
-    pub(crate) kind: CallKind,
-    pub(crate) method: Option<&'static str>,
-    pub(crate) conn: Connection,
-    pub(crate) metadata: Metadata,
+    kind: CallKind,
+    method: Option<&'static str>,
+    metadata: Metadata,
     /// On a server, unless it is a stream.
-    pub(crate) ticket: Option<Ticket>,
-    /// The interceptors that are still to see it.
-    pub(crate) rest: InterceptorChain,
-    pub(crate) start: Start,
+    ticket: Option<Ticket>,
+    /// The position of the interceptor that sees it next.
+    next: usize,
+    passage: Arc<dyn Passage>,
+    /// Its outcome has been taken.
+    is_over: bool,
 }
 
 impl Intercepted {
@@ -94,7 +118,7 @@ impl Intercepted {
 
     /// The connection, which knows the peer.
     pub fn conn(&self) -> &Connection {
-        &self.conn
+        self.passage.conn()
     }
 
     /// The request's metadata.
@@ -111,7 +135,7 @@ impl Intercepted {
     /// fails on a client and for a stream.
     pub fn set_reply_metadata(&self, key: &str, value: impl AsRef<[u8]>) -> Result<()> {
         let no_reply = || Error::invalid("only a call that this side serves has a reply to mark");
-        self.conn.set_reply_metadata(self.ticket.ok_or_else(no_reply)?, key, value.as_ref())
+        self.conn().set_reply_metadata(self.ticket.ok_or_else(no_reply)?, key, value.as_ref())
     }
 
     /// Lets the call go on, and waits for its outcome. On a server that has left by then, and the
@@ -121,17 +145,29 @@ impl Intercepted {
     /// # Cancel safety
     /// Dropping the future cancels the call on a client. On a server the handler goes on.
     pub async fn proceed(mut self) -> CallOutcome {
-        if self.rest.is_empty() {
-            return (self.start)(self.metadata).await;
+        if let Some(next) = self.passage.chain().0.get(self.next).cloned() {
+            self.next += 1;
+            return next(self).await.unwrap_or_else(|error| CallOutcome { result: Err(error) });
         }
-        let next = self.rest.0.remove(0);
-        next(self).await.unwrap_or_else(|error| CallOutcome::new(Err(error)))
+        let mut metadata = Some(std::mem::take(&mut self.metadata));
+        let result = poll_fn(|it| self.passage.poll(self.ticket, metadata.take(), it)).await;
+        self.is_over = true;
+        CallOutcome { result }
+    }
+}
+
+impl Drop for Intercepted {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.is_over {
+            self.passage.abandon(self.ticket);
+        }
     }
 }
 
 impl fmt::Debug for Intercepted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Intercepted({:?} with {})", self.kind, self.conn.peer_addr())
+        write!(f, "Intercepted({:?} with {})", self.kind, self.conn().peer_addr())
     }
 }
 
@@ -139,15 +175,9 @@ impl fmt::Debug for Intercepted {
 #[must_use = "an interceptor returns the outcome"]
 pub struct CallOutcome {
     pub(crate) result: Result<Metadata>,
-    /// On a client, what the caller gets.
-    value: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl CallOutcome {
-    pub(crate) fn new(result: Result<Metadata>) -> CallOutcome {
-        CallOutcome { result, value: None }
-    }
-
     /// Why the call failed, if it did. A typed method's own error type is part of a reply.
     pub fn error(&self) -> Option<&Error> {
         self.result.as_ref().err()
@@ -170,87 +200,5 @@ impl Connection {
         let set = |extras: &mut crate::session::Extras| extras.reply_metadata.insert(key, value);
         (self.inner.with(|engine| engine.session.callee.extras(ticket).map(set)))
             .unwrap_or_else(|| Err(Error::invalid("the call has been answered already")))
-    }
-
-    /// Runs `start` with the metadata of a new call, once the interceptors let it.
-    pub(crate) fn intercepted<T: Send + Sync + 'static>(
-        &self,
-        (kind, method): (CallKind, Option<&'static str>),
-        metadata: Metadata,
-        start: impl FnOnce(&Connection, Metadata) -> Op<T> + Send + Sync + 'static,
-    ) -> Op<T> {
-        let (conn, deadline, progress) =
-            (self.clone(), self.deadline(), Arc::<Progress>::default());
-        let own = progress.clone();
-        let start: Start = Box::new(move |metadata| {
-            own.set(Stage::MayHaveRun);
-            let call = start(&conn.with_timeout(deadline.left()), metadata);
-            Box::pin(async move {
-                let result = call.await;
-                result
-                    .as_ref()
-                    .err()
-                    .filter(|it| !it.may_have_run())
-                    .inspect(|_| own.set(Stage::HasNotRun));
-                outcome_of(result)
-            })
-        });
-        let (conn, rest) =
-            (self.clone(), self.interceptors.as_deref().cloned().unwrap_or_default());
-        let call = Intercepted { kind, method, conn, metadata, ticket: None, rest, start };
-        let watched = self.clone();
-        let steps = async move {
-            let mut expiry = pin!(watched.unless_ended(within(deadline, pending::<()>())));
-            // A call that has started ends by itself.
-            let expiry = poll_fn(|context| match progress.is(Stage::Held) {
-                true => expiry.as_mut().poll(context).map(|it| it.map(|()| Metadata::new())),
-                false => Poll::Pending,
-            });
-            let expiry = async {
-                CallOutcome::new(expiry.await.map_err(|it| it.context("in an interceptor")))
-            };
-            let CallOutcome { result, value } = or(call.proceed(), expiry).await;
-            let astray = || Error::invalid("an interceptor returned another call's outcome");
-            let value = result
-                .and_then(|_| Ok(*value.and_then(|it| it.downcast().ok()).ok_or_else(astray)?));
-            // An interceptor's error may be that of any other call.
-            value.map_err(|error| {
-                let error = error.having_run(progress.is(Stage::MayHaveRun)).stopped(false);
-                error.held_back(progress.is(Stage::Held))
-            })
-        };
-        self.steps(steps).started()
-    }
-}
-
-/// How far a call with interceptors has got.
-#[derive(Clone, Copy)]
-enum Stage {
-    Held = 0,
-    MayHaveRun,
-    HasNotRun,
-}
-
-#[derive(Default)]
-struct Progress(AtomicU8);
-
-impl Progress {
-    fn set(&self, stage: Stage) {
-        self.0.store(stage as u8, Relaxed);
-    }
-
-    fn is(&self, stage: Stage) -> bool {
-        self.0.load(Relaxed) == stage as u8
-    }
-}
-
-fn outcome_of<T: Send + Sync + 'static>(result: Result<T>) -> CallOutcome {
-    match result {
-        Ok(value) => {
-            let value: Box<dyn Any + Send + Sync> = Box::new(value);
-            let metadata = value.downcast_ref::<crate::Message>().map(|it| it.metadata().clone());
-            CallOutcome { result: Ok(metadata.unwrap_or_default()), value: Some(value) }
-        }
-        Err(error) => CallOutcome::new(Err(error)),
     }
 }

@@ -8,6 +8,7 @@ mod engine;
 mod fence;
 mod inner;
 mod intercept;
+mod intercepted_call;
 mod one_sided;
 mod op;
 mod poller;
@@ -21,8 +22,10 @@ pub(crate) use engine::Reading;
 pub use fence::FenceToken;
 pub(crate) use inner::ConnectionInner;
 pub use intercept::{CallKind, CallOutcome, Intercepted, InterceptorChain};
+pub(crate) use intercept::{ChainFuture, Passage};
 pub use op::{Op, wait_at_most};
 pub use region::{Lent, Region, returning};
+pub(crate) use sleep::yielding;
 pub use sleep::{sleep, within, yield_now};
 
 use crate::address::{Address, Transport};
@@ -37,6 +40,7 @@ use crate::wire::{
     EAGER_BYTES, Extension, Metadata, PING, RemoteRegion, RequestKind, Rpc, SERVER_STATS,
 };
 use op::Convert;
+use std::cell::OnceCell;
 use std::convert::identity;
 use std::fmt;
 use std::sync::Arc;
@@ -113,91 +117,97 @@ impl Connection {
     /// The metadata of a new call: what the call that this code serves passes on, and the handle's.
     pub(crate) fn metadata(&self) -> Result<Metadata> {
         let mut metadata = Metadata::forwarded();
-        self.metadata.iter().try_for_each(|own| metadata.merge(own)).map(|()| metadata)
+        match metadata.is_empty() {
+            true => Ok(self.own_metadata().clone()),
+            false => metadata.merge(self.own_metadata()).map(|()| metadata),
+        }
     }
 
-    /// The commonest request, for which the compiler can drop most of what [`Engine::call`] tests.
+    #[inline(always)]
+    fn own_metadata(&self) -> &Metadata {
+        self.metadata.as_deref().unwrap_or(Metadata::EMPTY)
+    }
+
+    /// Submits a request that no interceptor is left to see. Unless one has settled its `metadata`, it
+    /// has what [`Connection::metadata`] says.
     #[inline(never)]
-    fn request_plainly(&self, id: u32, bytes: &[u8], timeout: Timeout) -> Result<OpId> {
-        let kind = RequestKind::new(Rpc::App(id), false);
-        let options = SubmitOptions { timeout, inherited: Timeout::NONE, ..self.options };
-        self.inner.with(|engine| engine.call(kind, bytes, None, options))
-    }
-
     fn request(
         &self,
-        kind: RequestKind,
-        mut payload: Payload<'_>,
-        extension: Extension,
+        (kind, timeout): (RequestKind, Timeout),
+        payload: &mut Payload<'_>,
+        lent: &[RemoteRegion],
+        metadata: Option<&Metadata>,
     ) -> Result<OpId> {
         if payload.len() > EAGER_BYTES {
-            payload = self.inner.prepare(payload)?;
+            *payload = self.inner.prepare(payload.take())?;
         }
-        let (options, extension) =
-            (self.options(), Some(&extension).filter(|it| **it != Extension::default()));
-        self.inner.with(|engine| engine.call(kind, payload, extension, options))
+        let (mut options, merged) = (SubmitOptions { timeout, ..self.options }, OnceCell::new());
+        if !scope::is_empty() {
+            options = SubmitOptions { timeout, ..self.options() };
+            if metadata.is_none() && !Metadata::forwarded().is_empty() {
+                let _ = merged.set(self.metadata()?);
+            }
+        }
+        let metadata = metadata.or(merged.get()).unwrap_or(self.own_metadata());
+        self.inner
+            .with(|engine| engine.call(kind, (payload, Extension { lent, metadata }), options))
     }
 
     /// Sends a request with its metadata, by way of the interceptors.
+    #[inline(always)]
     fn send<T: Send + Sync + 'static>(
         &self,
         (kind, name): (RequestKind, Option<&'static str>),
-        (payload, lent): (Payload<'_>, Vec<RemoteRegion>),
+        (mut payload, lent): (Payload<'_>, &[RemoteRegion]),
         convert: fn() -> Convert<T>,
     ) -> Op<T> {
-        let submit = move |conn: &Connection, payload: Payload<'_>, metadata| {
-            Op::submitted(
-                &conn.inner,
-                conn.request(kind, payload, Extension { lent, metadata }),
-                convert(),
-            )
-        };
-        match self.metadata() {
-            Err(error) => Op::ready(Err(error)),
-            Ok(metadata) if self.interceptors.is_none() => submit(self, payload, metadata),
-            Ok(metadata) => {
-                let (what, payload) =
-                    (CallKind::of(kind.rpc(), kind.is_one_way()), payload.into_owned());
-                self.intercepted((what, name), metadata, move |conn, it| submit(conn, payload, it))
-            }
+        if self.interceptors.is_some() {
+            return self
+                .send_intercepted((kind, name), (&mut payload, lent), convert)
+                .moved_in_words();
         }
+        let id = self.request((kind, self.options.timeout), &mut payload, lent, None);
+        Op::submitted(&self.inner, id, convert())
     }
 
     #[inline(never)]
+    fn send_intercepted<T: Send + Sync + 'static>(
+        &self,
+        (kind, name): (RequestKind, Option<&'static str>),
+        (payload, lent): (&mut Payload<'_>, &[RemoteRegion]),
+        convert: fn() -> Convert<T>,
+    ) -> Op<T> {
+        let (mut payload, lent) = (payload.take().into_owned(), lent.to_vec());
+        let what = (CallKind::of(kind.rpc(), kind.is_one_way()), name);
+        self.intercepted(what, move |conn, timeout, metadata| {
+            let id = conn.request((kind, timeout), &mut payload, &lent, Some(metadata));
+            Op::submitted(&conn.inner, id, convert())
+        })
+    }
+
+    #[inline(always)]
     pub(crate) fn call_as(
         &self,
         (rpc, name): (Rpc, Option<&'static str>),
         payload: Payload<'_>,
-        lent: Vec<RemoteRegion>,
+        lent: &[RemoteRegion],
     ) -> Op<Message> {
         self.send((RequestKind::new(rpc, false), name), (payload, lent), || {
             Convert::Reply(identity)
         })
     }
 
-    /// Whether a new call has no metadata, no interceptor and no deadline to inherit.
-    #[inline(always)]
-    fn is_plain(&self) -> bool {
-        self.metadata.is_none() && self.interceptors.is_none() && scope::is_empty()
-    }
-
     #[doc(hidden)]
     #[inline(always)]
     pub fn call_method(&self, Method(id, name): Method, request: Payload<'_>) -> Op<Message> {
-        let request = match request.into_small_slice() {
-            Ok(bytes) if self.is_plain() => {
-                let id = self.request_plainly(id, bytes, self.options.timeout);
-                return Op::submitted(&self.inner, id, Convert::Reply(identity));
-            }
-            other => other.map_or_else(identity, Payload::from),
-        };
-        self.call_as((Rpc::App(id), name), request, Vec::new()).moved_in_words()
+        self.call_as((Rpc::App(id), name), request, &[])
     }
 
     /// Ends when the peer's thread has answered, whatever it serves. No interceptor sees it.
     pub fn ping(&self) -> Op<()> {
         let kind = RequestKind::new(PING, false);
-        let id = self.request(kind, Payload::from(&[]), Extension::default());
+        let (request, metadata) = (&mut Payload::from(&[]), Some(Metadata::EMPTY));
+        let id = self.request((kind, self.options.timeout), request, &[], metadata);
         Op::submitted(
             &self.inner,
             id,
@@ -220,7 +230,7 @@ impl Connection {
     /// A request that has left runs even if the operation is dropped.
     pub fn notify<'a>(&self, id: u32, request: impl Into<Payload<'a>>) -> Op<()> {
         let kind = RequestKind::new(Rpc::App(id), true);
-        self.send((kind, None), (request.into(), Vec::new()), || Convert::Output(drop))
+        self.send((kind, None), (request.into(), &[]), || Convert::Output(drop))
     }
 
     /// A handle to the same connection whose calls, notifications and streams carry `metadata`, in
@@ -274,7 +284,11 @@ impl Connection {
 
     /// Waits for `future`, and fails if the connection ends first.
     async fn unless_ended<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
-        futures_lite::future::or(future, async { Err(Error::closed(&self.closed().await?)) }).await
+        let ended = async {
+            self.until(Milestone::Gone).await?;
+            Err(Error::closed(&self.close_reason().unwrap_or(CloseReason::Local)))
+        };
+        futures_lite::future::or(future, ended).await
     }
 
     /// A buffer from the pool that holds a copy of `bytes`. It fails if the pool is exhausted.
@@ -337,9 +351,10 @@ impl Connection {
     pub fn closed(&self) -> Op<CloseReason> {
         let this = self.borrowed();
         let gone = self.until(Milestone::Gone);
-        Op::new(
-            async move { gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local)) },
-        )
+        Op::new(async move {
+            scope::release_from(&this.inner.detached);
+            gone.await.map(|()| this.close_reason().unwrap_or(CloseReason::Local))
+        })
     }
 
     pub(crate) fn until(&self, milestone: Milestone) -> Op<()> {
@@ -357,6 +372,7 @@ impl Connection {
     pub fn shutting_down(&self) -> Op<()> {
         let conn = self.borrowed();
         Op::new(async move {
+            scope::release_from(&conn.inner.detached);
             let begun = async {
                 conn.inner.shutdown.raised().await;
                 Ok(())
@@ -430,7 +446,7 @@ impl Connection {
 
     /// The counters of the server at the other end, if it was built with `serve_stats(true)`.
     pub fn server_stats(&self) -> Op<ServerStats> {
-        let reply = self.call_as((SERVER_STATS, None), Payload::from(&[]), Vec::new());
+        let reply = self.call_as((SERVER_STATS, None), Payload::from(&[]), &[]);
         Op::new(async {
             let reply = reply.await.map_err(|error| match error.kind() {
                 ErrorKind::UnknownRpc => {

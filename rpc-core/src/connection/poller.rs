@@ -83,6 +83,12 @@ impl Handover {
         self.poller == Poller::Loop
     }
 
+    /// Whether the loop comes at once for a doorbell that is held.
+    #[inline]
+    pub fn loop_rings(&self) -> bool {
+        !self.leases || self.loop_is_active()
+    }
+
     #[inline]
     pub fn has_sleeper(&self) -> bool {
         !matches!(self.sleeper, Sleeper::Nobody)

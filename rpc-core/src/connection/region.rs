@@ -252,9 +252,9 @@ impl Connection {
                 Err((error, span)) => (failure, unlent) = (Some(error), vec![from_span::<S>(span)]),
             }
         }
-        let lent = regions.iter().map(Region::remote).collect();
+        let lent = Vec::from_iter(regions.iter().map(Region::remote));
         let call = match failure {
-            None => self.call_as((Rpc::App(id), name), request, lent),
+            None => self.call_as((Rpc::App(id), name), request, &lent),
             Some(error) => Op::ready(Err(error)),
         };
         self.steps(async move {
@@ -299,7 +299,7 @@ impl Connection {
         if let Err(error) = request.name.check() {
             return Op::ready(Err(error));
         }
-        let reply = self.call_as((OPEN_REGION, None), request.encode().into(), Vec::new());
+        let reply = self.call_as((OPEN_REGION, None), request.encode().into(), &[]);
         Op::new(async move {
             match reply
                 .await

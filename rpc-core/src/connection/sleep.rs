@@ -18,15 +18,19 @@ pub fn sleep(duration: Duration) -> Op<()> {
 /// Lets everything else that is ready on this thread run first. In a handler it fails if the call
 /// has been cancelled or its deadline has passed.
 pub fn yield_now() -> Op<()> {
+    Op::new(yielding())
+}
+
+pub(crate) fn yielding() -> impl Future<Output = Result<()>> {
     let mut yielded = false;
-    Op::new(poll_fn(move |context| {
+    poll_fn(move |context| {
         if std::mem::replace(&mut yielded, true) {
             return Poll::Ready(scope::interruption(None).map_or(Ok(()), Err));
         }
         scope::with(|scope| scope.note_waiting());
         context.waker().wake_by_ref();
         Poll::Pending
-    }))
+    })
 }
 
 /// Runs `future` until `deadline`, unless the handler that waits for it is cancelled.

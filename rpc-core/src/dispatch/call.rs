@@ -2,13 +2,14 @@
 
 use super::context::ThreadStates;
 use super::responder::Responder;
-use crate::connection::{Connection, yield_now};
+use crate::connection::{Connection, yielding};
 use crate::error::{Error, Result, panicked};
 use crate::event_loop::scope::{self, Origin};
 use crate::event_loop::{blocker, is_stopping, sleep_for, wait};
 use crate::memory::{Message, Payload};
+use crate::meters::Served;
 use crate::session::{Claim, Request};
-use crate::time::Timeout;
+use crate::time::{Time, Timeout};
 use crate::wire::{Failure, Metadata, RemoteRegion, Rpc, Verdict};
 use std::any::Any;
 use std::cell::{Cell, OnceCell};
@@ -20,6 +21,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
+
+/// A call that is seen to have taken this long is timed, even if it is no sample.
+const NOTABLE: Duration = Duration::from_micros(50);
 
 impl Request {
     /// The span around its handler, if a subscriber wants one. Built-in calls have none.
@@ -127,8 +131,49 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Gives the answer with `send`, which returns the time by the coarse clock. If the handler has
+    /// waited or kept its thread, the call is timed.
+    #[inline(always)]
+    fn answer(&self, send: impl FnOnce(&Claim) -> Time) {
+        let Request { claim, started, is_timed, .. } = self.accepted;
+        let notable = Time(started.0 + NOTABLE.as_nanos() as u64);
+        let has_waited = self.states.is_some_and(|it| it.now() >= notable);
+        let is_timed = (has_waited && claim.time(self.conn, *started, false)) || *is_timed;
+        if send(claim) >= notable && !is_timed {
+            self.record_time();
+        }
+    }
+
     #[cold]
+    fn record_time(&self) {
+        let meter = self.conn.inner.meters.of(Served::Call(self.accepted.claim.rpc));
+        drop(meter.map(|meter| meter.timer(self.accepted.started, false)));
+    }
+
+    #[inline(never)]
+    fn reply(&self, payload: &mut Payload<'_>, is_error: bool) -> Result<()> {
+        let (mut sent, mut coarse) = (Ok(()), Time::default());
+        self.answer(|claim| {
+            sent = claim.reply(
+                self.conn,
+                (payload, Some(&self.accepted.message)),
+                is_error,
+                &mut coarse,
+            );
+            coarse
+        });
+        sent
+    }
+
+    #[inline(never)]
     fn finish_otherwise(&self, outcome: Outcome) {
+        match self.answer.get() {
+            Answer::Owed => self.answer(|_| (self.conclude(outcome), Time::coarse()).1),
+            Answer::Given | Answer::HandedOver => self.conclude(outcome),
+        }
+    }
+
+    fn conclude(&self, outcome: Outcome) {
         let (claim, conn) = (&self.accepted.claim, self.conn);
         match (outcome, self.answer.get()) {
             (Ok(Ok(())), Answer::Owed) => claim.lapse(conn, "returned"),
@@ -283,13 +328,8 @@ impl<'a> Call<'a> {
     /// caller that has gone, or to a notification, is dropped.
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
-        let (claim, reply) = (self.take_answer(Answer::Given)?, reply.into());
-        match reply.into_small_slice() {
-            Ok(bytes) => claim.reply_plainly(self.run.conn, bytes, self.is_error),
-            Err(reply) => {
-                claim.reply(self.run.conn, reply, Some(&self.run.accepted.message), self.is_error)
-            }
-        }
+        self.take_answer(Answer::Given)?;
+        self.run.reply(&mut reply.into(), self.is_error)
     }
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
@@ -306,7 +346,8 @@ impl<'a> Call<'a> {
 
     /// Takes over the duty to answer, so that it can be done later and from any thread.
     pub fn responder(&mut self) -> Result<Responder> {
-        Ok(Responder::new(*self.take_answer(Answer::HandedOver)?, self.run.conn))
+        let claim = *self.take_answer(Answer::HandedOver)?;
+        Ok(Responder::new(claim, self.run.conn, self.run.accepted.started))
     }
 
     /// When the caller stops waiting, if it has set a deadline.
@@ -328,7 +369,7 @@ impl<'a> Call<'a> {
 
     /// Short for [`yield_now().wait()`](crate::yield_now).
     pub fn yield_now(&self) -> Result<()> {
-        self.run.wait(yield_now())
+        self.run.wait(yielding())
     }
 
     /// This receiver thread's value of type `T`, from the server builder's `thread_state`. It is an

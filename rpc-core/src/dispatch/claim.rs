@@ -2,7 +2,7 @@
 
 use crate::connection::{Connection, Reading};
 use crate::error::{Error, Result, escape};
-use crate::memory::{Message, Outgoing, Payload};
+use crate::memory::{Message, Payload};
 use crate::meters::Served;
 use crate::session::{Claim, Holder, Session};
 use crate::time::{Time, Timeout};
@@ -11,49 +11,50 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 impl Claim {
-    /// The commonest reply, for which the compiler can drop most of what the session tests.
-    #[inline(never)]
-    pub(super) fn reply_plainly(
-        &self,
-        conn: &Connection,
-        bytes: &[u8],
-        is_error: bool,
-    ) -> Result<()> {
-        self.send_reply(conn, bytes, is_error)
-    }
-
-    /// Counts the call as one error if the reply is one, is refused, or comes too late for its caller.
+    /// Sends the reply, which may be a slice of `request`. It counts the call as one error if the reply
+    /// is one, is refused, or comes too late for its caller. It sets `coarse` to the time by that clock.
     #[inline(always)]
-    fn send_reply<'p>(
+    pub(super) fn reply(
         &self,
         conn: &Connection,
-        payload: impl Outgoing<'p>,
+        (payload, request): (&mut Payload<'_>, Option<&Message>),
         is_error: bool,
+        coarse: &mut Time,
     ) -> Result<()> {
-        let sent = conn.inner.with(|engine| engine.reply(self.ticket, payload));
+        if payload.len() > EAGER_BYTES {
+            self.prepare(conn, payload, request)?;
+        }
+        let sent = conn.inner.with(|engine| engine.reply(&conn.inner.home, self.ticket, payload));
         // A handler that has kept its thread has kept the session from noticing the time.
-        if is_error || !sent.as_ref().is_ok_and(|late_from| Time::coarse() < *late_from) {
+        *coarse = Time::coarse();
+        if is_error || !sent.as_ref().is_ok_and(|late_from| *coarse < *late_from) {
             self.count_error(conn);
         }
         sent.map(drop)
     }
 
-    #[inline(never)]
-    pub(super) fn reply(
+    /// Like [`Claim::reply`], apart from the handler's run.
+    pub(super) fn reply_later(
         &self,
         conn: &Connection,
         mut payload: Payload<'_>,
-        request: Option<&Message>,
         is_error: bool,
     ) -> Result<()> {
-        if payload.len() > EAGER_BYTES {
-            payload = request.into_iter().fold(payload, |payload, request| request.share(payload));
-            payload = conn.inner.prepare(payload).inspect_err(|error| self.fail(conn, error))?;
-        }
-        self.send_reply(conn, payload, is_error)
+        self.reply(conn, (&mut payload, None), is_error, &mut Time::default())
     }
 
-    #[cold]
+    #[inline(never)]
+    fn prepare(
+        &self,
+        conn: &Connection,
+        payload: &mut Payload<'_>,
+        request: Option<&Message>,
+    ) -> Result<()> {
+        let shared = request.into_iter().fold(payload.take(), |it, request| request.share(it));
+        *payload = conn.inner.prepare(shared).inspect_err(|error| self.fail(conn, error))?;
+        Ok(())
+    }
+
     pub(super) fn count_error(&self, conn: &Connection) {
         conn.inner.meters.count_error(Served::Call(self.rpc));
     }
@@ -73,24 +74,22 @@ impl Claim {
         })
     }
 
-    #[cold]
     pub(super) fn fail(&self, conn: &Connection, error: &Error) {
         self.reject(conn, Failure::of_handler(error, self.rpc, conn.peer_addr()));
     }
 
-    #[cold]
     pub(super) fn reject(&self, conn: &Connection, failure: Failure) {
         if self.one_way {
             tracing::warn!(peer = %conn.peer_addr(), "a notification was not served: {}", escape(failure.text.as_bytes()));
         }
         self.count_error(conn);
-        conn.inner.submit(|session, _| session.reject(self.ticket, failure));
+        conn.inner.with(|engine| engine.reject(&conn.inner.home, self.ticket, failure));
     }
 
     /// Nobody is left to answer. That is in order only for a one-way call.
     pub(super) fn lapse(&self, conn: &Connection, what: &str) {
         match self.one_way {
-            true => drop(self.reply(conn, Payload::from(&[]), None, false)),
+            true => drop(self.reply_later(conn, Payload::from(&[]), false)),
             false => {
                 let fault = format!("{} {what} without replying", self.rpc);
                 self.reject(conn, Failure::new(Verdict::Failed, &fault))
@@ -129,7 +128,7 @@ impl Claim {
         holder: Holder,
         withdraw: Option<Box<dyn FnOnce() + Send>>,
     ) {
-        conn.inner.submit(|Session { callee, cx, .. }, _| {
+        conn.inner.change(|Session { callee, cx, .. }| {
             if let Some(withdraw) = withdraw {
                 callee
                     .extras(self.ticket)
@@ -143,7 +142,7 @@ impl Claim {
 
     /// Whether the handler of a call that has waited may start, or the call has been answered for it.
     pub(super) fn poll_start(&self, conn: &Connection, waker: &Waker) -> Poll<bool> {
-        conn.inner.submit(|session, _| session.start_call(self.ticket, waker))
+        conn.inner.change(|session| session.start_call(self.ticket, waker))
     }
 
     /// If the call is one-way, tells its sender that it is sure to run.

@@ -2,6 +2,8 @@
 
 use crate::connection::Connection;
 use crate::error::{CloseReason, Result, contain};
+use crate::event_loop::{EventLoop, Tasks};
+use crate::time::Time;
 use std::any::Any;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -26,11 +28,19 @@ impl Drop for ContextGuard {
     }
 }
 
-/// One receiver thread's values for `Call::thread_state`.
-#[derive(Default)]
-pub(super) struct ThreadStates(RefCell<Vec<Rc<dyn Any>>>);
+/// One receiver thread's values for `Call::thread_state`, and its loop's clock.
+pub(super) struct ThreadStates(RefCell<Vec<Rc<dyn Any>>>, Rc<Tasks>);
 
 impl ThreadStates {
+    pub fn new(event_loop: &EventLoop) -> ThreadStates {
+        ThreadStates(RefCell::default(), event_loop.tasks.clone())
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.1.clock.now()
+    }
+
     pub fn add(&self, state: Rc<dyn Any>) {
         self.0.borrow_mut().push(state);
     }

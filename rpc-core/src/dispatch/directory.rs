@@ -140,10 +140,13 @@ impl Directory {
         };
         drop(published);
         let mut names = opened.names.lock();
-        if names.len().is_power_of_two() {
+        if names.len() == names.capacity() {
             // Names that were withdrawn or opened anew would pile up on a long-lived connection.
             let mut seen = std::collections::HashSet::new();
             names.retain(|name| self.regions.contains_key(name) && seen.insert(name.clone()));
+            // As many more as are left fit before the next sweep, so each name pays for a few looks.
+            let left = names.len();
+            names.reserve(left);
         }
         names.push(name.clone());
         Ok(Some(region))

@@ -140,7 +140,10 @@ impl Driver for ConnectionDriver {
         loop {
             let room = worker.has_room();
             match self.poller.next(inner, round, room) {
-                Break(turn) => return self.conclude(turn, room),
+                Break(turn) => {
+                    peer.hand_over_batch();
+                    return self.conclude(turn, room);
+                }
                 Continue(Arrival::Call(incoming)) => {
                     if peer.dispatch(incoming) {
                         return self.poller.give_way(inner);
@@ -148,9 +151,13 @@ impl Driver for ConnectionDriver {
                     continue;
                 }
                 Continue(Arrival::Immediate(immediate)) => {
+                    peer.hand_over_batch();
                     peer.dispatch_immediate(immediate.value())
                 }
-                Continue(Arrival::Stream(key)) => peer.dispatch_stream(key),
+                Continue(Arrival::Stream(key)) => {
+                    peer.hand_over_batch();
+                    peer.dispatch_stream(key)
+                }
                 Continue(Arrival::Admission) => self.lifecycle.consider(),
             }
             if worker.event_loop.tasks.clock.overran(Label(None)).is_some() {
@@ -191,6 +198,9 @@ pub(super) fn attach(
     inner: ConnectionInner,
     permit: Box<dyn AdmissionPermit>,
 ) -> Rc<Lifecycle> {
+    inner.with(|engine| {
+        engine.session.callee.is_intercepted = !worker.service.interceptors.is_empty()
+    });
     let conn = Connection::new(Arc::new(inner), &worker.service.outgoing_interceptors);
     let (event_loop, context) =
         (worker.event_loop.clone(), Arc::new(ContextGuard { conn, permit }));

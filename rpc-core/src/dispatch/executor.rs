@@ -2,8 +2,10 @@
 
 use super::queued::Queued;
 use super::thread_pool::ThreadPool;
+use crate::connection::Connection;
 use crate::error::{Result, check_range};
 use crate::event_loop::on_a_loop;
+use crate::wire::{Failure, Verdict};
 use std::fmt;
 use std::sync::Arc;
 
@@ -88,16 +90,45 @@ impl Executor {
             if let Kind::Tokio(pool) = &*self.0 { Some(pool.runtime.enter()) } else { None };
         body()
     }
+}
 
-    /// The call comes back if the executor is full. A notification is queued even then.
-    pub(super) fn spawn(&self, call: Queued) -> Result<(), Queued> {
-        match &*self.0 {
-            Kind::Threads(pool) => pool.spawn(call),
+/// Calls of one connection on their way to one executor.
+pub(super) struct Batch {
+    executor: Executor,
+    calls: Vec<Queued>,
+}
+
+impl Batch {
+    pub fn new(executor: &Executor) -> Batch {
+        Batch { executor: executor.clone(), calls: Vec::new() }
+    }
+
+    pub fn is_for(&self, executor: &Executor) -> bool {
+        Arc::ptr_eq(&self.executor.0, &executor.0)
+    }
+
+    pub fn push(&mut self, call: Queued) {
+        self.calls.push(call);
+    }
+
+    /// The calls that find the executor full are refused. A notification is queued even then.
+    #[inline(never)]
+    pub fn hand_over(self, conn: &Connection) {
+        let Batch { executor, calls } = self;
+        let mut notifications =
+            Vec::from_iter(calls.iter().map(|it| it.claim).filter(|it| it.one_way));
+        let refused = match &*executor.0 {
+            Kind::Threads(pool) => pool.spawn(calls),
             #[cfg(feature = "may")]
-            Kind::May(pool) => pool.spawn(call),
+            Kind::May(pool) => calls.into_iter().filter_map(|it| pool.spawn(it).err()).collect(),
             #[cfg(feature = "tokio")]
-            Kind::Tokio(pool) => pool.spawn(call),
+            Kind::Tokio(pool) => pool.spawn(calls),
+        };
+        for call in refused {
+            notifications.retain(|it| it.ticket != call.claim.ticket);
+            call.refuse(Failure::new(Verdict::Overloaded, "the handler's executor is full"));
         }
+        notifications.iter().for_each(|claim| claim.accept(conn));
     }
 }
 

@@ -1,22 +1,21 @@
 //! What a connection's thread does with each call, stream and immediate that arrives.
 
 use super::call::origin_of;
-use super::executor::Executor;
-use super::interception::{Interception, Passed};
+use super::executor::{Batch, Executor};
+use super::interception::{Interception, Passed, StreamOutcome};
 use super::queued::{Queued, Remote};
-use super::routes::{Route, Start};
+use super::routes::Start;
 use super::worker::{HandlerGuard, HandlerJob, Label, Peer};
 use crate::connection::CallKind;
 use crate::error::Error;
-use crate::meters::{SLOW, Served};
+use crate::memory::pin_in_spare;
+use crate::meters::Served;
 use crate::session::{Claim, Incoming};
 use crate::stream::Offered;
 use crate::time::Time;
 use crate::wire::{Failure, Metadata, PING, StreamKey, Verdict};
-use async_channel::Sender;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::time::Duration;
 
 impl Peer {
     /// Starts a call, and says whether that has kept the thread for long.
@@ -25,19 +24,27 @@ impl Peer {
         if self.worker.service.interceptors.is_empty() {
             return self.start(accepted);
         }
+        let clock = &self.worker.event_loop.tasks.clock;
+        let began = clock.now();
         self.intercept(accepted);
-        false
+        let has_overrun = clock.now() != began;
+        has_overrun.then(|| self.hand_over_batch());
+        has_overrun
     }
 
     #[inline(always)]
-    fn start(self: &Rc<Self>, accepted: Incoming) -> bool {
+    fn start(self: &Rc<Self>, mut accepted: Incoming) -> bool {
         let (worker, conn, claim) = (&*self.worker, &self.context.conn, accepted.claim);
         let Some(route) = worker.routes.find(claim.rpc, &worker.service) else {
             self.refuse_unknown(claim);
             return false;
         };
-        let is_timed = route.meter.count_call() && claim.time(conn, Time::now(), true);
-        let running = worker.running();
+        let is_sample = route.meter.count_call();
+        accepted.started = worker.event_loop.tasks.clock.now();
+        if !matches!(route.start, Start::Elsewhere(..)) {
+            self.hand_over_batch();
+            accepted.is_timed = is_sample && claim.time(conn, Time::now(), true);
+        }
         match &route.start {
             Start::Coroutine(_) => match worker.fibers.take() {
                 Ok(fiber) => {
@@ -58,20 +65,7 @@ impl Peer {
                 return false;
             }
         }
-        let overrun = worker.event_loop.tasks.clock.overran(Label(Some(claim.rpc)));
-        if overrun.is_some() || worker.running() > running {
-            self.time_late(claim, route, overrun.unwrap_or_default(), is_timed);
-        }
-        overrun.is_some()
-    }
-
-    /// Times a call whose handler waits, or has kept the thread for `took`.
-    #[inline(never)]
-    fn time_late(&self, claim: Claim, route: &Route, took: Duration, is_timed: bool) {
-        let start = Time(self.worker.event_loop.tasks.clock.now().0 - took.as_nanos() as u64);
-        if !claim.time(&self.context.conn, start, false) && !is_timed && took >= SLOW {
-            drop(route.meter.timer(start, false));
-        }
+        worker.event_loop.tasks.clock.overran(Label(Some(claim.rpc))).is_some()
     }
 
     #[inline(never)]
@@ -81,46 +75,40 @@ impl Peer {
             return self.refuse_unknown(claim);
         }
         let task = async move {
-            let conn = &peer.context.conn;
-            let meter = conn.inner.meters.of(Served::Call(claim.rpc));
-            let what = (
-                CallKind::of(claim.rpc, claim.one_way),
-                meter.and_then(|it| it.method),
-                Some(claim.ticket),
-            );
-            let metadata = accepted.message.metadata().clone();
-            let mut interception =
-                Interception::new(&peer.worker.service.interceptors, conn, what, metadata);
-            let verdict = interception.verdict(&origin_of(conn, &accepted)).await;
+            let (conn, worker) = (&peer.context.conn, &*peer.worker);
+            let meter = worker.routes.find(claim.rpc, &worker.service).map(|it| &it.meter);
+            let (kind, method) =
+                (CallKind::of(claim.rpc, claim.one_way), meter.and_then(|it| it.method));
+            let mut interception = Interception::new(&peer, (kind, method, Some(claim.ticket)));
+            // What the interceptors call themselves has the forwarded keys, and so needs the original.
+            let mut metadata = accepted.message.metadata().clone();
+            let verdict = {
+                let origin = origin_of(conn, &accepted);
+                poll_fn(|context| interception.poll_verdict(&origin, &mut metadata, context)).await
+            };
             match verdict {
-                Ok(Passed { metadata, span, observer }) => {
-                    accepted.message.set_metadata(metadata);
-                    accepted.span = Some(span.into());
-                    conn.inner.with(|engine| {
-                        engine
-                            .session
-                            .callee
-                            .extras(claim.ticket)
-                            .map(|it| it.observer = Some(observer))
-                    });
-                    let is_wanted =
-                        poll_fn(|context| claim.poll_start(conn, context.waker())).await;
-                    drop(guard);
-                    match is_wanted {
-                        true => drop(peer.start(accepted)),
-                        false => {
-                            meter.into_iter().for_each(|it| _ = (it.count_call(), it.count_error()))
-                        }
-                    }
-                    interception.finish().await;
+                Ok(passed) => {
+                    (*accepted.message.metadata_mut(), accepted.span) =
+                        (passed.metadata, passed.span)
                 }
                 Err(error) => {
                     meter.map(|meter| meter.count_call());
-                    claim.reject(conn, Failure::of_interceptor(&error, conn.peer_addr()));
+                    return claim.reject(conn, Failure::of_interceptor(&error, conn.peer_addr()));
                 }
             }
+            // A call that has been held may have ended, or may find that replies have piled up.
+            let is_late = interception.has_waited
+                || worker.event_loop.tasks.clock.overran(Label(Some(claim.rpc))).is_some();
+            let is_wanted = !is_late || poll_fn(|it| claim.poll_start(conn, it.waker())).await;
+            drop(guard);
+            match is_wanted {
+                true => _ = peer.start(accepted),
+                false => meter.into_iter().for_each(|it| _ = (it.count_call(), it.count_error())),
+            }
+            is_late.then(|| peer.hand_over_batch());
+            interception.finish().await;
         };
-        self.worker.start_async(Box::pin(task), Label(Some(claim.rpc)), None);
+        self.worker.start_async(pin_in_spare(task), Label(Some(claim.rpc)), None);
     }
 
     #[cold]
@@ -135,20 +123,22 @@ impl Peer {
     }
 
     #[inline(never)]
-    fn send_away(&self, executor: &Executor, handler: &Remote, accepted: Incoming) {
-        let (conn, claim) = (&self.context.conn, accepted.claim);
-        claim.time(conn, Time::now(), false);
-        let call = Queued::new(
-            handler.clone(),
-            self.context.clone(),
-            accepted,
-            &self.worker.service.accepted,
-        );
-        match executor.spawn(call) {
-            Ok(()) => claim.accept(conn),
-            Err(call) => {
-                call.refuse(Failure::new(Verdict::Overloaded, "the handler's executor is full"))
-            }
+    fn send_away(&self, executor: &Executor, handler: &Remote, mut accepted: Incoming) {
+        accepted.is_timed = accepted.claim.time(&self.context.conn, accepted.started, false);
+        if self.batch.borrow().as_ref().is_some_and(|batch| !batch.is_for(executor)) {
+            self.hand_over_batch();
+        }
+        let (context, notifications) = (self.context.clone(), &self.worker.service.accepted);
+        let call = Queued::new(handler.clone(), context, accepted, notifications);
+        self.batch.borrow_mut().get_or_insert_with(|| Batch::new(executor)).push(call);
+    }
+
+    /// Gives the calls that have gathered to their executor, whose threads are then woken once for all.
+    /// It comes before any other handler starts, and before the connection's turn ends.
+    #[inline(always)]
+    pub fn hand_over_batch(&self) {
+        if self.batch.borrow().is_some() {
+            self.batch.take().into_iter().for_each(|batch| batch.hand_over(&self.context.conn));
         }
     }
 
@@ -168,20 +158,23 @@ impl Peer {
         let meter = self.context.conn.inner.meters.of(Served::Stream(offered.id)).cloned();
         meter.as_ref().map(|meter| meter.count_call());
         if self.worker.service.interceptors.is_empty() || !self.worker.has_room() {
-            return self.start_stream(offered, tracing::Span::none(), None);
+            return self.start_stream(offered, None, None);
         }
         let (peer, guard) = (self.clone(), HandlerGuard::new(self));
         let task = async move {
-            let (conn, chain) = (&peer.context.conn, &peer.worker.service.interceptors);
+            let (conn, mut metadata) = (&peer.context.conn, offered.stream.metadata());
             let what =
                 (CallKind::Stream(offered.id), meter.as_ref().and_then(|it| it.method), None);
-            let mut interception = Interception::new(chain, conn, what, offered.stream.metadata());
-            let verdict = interception.verdict(&offered.origin(true)).await;
+            let mut interception = Interception::new(&peer, what);
+            let verdict = {
+                let origin = offered.origin(true);
+                poll_fn(|context| interception.poll_verdict(&origin, &mut metadata, context)).await
+            };
             drop(guard);
             match verdict {
-                Ok(Passed { metadata, span, observer }) => {
+                Ok(Passed { metadata, span }) => {
                     offered.set_metadata(metadata);
-                    peer.start_stream(offered, span, Some(observer));
+                    peer.start_stream(offered, span, interception.stream_outcome());
                     interception.finish().await;
                 }
                 Err(error) => {
@@ -196,8 +189,8 @@ impl Peer {
     fn start_stream(
         self: &Rc<Self>,
         offered: Offered,
-        span: tracing::Span,
-        observer: Option<Sender<crate::Result<Metadata>>>,
+        span: Option<Box<tracing::Span>>,
+        observer: Option<StreamOutcome>,
     ) {
         let worker = &*self.worker;
         let meter = self.context.conn.inner.meters.of(Served::Stream(offered.id)).cloned();
@@ -205,9 +198,9 @@ impl Peer {
         let conclude = move |outcome: Result<(), Failure>| {
             meter.filter(|_| outcome.is_err()).inspect(|meter| meter.count_error());
             drop(timer);
-            observer.map(|it| {
-                it.try_send(outcome.map(|()| Metadata::new()).map_err(Failure::into_error))
-            });
+            if let Some(mut observer) = observer {
+                observer.1 = Some(outcome.map(|()| Metadata::new()).map_err(Failure::into_error));
+            }
         };
         let fiber = || worker.has_room().then(|| worker.fibers.take().ok()).flatten();
         let refusal = match worker.service.streams.get(&offered.id).cloned().map(|it| (it, fiber()))
@@ -219,7 +212,10 @@ impl Peer {
             Some((handler, Some(fiber))) => {
                 let guard = HandlerGuard::new(self);
                 let job = HandlerJob::Other(Box::new(move || {
-                    conclude(span.in_scope(|| offered.serve(&handler)));
+                    let entered = span.map(|span| span.entered());
+                    let outcome = offered.serve(&handler);
+                    drop(entered);
+                    conclude(outcome);
                     drop((offered, guard));
                 }));
                 return worker.fibers.start(&worker.event_loop.tasks, fiber, job);

@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::event_loop::{Task, wait};
 use crate::session::{Claim, Incoming};
 use crate::wire::Failure;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -52,8 +51,9 @@ impl Queued {
     }
 
     /// Waits while its connection's replies pile up, and says whether the call is still wanted.
+    #[cfg(any(feature = "may", feature = "tokio"))]
     pub async fn may_start(&mut self) -> bool {
-        poll_fn(move |context| self.poll_start(context.waker())).await
+        std::future::poll_fn(move |context| self.poll_start(context.waker())).await
     }
 
     pub fn refuse(mut self, refusal: Failure) {

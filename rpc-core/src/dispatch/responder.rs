@@ -21,8 +21,8 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub(super) fn new(claim: Claim, conn: &Connection) -> Responder {
-        claim.time(conn, Time::now(), false);
+    pub(super) fn new(claim: Claim, conn: &Connection, started: Time) -> Responder {
+        claim.time(conn, started, false);
         claim.hand_to(conn, Holder::Responder, None);
         Responder { claim, conn: Some(conn.clone()), is_error: false }
     }
@@ -31,7 +31,7 @@ impl Responder {
     pub fn reply<'p>(mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         self.conn
             .take()
-            .map_or(Ok(()), |conn| self.claim.reply(&conn, reply.into(), None, self.is_error))
+            .map_or(Ok(()), |conn| self.claim.reply_later(&conn, reply.into(), self.is_error))
     }
 
     /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.

@@ -9,7 +9,7 @@ use crate::connection::{Connection, InterceptorChain};
 use crate::detached::DetachedOps;
 use crate::error::{CloseReason, Error, Result};
 use crate::event_loop::Task;
-use crate::memory::Allowance;
+use crate::memory::{Allowance, pin_in_spare};
 use crate::meters::Served;
 use crate::session::Incoming;
 use crate::stream::{Stream, StreamHandler};
@@ -89,7 +89,9 @@ impl Service {
         if let Some(executor) = executor {
             let start = move |context: Arc<ContextGuard>, accepted: Incoming| -> Task {
                 let handler = shared.clone();
-                Box::pin(async move { run_async(&*handler, &context.conn, None, &accepted).await })
+                pin_in_spare(
+                    async move { run_async(&*handler, &context.conn, None, &accepted).await },
+                )
             };
             return self
                 .insert(rpc, Handler::Elsewhere(executor.clone(), Remote::Async(Arc::new(start))));
@@ -99,7 +101,7 @@ impl Service {
             let local = Rc::new(shared.clone());
             Box::new(move |context, accepted| {
                 let handler = local.clone();
-                Box::pin(async move {
+                pin_in_spare(async move {
                     run_async(&**handler, &context.0.conn, Some(&context.1), &accepted).await
                 })
             })
@@ -228,7 +230,8 @@ macro_rules! service_setters {
         ///
         /// The handler runs as a coroutine, like that of [`Self::register_rpc_func`]. Returning
         /// `Ok` closes the stream, unless it has been moved elsewhere. An error or a panic aborts it.
-        /// The handler is cancelled when the peer leaves the stream.
+        /// The handler is cancelled when the peer leaves the stream, unless the peer has closed it in
+        /// good order.
         pub fn register_stream_func(
             mut self,
             id: u32,

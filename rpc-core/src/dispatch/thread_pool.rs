@@ -29,6 +29,8 @@ struct Queue {
     /// By the id of their connection.
     set_aside: FxHashMap<u64, Calls>,
     len: usize,
+    /// The threads that have no call, and those of them that sleep.
+    free_threads: usize,
     idle_threads: Vec<Waker>,
     is_closed: bool,
 }
@@ -64,7 +66,7 @@ impl Queue {
     fn pop(&mut self) -> Option<(u64, Queued)> {
         while let Some((number, call)) = self.ready.pop_first() {
             let Some(others) = self.set_aside.get_mut(&call.conn().id()) else {
-                self.len -= 1;
+                (self.len, self.free_threads) = (self.len - 1, self.free_threads - 1);
                 return Some((number, call));
             };
             others.insert(number, call);
@@ -74,11 +76,17 @@ impl Queue {
 }
 
 /// The next call, or `None` once the pool has ended.
-fn next(queue: &Arc<Mutex<Queue>>) -> Option<(u64, Queued)> {
-    let soon = (0..YIELDS)
-        .find_map(|_| queue.lock().pop().ok_or(()).map_err(|()| std::thread::yield_now()).ok());
+fn next(queue: &Arc<Mutex<Queue>>, has_had_one: bool) -> Option<(u64, Queued)> {
+    let soon = (0..YIELDS).find_map(|round| {
+        (round > 0).then(std::thread::yield_now);
+        let mut queue = queue.lock();
+        queue.free_threads += usize::from(round == 0 && has_had_one);
+        queue.pop()
+    });
     let poll = |context: &mut std::task::Context<'_>| {
         let mut queue = queue.lock();
+        // Its handlers' waits share the waker, so it may have been woken by something else.
+        queue.idle_threads.retain(|it| !it.will_wake(context.waker()));
         let call = queue.pop();
         if call.is_some() || (queue.is_closed && queue.len == 0) {
             return Poll::Ready(call);
@@ -90,7 +98,8 @@ fn next(queue: &Arc<Mutex<Queue>>) -> Option<(u64, Queued)> {
 }
 
 fn serve(queue: Arc<Mutex<Queue>>) {
-    while let Some((number, call)) = next(&queue) {
+    let mut has_had_one = false;
+    while let Some((number, call)) = next(&queue, std::mem::replace(&mut has_had_one, true)) {
         match call.poll_start(Waker::noop()) {
             Poll::Ready(is_wanted) => drop(contain("a handler", || is_wanted.then(|| call.run()))),
             Poll::Pending => {
@@ -111,8 +120,8 @@ fn serve(queue: Arc<Mutex<Queue>>) {
 impl ThreadPool {
     /// Each of its threads first runs `enter_pool`.
     pub fn start(threads: usize, limit: usize, enter_pool: fn()) -> Result<ThreadPool> {
-        let mut pool =
-            ThreadPool { queue: Arc::default(), limit, last_number: 0.into(), threads: Vec::new() };
+        let queue = Arc::new(Mutex::new(Queue { free_threads: threads, ..Queue::default() }));
+        let mut pool = ThreadPool { queue, limit, last_number: 0.into(), threads: Vec::new() };
         for index in 0..threads {
             let queue = pool.queue.clone();
             pool.threads.push(spawn_thread(format_args!("pool-{index}"), move || {
@@ -123,25 +132,31 @@ impl ThreadPool {
         Ok(pool)
     }
 
-    /// The call comes back if the queue is full, unless it is a notification.
-    pub fn spawn(&self, call: Queued) -> Result<(), Queued> {
-        let (number, conn) = (self.last_number.fetch_add(1, Relaxed), call.conn().id());
-        if !call.claim.one_way {
-            let queue = Arc::downgrade(&self.queue);
+    /// The calls that find the queue full come back, unless they are notifications.
+    pub fn spawn(&self, calls: Vec<Queued>) -> Vec<Queued> {
+        let first = self.last_number.fetch_add(calls.len() as u64, Relaxed);
+        for (number, call) in (first..).zip(&calls).filter(|it| !it.1.claim.one_way) {
+            let (queue, conn) = (Arc::downgrade(&self.queue), call.conn().id());
             let withdraw =
                 move || drop(queue.upgrade().and_then(|queue| queue.lock().withdraw(conn, number)));
             call.claim.hand_to(call.conn(), Holder::Queue, Some(Box::new(withdraw)));
         }
-        let mut queue = self.queue.lock();
-        if queue.len >= self.limit && !call.claim.one_way {
-            return Err(call);
+        let (mut queue, mut refused) = (self.queue.lock(), Vec::new());
+        let before = queue.len;
+        for (number, call) in (first..).zip(calls) {
+            // Each thread without a call is about to take one.
+            if queue.len >= self.limit + queue.free_threads && !call.claim.one_way {
+                refused.push(call);
+            } else {
+                queue.len += 1;
+                queue.ready.insert(number, call);
+            }
         }
-        queue.len += 1;
-        queue.ready.insert(number, call);
-        let idle = queue.idle_threads.pop();
+        let asleep = queue.idle_threads.len().saturating_sub(queue.len - before);
+        let woken = queue.idle_threads.split_off(asleep);
         drop(queue);
-        idle.into_iter().for_each(Waker::wake);
-        Ok(())
+        woken.into_iter().for_each(Waker::wake);
+        refused
     }
 }
 

@@ -18,24 +18,28 @@ pub(super) struct TokioPool {
     /// Each task that is unfinished or waits for its turn holds a clone.
     load: Arc<()>,
     limit: usize,
-    tasks: Sender<(Queued, Arc<()>)>,
+    threads: usize,
+    tasks: Sender<Vec<(Queued, Arc<()>)>>,
 }
 
 impl TokioPool {
     /// Each of its threads first runs `enter_pool`.
     pub fn start(runtime: &Handle, limit: usize, enter_pool: fn()) -> Result<TokioPool> {
-        let (tasks, queued) = async_channel::unbounded::<(Queued, Arc<()>)>();
+        let (tasks, queued) = async_channel::unbounded::<Vec<(Queued, Arc<()>)>>();
         let turns = Arc::new(Semaphore::new(limit));
-        for index in 0..runtime.metrics().num_workers() {
+        let threads = runtime.metrics().num_workers();
+        for index in 0..threads {
             let (runtime, queued, turns) = (runtime.clone(), queued.clone(), turns.clone());
             let serve = async move || {
                 let mut running = JoinSet::new();
-                while let Ok((call, load)) = queued.recv().await {
-                    let turn = turns.clone().acquire_owned().await;
-                    running.spawn_local(async move {
-                        run(call).await;
-                        drop((load, turn));
-                    });
+                while let Ok(share) = queued.recv().await {
+                    for (call, load) in share {
+                        let turn = turns.clone().acquire_owned().await;
+                        running.spawn_local(async move {
+                            run(call).await;
+                            drop((load, turn));
+                        });
+                    }
                     while running.try_join_next().is_some() {}
                 }
                 while running.join_next().await.is_some() {}
@@ -45,14 +49,25 @@ impl TokioPool {
                 runtime.block_on(LocalSet::new().run_until(serve()))
             })?;
         }
-        Ok(TokioPool { runtime: runtime.clone(), load: Arc::default(), limit, tasks })
+        Ok(TokioPool { runtime: runtime.clone(), load: Arc::default(), limit, threads, tasks })
     }
 
-    pub fn spawn(&self, call: Queued) -> Result<(), Queued> {
-        if !call.claim.one_way && Arc::strong_count(&self.load) > self.limit {
-            return Err(call);
-        }
-        self.tasks.try_send((call, self.load.clone())).map_err(|it| it.into_inner().0)
+    /// The calls that find it full come back, unless they are notifications. Each thread gets a share.
+    pub fn spawn(&self, calls: Vec<Queued>) -> Vec<Queued> {
+        let (share_len, mut refused) = (calls.len().div_ceil(self.threads), Vec::new());
+        let mut admitted = calls.into_iter().filter_map(|call| {
+            if call.claim.one_way || Arc::strong_count(&self.load) <= self.limit {
+                return Some((call, self.load.clone()));
+            }
+            refused.push(call);
+            None
+        });
+        let shares = std::iter::repeat_with(|| Vec::from_iter(admitted.by_ref().take(share_len)));
+        let unsent =
+            shares.take_while(|it| !it.is_empty()).filter_map(|it| self.tasks.try_send(it).err());
+        let unsent = Vec::from_iter(unsent.flat_map(|it| it.into_inner()).map(|it| it.0));
+        refused.extend(unsent);
+        refused
     }
 }
 

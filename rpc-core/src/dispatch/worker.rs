@@ -2,12 +2,15 @@
 
 use super::call;
 use super::context::{ContextGuard, LocalContext, ThreadStates};
+use super::executor::Batch;
+use super::interception::Passages;
 use super::places::Places;
 use super::routes::{Route, Routes, Start};
 use super::service::Service;
 use super::watchdog::Watchdog;
 use crate::error::{Result, contain};
 use crate::event_loop::{EventLoop, FiberPool, Job, Task};
+use crate::memory::{Recycled, pin_in_spare};
 use crate::meters::Meters;
 use crate::session::Incoming;
 use crate::settings::{DEFAULT_STACK_BYTES, Settings};
@@ -39,6 +42,9 @@ pub(super) struct Peer {
     pub worker: Rc<Worker>,
     pub context: Arc<ContextGuard>,
     pub local: Rc<LocalContext>,
+    pub passages: Passages,
+    /// Calls that have come one after the other, and will go to their executor together.
+    pub batch: RefCell<Option<Batch>>,
 }
 
 /// A running handler's hold on its connection. It counts against the thread's limit.
@@ -181,7 +187,7 @@ impl Worker {
                 || FiberPool::new(settings.stack_bytes),
             ),
             meters,
-            states: Rc::default(),
+            states: Rc::new(ThreadStates::new(event_loop)),
         })
     }
 
@@ -231,7 +237,7 @@ impl Worker {
 impl Peer {
     pub fn new(worker: Rc<Worker>, context: Arc<ContextGuard>) -> Peer {
         let local = Rc::new(LocalContext(context.clone(), worker.states.clone()));
-        Peer { worker, context, local }
+        Peer { worker, context, local, passages: Passages::default(), batch: RefCell::default() }
     }
 
     pub fn finish_immediate(&self) {
@@ -252,13 +258,14 @@ impl Peer {
 
 impl Worker {
     #[inline(never)]
-    pub(super) fn start_async(&self, mut task: Task, label: Label, guard: Option<HandlerGuard>) {
+    pub(super) fn start_async(&self, task: Task, label: Label, guard: Option<HandlerGuard>) {
+        let mut task = Recycled::new(task);
         self.event_loop.tasks.start(|waker| {
             if task.as_mut().poll(&mut Context::from_waker(waker)).is_ready() {
                 return None;
             }
             let tasks = self.event_loop.tasks.clone();
-            Some(Box::pin(poll_fn(move |context| {
+            Some(pin_in_spare(poll_fn(move |context| {
                 let (poll, _running) = (task.as_mut().poll(context), &guard);
                 tasks.clock.overran(label);
                 poll

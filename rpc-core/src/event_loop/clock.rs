@@ -45,7 +45,7 @@ impl LoopClock {
             let is_short = elapsed_ns < nanos(SHORT_WORK);
             let share =
                 if is_short { elapsed_ns * u64::from(part) / u64::from(whole) } else { elapsed_ns };
-            self.handle.add_busy_time(share);
+            self.handle.add_busy_time(share, now);
         }
         now
     }

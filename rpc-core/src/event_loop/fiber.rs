@@ -8,6 +8,7 @@ use super::stack::{self, Bounds};
 use super::tasks::{Task, Tasks};
 use super::{overflow, scope, spans};
 use crate::error::{Error, Result, contain};
+use crate::memory::pin_in_spare;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 use std::cell::{Cell, RefCell};
@@ -242,7 +243,7 @@ impl<J: Job> FiberPool<J> {
     }
 
     fn finish(self: Rc<Self>, tasks: Rc<Tasks>, mut fiber: Box<Fiber<J>>, label: J::Label) -> Task {
-        Box::pin(async move {
+        pin_in_spare(async move {
             poll_fn(|context| {
                 fiber.resume(Some(context.waker()));
                 tasks.clock.overran(label);

@@ -19,6 +19,9 @@ use std::time::Duration;
 /// The epoll data of the loop's own descriptors, which only end a sleep.
 pub(super) const OWN: u64 = u64::MAX;
 
+/// How busy a loop is, is judged over one to two of these.
+const BUSY_WINDOW: Duration = Duration::from_millis(250);
+
 /// What a waker wakes, by its key.
 #[derive(Clone, Copy)]
 pub(super) enum Woken {
@@ -52,6 +55,9 @@ pub(super) struct Shared {
     started: Time,
     /// Only the loop's thread writes it.
     busy_ns: AtomicU64,
+    /// The time and `busy_ns` at the start of the previous and the present [`BUSY_WINDOW`].
+    busy_marks: Mutex<[(Time, u64); 2]>,
+    next_mark: AtomicU64,
     /// When its present round began, unless it sleeps.
     round_began: AtomicU64,
 }
@@ -120,7 +126,7 @@ impl Handle {
             })?;
             epoll::add(&epoll, &doorbell, epoll::EventData::new_u64(OWN), EDGE)?;
             let alarm = Alarm::new(&epoll)?;
-            let (mailbox, timers, busy_ns, round_began) = Default::default();
+            let (mailbox, timers, busy_ns, next_mark, round_began) = Default::default();
             Ok(Shared {
                 mailbox,
                 timers,
@@ -129,6 +135,8 @@ impl Handle {
                 queues: (!background).then(Arc::default),
                 started: Time::now(),
                 busy_ns,
+                busy_marks: Mutex::new([(Time::now(), 0); 2]),
+                next_mark,
                 round_began,
             })
         };
@@ -166,9 +174,24 @@ impl Handle {
         (nanos(Time::now().since(self.0.started)), self.0.busy_ns.load(Relaxed))
     }
 
+    /// The share of about the last half second in which the loop did work.
+    pub fn busy_percent(&self) -> u8 {
+        let ((since, busy_then_ns), now) = (self.0.busy_marks.lock()[0], Time::now());
+        let busy_ns =
+            self.0.busy_ns.load(Relaxed).saturating_sub(busy_then_ns) + nanos(self.round_time(now));
+        (100 * busy_ns / nanos(now.since(since).max(BUSY_WINDOW))).min(100) as u8
+    }
+
     #[inline]
-    pub(super) fn add_busy_time(&self, time_ns: u64) {
-        self.0.busy_ns.store(self.0.busy_ns.load(Relaxed) + time_ns, Relaxed);
+    pub(super) fn add_busy_time(&self, time_ns: u64, now: Time) {
+        let before_ns = self.0.busy_ns.load(Relaxed);
+        self.0.busy_ns.store(before_ns + time_ns, Relaxed);
+        if now.0 >= self.0.next_mark.load(Relaxed) {
+            std::hint::cold_path();
+            let mut marks = self.0.busy_marks.lock();
+            *marks = [marks[1], (Time(now.0 - time_ns), before_ns)];
+            self.0.next_mark.store(now.after(BUSY_WINDOW).0, Relaxed);
+        }
     }
 
     #[inline]

@@ -51,6 +51,8 @@ pub(crate) struct Detachment {
     pub is_nested: bool,
     /// With the answer to its admission.
     pub counted_by: OnceCell<(DetachedOps, Result<()>)>,
+    /// It has given its place there back.
+    pub is_released: Cell<bool>,
 }
 
 impl Detachment {
@@ -59,13 +61,26 @@ impl Detachment {
     }
 }
 
+/// This code waits for the close of whatever has `ops`. If it is a step of a detached operation that
+/// counts there, the close must not wait for it in turn.
+pub(crate) fn release_from(ops: &DetachedOps) {
+    with(|scope| {
+        let Some(Detachment { counted_by, is_released, .. }) = scope.detachment else { return };
+        if matches!(counted_by.get(), Some((own, Ok(()))) if own.is(ops))
+            && !is_released.replace(true)
+        {
+            ops.end(None);
+        }
+    })
+}
+
 /// What the steps of an operation tell it during one poll.
 #[derive(Default)]
 pub(crate) struct Notes {
     /// One of them waits, and sees to the operation's early end itself.
     pub is_waiting: Cell<bool>,
     /// That of the reply which the result comes from.
-    pub metadata: Cell<Option<Box<Metadata>>>,
+    pub metadata: Cell<Metadata>,
 }
 
 #[derive(Clone, Copy)]
@@ -180,7 +195,7 @@ pub(crate) fn report_progress(bytes: u64) {
 /// Gives [`Op::with_metadata`](crate::Op::with_metadata) that of a reply, as the last step of an operation.
 pub fn note_reply_metadata(metadata: &Metadata) {
     if !metadata.is_empty() {
-        with(|scope| _ = scope.notes.map(|it| it.metadata.set(Some(metadata.clone().into()))));
+        with(|scope| _ = scope.notes.map(|it| it.metadata.set(metadata.clone())));
     }
 }
 

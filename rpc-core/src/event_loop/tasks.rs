@@ -3,18 +3,30 @@
 use super::clock::LoopClock;
 use super::handle::{Handle, Woken};
 use crate::error::contain;
-use std::cell::RefCell;
+use crate::memory::Recycled;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Waker};
 
+/// One that runs for each call is made by [`pin_in_spare`](crate::memory::pin_in_spare).
 pub(crate) type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+thread_local! {
+    static TASKS_FOLLOW: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this is a task of a loop, which runs others after it in the same round.
+#[inline(never)]
+pub(crate) fn tasks_follow() -> bool {
+    TASKS_FOLLOW.get()
+}
 
 /// Slots are reused with their wakers, so starting a task allocates nothing.
 struct TaskSlot {
     key: usize,
     waker: Waker,
-    task: Option<Task>,
+    task: Option<Recycled<dyn Future<Output = ()>>>,
 }
 
 #[derive(Default)]
@@ -58,7 +70,7 @@ impl Tasks {
         let vacant = self.slots.borrow_mut().vacant.pop();
         let mut slot = vacant.unwrap_or_else(|| self.new_slot());
         // Even after a panic the slot must come back, or the loop could never stop.
-        slot.task = contain("a task", || begin(&slot.waker)).unwrap_or(None);
+        slot.task = contain("a task", || begin(&slot.waker)).unwrap_or(None).map(Recycled::new);
         self.slots.borrow_mut().put_back(slot);
     }
 
@@ -93,7 +105,10 @@ impl Tasks {
     #[inline]
     pub(super) fn run_ready(&self) -> bool {
         let count = self.slots.borrow().ready.len();
-        (0..count).for_each(|_| self.run_next());
+        for left in (0..count).rev() {
+            TASKS_FOLLOW.set(left > 0);
+            self.run_next();
+        }
         count > 0
     }
 

@@ -277,7 +277,9 @@ impl Drop for Block {
                     Box::from_raw(ptr::slice_from_raw_parts_mut(self.start(), self.len))
                 });
             }
-            Backing::Owner(owner) => drop(contain("the owner of some memory", || drop(owner))),
+            Backing::Owner(owner) => {
+                crate::effects::run(|| drop(contain("the owner of some memory", || drop(owner))))
+            }
             Backing::Nothing => {}
         }
     }

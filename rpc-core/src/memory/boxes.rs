@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::ptr::NonNull;
+use std::task::{Context, Poll};
 
 /// A program has few types of future in steady use, so two seldom meet in one list.
 const LISTS: usize = 61;
@@ -82,6 +83,15 @@ impl<T: ?Sized> Recycled<T> {
 
     pub fn as_mut(&mut self) -> Pin<&mut T> {
         self.0.as_mut()
+    }
+}
+
+impl<F: Future + ?Sized> Future for Recycled<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        self.get_mut().as_mut().poll(context)
     }
 }
 

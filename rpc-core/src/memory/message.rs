@@ -1,8 +1,10 @@
 //! The bytes of requests and replies: as they are given to us, kept by us and handed over.
 
-use super::{Buffer, Memory, Pool, Raw, Reuse, Reused, SharedBuffer, Span, Spares};
+use super::{Buffer, Memory, Pool, Raw, SharedBuffer, Span};
+use crate::effects::ForeignBytes;
 use crate::error::Result;
-use crate::wire::{EAGER_BYTES, Metadata};
+use crate::reuse::{Reuse, Reused, Spares};
+use crate::wire::{EAGER_BYTES, Extension, Malformed, Metadata, RemoteRegion};
 use bytes::Bytes;
 use std::fmt;
 use std::ops::Deref;
@@ -19,7 +21,7 @@ pub struct Message(Reused<Contents>);
 struct Contents {
     small: Vec<u8>,
     large: Option<SharedBuffer>,
-    metadata: Option<Box<Metadata>>,
+    metadata: Metadata,
 }
 
 thread_local! {
@@ -31,23 +33,34 @@ impl Reuse for Contents {
 
     #[inline]
     fn reset(&mut self) -> usize {
-        if self.large.is_some() || self.metadata.is_some() {
+        if self.large.is_some() {
             std::hint::cold_path();
-            (self.large, self.metadata) = (None, None);
+            self.large = None;
         }
         self.small.clear();
-        self.small.capacity()
+        self.small.capacity() + self.metadata.clear()
     }
 }
 
 impl Message {
     /// What its sender sent along with it.
+    #[inline]
     pub fn metadata(&self) -> &Metadata {
-        self.0.metadata.as_deref().unwrap_or(Metadata::EMPTY)
+        &self.0.metadata
     }
 
-    pub(crate) fn set_metadata(&mut self, metadata: Metadata) {
-        self.0.metadata = (!metadata.is_empty()).then(|| metadata.into());
+    #[inline]
+    pub(crate) fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.0.metadata
+    }
+
+    /// Takes the extension section off its end. It keeps the metadata.
+    #[inline(never)]
+    pub(crate) fn take_extension(&mut self, lent: &mut Vec<RemoteRegion>) -> Result<(), Malformed> {
+        let Contents { small, large, metadata } = &mut *self.0;
+        let len = Extension::read(large.as_deref().unwrap_or(small), lent, metadata)?;
+        self.truncate(len);
+        Ok(())
     }
 
     /// `part` without a copy, if it is a slice of this message and that is large.
@@ -169,8 +182,7 @@ impl fmt::Debug for Message {
 ///
 /// Slices, arrays and strings convert into it and are copied before the method returns. A `Vec`,
 /// `Bytes`, [`Message`], [`Buffer`], [`SharedBuffer`] or [`Memory`] is kept instead, and a large
-/// one is not copied on its way to the transport. It may be dropped under the connection's lock, so
-/// the owner behind a `Bytes` must not use the connection in its destructor.
+/// one is not copied on its way to the transport.
 pub struct Payload<'a>(Form<'a>);
 
 enum Form<'a> {
@@ -191,6 +203,12 @@ pub(crate) struct Parts {
 impl Parts {
     pub fn len(&self) -> usize {
         self.head.len() + self.body.raw().len() + self.tail.len()
+    }
+
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(&self.head);
+        self.body.raw().append_to(bytes);
+        bytes.extend_from_slice(&self.tail);
     }
 
     /// The bytes from `offset` on that lie in one piece.
@@ -215,17 +233,22 @@ impl From<Body> for Parts {
 #[derive(Clone)]
 pub(crate) enum Body {
     Message(Message),
-    Bytes(Bytes),
+    Bytes(ForeignBytes),
     /// From the application's registered memory.
     Span(Span),
 }
 
 impl Body {
     #[inline]
+    fn is_file(&self) -> bool {
+        matches!(self, Body::Span(span) if span.block().is_file())
+    }
+
+    #[inline]
     pub fn raw(&self) -> Raw<'_> {
         match self {
             Body::Message(message) => Raw::from(&message[..]),
-            Body::Bytes(bytes) => Raw::from(&bytes[..]),
+            Body::Bytes(bytes) => Raw::from(&bytes.0[..]),
             Body::Span(span) => span.raw(),
         }
     }
@@ -258,17 +281,31 @@ impl<'a> Payload<'a> {
         Payload(Form::Parts(Box::new(Parts { head, body, tail })))
     }
 
-    /// The bytes, if they are a borrowed slice that needs no preparing.
+    /// The bytes, if they lie in one piece of memory.
     #[inline(always)]
-    pub(crate) fn into_small_slice(self) -> Result<&'a [u8], Payload<'a>> {
-        match self.0 {
-            Form::Slice(bytes) if bytes.len() <= EAGER_BYTES => {
-                // Dropping it would be a call that does nothing.
-                std::mem::forget(self);
-                Ok(bytes)
-            }
-            _ => Err(self),
+    pub(crate) fn contiguous(&self) -> Option<Raw<'_>> {
+        match &self.0 {
+            Form::Slice(bytes) => Some(Raw::from(*bytes)),
+            Form::Owned(body) if !body.is_file() => Some(body.raw()),
+            _ => None,
         }
+    }
+
+    /// Adds its bytes to `bytes`, and says whether it could. Those of a file need more care.
+    #[inline]
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) -> bool {
+        match (&self.0, self.contiguous()) {
+            (_, Some(whole)) => whole.append_to(bytes),
+            (Form::List(slices), _) => slices.iter().for_each(|it| bytes.extend_from_slice(it)),
+            (Form::Parts(parts), _) if !parts.body.is_file() => parts.append_to(bytes),
+            _ => return false,
+        }
+        true
+    }
+
+    /// Takes the bytes, and leaves none.
+    pub(crate) fn take(&mut self) -> Payload<'a> {
+        std::mem::replace(self, Payload(Form::Slice(&[])))
     }
 
     /// The length in bytes.
@@ -334,31 +371,6 @@ impl<'a> Payload<'a> {
     }
 }
 
-/// A payload, or the slice that most are. Code that is compiled for a slice keeps it in registers.
-pub(crate) trait Outgoing<'a>: Into<Payload<'a>> {
-    /// The bytes, if they lie in one piece.
-    fn contiguous(&self) -> Option<Raw<'_>>;
-}
-
-impl<'a> Outgoing<'a> for &'a [u8] {
-    #[inline(always)]
-    fn contiguous(&self) -> Option<Raw<'_>> {
-        Some(Raw::from(*self))
-    }
-}
-
-impl<'a> Outgoing<'a> for Payload<'a> {
-    #[inline(always)]
-    fn contiguous(&self) -> Option<Raw<'_>> {
-        match &self.0 {
-            Form::Slice(bytes) => Some(Raw::from(*bytes)),
-            Form::List(_) | Form::Parts(_) => None,
-            Form::Owned(Body::Span(span)) if span.block().is_file() => None,
-            Form::Owned(body) => Some(body.raw()),
-        }
-    }
-}
-
 impl Clone for Payload<'_> {
     fn clone(&self) -> Self {
         Payload(match &self.0 {
@@ -400,9 +412,9 @@ payload_from! {
     message: &'a Message => Form::Slice(message);
     text: &'a str => Form::Slice(text.as_bytes());
     text: &'a String => Form::Slice(text.as_bytes());
-    text: String => Form::Owned(Body::Bytes(text.into()));
+    text: String => Form::Owned(Body::Bytes(ForeignBytes(text.into())));
     bytes: Vec<u8> => Form::Owned(Body::Bytes(bytes.into()));
-    bytes: Bytes => Form::Owned(Body::Bytes(bytes));
+    bytes: Bytes => Form::Owned(Body::Bytes(ForeignBytes(bytes)));
     message: Message => Form::Owned(Body::Message(message));
     buffer: Buffer => Form::Owned(Body::Span(buffer.0));
     buffer: SharedBuffer => Form::Owned(Body::Span(buffer.0));

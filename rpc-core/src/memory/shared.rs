@@ -56,8 +56,7 @@ impl Memory {
     }
 
     /// Takes over a range that `owner` keeps alive. `owner` is dropped once no clone is left and no
-    /// device can touch the range. That may be under a connection's lock, so its destructor must not
-    /// use a connection or anything that belongs to one.
+    /// device can touch the range.
     ///
     /// # Safety
     /// Until then, `len` bytes at `start` must stay initialised, readable and writable, and no Rust

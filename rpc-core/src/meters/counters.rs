@@ -2,9 +2,10 @@
 //!
 //! The receiver thread is the only writer of the count of calls, so that needs no locked
 //! instruction. A clock read costs a tenth of a call, so of the calls that are answered at once only
-//! some are timed, and stand for the rest. Every call that waits or is slow is timed.
+//! some are timed, and stand for the rest. Every call that is seen to take long is timed.
 
 use super::snapshot::{LatencyBucket, RpcStats, ServerStats, ThreadStats};
+use crate::event_loop::Handle;
 use crate::session::{CallTimer, LatencyMeter};
 use crate::time::{COARSE_LAG, Time, nanos};
 use crate::wire::Rpc;
@@ -20,7 +21,7 @@ const SAMPLE_EVERY: u64 = 127;
 const FIRST_BUCKET_LOG: u32 = 7;
 const BUCKETS: usize = 31;
 /// A handler that keeps its thread for this long shows on the coarse clock, which is always read.
-pub(crate) const SLOW: Duration = COARSE_LAG;
+const SLOW: Duration = COARSE_LAG;
 
 /// What a handler is registered under. Calls and streams have separate spaces of ids.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -124,8 +125,15 @@ impl Meters {
         self.of(served).inspect(|meter| meter.count_error());
     }
 
-    /// Adds this thread to a snapshot. It comes with its uptime and busy time in nanoseconds.
-    pub fn add_to(&self, stats: &mut ServerStats, (uptime_ns, busy_ns): (u64, u64)) {
+    /// How the thread stands that has these counters and runs `event_loop`.
+    pub fn thread_stats(&self, event_loop: &Handle) -> ThreadStats {
+        let ((uptime_ns, busy_ns), busy_percent) =
+            (event_loop.times_ns(), event_loop.busy_percent());
+        ThreadStats { uptime_ns, busy_ns, busy_percent, live_handlers: self.running.load(Relaxed) }
+    }
+
+    /// Adds that thread to a snapshot.
+    pub fn add_to(&self, stats: &mut ServerStats, event_loop: &Handle) {
         for (&served, meter) in &self.handlers {
             match served {
                 Served::Call(Rpc::App(id)) => meter.add_to(&mut stats.rpcs, id),
@@ -133,7 +141,6 @@ impl Meters {
                 Served::Call(Rpc::System(_)) => {}
             }
         }
-        let live_handlers = self.running.load(Relaxed);
-        stats.threads.push(ThreadStats { uptime_ns, busy_ns, live_handlers });
+        stats.threads.push(self.thread_stats(event_loop));
     }
 }

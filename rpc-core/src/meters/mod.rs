@@ -6,7 +6,7 @@ mod record;
 mod series;
 mod snapshot;
 
+pub(crate) use counters::RpcMeter;
 pub use counters::{Meters, Served};
-pub(crate) use counters::{RpcMeter, SLOW};
 pub use series::{Series, SeriesKind};
 pub use snapshot::{ClientStats, LatencyBucket, PeerStats, RpcStats, ServerStats, ThreadStats};

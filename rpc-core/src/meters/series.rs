@@ -5,24 +5,31 @@ use crate::memory::PoolStats;
 use crate::session::ConnectionStats;
 use SeriesKind::{Counter, Gauge, Histogram};
 
-#[derive(Clone, Copy, PartialEq)]
-#[allow(missing_docs)]
+/// The type of a [`Series`], as Prometheus has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SeriesKind {
+    /// It only grows.
     Counter,
+    /// It goes up and down.
     Gauge,
+    /// It is a bucket, the sum or the count of a distribution.
     Histogram,
 }
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
 /// One value. Those of a family come together.
-#[allow(missing_docs)]
+#[derive(Clone, Debug)]
 pub struct Series {
+    /// The name of the metric.
     pub family: String,
+    /// The type of the metric.
     pub kind: SeriesKind,
     /// What a histogram adds to the family's name.
     pub suffix: &'static str,
+    /// Each label's name and value.
     pub labels: Labels,
+    /// The number.
     pub value: f64,
 }
 

@@ -88,6 +88,8 @@ pub struct ThreadStats {
     pub uptime_ns: u64,
     /// Those in which it did work, as opposed to spinning or sleeping.
     pub busy_ns: u64,
+    /// The share of about the last half second in which it did work, from 0 to 100.
+    pub busy_percent: u8,
     /// Its handlers and hooks that have not finished.
     pub live_handlers: usize,
 }

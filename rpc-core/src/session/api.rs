@@ -8,11 +8,11 @@ use super::ops::{BatchId, Milestone, OpId, Output, State, SubmitOptions, cancell
 use super::outbox::Item;
 use super::state::Session;
 use super::stats::ConnectionStats;
-use super::streams::StreamState;
+use super::streams::{ReadId, StreamState};
 use super::transfer::{Transfer, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Outgoing, Payload, Span, TransferList};
+use crate::memory::{Payload, Span, TransferList};
 use crate::time::{Time, Timeout};
 use crate::wire::{
     Access, Extension, Failure, Metadata, RegionPart, RemoteRegion, RequestKind, Serial, StreamKey,
@@ -26,22 +26,20 @@ const ORPHAN_CHECK: Duration = Duration::from_millis(100);
 impl Session {
     /// Submits a request. If it does not leave with `doorbell`, there is a backlog afterwards.
     #[inline(always)]
-    pub fn call<'a>(
+    pub fn call(
         &mut self,
         link: &mut dyn Link,
         kind: RequestKind,
-        payload: impl Outgoing<'a>,
-        (extension, options): (Option<&Extension>, SubmitOptions),
+        (payload, extension): (&mut Payload<'_>, Extension<'_>),
+        options: SubmitOptions,
         doorbell: Doorbell,
     ) -> Result<OpId> {
-        if let (Some(bytes), None) = (payload.contiguous(), extension)
-            && let Some(op) =
-                self.caller.send_directly(&mut self.cx, link, (kind, bytes), options, doorbell)
-        {
+        let Session { caller, cx, .. } = self;
+        if let Some(op) = caller.call(cx, link, kind, (payload, extension), options, doorbell) {
             return Ok(op);
         }
         self.cx.ops.counts.calls += 1;
-        (self.queue_call(kind, payload.into(), extension, options))
+        (self.queue_call(kind, payload.take(), extension, options))
             .inspect_err(|_| self.cx.ops.counts.call_errors += 1)
     }
 
@@ -50,7 +48,7 @@ impl Session {
         &mut self,
         kind: RequestKind,
         payload: Payload<'_>,
-        extension: Option<&Extension>,
+        extension: Extension<'_>,
         options: SubmitOptions,
     ) -> Result<OpId> {
         self.cx.outbox.note_backlog();
@@ -240,10 +238,16 @@ impl Session {
         self.callee.start(&mut self.cx, ticket, held_back, waker)
     }
 
-    /// Ends a call without a reply.
-    pub fn reject(&mut self, ticket: Ticket, failure: Failure) {
+    /// Ends a call without a reply. If that does not leave with `doorbell`, there is a backlog afterwards.
+    pub fn reject(
+        &mut self,
+        link: &mut dyn Link,
+        ticket: Ticket,
+        failure: Failure,
+        doorbell: Doorbell,
+    ) {
         let parts_soon = self.parts_soon();
-        self.callee.reject(&mut self.cx, ticket, failure, parts_soon);
+        self.callee.reject(&mut self.cx, link, ticket, (failure, parts_soon), doorbell);
     }
 
     pub fn expose(
@@ -306,10 +310,10 @@ impl Session {
     }
 
     /// An operation that ends when the stream next changes.
-    pub fn stream_change(&mut self, key: StreamKey, deadline: Time) -> OpId {
+    pub fn stream_change(&mut self, key: StreamKey, read: Option<ReadId>, deadline: Time) -> OpId {
         // A new deadline is news to whoever sleeps on the link.
         self.cx.active |= deadline < self.next_timer();
-        self.streams.next_change(key, &mut self.cx.ops, deadline)
+        self.streams.next_change(key, read, &mut self.cx.ops, deadline)
     }
 
     /// Lets the client in, unless the connection has ended meanwhile.

@@ -1,12 +1,13 @@
 //! What a session hands to the dispatcher, and the ticket with which an answer comes back.
 
-use crate::memory::{Hold, Message, Reuse, Reused, Spares};
+use crate::memory::{Hold, Message};
+use crate::reuse::{Reuse, Reused, Spares};
 use crate::time::Time;
 use crate::wire::{RemoteRegion, Rpc, Slot, StreamKey};
 use std::thread::LocalKey;
 
 /// The right to answer one call.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ticket {
     pub(super) slot: Slot,
     pub(super) turn: u32,
@@ -32,13 +33,18 @@ pub(crate) struct Request {
     pub hold: Option<Hold>,
     /// The span in which an interceptor let it go on.
     pub span: Option<Box<tracing::Span>>,
+    /// When its handler started, by its loop's clock.
+    pub started: Time,
+    /// It has a timer that runs until its answer.
+    pub is_timed: bool,
 }
 
 impl Default for Request {
     fn default() -> Request {
         let ticket = Ticket { slot: Slot(0), turn: 0 };
         let claim = Claim { ticket, rpc: Rpc::App(0), one_way: false, deadline: Time::NEVER };
-        Request { claim, message: Message::default(), lent: Vec::new(), hold: None, span: None }
+        let (message, lent, hold, span, started, is_timed) = Default::default();
+        Request { claim, message, lent, hold, span, started, is_timed }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Every request gets exactly one answer: a whole reply, or the end of a large one. A call whose
 //! caller has gone is answered at once, which frees its slot, unless a handler is at work on it.
 
-use super::arrival::{Arrival, Claim, Immediate, Incoming, Request, Ticket};
+use super::arrival::{Arrival, Claim, Immediate, Incoming, Ticket};
 use super::content::{Content, Received, too_large};
 use super::context::Context;
 use super::large::{Outcome, Receiver};
@@ -14,12 +14,14 @@ use super::stats::CallTimer;
 use crate::effects::{self, Waiters};
 use crate::error::{Error, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Budget, Busy, Message, Outgoing, Parts, Payload, Raw, Reuse, Reused, Spares};
+use crate::memory::{Budget, Busy, Parts, Payload, Raw};
+use crate::reuse::{Reuse, Reused, Spares};
 use crate::time::{Time, Timeout};
 use crate::wire::{
-    Extension, Failure, Frame, Layout, Malformed, Metadata, Part, ReplyHead, RequestHead, Rpc,
-    Slot, Verdict,
+    Extension, Failure, Frame, Malformed, Metadata, PING, Part, ReplyHead, RequestHead, Rpc, Slot,
+    Verdict,
 };
+use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
 
@@ -66,11 +68,8 @@ impl Ending {
 pub(crate) struct Extras {
     pub reply_metadata: Metadata,
     pub timer: Option<CallTimer>,
-    /// Gets the metadata that was sent, in an error if the call failed.
-    pub observer: Option<async_channel::Sender<Result<Metadata>>>,
     /// Takes the call out of its executor's queue.
     pub withdraw: Option<Box<dyn FnOnce() + Send>>,
-    failure: Option<Failure>,
 }
 
 thread_local! {
@@ -81,21 +80,9 @@ impl Reuse for Extras {
     const SPARES: &'static std::thread::LocalKey<Spares<Self>> = &SPARE_EXTRAS;
 
     fn reset(&mut self) -> usize {
-        *self = Extras::default();
-        0
-    }
-}
-
-impl Drop for Extras {
-    fn drop(&mut self) {
         self.withdraw.take().into_iter().for_each(effects::run);
-        let Some(observer) = self.observer.take() else { return };
-        let metadata = std::mem::take(&mut self.reply_metadata);
-        let outcome = match self.failure.take() {
-            Some(failure) => Err(failure.into_error().attaching(metadata)),
-            None => Ok(metadata),
-        };
-        effects::run(move || drop(observer.try_send(outcome)));
+        self.timer = None;
+        self.reply_metadata.clear()
     }
 }
 
@@ -106,6 +93,8 @@ struct Call {
     one_way: bool,
     /// Its deadline ends it only by way of the caller.
     inherits_deadline: bool,
+    /// An interceptor will ask for its outcome.
+    is_observed: bool,
     holder: Holder,
     /// Its handler is in `paused`.
     paused: bool,
@@ -126,6 +115,10 @@ pub(crate) struct Callee {
     replies: Replies,
     /// The calls whose handlers wait for replies to leave before they go on.
     paused: VecDeque<Slot>,
+    /// Interceptors see every call but a ping.
+    pub is_intercepted: bool,
+    /// What the observed calls that have been answered were sent, other than a bare reply.
+    outcomes: FxHashMap<Ticket, Result<Metadata>>,
     /// It wraps.
     replies_sent: u32,
     /// New requests and streams are turned away.
@@ -150,6 +143,8 @@ impl Callee {
             requests: Receiver::new(Part::Request, budget.requests.clone()),
             replies: Replies::new(budget.unsent.clone()),
             paused: VecDeque::new(),
+            is_intercepted: false,
+            outcomes: FxHashMap::default(),
             replies_sent: 0,
             refuses: false,
             has_cut_short: false,
@@ -208,18 +203,30 @@ impl Callee {
         };
         (call.turn, call.one_way) = (call.turn.wrapping_add(1), kind.is_one_way());
         (call.ending, call.deadline, call.holder) = (None, deadline, Holder::Handler);
-        call.inherits_deadline = kind.inherits_deadline();
+        (call.inherits_deadline, call.is_observed) = (kind.inherits_deadline(), false);
         self.busy_slots += 1;
         cx.ops.expire_by(deadline);
-        if layout.extended || layout.announced.is_some() || self.refuses {
-            return self.on_rare_request(cx, slot, kind.rpc(), layout, payload);
+        if layout.announced.is_some() || self.refuses {
+            std::hint::cold_path();
+            self.calls[slot.index()].stage = Stage::Arriving(kind.rpc());
+            return match layout.announced.filter(|_| !self.refuses) {
+                Some(bytes) => {
+                    self.requests.on_announcement(cx, slot, (bytes, layout.extended), payload, true)
+                }
+                None => {
+                    self.drop_request(cx, slot);
+                    Ok(())
+                }
+            };
         }
-        self.queue(
-            slot,
-            kind.rpc(),
-            #[inline(always)]
-            |request| request.message.fill(payload),
-        );
+        let mut incoming = Incoming::default();
+        let request = &mut *incoming;
+        request.message.fill(payload);
+        if layout.extended {
+            self.calls[slot.index()].stage = Stage::Arriving(kind.rpc());
+            request.message.take_extension(&mut request.lent)?;
+        }
+        self.queue(slot, kind.rpc(), incoming);
         Ok(())
     }
 
@@ -237,39 +244,12 @@ impl Callee {
         Ok(&mut self.calls[slot.index()])
     }
 
-    /// A request that is refused, announced or extended.
-    #[inline(never)]
-    fn on_rare_request(
-        &mut self,
-        cx: &mut Context,
-        slot: Slot,
-        rpc: Rpc,
-        Layout { announced, extended }: Layout,
-        payload: Raw<'_>,
-    ) -> Result<(), Malformed> {
-        self.calls[slot.index()].stage = Stage::Arriving(rpc);
-        match announced {
-            _ if self.refuses => self.drop_request(cx, slot),
-            Some(bytes) => {
-                self.requests.on_announcement(cx, slot, (bytes, extended), payload, true)?
-            }
-            None => {
-                let received = Received::new(Message::copy_of(payload), extended, None)?;
-                self.conclude(cx, slot, Some(Outcome::Arrived(received)))
-            }
-        }
-        Ok(())
-    }
-
     #[inline(always)]
-    fn queue(&mut self, slot: Slot, rpc: Rpc, fill: impl FnOnce(&mut Request)) {
+    fn queue(&mut self, slot: Slot, rpc: Rpc, mut incoming: Incoming) {
         let Call { stage, turn, one_way, deadline, .. } = &mut self.calls[slot.index()];
         *stage = Stage::Unanswered;
         let (ticket, one_way, deadline) = (Ticket { slot, turn: *turn }, *one_way, *deadline);
-        let mut incoming = Incoming::default();
-        let request = &mut *incoming;
-        request.claim = Claim { ticket, rpc, one_way, deadline };
-        fill(request);
+        incoming.claim = Claim { ticket, rpc, one_way, deadline };
         self.arrivals.push_back(Arrival::Call(incoming));
     }
 
@@ -277,7 +257,9 @@ impl Callee {
         let Some(outcome) = outcome else { return };
         match (outcome, self.calls[slot.index()].stage) {
             (Outcome::Arrived(Received { message, lent, hold }), Stage::Arriving(rpc)) => {
-                self.queue(slot, rpc, |it| (it.message, it.lent, it.hold) = (message, lent, hold))
+                let mut incoming = Incoming::default();
+                (incoming.message, incoming.lent, incoming.hold) = (message, lent, hold);
+                self.queue(slot, rpc, incoming)
             }
             _ => self.drop_request(cx, slot),
         }
@@ -351,8 +333,12 @@ impl Callee {
     pub fn next_arrival(&mut self, cx: &mut Context, room: bool) -> Option<Arrival> {
         while let Arrival::Call(incoming) = self.arrivals.front()? {
             let (slot, one_way) = (incoming.claim.ticket.slot, incoming.claim.one_way);
-            match self.calls[slot.index()].ending {
-                None if room => return self.arrivals.pop_front(),
+            let call = &mut self.calls[slot.index()];
+            match call.ending {
+                None if room => {
+                    call.is_observed = self.is_intercepted && incoming.claim.rpc != PING;
+                    return self.arrivals.pop_front();
+                }
                 None if one_way => return None,
                 _ => self.refuse_first(cx, slot),
             }
@@ -447,6 +433,23 @@ impl Callee {
         ending.map(Ending::error)
     }
 
+    /// For a call's interceptors: the metadata of its answer, in an error if it failed.
+    pub fn poll_outcome(&mut self, ticket: Ticket, waker: &Waker) -> Poll<Result<Metadata>> {
+        match self.unanswered(ticket) {
+            Some(call) => {
+                call.waiters.add(waker);
+                Poll::Pending
+            }
+            None => Poll::Ready(self.take_outcome(ticket).unwrap_or(Ok(Metadata::new()))),
+        }
+    }
+
+    /// Nobody will ask for the call's outcome after this.
+    pub fn take_outcome(&mut self, ticket: Ticket) -> Option<Result<Metadata>> {
+        self.unanswered(ticket).into_iter().for_each(|call| call.is_observed = false);
+        if self.outcomes.is_empty() { None } else { self.outcomes.remove(&ticket) }
+    }
+
     /// Notes who has a call from now on.
     pub fn hand_to(&mut self, cx: &mut Context, ticket: Ticket, holder: Holder) {
         if let Some(call) = self.unanswered(ticket) {
@@ -531,32 +534,28 @@ impl Callee {
     /// refused still ends the call, with the same error. If it does not leave with `doorbell`, there
     /// is a backlog afterwards.
     #[inline(always)]
-    pub fn reply<'a>(
+    pub fn reply(
         &mut self,
         cx: &mut Context,
         link: &mut dyn Link,
         ticket: Ticket,
-        payload: impl Outgoing<'a>,
+        payload: &mut Payload<'_>,
         doorbell: Doorbell,
     ) -> Result<Time> {
-        let (slot, verdict, layout) = (ticket.slot, Verdict::Ok, Layout::default());
-        let frame = Frame::Reply(ReplyHead { slot, verdict, layout, code: 0 });
         cx.active = true;
         let Some(call) = self.unanswered(ticket) else {
             cx.outbox.note_backlog();
             return Ok(Time::default());
         };
         let late_from = if call.ending.is_some() { Time::default() } else { call.deadline };
-        if call.extras.as_ref().is_none_or(|it| it.reply_metadata.is_empty())
-            && let Some(bytes) = if call.one_way { Some(Raw::EMPTY) } else { payload.contiguous() }
-            && cx.outbox.takes_directly(bytes)
-            && cx.outbox.has_passed(cx.outbox.last_write())
-            && cx.outbox.emit_ringing(link, frame, bytes, doorbell)
-        {
-            self.reply_left(slot);
+        if call.one_way {
+            payload.take();
+        }
+        if call.send_answer(cx, link, (ticket.slot, Verdict::Ok, 0), payload, doorbell) {
+            self.reply_left(ticket.slot);
             return Ok(late_from);
         }
-        self.queue_payload(cx, ticket, payload.into()).map(|()| late_from)
+        self.queue_payload(cx, ticket, payload.take()).map(|()| late_from)
     }
 
     #[inline(never)]
@@ -568,7 +567,6 @@ impl Callee {
     ) -> Result<()> {
         cx.outbox.note_backlog();
         let Some(call) = self.unanswered(ticket) else { return Ok(()) };
-        let payload = if call.one_way { Payload::from(&[]) } else { payload };
         let (bytes, limit) = (payload.len(), cx.peer.max_message_bytes);
         let large = bytes > cx.peer.message_buffer_bytes;
         let (verdict, error) = if bytes > limit {
@@ -593,12 +591,18 @@ impl Callee {
     pub fn reject(
         &mut self,
         cx: &mut Context,
+        link: &mut dyn Link,
         ticket: Ticket,
-        mut failure: Failure,
-        parts_soon: bool,
+        (mut failure, parts_soon): (Failure, bool),
+        doorbell: Doorbell,
     ) {
-        let Some(call) = self.unanswered(ticket) else { return };
-        failure.verdict = match (call.ending, failure.verdict) {
+        cx.active = true;
+        let Some(call) = self.unanswered(ticket) else { return cx.outbox.note_backlog() };
+        // A handler may have noticed its deadline before the session has.
+        let expiry = || call.has_expired(|| cx.clock.now()).then_some(Ending::Expired);
+        let is_vague = matches!(failure.verdict, Verdict::Failed | Verdict::InterceptorFailed);
+        let ending = call.ending.or_else(|| is_vague.then(expiry).flatten());
+        failure.verdict = match (ending, failure.verdict) {
             (Some(Ending::Expired), Verdict::Failed) => Verdict::Expired,
             (Some(Ending::Expired), Verdict::InterceptorFailed) => Verdict::Dropped,
             (Some(Ending::Cancelled), Verdict::Failed | Verdict::InterceptorFailed) => {
@@ -608,12 +612,19 @@ impl Callee {
         };
         if parts_soon && failure.verdict == Verdict::Cancelled {
             // The caller learns more from the goodbye.
-            call.note_failure(&failure);
+            cx.outbox.note_backlog();
             self.has_cut_short = true;
             self.replies_sent = self.replies_sent.wrapping_sub(1);
-            return self.reply_left(ticket.slot);
+        } else if failure.verdict == Verdict::Cancelled {
+            return self.queue_failure(cx, ticket.slot, failure);
+        } else {
+            let head = (ticket.slot, failure.verdict, failure.code);
+            if !call.send_answer(cx, link, head, &Payload::from(&failure.text), doorbell) {
+                return self.queue_failure(cx, ticket.slot, failure);
+            }
         }
-        self.queue_failure(cx, ticket.slot, failure);
+        self.note_failure(ticket.slot, failure);
+        self.reply_left(ticket.slot);
     }
 
     fn fail(&mut self, cx: &mut Context, slot: Slot, verdict: Verdict, text: &str) {
@@ -624,9 +635,9 @@ impl Callee {
     }
 
     fn queue_failure(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
-        self.calls[slot.index()].note_failure(&failure);
         let Reply { verdict, code, content } =
             Reply::failure(failure.verdict, failure.code, &failure.text);
+        self.note_failure(slot, failure);
         self.queue_reply(cx, slot, (verdict, code), content.parts);
     }
 
@@ -642,18 +653,47 @@ impl Callee {
         }
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Replying;
-        let metadata = call.extras.as_ref().filter(|_| !call.one_way).map(|it| &it.reply_metadata);
-        let extension = metadata.map(|it| Extension { metadata: it.clone(), lent: Vec::new() });
-        call.release_waiters();
-        let mut reply = Reply { verdict, code, content: Content::new(parts, extension.as_ref()) };
+        let mut reply = Reply { verdict, code, content: Content::new(parts, call.extension()) };
         if let Some(ending) =
             call.ending.filter(|_| reply.content.len() > cx.peer.message_buffer_bytes)
         {
             // Its `Cancel` may have come and gone, so nothing would end the transfer.
             reply = Reply::failure(ending.failure().verdict, 0, "");
         }
+        if self.is_closing && reply.verdict == Verdict::Cancelled {
+            // Its caller has cancelled nothing.
+            reply = Reply::failure(Verdict::Closing, 0, "the peer is closing the connection");
+        }
+        self.release_waiters(slot);
         self.replies.push(cx, slot, reply);
         cx.active = true;
+    }
+
+    fn note_failure(&mut self, slot: Slot, failure: Failure) {
+        let call = &self.calls[slot.index()];
+        if call.is_observed {
+            let metadata = call.extras.as_ref().map(|it| it.reply_metadata.clone());
+            let error = failure.into_error().with_metadata(metadata.unwrap_or_default());
+            self.outcomes.insert(Ticket { slot, turn: call.turn }, Err(error));
+        }
+    }
+
+    /// The call has been answered. A handler that is paused need wait no longer.
+    #[inline(never)]
+    fn release_waiters(&mut self, slot: Slot) {
+        let call = &mut self.calls[slot.index()];
+        if let Some(mut extras) = call.extras.take()
+            && call.is_observed
+            && !extras.reply_metadata.is_empty()
+        {
+            let outcome = Ok(std::mem::take(&mut extras.reply_metadata));
+            self.outcomes.entry(Ticket { slot, turn: call.turn }).or_insert(outcome);
+        }
+        match std::mem::take(&mut call.paused) || call.is_observed || call.holder != Holder::Handler
+        {
+            true => call.waiters.wake_all(),
+            false => call.waiters.discard_all(),
+        }
     }
 
     #[inline(always)]
@@ -661,7 +701,7 @@ impl Callee {
         let call = &mut self.calls[slot.index()];
         call.stage = Stage::Idle;
         if !call.waiters.is_empty() || call.extras.is_some() {
-            call.release_waiters();
+            self.release_waiters(slot);
         }
         self.busy_slots -= 1;
         self.replies_sent = self.replies_sent.wrapping_add(1);
@@ -774,17 +814,29 @@ impl Call {
         !self.inherits_deadline && self.deadline != Time::NEVER && self.deadline <= now()
     }
 
-    fn note_failure(&mut self, failure: &Failure) {
-        self.extras.iter_mut().for_each(|extras| extras.failure = Some(failure.clone()));
+    /// What goes along with its answer.
+    #[inline(always)]
+    fn extension(&self) -> Extension<'_> {
+        match &self.extras {
+            Some(extras) if !self.one_way => {
+                Extension { lent: &[], metadata: &extras.reply_metadata }
+            }
+            _ => Extension::NONE,
+        }
     }
 
-    /// The call has been answered. A handler that is paused need wait no longer.
-    #[cold]
-    fn release_waiters(&mut self) {
-        self.extras = None;
-        match std::mem::take(&mut self.paused) || self.holder != Holder::Handler {
-            true => self.waiters.wake_all(),
-            false => self.waiters.discard_all(),
-        }
+    /// Sends its reply or failure, unless that has to wait in a queue.
+    #[inline(always)]
+    fn send_answer(
+        &self,
+        cx: &mut Context,
+        link: &mut dyn Link,
+        (slot, verdict, code): (Slot, Verdict, u32),
+        payload: &Payload<'_>,
+        doorbell: Doorbell,
+    ) -> bool {
+        let frame = |layout| Frame::Reply(ReplyHead { slot, verdict, layout, code });
+        cx.outbox.has_passed(cx.outbox.last_write())
+            && cx.outbox.send_message(link, frame, (payload, self.extension()), doorbell)
     }
 }

@@ -3,18 +3,17 @@
 //! A call holds a slot from before its request leaves until the callee's answer, even if the
 //! operation has long ended. So a late reply always finds the call that it belongs to.
 
-use super::content::Received;
 use super::context::Context;
 use super::large::{Outcome, Receiver, Sender};
 use super::ops::{OpId, Output, State, SubmitOptions};
 use super::outbox::{Item, Step};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Doorbell, Link};
-use crate::memory::{Budget, Busy, Message, Raw};
+use crate::memory::{Budget, Busy, Message, Payload, Raw};
 use crate::time::{Time, Timeout};
 use crate::wire::{
-    Failure, Frame, Layout, MAX_TEXT_BYTES, Malformed, Metadata, Part, ReplyHead, RequestHead,
-    RequestKind, Slot, Verdict,
+    Extension, Failure, Frame, Layout, MAX_TEXT_BYTES, Malformed, Metadata, Part, ReplyHead,
+    RequestHead, RequestKind, Slot, Verdict,
 };
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -127,25 +126,25 @@ impl Caller {
         })
     }
 
-    /// Puts a small request straight on the link, if nothing is in its way. The bookkeeping comes
-    /// last, so that it overlaps the request's flight.
+    /// Sends a request, unless it has to wait in a queue. The bookkeeping comes last, so that it
+    /// overlaps the request's flight.
     #[inline(always)]
-    pub fn send_directly(
+    pub fn call(
         &mut self,
         cx: &mut Context,
         link: &mut dyn Link,
-        (kind, bytes): (RequestKind, Raw<'_>),
+        kind: RequestKind,
+        message: (&Payload<'_>, Extension<'_>),
         options: SubmitOptions,
         doorbell: Doorbell,
     ) -> Option<OpId> {
-        let clear = cx.outbox.takes_directly(bytes) && !cx.outbox.has_ordered();
-        if !clear || options.batch.is_some() || options.left() == Timeout::ZERO {
+        if cx.outbox.has_ordered() || options.batch.is_some() || options.left() == Timeout::ZERO {
             return None;
         }
         let slot = self.take_slot(cx)?;
         let frame =
-            request_frame(slot, kind, Layout::default(), (options.left(), options.inherits()));
-        if !cx.outbox.emit_ringing(link, frame, bytes, doorbell) {
+            |layout| request_frame(slot, kind, layout, (options.left(), options.inherits()));
+        if !cx.outbox.send_message(link, frame, message, doorbell) {
             self.release(cx, slot);
             return None;
         }
@@ -343,29 +342,27 @@ impl Caller {
             self.requests.remove(cx, slot);
             self.replies.end_discarding(slot)?;
         }
-        if verdict != Verdict::Ok || layout.extended || layout.announced.is_some() {
-            return self.on_rare_reply(cx, slot, (verdict, code), layout, payload);
+        if let Some(bytes) = layout.announced {
+            let size = (bytes, layout.extended);
+            return self.on_announcement(cx, slot, (verdict, code), size, payload);
         }
-        self.end_call(cx, slot, Ok(Message::copy_of(payload)));
+        let mut message = Message::copy_of(payload);
+        if layout.extended {
+            message.take_extension(&mut Vec::new())?;
+        }
+        self.end_with(cx, slot, (verdict, code), message);
         Ok(())
     }
 
-    /// A reply that is a failure, announced or extended.
     #[inline(never)]
-    fn on_rare_reply(
+    fn on_announcement(
         &mut self,
         cx: &mut Context,
         slot: Slot,
         (verdict, code): (Verdict, u32),
-        Layout { announced, extended }: Layout,
+        (bytes, extended): (u32, bool),
         payload: Raw<'_>,
     ) -> Result<(), Malformed> {
-        let Some(bytes) = announced else {
-            let Received { message, .. } =
-                Received::new(Message::copy_of(payload), extended, None)?;
-            self.end_with(cx, slot, (verdict, code), message);
-            return Ok(());
-        };
         let wanted = match (verdict, self.slots[slot.index()]) {
             (_, Use::AwaitsReply(_)) => true,
             (_, Use::Cancelled) => false,
@@ -382,6 +379,7 @@ impl Caller {
         self.replies.on_announcement(cx, slot, (bytes, extended), payload, wanted)
     }
 
+    #[inline(always)]
     fn end_with(
         &mut self,
         cx: &mut Context,
@@ -389,14 +387,18 @@ impl Caller {
         (verdict, code): (Verdict, u32),
         message: Message,
     ) {
-        self.peer_drains |= verdict == Verdict::ShuttingDown;
         let reply = match verdict {
             Verdict::Ok => Ok(message),
-            _ => Err(Failure::received(verdict, code, &message)
-                .into_error()
-                .attaching(message.metadata().clone())),
+            _ => Err(self.error_of((verdict, code), message)),
         };
         self.end_call(cx, slot, reply);
+    }
+
+    #[inline(never)]
+    fn error_of(&mut self, (verdict, code): (Verdict, u32), mut message: Message) -> Error {
+        self.peer_drains |= verdict == Verdict::ShuttingDown;
+        let error = Failure::received(verdict, code, &message).into_error();
+        error.with_metadata(std::mem::take(message.metadata_mut()))
     }
 
     pub fn on_data(

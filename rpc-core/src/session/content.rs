@@ -11,10 +11,9 @@ pub(super) struct Content {
 }
 
 impl Content {
-    pub fn new(mut parts: Parts, extension: Option<&Extension>) -> Content {
-        let section = extension.map(Extension::encode).unwrap_or_default();
-        parts.tail.extend(&section);
-        Content { parts, extended: !section.is_empty() }
+    pub fn new(mut parts: Parts, extension: Extension<'_>) -> Content {
+        extension.append_to(&mut parts.tail);
+        Content { parts, extended: !extension.is_empty() }
     }
 
     pub fn len(&self) -> usize {
@@ -37,13 +36,11 @@ impl Received {
         extended: bool,
         hold: Option<Hold>,
     ) -> Result<Received, Malformed> {
-        let (len, extension) = match extended {
-            true => Extension::split(&message)?,
-            false => (message.len(), Extension::default()),
-        };
-        message.truncate(len);
-        message.set_metadata(extension.metadata);
-        Ok(Received { message, lent: extension.lent, hold })
+        let mut lent = Vec::new();
+        if extended {
+            message.take_extension(&mut lent)?;
+        }
+        Ok(Received { message, lent, hold })
     }
 }
 

@@ -84,6 +84,11 @@ impl Context {
         self.outbox.has_backlog()
     }
 
+    /// Gives back room after a time without traffic.
+    pub fn shrink(&mut self) {
+        self.outbox.shrink();
+    }
+
     /// The name under which the link exposes the next offered message.
     pub fn next_offer(&mut self) -> Serial {
         self.last_offer.0 += 1;

@@ -157,10 +157,10 @@ impl Sink for Session {
                 is_whole && payload_bytes <= cx.own.message_buffer_bytes && self.life.is_running();
             let payload = || rest.slice(HEADER_BYTES, payload_bytes);
             let mut frame_bytes = HEADER_BYTES + payload_bytes;
-            if takes_calls && let Some(request) = header.plain_request() {
+            if takes_calls && let Some(request) = header.request() {
                 cx.active = true;
                 self.callee.on_request(cx, request, &mut arrived, payload())?;
-            } else if takes_calls && let Some(reply) = header.plain_reply() {
+            } else if takes_calls && let Some(reply) = header.reply() {
                 cx.active = true;
                 self.caller.on_reply(cx, reply, payload())?;
             } else {

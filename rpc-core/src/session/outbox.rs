@@ -5,8 +5,8 @@
 
 use super::ops::{OpId, Ops};
 use crate::link::{Doorbell, Link};
-use crate::memory::Raw;
-use crate::wire::{Frame, HEADER_BYTES, Malformed, Serial, Slot};
+use crate::memory::{Parts, Payload, Raw};
+use crate::wire::{Extension, Frame, HEADER_BYTES, Layout, Malformed, Serial, Slot};
 use std::collections::VecDeque;
 
 /// Control frames that may wait for a peer that keeps causing more.
@@ -51,6 +51,8 @@ pub(super) struct Outbox {
     withdrawals: Vec<(Serial, bool)>,
     /// A shorter message may go straight to the link. It is zero unless the connection is open.
     direct_below: usize,
+    /// Where the pieces of a message become one frame's payload.
+    joined: Vec<u8>,
     /// Whether a pump may find something to do.
     backlog: bool,
     stalled: bool,
@@ -58,30 +60,81 @@ pub(super) struct Outbox {
     stalls: u64,
 }
 
+#[inline(always)]
+fn give(
+    link: &mut dyn Link,
+    bytes_sent: &mut u64,
+    frame: Frame,
+    payload: Raw<'_>,
+    doorbell: Doorbell,
+) -> bool {
+    let head = frame.encode(payload.len());
+    let sent = match doorbell {
+        Doorbell::Now => link.send_last(&head, payload),
+        Doorbell::Later => link.send(&head, payload),
+    };
+    if sent {
+        *bytes_sent += (HEADER_BYTES + payload.len()) as u64;
+    }
+    sent
+}
+
+/// The message in one piece, if its payload has fewer bytes than `limit`.
+#[inline(never)]
+fn join<'a>(
+    joined: &'a mut Vec<u8>,
+    limit: usize,
+    payload: &Payload<'_>,
+    extension: Extension<'_>,
+) -> Option<Raw<'a>> {
+    joined.clear();
+    (payload.len() < limit && payload.append_to(joined)).then(|| {
+        extension.append_to(joined);
+        joined[..].into()
+    })
+}
+
 impl Outbox {
     /// Gives the link a frame, and says whether it had room.
     #[inline(always)]
     pub fn emit(&mut self, link: &mut dyn Link, frame: Frame, payload: Raw<'_>) -> bool {
-        self.emit_ringing(link, frame, payload, Doorbell::Later)
+        give(link, &mut self.bytes_sent, frame, payload, Doorbell::Later)
     }
 
+    /// Like [`Outbox::emit`], for a message that has waited.
+    pub fn emit_parts(&mut self, link: &mut dyn Link, frame: Frame, parts: &Parts) -> bool {
+        if parts.len() == parts.body.raw().len() {
+            return self.emit(link, frame, parts.body.raw());
+        }
+        self.joined.clear();
+        parts.append_to(&mut self.joined);
+        give(link, &mut self.bytes_sent, frame, self.joined[..].into(), Doorbell::Later)
+    }
+
+    /// Sends a request, a reply or a failure at once, in the frame that `frame` makes. It says no if
+    /// that is too large for one frame, a control frame must leave first, or the link is full.
     #[inline(always)]
-    pub fn emit_ringing(
+    pub fn send_message(
         &mut self,
         link: &mut dyn Link,
-        frame: Frame,
-        payload: Raw<'_>,
+        frame: impl FnOnce(Layout) -> Frame,
+        (payload, extension): (&Payload<'_>, Extension<'_>),
         doorbell: Doorbell,
     ) -> bool {
-        let head = frame.encode(payload.len());
-        let sent = match doorbell {
-            Doorbell::Now => link.send_last(&head, payload),
-            Doorbell::Later => link.send(&head, payload),
+        let layout = Layout { announced: None, extended: !extension.is_empty() };
+        let bytes = match payload.contiguous() {
+            Some(bytes) if !layout.extended => Some(bytes),
+            _ => join(&mut self.joined, self.direct_below, payload, extension),
         };
-        if sent {
-            self.count_sent(HEADER_BYTES + payload.len());
+        match bytes.filter(|it| it.len() < self.direct_below && self.control.is_empty()) {
+            Some(bytes) => give(link, &mut self.bytes_sent, frame(layout), bytes, doorbell),
+            None => false,
         }
-        sent
+    }
+
+    /// Gives back the room that large frames have left.
+    pub fn shrink(&mut self) {
+        self.joined = Vec::new();
     }
 
     #[inline(always)]
@@ -104,12 +157,6 @@ impl Outbox {
     /// Lets messages of up to `most_bytes` go straight to the link, or none.
     pub fn allow_direct(&mut self, most_bytes: Option<usize>) {
         self.direct_below = most_bytes.map_or(0, |bytes| bytes + 1);
-    }
-
-    /// Whether `message` is small, and no control frame must leave before it.
-    #[inline(always)]
-    pub fn takes_directly(&self, message: Raw<'_>) -> bool {
-        message.len() < self.direct_below && self.control.is_empty()
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use super::large::Sender;
 use super::outbox::Step;
 use crate::link::Link;
 use crate::memory::{Allowance, Body, Busy, Hold, Message, SharedBytes};
-use crate::wire::{EAGER_BYTES, Frame, Part, ReplyHead, Slot, Verdict};
+use crate::wire::{EAGER_BYTES, Extension, Frame, Part, ReplyHead, Slot, Verdict};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -25,7 +25,7 @@ pub(super) struct Reply {
 impl Reply {
     pub fn failure(verdict: Verdict, code: u32, text: &str) -> Reply {
         let body = Body::Message(Message::copy_of(crate::wire::clip(text).into()));
-        Reply { verdict, code, content: Content::new(body.into(), None) }
+        Reply { verdict, code, content: Content::new(body.into(), Extension::NONE) }
     }
 }
 

@@ -30,7 +30,7 @@ impl End {
             let outcome = match change {
                 Some(_) => self.with(&mut attempt),
                 None => self
-                    .attempt(Time::NEVER, &mut attempt)
+                    .attempt((Time::NEVER, None), &mut attempt)
                     .map_err(|next| *change = Some(next))
                     .ok(),
             };
@@ -53,7 +53,7 @@ impl Stream {
     ) -> io::Result<T> {
         let deadline = self.conn.deadline();
         loop {
-            match self.end.attempt(deadline, &mut attempt) {
+            match self.end.attempt((deadline, None), &mut attempt) {
                 Ok(result) => return Ok(result?),
                 Err(change) => change.wait()?,
             }

@@ -8,8 +8,8 @@ pub(crate) use serve::{Offered, StreamHandler};
 
 use crate::connection::{CallKind, Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, Result, Status};
-use crate::session::{OpId, StreamState};
-use crate::time::Time;
+use crate::session::{OpId, ReadId, StreamState};
+use crate::time::{Time, Timeout};
 use crate::wire::{Metadata, StreamKey};
 use parking_lot::Mutex;
 use std::fmt;
@@ -47,15 +47,16 @@ impl End {
         self.inner.submit(|session, _| session.stream_of_handle(self.key, body))
     }
 
-    /// The result of `attempt`, or else an operation that ends when it is worth another.
+    /// The result of `attempt`, or else an operation that ends when it is worth another, for the posted
+    /// `read` if it is that of one.
     fn attempt<T>(
         &self,
-        deadline: Time,
+        (deadline, read): (Time, Option<ReadId>),
         attempt: impl FnOnce(&mut StreamState) -> Option<T>,
     ) -> Result<T, Op<()>> {
         let outcome: Result<T, OpId> = self.inner.submit(|session, _| {
             let result = session.stream_of_handle(self.key, attempt);
-            result.ok_or_else(|| session.stream_change(self.key, deadline))
+            result.ok_or_else(|| session.stream_change(self.key, read, deadline))
         });
         outcome.map_err(|id| Op::signal(&self.inner, id))
     }
@@ -63,11 +64,11 @@ impl End {
     /// Tries `attempt` after each change, until it gives a result.
     async fn until<T>(
         &self,
-        deadline: Time,
+        wait: (Time, Option<ReadId>),
         mut attempt: impl FnMut(&mut StreamState) -> Option<Result<T>>,
     ) -> Result<T> {
         loop {
-            match self.attempt(deadline, &mut attempt) {
+            match self.attempt(wait, &mut attempt) {
                 Ok(result) => return result,
                 Err(change) => change.await.map_err(|error| error.having_run(true))?,
             }
@@ -93,14 +94,16 @@ impl Connection {
 
     #[doc(hidden)]
     pub fn open_stream_of(&self, Method(id, name): Method) -> Op<Stream> {
-        let own = self.clone();
         // The stream keeps this handle's timeout, whatever is left of it for opening.
-        let open =
-            move |conn: &Connection, metadata| own.start_stream(id, &metadata, conn.deadline());
+        let open = move |conn: &Connection, timeout: Timeout, metadata: &Metadata| {
+            conn.start_stream(id, metadata, timeout.counted_from(Time::now()))
+        };
+        if self.interceptors.is_some() {
+            return self.intercepted((CallKind::Stream(id), name), open);
+        }
         match self.metadata() {
+            Ok(metadata) => open(self, self.timeout().into(), &metadata),
             Err(error) => Op::ready(Err(error)),
-            Ok(metadata) if self.interceptors.is_none() => open(self, metadata),
-            Ok(metadata) => self.intercepted((CallKind::Stream(id), name), metadata, open),
         }
     }
 
@@ -112,7 +115,7 @@ impl Connection {
                 Err(error) => return Op::ready(Err(error)),
             };
         self.steps(async move {
-            let opened = stream.end.until(deadline, |state| state.opened()).await;
+            let opened = stream.end.until((deadline, None), |state| state.opened()).await;
             opened
                 .map(|()| stream)
                 .map_err(|it: Error| it.context(format_args!("opening stream {id}")))
@@ -135,7 +138,7 @@ impl Stream {
             return Op::ready(result);
         }
         let (end, deadline) = (self.end.clone(), self.conn.deadline());
-        self.conn.steps(async move { end.until(deadline, outcome).await })
+        self.conn.steps(async move { end.until((deadline, None), outcome).await })
     }
 
     /// For its handler: the metadata with which the stream was opened.

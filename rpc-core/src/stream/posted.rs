@@ -23,7 +23,7 @@ fn check_count(posted: usize, what: &str) -> Result<()> {
 /// Waits for the outcome that `look` gives, and reports the count of bytes that comes with it.
 async fn follow<T>(
     end: &End,
-    deadline: Time,
+    wait: (Time, Option<ReadId>),
     mut look: impl FnMut(&mut StreamState) -> (u64, Option<Result<T>>),
 ) -> Result<T> {
     let mut reported = 0;
@@ -34,7 +34,7 @@ async fn follow<T>(
                 .map(Ok)
         };
         let (done, outcome) =
-            end.until(deadline, news).await.unwrap_or_else(|error| (0, Some(Err(error))));
+            end.until(wait, news).await.unwrap_or_else(|error| (0, Some(Err(error))));
         if done > reported {
             reported = done;
             report_progress(done);
@@ -130,7 +130,7 @@ impl Stream {
             let reading = reading;
             // Even one that is full leaves its bytes if it has been cancelled.
             scope::with(|it| it.cancellation.map_or(Ok(()), |it| Err(it.error.duplicate())))?;
-            follow(&reading.end, deadline, look).await
+            follow(&reading.end, (deadline, Some(id)), look).await
         })
     }
 
@@ -150,7 +150,7 @@ impl Stream {
             let look = |state: &mut StreamState| {
                 (state.outbound.taken.clamp(start, end) - start, writing.outcome(state))
             };
-            let outcome = follow(&writing.end, deadline, look).await;
+            let outcome = follow(&writing.end, (deadline, None), look).await;
             outcome.map(|()| (end - start) as usize).map_err(|error| error.having_run(true))
         })
     }

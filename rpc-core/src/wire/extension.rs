@@ -11,49 +11,66 @@ use super::metadata::Metadata;
 const LENT: u16 = 1;
 const METADATA: u16 = 2;
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Extension {
+#[derive(Clone, Copy)]
+pub(crate) struct Extension<'a> {
     /// The buffers that the caller lends to the call.
-    pub lent: Vec<RemoteRegion>,
-    pub metadata: Metadata,
+    pub lent: &'a [RemoteRegion],
+    pub metadata: &'a Metadata,
 }
 
-impl Extension {
-    /// The section, which is empty if there is nothing to say.
-    pub fn encode(&self) -> Vec<u8> {
-        let lent: Vec<_> = self.lent.iter().flat_map(RemoteRegion::to_bytes).collect();
-        let mut section = Vec::new();
-        for (kind, value) in [(LENT, lent), (METADATA, self.metadata.encode())] {
-            if !value.is_empty() {
-                section.extend(kind.to_le_bytes());
-                section.extend((value.len() as u32).to_le_bytes());
-                section.extend(value);
-            }
-        }
-        if !section.is_empty() {
-            section.extend((section.len() as u32).to_le_bytes());
-        }
-        section
+impl Extension<'_> {
+    pub const NONE: Extension<'static> = Extension { lent: &[], metadata: Metadata::EMPTY };
+
+    /// Whether it has nothing to say, and so no section.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.lent.is_empty() && self.metadata.is_empty()
     }
 
-    /// The length of the application's part of `message`, and the section that follows it.
-    pub fn split(message: &[u8]) -> Result<(usize, Extension), Malformed> {
+    /// Ends `message` with the section.
+    #[inline]
+    pub fn append_to(self, message: &mut Vec<u8>) {
+        let start = message.len();
+        let begin_entry = |message: &mut Vec<u8>, kind: u16, bytes: usize| {
+            let head = u64::from(kind) | (bytes as u64) << 16;
+            message.extend_from_slice(&head.to_le_bytes()[..6]);
+        };
+        if !self.lent.is_empty() {
+            begin_entry(message, LENT, self.lent.len() * RemoteRegion::BYTES);
+            message.extend(self.lent.iter().flat_map(RemoteRegion::to_bytes));
+        }
+        if !self.metadata.is_empty() {
+            begin_entry(message, METADATA, self.metadata.encoded().len());
+            message.extend_from_slice(self.metadata.encoded());
+        }
+        if message.len() > start {
+            message.extend_from_slice(&((message.len() - start) as u32).to_le_bytes());
+        }
+    }
+
+    /// Reads the section that ends `message`, and returns the length of the application's part.
+    #[inline]
+    pub fn read(
+        message: &[u8],
+        lent: &mut Vec<RemoteRegion>,
+        metadata: &mut Metadata,
+    ) -> Result<usize, Malformed> {
         let bad_length = || Malformed::new("an extension section is cut short or too long");
         let (rest, length) = message.split_last_chunk().ok_or_else(bad_length)?;
         let start = (rest.len().checked_sub(u32::from_le_bytes(*length) as usize))
             .filter(|start| message.len() - start <= MAX_EXTENSION_BYTES)
             .ok_or_else(bad_length)?;
-        let (mut entries, mut extension) = (Reader(&rest[start..]), Extension::default());
+        let mut entries = Reader(&rest[start..]);
         while !entries.0.is_empty() {
             let (kind, length) = (entries.u16()?, entries.u32()? as usize);
             let value = entries.0.split_off(..length).ok_or_else(bad_length)?;
             if kind == LENT {
-                let lent = value.chunks(RemoteRegion::BYTES).map(RemoteRegion::decode);
-                extension.lent = lent.collect::<Result<_, _>>()?;
+                let regions = value.chunks(RemoteRegion::BYTES).map(RemoteRegion::decode);
+                *lent = regions.collect::<Result<_, _>>()?;
             } else if kind == METADATA {
-                extension.metadata = Metadata::decode(value)?;
+                metadata.decode(value)?;
             }
         }
-        Ok((start, extension))
+        Ok(start)
     }
 }

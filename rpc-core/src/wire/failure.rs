@@ -30,7 +30,9 @@ impl Failure {
     pub fn of_handler(error: &Error, handler: impl Display, peer: impl Display) -> Failure {
         let verdict = match (error.status(), error.kind()) {
             (Some(status), _) => return status.into(),
-            (_, ErrorKind::Unavailable) if error.is_for_caller() => Verdict::Unavailable,
+            (_, ErrorKind::Unavailable) if error.is_for_caller() && !error.may_have_run() => {
+                Verdict::Unavailable
+            }
             (_, ErrorKind::Codec) if error.is_for_caller() && error.may_have_run() => {
                 Verdict::Unencodable
             }
@@ -65,11 +67,14 @@ impl Failure {
         let Failure { verdict, code, text } = self;
         let (kind, may_have_run) = match verdict {
             Verdict::Status => return Status::new(code, text).into(),
-            Verdict::Refused => return Error::from(Status::new(code, text)).having_run(false),
+            Verdict::Refused => {
+                return Error::from(Status::new(code, text)).having_run(false).unanswered();
+            }
             Verdict::InterceptorFailed => (ErrorKind::Handler, false),
             Verdict::Unavailable => (ErrorKind::Unavailable, false),
             Verdict::Ok | Verdict::Failed => (ErrorKind::Handler, true),
             Verdict::Cancelled => (ErrorKind::Cancelled, true),
+            Verdict::Closing => (ErrorKind::Closed, true),
             Verdict::Expired => (ErrorKind::DeadlineExceeded, true),
             Verdict::ReplyTooLarge => (ErrorKind::TooLarge, true),
             Verdict::Unencodable => (ErrorKind::Codec, true),
@@ -84,6 +89,7 @@ impl Failure {
             Verdict::ShuttingDown if text.is_empty() => "the peer is shutting down",
             _ => &text,
         };
-        Error::new(kind, escape(text.as_bytes())).having_run(may_have_run)
+        let error = Error::new(kind, escape(text.as_bytes())).having_run(may_have_run);
+        if may_have_run { error } else { error.unanswered() }
     }
 }

@@ -209,6 +209,8 @@ codes! {
         Expired = 4,
         ReplyTooLarge = 5,
         Unencodable = 6,
+        /// The callee has cancelled it, to close the connection.
+        Closing = 7,
         // From here on, the handler did not run.
         UnknownRpc = 16,
         Overloaded = 17,
@@ -392,25 +394,9 @@ impl Header {
         (Header { kind, flags, slot, a, b, c }, (first >> 32) as usize)
     }
 
-    /// Its fields, if this is the commonest request: an application's, small, and with no extension.
-    #[inline(always)]
-    pub fn plain_request(self) -> Option<RequestHead> {
-        let is_plain = (self.kind, self.flags & !INHERITED) == (REQUEST, 0);
-        is_plain
-            .then(|| Header { kind: REQUEST, flags: self.flags & INHERITED, ..self }.request())?
-    }
-
-    /// The same for a reply, which is also no failure.
-    #[inline(always)]
-    pub fn plain_reply(self) -> Option<ReplyHead> {
-        let (is_plain, a) =
-            (u16::from_le_bytes([self.kind, self.flags]) == u16::from(REPLY), Verdict::Ok as u32);
-        (is_plain && self.a == a).then(|| Header { kind: REPLY, flags: 0, a, ..self }.reply())?
-    }
-
     /// Its fields, if this is a valid request.
     #[inline(always)]
-    fn request(self) -> Option<RequestHead> {
+    pub fn request(self) -> Option<RequestHead> {
         let Header { flags, slot, a, c, .. } = self;
         // A built-in call waits only for as long as its caller does.
         let layout = self.layout_of(REQUEST).filter(|_| !flags & (SYSTEM | ONE_WAY) != 0)?;
@@ -420,7 +406,7 @@ impl Header {
 
     /// Its fields, if this is a valid reply.
     #[inline(always)]
-    fn reply(self) -> Option<ReplyHead> {
+    pub fn reply(self) -> Option<ReplyHead> {
         let (layout, verdict) = (self.layout_of(REPLY)?, Verdict::known(self.a)?);
         Some(ReplyHead { slot: Slot(self.slot), verdict, layout, code: self.c as u32 })
     }

@@ -185,14 +185,25 @@ fn every_payload_has_its_bytes() {
     assert_eq!(swap.encode().to_vec(), hex("01000000 0200000000000000 0300000000000000"));
     assert_eq!(REGION.to_bytes().to_vec(), hex(REGION_HEX));
     assert_eq!(RemoteRegion::from_bytes(&hex(REGION_HEX)).unwrap(), REGION);
-    let lending = Extension { lent: vec![REGION], ..Extension::default() };
-    assert_eq!(lending.encode(), hex(&format!("0100 20000000 {REGION_HEX} 26000000")));
+    let encode = |extension: Extension<'_>| {
+        let mut section = Vec::new();
+        extension.append_to(&mut section);
+        section
+    };
+    let read = |message: &[u8]| {
+        let (mut lent, mut metadata) = Default::default();
+        Extension::read(message, &mut lent, &mut metadata).map(|len| (len, lent, metadata))
+    };
+    assert_eq!(
+        encode(Extension { lent: &[REGION], ..Extension::NONE }),
+        hex(&format!("0100 20000000 {REGION_HEX} 26000000"))
+    );
     let with_unknown = hex(&format!("78 ff00 01000000 aa 0100 20000000 {REGION_HEX} 2d000000"));
-    assert_eq!(Extension::split(&with_unknown), Ok((1, lending)));
-    let labelled =
-        Extension { lent: vec![], metadata: Metadata::from_pairs([("a", "bc")]).unwrap() };
-    assert_eq!(labelled.encode(), hex("0200 06000000 01 0200 61 6263 0c000000"));
-    assert_eq!(Extension::split(&labelled.encode()), Ok((0, labelled)));
+    assert_eq!(read(&with_unknown), Ok((1, vec![REGION], Metadata::new())));
+    let metadata = Metadata::from_pairs([("a", "bc")]).unwrap();
+    let labelled = encode(Extension { lent: &[], metadata: &metadata });
+    assert_eq!(labelled, hex("0200 06000000 01 0200 61 6263 0c000000"));
+    assert_eq!(read(&labelled), Ok((0, vec![], metadata)));
     assert_eq!(OpenRegion { name: 104.into(), wait: true }.encode(), hex("01 00 6800000000000000"));
     assert_eq!(OpenRegion { name: "ab".into(), wait: false }.encode(), hex("00 01 6162"));
 }

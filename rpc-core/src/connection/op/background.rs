@@ -51,9 +51,12 @@ impl<T> Detached<T> {
     fn end(&mut self, loss: Option<Error>) {
         let _ = contain("a step of the operation", || self.op = Op(super::State::Taken));
         match (self.detachment.counted_by.take(), loss) {
-            (Some((ops, Ok(()))), loss) => ops.end(loss.as_ref()),
-            (Some((ops, Err(_))), Some(loss)) => {
-                ops.note_loss(format!("a detached operation failed: {loss}"))
+            (Some((ops, Ok(()))), loss) if !self.detachment.is_released.get() => {
+                ops.end(loss.as_ref())
+            }
+            (Some((ops, _)), Some(loss)) => {
+                ops.admit_anyway();
+                ops.end(Some(&loss));
             }
             _ => {}
         }
@@ -162,9 +165,9 @@ impl DetachedOps {
     /// Ends when no detached operation is unfinished, even in a cancelled handler.
     pub fn idle(&self) -> Op<()> {
         let this = self.clone();
-        Op::new(uninterrupted(poll_fn(move |context| match this.have_ended(context.waker()) {
-            true => Poll::Ready(Ok(())),
-            false => Poll::Pending,
+        Op::new(uninterrupted(poll_fn(move |context| {
+            scope::release_from(&this);
+            if this.have_ended(context.waker()) { Poll::Ready(Ok(())) } else { Poll::Pending }
         })))
     }
 

@@ -5,7 +5,7 @@ mod entry;
 mod steps;
 
 use super::ConnectionInner;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event_loop::scope::{self, Cancellation, Scope};
 use crate::event_loop::{block_thread, blocker};
 use crate::memory::Message;
@@ -40,7 +40,7 @@ enum State<T> {
     Entry(Entry, Convert<T>),
     Steps(Steps<T>),
     /// With the metadata of the reply that it was made of.
-    Ready(Result<T>, Option<Box<Metadata>>),
+    Ready(Result<T>, Metadata),
     Taken,
 }
 
@@ -63,6 +63,13 @@ impl<T> Convert<T> {
     }
 }
 
+/// A step that is refused at once still tells its detached operation where to report that.
+#[cold]
+fn refused(inner: &ConnectionInner, error: Error) -> Error {
+    scope::with(|scope| _ = scope.detachment.map(|it| it.count_at(&inner.detached)));
+    error
+}
+
 impl<T> Op<T> {
     #[inline]
     pub(crate) fn submitted(
@@ -72,14 +79,14 @@ impl<T> Op<T> {
     ) -> Op<T> {
         match id {
             Ok(id) => Op(State::Entry(Entry { inner: inner.clone(), id: Some(id) }, convert)),
-            Err(error) => Op::ready(Err(error)),
+            Err(error) => Op::ready(Err(refused(inner, error))),
         }
     }
 
     /// An operation that has ended with `result`.
     #[inline]
     pub fn ready(result: Result<T>) -> Op<T> {
-        Op(State::Ready(result, None))
+        Op(State::Ready(result, Metadata::new()))
     }
 
     /// An operation of several steps, which `future` takes while it is waited for.
@@ -115,8 +122,8 @@ impl<T> Op<T> {
         Op(state).block()
     }
 
-    /// The same operation. A slow path that returns this leaves its caller free to keep the result of
-    /// the fast one in registers. Copying it whole just after writing it would stall the processor.
+    /// The same operation. A branch that returns this leaves its caller free to keep the result of
+    /// another in registers. Copying it whole just after writing it would stall the processor.
     #[inline(always)]
     pub(super) fn moved_in_words(self) -> Op<T> {
         Op(match self.0 {
@@ -140,7 +147,7 @@ impl<T> Op<T> {
 
     /// Takes the steps that need no waiting, and keeps the result if there is one.
     fn look(&mut self) {
-        let mut metadata = None;
+        let mut metadata = Metadata::new();
         if !self.holds_its_end()
             && let Poll::Ready(result) =
                 self.poll_with(&mut Context::from_waker(LOOK), Some(&mut metadata))
@@ -184,30 +191,26 @@ impl<T> Op<T> {
     fn poll_with(
         &mut self,
         context: &mut Context<'_>,
-        metadata: Option<&mut Option<Box<Metadata>>>,
+        metadata: Option<&mut Metadata>,
     ) -> Poll<Result<T>> {
         let waker = Some(context.waker()).filter(|it| !it.will_wake(LOOK));
         let (result, found) = match &mut self.0 {
             State::Entry(entry, convert) => {
                 let result = ready!(entry.poll(waker));
                 let found = match &result {
-                    Ok(Output::Reply(reply))
-                        if metadata.is_some() && !reply.metadata().is_empty() =>
-                    {
-                        Some(reply.metadata().clone().into())
-                    }
-                    _ => None,
+                    Ok(Output::Reply(reply)) if metadata.is_some() => reply.metadata().clone(),
+                    _ => Metadata::new(),
                 };
                 (convert.apply(result), found)
             }
             State::Steps(steps) => ready!(steps.poll(context, waker.is_some())),
             state => match std::mem::replace(state, State::Taken) {
                 State::Ready(result, found) => (result, found),
-                _ => (Err(taken()), None),
+                _ => (Err(taken()), Metadata::new()),
             },
         };
         self.0 = State::Taken;
-        metadata.into_iter().zip(found).for_each(|(place, found)| *place = Some(found));
+        metadata.into_iter().zip([found]).for_each(|(place, found)| *place = found);
         Poll::Ready(result)
     }
 }
@@ -252,9 +255,9 @@ impl<T: Send + 'static> Op<T> {
     /// and a [`Message`] holds its own.
     pub fn with_metadata(mut self) -> Op<(T, Metadata)> {
         Op::new(poll_fn(move |context| {
-            let mut metadata = None;
+            let mut metadata = Metadata::new();
             let poll = self.poll_with(context, Some(&mut metadata));
-            poll.map_ok(|value| (value, metadata.map(|it| *it).unwrap_or_default()))
+            poll.map_ok(|value| (value, metadata))
         }))
     }
 

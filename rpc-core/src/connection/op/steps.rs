@@ -3,7 +3,7 @@
 //! It knows nothing of them. It polls the future in a scope that says what has been done to it, and
 //! each step that is polled there does the same to itself.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event_loop::scope::{self, Cancellation, Notes, Scope};
 use crate::memory::{Recycled, pin_in_spare};
 use crate::wire::Metadata;
@@ -30,11 +30,7 @@ impl<T> Steps<T> {
 
     /// The result comes with the metadata of the reply that it was made of. Unless the poll `waits`,
     /// it only looks.
-    pub fn poll(
-        &mut self,
-        context: &mut Context<'_>,
-        waits: bool,
-    ) -> Poll<(Result<T>, Option<Box<Metadata>>)> {
+    pub fn poll(&mut self, context: &mut Context<'_>, waits: bool) -> Poll<(Result<T>, Metadata)> {
         let notes = Notes::default();
         let poll = scope::with(|outer| {
             let cancellation = self.cancellation.as_deref().or(outer.cancellation);
@@ -52,6 +48,6 @@ impl<T> Steps<T> {
             }
             poll
         });
-        poll.map(|result| (result, notes.metadata.take()))
+        poll.map(|result| (result.map_err(Error::of_operation), notes.metadata.take()))
     }
 }

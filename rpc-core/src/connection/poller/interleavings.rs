@@ -14,13 +14,14 @@ use crate::connection::waiting::{CallerThread, Next, Poll};
 use crate::error::CloseReason;
 use crate::event_loop::{EventLoop, Handle, Lease, Round, Runner, Turn};
 use crate::link::{Abilities, Doorbell, Interests, Link, Sink};
+use crate::memory::Payload;
 use crate::memory::{Budget, Pool, Raw};
 use crate::meters::Meters;
 use crate::session::{Arrival, OpId, Session, Side};
 use crate::settings::{PollMode, Settings};
 use crate::time::{Clock, Time};
 use crate::transport::{Established, Route, Stopwatch};
-use crate::wire::{Head, RequestKind, Rpc};
+use crate::wire::{Extension, Head, RequestKind, Rpc};
 use crate::{Address, Transport};
 use loom::thread::Thread;
 use parking_lot::Mutex;
@@ -188,7 +189,8 @@ impl Model {
     /// Makes a call, and waits for it as `poll_op` and `block_thread` do.
     fn wait(&self, waiter: Waiter) {
         let kind = RequestKind::new(Rpc::App(1), false);
-        let op = self.with(|engine| engine.call(kind, &[0][..], None, Default::default())).unwrap();
+        let request = (&mut Payload::from(&[0]), Extension::NONE);
+        let op = self.with(|engine| engine.call(kind, request, Default::default())).unwrap();
         let signal = Arc::<Signal>::default();
         let (waker, mut has_slept) = (Waker::from(signal.clone()), false);
         let runner = match waiter {
@@ -301,7 +303,10 @@ impl Peer {
                 continue;
             };
             let (cx, ticket) = (&mut session.cx, call.claim.ticket);
-            session.callee.reply(cx, link, ticket, &[1][..], Doorbell::Now).unwrap();
+            session
+                .callee
+                .reply(cx, link, ticket, &mut Payload::from(&[1]), Doorbell::Now)
+                .unwrap();
         }
         session.pump(link);
         link.flush();

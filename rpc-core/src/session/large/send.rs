@@ -2,7 +2,7 @@
 
 use super::queue::{Place, SlotQueue};
 use crate::link::Link;
-use crate::memory::{Body, Busy, Message, Parts, Raw};
+use crate::memory::{Body, Busy, Message, Parts};
 use crate::session::content::Content;
 use crate::session::context::Context;
 use crate::session::outbox::Step;
@@ -93,13 +93,10 @@ impl Sender {
         content: Content,
         frame: impl FnOnce(Layout) -> Frame,
     ) -> Result<bool, Content> {
-        let (bytes, extended, Parts { head, body, tail }) =
-            (content.len(), content.extended, &content.parts);
-        let body = body.raw();
+        let (bytes, extended, body) = (content.len(), content.extended, content.parts.body.raw());
         if bytes <= cx.peer.message_buffer_bytes {
-            let joined = (bytes > body.len()).then(|| [head, &body.to_vec()[..], tail].concat());
             let frame = frame(Layout { announced: None, extended });
-            let sent = cx.outbox.emit(link, frame, joined.as_deref().map_or(body, Raw::from));
+            let sent = cx.outbox.emit_parts(link, frame, &content.parts);
             return if sent { Ok(true) } else { Err(content) };
         }
         let (eager, offer_bytes) = (bytes <= EAGER_BYTES, Offer::BYTES + bytes - body.len());

@@ -343,7 +343,13 @@ pub fn feed(bytes: &[u8], admitted: bool) {
         let kind = crate::wire::RequestKind::new(crate::Rpc::App(1), false);
         for len in [1, 20_000, 100_000] {
             session
-                .call(&mut link, kind, &vec![0; len][..], Default::default(), Doorbell::Later)
+                .call(
+                    &mut link,
+                    kind,
+                    (&mut Payload::from(vec![0; len]), crate::wire::Extension::NONE),
+                    Default::default(),
+                    Doorbell::Later,
+                )
                 .unwrap();
         }
         for verb in [session::Verb::Read, session::Verb::Write] {
@@ -370,7 +376,7 @@ pub fn feed(bytes: &[u8], admitted: bool) {
                     &mut session.cx,
                     &mut link,
                     call.claim.ticket,
-                    Payload::from(vec![0; call.message.len() << 14]),
+                    &mut Payload::from(vec![0; call.message.len() << 14]),
                     Doorbell::Later,
                 )),
                 Arrival::Immediate(_) => session.callee.finish_immediate(&mut session.cx),

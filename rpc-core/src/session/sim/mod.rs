@@ -31,7 +31,10 @@ pub fn fuzz(target: &str, bytes: &[u8]) {
             ));
         }
         "descriptors" => {
-            drop((Extension::split(bytes), OpenRegion::decode(bytes)));
+            drop((
+                Extension::read(bytes, &mut Vec::new(), &mut Default::default()),
+                OpenRegion::decode(bytes),
+            ));
             if let Ok(region) = RemoteRegion::from_bytes(bytes) {
                 assert_eq!(RemoteRegion::from_bytes(&region.to_bytes()).unwrap(), region);
                 drop(region.locate(region.len.wrapping_sub(8), 8, crate::Access::ATOMIC));

@@ -41,10 +41,9 @@ fn lent(number: u32) -> Vec<RemoteRegion> {
     vec![descriptor.unwrap(); [0, 0, 0, 0, 1, 3, 40][number as usize % 7]]
 }
 
-fn extension(number: u32) -> Extension {
+fn metadata(number: u32) -> Metadata {
     let value = [None, None, None, Some(10), Some(3000)][number as usize % 5];
-    let metadata = Metadata::from_pairs(value.map(|len| ("key", pattern(number, len))));
-    Extension { lent: lent(number), metadata: metadata.unwrap() }
+    Metadata::from_pairs(value.map(|len| ("key", pattern(number, len)))).unwrap()
 }
 
 enum Expect {
@@ -167,15 +166,10 @@ impl World {
         self.calls += 1;
         let (number, options, one_way) = (self.calls, self.options(), self.random.u8(..5) == 0);
         let (end, kind) = (&mut self.ends[at], RequestKind::new(Rpc::App(number), one_way));
-        let extension = Some(extension(number)).filter(|it| *it != Extension::default());
-        let request = Payload::from(pattern(number, sizes(number).0));
-        match end.session.call(
-            &mut *end.link,
-            kind,
-            request,
-            (extension.as_ref(), options),
-            Doorbell::Later,
-        ) {
+        let extension = Extension { lent: &lent(number), metadata: &metadata(number) };
+        let request = &mut Payload::from(pattern(number, sizes(number).0));
+        match end.session.call(&mut *end.link, kind, (request, extension), options, Doorbell::Later)
+        {
             Ok(op) => end
                 .ops
                 .push((op, if one_way { Expect::Notified(number) } else { Expect::Reply(number) })),
@@ -278,7 +272,7 @@ impl World {
         match (expect, result) {
             (Expect::Reply(number), Ok(Output::Reply(reply))) => {
                 assert!(self.ran.contains(&number) && reply == pattern(!number, sizes(number).1));
-                assert_eq!(*reply.metadata(), extension(!number).metadata);
+                assert_eq!(*reply.metadata(), metadata(!number));
             }
             (Expect::Notified(number), Ok(_)) => _ = self.delivered.insert(number),
             (Expect::Cell(Some(number)), Ok(Output::Transfer(transfer))) => {
@@ -319,8 +313,11 @@ impl World {
                     assert!(self.ran.insert(number), "a call ran twice");
                     assert!(call.message == pattern(number, sizes(number).0));
                     assert_eq!(call.lent, lent(number));
-                    assert_eq!(*call.message.metadata(), extension(number).metadata);
-                    if call.message.len() + extension(number).encode().len() <= 1024 {
+                    assert_eq!(*call.message.metadata(), metadata(number));
+                    let mut whole = call.message.to_vec();
+                    Extension { lent: &call.lent, metadata: &metadata(number) }
+                        .append_to(&mut whole);
+                    if whole.len() <= 1024 {
                         assert!(
                             std::mem::replace(&mut end.last_small_call, number) < number,
                             "out of order"
@@ -369,12 +366,17 @@ impl World {
         let Claim { ticket, rpc, .. } = end.handlers.swap_remove(index).claim;
         let Rpc::App(number) = rpc else { unreachable!() };
         if let Some(extras) = end.session.callee.extras(ticket) {
-            extras.reply_metadata = extension(!number).metadata;
+            extras.reply_metadata = metadata(!number);
         }
         match self.random.u8(..6) {
-            0 => end.session.reject(ticket, Failure::new(Verdict::Status, "no")),
+            0 => end.session.reject(
+                &mut *end.link,
+                ticket,
+                Failure::new(Verdict::Status, "no"),
+                Doorbell::Later,
+            ),
             _ => {
-                let reply = Payload::from(pattern(!number, sizes(number).1));
+                let reply = &mut Payload::from(pattern(!number, sizes(number).1));
                 let Session { callee, cx, .. } = &mut end.session;
                 callee.reply(cx, &mut *end.link, ticket, reply, Doorbell::Later).unwrap();
             }
@@ -385,7 +387,7 @@ impl World {
         let (end, number) = (&mut self.ends[at], self.random.u32(..1 << 30));
         end.streams.extend(
             end.session
-                .open_stream(number, &extension(number).metadata, SubmitOptions::default())
+                .open_stream(number, &metadata(number), SubmitOptions::default())
                 .ok()
                 .map(|key| StreamEnd::new(key, number)),
         );
@@ -533,7 +535,12 @@ impl World {
                     })
                     .collect::<Vec<_>>()
                 {
-                    end.session.reject(call.claim.ticket, Failure::new(Verdict::Failed, ""));
+                    end.session.reject(
+                        &mut *end.link,
+                        call.claim.ticket,
+                        Failure::new(Verdict::Failed, ""),
+                        Doorbell::Later,
+                    );
                 }
                 if all {
                     self.finish_handler(at);

@@ -9,7 +9,8 @@ use std::collections::VecDeque;
 use std::io::{IoSliceMut, Read};
 use std::ops::Range;
 
-#[derive(Clone, Copy, PartialEq)]
+/// Later reads have greater ones.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) struct ReadId(u64);
 
 struct PostedRead {
@@ -73,6 +74,11 @@ impl Inbound {
             *start = if reserves { place.end } else { *start };
             Some((read, place, reserves))
         })
+    }
+
+    /// The first posted read that no byte has come for.
+    pub fn first_unreached(&self) -> Option<ReadId> {
+        self.places().find(|it| it.1.start >= self.bytes.len()).map(|it| it.0.id)
     }
 
     fn reserved(&self) -> usize {

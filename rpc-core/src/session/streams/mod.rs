@@ -25,8 +25,8 @@ const MAX_STREAMS: usize = 1024;
 
 struct Entry {
     state: StreamState,
-    /// Operations that end at the next change.
-    waiters: Vec<OpId>,
+    /// Operations that end at the next change. That of a posted read waits until bytes reach it.
+    waiters: Vec<(OpId, Option<ReadId>)>,
     /// The handler's, for when the peer leaves.
     watchers: Waiters,
     /// It is in `due`.
@@ -84,7 +84,8 @@ impl Streams {
         }
         self.last_opened += 2;
         let key = StreamKey(self.last_opened);
-        self.insert(key, Opening::Due(id), outbox.last_write()).unsent_metadata = metadata.encode();
+        self.insert(key, Opening::Due(id), outbox.last_write()).unsent_metadata =
+            metadata.encoded().into();
         self.with(key, ops, outbox, |_| ());
         Ok(key)
     }
@@ -100,9 +101,9 @@ impl Streams {
     }
 
     pub fn take_metadata(&mut self, key: StreamKey) -> Result<Metadata, Malformed> {
-        Metadata::decode(
-            &self.arriving.take().filter(|it| it.0 == key).unwrap_or((key, Vec::new())).1,
-        )
+        let (mut metadata, arrived) = (Metadata::new(), self.arriving.take());
+        arrived.iter().filter(|it| it.0 == key).try_for_each(|it| metadata.decode(&it.1))?;
+        Ok(metadata)
     }
 
     /// Says whether there is room for the stream.
@@ -139,7 +140,13 @@ impl Streams {
         }
         if std::mem::take(&mut entry.state.changed) {
             self.has_cut_short |= entry.state.is_cut_short();
-            entry.waiters.drain(..).for_each(|op| ops.finish(op, Ok(Output::Nothing)));
+            let state = &entry.state;
+            let unreached =
+                state.inbound.first_unreached().filter(|_| state.read_ending().is_none());
+            let is_concerned =
+                |read: Option<ReadId>| read.zip(unreached).is_none_or(|it| it.0 < it.1);
+            let concerned = entry.waiters.extract_if(.., |it| is_concerned(it.1));
+            concerned.for_each(|(op, _)| ops.finish(op, Ok(Output::Nothing)));
         }
         if entry.state.departure().is_some() || entry.state.orphaned {
             entry.watchers.wake_all();
@@ -157,12 +164,19 @@ impl Streams {
     }
 
     /// An operation that ends when the stream changes.
-    pub fn next_change(&mut self, key: StreamKey, ops: &mut Ops, deadline: Time) -> OpId {
+    pub fn next_change(
+        &mut self,
+        key: StreamKey,
+        read: Option<ReadId>,
+        ops: &mut Ops,
+        deadline: Time,
+    ) -> OpId {
         let waiters = &mut self.table.get_mut(&key).expect("a handle keeps its stream").waiters;
-        if waiters.len().is_power_of_two() {
-            waiters.retain(|&op| ops.is_live(op));
+        if waiters.len() == waiters.capacity() {
+            waiters.retain(|it| ops.is_live(it.0));
+            waiters.reserve(waiters.len());
         }
-        *waiters.push_mut(ops.insert(deadline, State::Until(Milestone::StreamChange)))
+        waiters.push_mut((ops.insert(deadline, State::Until(Milestone::StreamChange)), read)).0
     }
 
     /// How the peer has left, if it has. Otherwise `waker` is woken when it does.

@@ -122,6 +122,26 @@ fn give_back<T: Reuse>(mut node: Box<Node<T>>) {
     });
 }
 
+impl<T: Reuse> Reused<T> {
+    /// One that has no box yet, and so must not be dereferenced.
+    pub const UNSET: Reused<T> = Reused(None);
+
+    #[inline(always)]
+    pub fn get(&self) -> Option<&T> {
+        self.0.as_ref().map(|node| &node.value)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self) -> Option<&mut T> {
+        self.0.as_mut().map(|node| &mut node.value)
+    }
+
+    #[inline]
+    pub fn get_or_take(&mut self) -> &mut T {
+        &mut self.0.get_or_insert_with(take).value
+    }
+}
+
 impl<T: Reuse> Default for Reused<T> {
     #[inline(always)]
     fn default() -> Reused<T> {
