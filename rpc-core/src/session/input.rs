@@ -95,7 +95,7 @@ impl Session {
             Frame::Immediate { value, writes } => {
                 let denial = regions.denial_among(writes);
                 callee.on_immediate(cx, denial.is_none().then_some(value))?;
-                regions.answer_immediate(cx, denial)?
+                regions.answer_immediate(cx, denial, writes)?
             }
             Frame::Revoked(region) => regions.on_revoked(cx, region, true),
             Frame::TakenBack(count) => regions.on_taken_back(cx, count)?,

@@ -331,16 +331,15 @@ impl OneSided {
         // The hook may reuse the memory, so reads must have ended. An immediate that does not follow
         // its data at once cannot name that, and so waits until it is answered.
         let waits = transfer.in_flight > 0 && (transfer.fetches() || transfer.signals_apart);
-        let frame = Frame::Immediate {
-            value,
-            writes: if transfer.signals_apart { 0 } else { transfer.write_frames },
-        };
+        let writes = if transfer.signals_apart { 0 } else { transfer.write_frames };
+        let frame = Frame::Immediate { value, writes };
         if waits || !may_signal || !cx.outbox.emit(link, frame, Raw::EMPTY) {
             return Step::Blocked;
         }
         (transfer.immediate, transfer.started) = (None, true);
         self.open_immediates += 1;
-        if cx.abilities.flush_delivers {
+        // A peer that has said goodbye still takes an immediate, unless that depends on earlier frames.
+        if cx.abilities.flush_delivers && writes == 0 {
             link.flush();
         } else {
             cx.in_flight.ask(Flight::immediate(op));

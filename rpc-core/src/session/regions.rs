@@ -396,9 +396,10 @@ impl Regions {
         &mut self,
         cx: &mut Context,
         denial: Option<Denial>,
+        writes: u32,
     ) -> Result<(), CloseReason> {
         match denial {
-            _ if cx.abilities.flush_delivers => Ok(()),
+            _ if cx.abilities.flush_delivers && writes == 0 => Ok(()),
             Some(denial) => self.owe(cx, Answer::Denied(denial)),
             None => self.owe_written(cx),
         }
