@@ -272,22 +272,24 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
 
     /// Makes an attempt, and while that has not ended, hedges it with others.
     async fn race(&mut self, first: Attempt<T>) -> Result<T> {
-        let mut running = vec![first];
+        let hedge_after = self.owner.all.options.hedge_after.filter(|_| self.call_options.hedges);
+        let (mut running, mut delay, mut change) = (vec![first], hedge_after, None);
         loop {
-            let delay = self
-                .owner
-                .all
-                .options
-                .hedge_after
-                .filter(|_| self.call_options.hedges && self.has_attempts());
-            let hedge_is_due = async {
-                match delay {
-                    Some(delay) if sleep_until(Time::now().after(delay), false).await.is_ok() => {
-                        None
-                    }
+            let due = delay.filter(|_| self.has_attempts()).map(|it| Time::now().after(it));
+            let time_is_up = async {
+                match due {
+                    Some(due) if sleep_until(due, false).await.is_ok() => None,
                     _ => pending().await,
                 }
             };
+            let servers_have_changed = async {
+                match change.take() {
+                    Some(change) => change.await,
+                    None => pending().await,
+                }
+                None
+            };
+            let hedge_is_due = or(time_is_up, servers_have_changed);
             let first_to_end = poll_fn(|context| {
                 let mut polls =
                     running.iter_mut().map(|it| it.poll(&self.owner.all, context)).enumerate();
@@ -301,8 +303,16 @@ impl<T: Send + 'static, S: Fn(&Connection) -> Op<T> + Send + Sync + 'static> Cal
                     tried: &self.tried,
                     purpose: Purpose::Hedge,
                 };
-                let choice = self.owner.all.pick(request).ok().flatten();
-                running.extend(choice.map(|choice| self.attempt(choice)));
+                let next_change = self.owner.all.next_change();
+                (delay, change) = match self.owner.all.pick(request).ok().flatten() {
+                    Some(choice) => {
+                        running.push(self.attempt(choice));
+                        (hedge_after, None)
+                    }
+                    // Nothing announces that a server is restored or the budget refilled, so the call
+                    // still looks again, but ever less often.
+                    None => (delay.map(|it| it.saturating_mul(2)), Some(next_change)),
+                };
                 continue;
             };
             running.remove(at);

@@ -9,7 +9,7 @@ use super::names::Host;
 use super::options::Options;
 use super::table::Table;
 use coverb_core::{Address, Connection, Error, ErrorKind, Result, Time, within};
-use event_listener::Event;
+use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -65,6 +65,11 @@ impl Endpoints {
         let result = self.look(change);
         self.changed.notify(usize::MAX);
         result
+    }
+
+    /// Ends at the next change of any endpoint.
+    pub fn next_change(&self) -> EventListener {
+        self.changed.listen()
     }
 
     /// Asks `happened` now and after each change of the list, until it has a result.
