@@ -78,8 +78,10 @@ impl Session {
         key: StreamKey,
         body: impl FnOnce(&mut StreamState) -> R,
     ) -> Option<R> {
+        let were_due = self.streams.due_count();
         let result = self.streams.with(key, &mut self.cx.ops, &mut self.cx.outbox, body);
-        self.cx.active |= self.cx.outbox.has_backlog();
+        // A look that changes nothing is no news, or a reader that looks at each poll would never sleep.
+        self.cx.active |= self.streams.due_count() > were_due;
         result
     }
 

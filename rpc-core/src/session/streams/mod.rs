@@ -56,6 +56,11 @@ impl Streams {
         self.table.is_empty()
     }
 
+    /// The streams that wait for their turn to send.
+    pub(super) fn due_count(&self) -> usize {
+        self.due.len()
+    }
+
     pub fn are_delivered(&self) -> bool {
         self.table.values().all(|it| it.state.is_delivered())
     }
