@@ -256,9 +256,10 @@ impl Director {
     }
 
     fn busy_connections(&self) -> Option<String> {
-        let held = |it: &ConnectionStats| (it.calls_in, it.calls_out, it.large_messages);
-        let busy = self.connections().map(|it| held(&it)).find(|it| *it != (0, 0, 0))?;
-        Some(format!("a connection's calls in, calls out and large messages: {busy:?}"))
+        let held = |it: ConnectionStats| it.calls_in + it.calls_out + it.large_messages;
+        let lent = self.clients.iter().map(|it| it.stats().totals.regions);
+        let held: (usize, usize) = (self.connections().map(held).sum(), lent.sum());
+        (held != (0, 0)).then(|| format!("slots and large messages, and lent buffers: {held:?}"))
     }
 
     fn open_connections(&self) -> Option<String> {

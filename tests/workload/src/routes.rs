@@ -70,7 +70,7 @@ impl Scene {
                 Target::Connection(conn, region)
             }
             Route::Channel | Route::KeyedChannel => Target::Channel(channel.build()?),
-            Route::HedgedChannel => Target::Channel(channel.hedge_after(NAP * 40).build()?),
+            Route::HedgedChannel => Target::Channel(channel.hedge_after(NAP).build()?),
             Route::EjectingChannel => {
                 Target::Channel(channel.eject_after(1, Duration::from_millis(1)).build()?)
             }

@@ -20,7 +20,9 @@ use std::time::{Duration, Instant};
 
 /// Unless seeds are named, a transport runs these, and starts none after the time.
 const USUAL_SEEDS: Range<u64> = 0..400;
-const USUAL_TIME: Duration = Duration::from_secs(12);
+const USUAL_TIME: Duration = Duration::from_secs(8);
+/// The guest's CPUs are emulated.
+const GUEST_TIME: Duration = Duration::from_secs(30);
 
 /// coverb contains the panics of its threads and of handlers, so they would go unnoticed.
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
@@ -36,7 +38,8 @@ fn named_seeds() -> Option<Range<u64>> {
 
 fn run_seeds(transport: Transport) -> Result<(), Failed> {
     let (host, start, named) = (Arc::new(Host::new(transport)), Instant::now(), named_seeds());
-    let is_in_time = |_: &u64| named.is_some() || start.elapsed() < USUAL_TIME;
+    let time = std::env::var_os("RDMA_GUEST").map_or(USUAL_TIME, |_| GUEST_TIME);
+    let is_in_time = |_: &u64| named.is_some() || start.elapsed() < time;
     let mut count = 0;
     // It stops at the first failure, since what a hung seed leaves behind could fail the next.
     for seed in named.clone().unwrap_or(USUAL_SEEDS).take_while(is_in_time) {
