@@ -259,7 +259,10 @@ impl Callee {
             (Outcome::Arrived(Received { message, lent, hold }), Stage::Arriving(rpc)) => {
                 let mut incoming = Incoming::default();
                 (incoming.message, incoming.lent, incoming.hold) = (message, lent, hold);
-                self.queue(slot, rpc, incoming)
+                self.queue(slot, rpc, incoming);
+                if self.is_closing {
+                    self.end_early(cx, slot, Ending::Cancelled);
+                }
             }
             _ => self.drop_request(cx, slot),
         }
