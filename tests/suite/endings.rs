@@ -124,7 +124,8 @@ fn withdrawal_ends_although_the_wire_is_cut(net: Net) {
     server.handle().publish(1, pages.clone(), Access::WRITE).unwrap();
     let region = conn.open_region(1).wait().unwrap();
     shell("for end in va vb; do tc qdisc replace dev $end root netem loss 100%; done");
-    let write = conn.write(Memory::from(vec![7; 8]), region.at(0));
+    let hasty = conn.with_timeout(Duration::from_secs(5));
+    let write = hasty.write(Memory::from(vec![7; 8]), region.at(0));
     let mut withdrawal = server.handle().withdraw(1);
     eventually("the region is withdrawn", || withdrawal.has_ended());
     shell("tc qdisc del dev va root; tc qdisc del dev vb root");
