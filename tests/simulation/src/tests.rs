@@ -12,7 +12,10 @@ use std::time::{Duration, Instant};
 fn run_seeds(count: u64, body: fn()) -> Vec<Run> {
     static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock();
-    let body = || Ok(body());
+    let body = || {
+        body();
+        Ok(())
+    };
     (0..count).map(|seed| process::run(seed, body)).collect()
 }
 
