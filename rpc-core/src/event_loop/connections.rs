@@ -173,8 +173,12 @@ impl Connections {
         found
     }
 
+    /// One that has been woken since its last turn stays active, since only a turn acts on that.
     pub fn park_all(&mut self, now: Time) {
-        self.visit(now, |slot, _| slot.driver.park(now));
+        self.visit(now, |slot, _| match slot.woken {
+            true => Turn::Unfinished,
+            false => slot.driver.park(now),
+        });
     }
 
     /// Runs `step` for each active connection, with their count, and files it by the outcome.
@@ -243,5 +247,40 @@ impl Connections {
                 self.lease_ends[lease as usize].get_or_insert(now.after(lease.period(count - 1)));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Quiet;
+
+    impl Driver for Quiet {
+        fn turn(&mut self, _: Round) -> Turn {
+            Turn::Idle
+        }
+
+        fn prefetch(&self) {}
+
+        fn park(&mut self, _: Time) -> Turn {
+            Turn::Parked
+        }
+
+        fn renew(&mut self, _: Lease, _: Time) -> Option<Lease> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_connection_that_was_woken_has_a_turn_before_it_is_parked() {
+        let (mut connections, now) = (Connections::default(), Time::default());
+        let polling = Polling { by_syscall: false, software_device: false, never_spins: false };
+        connections.insert(polling, |_| Box::new(Quiet));
+        connections.park_all(now);
+        assert_eq!(connections.active_count(), 1);
+        connections.poll(Round { now, alone: false, woken: false }, false);
+        connections.park_all(now);
+        assert_eq!(connections.active_count(), 0);
     }
 }
