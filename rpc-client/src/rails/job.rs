@@ -54,6 +54,9 @@ struct Flight {
     op: Op<Memory>,
 }
 
+/// The connection that a fence was sent on, and its operation.
+type Fence = (Connection, Op<()>);
+
 enum Lane {
     Joining(Boxed<Result<Joined>>),
     Working(Box<Joined>, VecDeque<Flight>),
@@ -70,7 +73,7 @@ pub(super) struct Job {
     /// Of the first rail that joined.
     first: Option<(FenceToken, u64)>,
     /// Lost connections on which bytes may still land, each with the fence that is on its way.
-    unfenced: Vec<(FenceToken, Option<(Connection, Op<()>)>)>,
+    unfenced: Vec<(FenceToken, Option<Fence>)>,
     /// Until it has passed, or the transfer is cancelled.
     deadline: Option<Op<()>>,
     failure: Option<Error>,
