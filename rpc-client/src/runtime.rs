@@ -63,15 +63,20 @@ impl Runtime {
             let (outcome, here) = (outcome.clone(), event_loop.clone());
             worker.insert(own).run_hook("the runtime's main coroutine", main, move |result| {
                 outcome.set(Some(result.unwrap_or_else(|panic| Err(panic.having_run(true)))));
+                let event_loop = here.clone();
                 here.spawn(async move {
                     end_spawned().await;
+                    // Their later steps may need the connections that end with the loop.
+                    for detached in event_loop.adopted() {
+                        let _ = detached.idle().await;
+                    }
                     handle.stop();
                 });
             });
         });
         let value = outcome.take().expect("the loop ends only after its main coroutine")?;
         let losses = ended.into_iter().flat_map(|event_loop| event_loop.take_losses());
-        losses.map(|it| it.close().wait()).fold(Ok(()), Result::and).map(|()| value)
+        losses.map(|it| it.finish().wait()).fold(Ok(()), Result::and).map(|()| value)
     }
 
     /// Like [`Runtime::run`], for a future, which need not be `Send`.

@@ -7,6 +7,7 @@ use crate::effects::{self, Waiters};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::{PerProcess, between_forks};
 use parking_lot::{Mutex, MutexGuard};
+use std::cell::RefCell;
 use std::fmt;
 use std::io::Write;
 use std::sync::{Arc, Once, Weak};
@@ -115,9 +116,8 @@ impl DetachedOps {
         let text = loss.map(|error| format!("a detached operation failed: {error}"));
         text.iter().for_each(|text| effects::log!(warn, "{text}"));
         let mut state = self.0.get().lock();
-        if text.is_some() && state.losses.count == 0 {
-            // It says more than what `note_loss` has.
-            state.losses.first = None;
+        if let (Some(text), Losses { first: Some(noted), count: 0 }) = (&text, &mut state.losses) {
+            *noted = format!("{noted}; {text}");
         }
         state.losses.add(Losses { count: text.is_some().into(), first: text });
         (state.unfinished, state.ended) = (state.unfinished - 1, state.ended.wrapping_add(1));
@@ -165,7 +165,17 @@ impl DetachedOps {
     }
 
     #[cold]
+    #[inline(never)]
     fn list_for_exit(&self) {
+        let _ = ADOPTED.try_with(|adopted| {
+            if let Some(all) = &mut *adopted.borrow_mut() {
+                if all.len() == all.capacity() {
+                    all.retain(|it| Arc::strong_count(&it.0) > 1 || it.may_have_news());
+                    all.reserve(all.len());
+                }
+                all.push(self.clone());
+            }
+        });
         static HOOK: Once = Once::new();
         #[allow(unsafe_code)]
         // SAFETY: the function needs no thread-local with a destructor, and does not unwind.
@@ -183,6 +193,11 @@ impl fmt::Debug for DetachedOps {
         let unfinished = self.0.get().lock().unfinished;
         write!(f, "DetachedOps({unfinished} unfinished)")
     }
+}
+
+thread_local! {
+    /// On a runtime's thread: those whose first operation was detached there.
+    pub(crate) static ADOPTED: RefCell<Option<Vec<DetachedOps>>> = const { RefCell::new(None) };
 }
 
 /// Those that have had an operation, and the unreported losses of those that are gone.

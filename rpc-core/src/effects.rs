@@ -41,23 +41,38 @@ thread_local! {
 }
 
 /// Defers this thread's effects until it is dropped. A thread holds one at a time.
-pub(crate) struct Deferral(());
+///
+/// `IN_PLACE` saves two calls, in a function that is itself never inlined and never yields.
+pub(crate) struct Deferral<const IN_PLACE: bool>(());
 
-impl Deferral {
+#[inline(always)]
+fn run_in_place<const IN_PLACE: bool>(step: impl FnOnce()) {
     #[inline(never)]
-    pub fn begin() -> Deferral {
-        debug_assert!(MODE.get() == Mode::AtOnce, "connections' locks do not nest");
-        MODE.set(Mode::Deferred);
+    fn apart(step: impl FnOnce()) {
+        step()
+    }
+    if IN_PLACE { step() } else { apart(step) }
+}
+
+impl<const IN_PLACE: bool> Deferral<IN_PLACE> {
+    #[inline(always)]
+    pub fn begin() -> Self {
+        run_in_place::<IN_PLACE>(|| {
+            debug_assert!(MODE.get() == Mode::AtOnce, "connections' locks do not nest");
+            MODE.set(Mode::Deferred);
+        });
         Deferral(())
     }
 }
 
-impl Drop for Deferral {
-    #[inline(never)]
+impl<const IN_PLACE: bool> Drop for Deferral<IN_PLACE> {
+    #[inline(always)]
     fn drop(&mut self) {
-        if MODE.replace(Mode::AtOnce) == Mode::Queued {
-            apply_queued();
-        }
+        run_in_place::<IN_PLACE>(|| {
+            if MODE.replace(Mode::AtOnce) == Mode::Queued {
+                apply_queued();
+            }
+        })
     }
 }
 
@@ -65,7 +80,8 @@ impl Drop for Deferral {
 fn apply_queued() {
     let mut effects = QUEUE.take();
     effects.drain(..).for_each(Effect::apply);
-    QUEUE.set(effects);
+    // One of them may have made a `may` coroutine change threads.
+    run_in_place::<false>(|| QUEUE.set(effects));
 }
 
 #[inline(never)]
@@ -132,6 +148,13 @@ impl Waiters {
             if self.0.len() == Waiters::MOST {
                 self.0.drain(..Waiters::MOST / 2).for_each(discard);
             }
+            self.0.push(waker.clone());
+        }
+    }
+
+    /// Like [`Waiters::add`], for wakers that are few and last long, so that none may be forgotten.
+    pub fn add_once(&mut self, waker: &Waker) {
+        if !self.0.iter().any(|it| it.will_wake(waker)) {
             self.0.push(waker.clone());
         }
     }

@@ -146,6 +146,10 @@ impl Error {
         self.0.status.as_ref()
     }
 
+    pub(crate) fn into_status(mut self) -> Result<Status> {
+        self.0.status.take().ok_or(self)
+    }
+
     /// Why the connection ended, if that is the cause.
     pub fn close_reason(&self) -> Option<&CloseReason> {
         self.0.close_reason.as_ref()
@@ -401,6 +405,10 @@ impl Status {
     /// A status. The caller gets the first 900 bytes of `message`.
     pub fn new(code: u32, message: impl Into<String>) -> Status {
         Status { code, message: message.into() }
+    }
+
+    pub(crate) fn into_parts(self) -> (u32, String) {
+        (self.code, self.message)
     }
 
     /// The application's code.

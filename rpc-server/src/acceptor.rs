@@ -83,12 +83,14 @@ impl Acceptor {
             let outcome = watch.ready(listener.interest()).await.and_then(|()| {
                 let (mut placement, chooser) = (self.placement.lock(), options.chooser.as_ref());
                 let choose = || placement.choose(&self.receivers, &listener.address(), chooser);
-                let receiver = &self.receivers[*choice.get_or_insert_with(choose)];
+                let thread = *choice.get_or_insert_with(choose);
+                let receiver = &self.receivers[thread];
                 let queues = receiver.event_loop.shared_queues().map(|it| &**it);
-                let link = listener.accept(queues)?;
-                // Only the application's choice does not go stale.
-                choice.take_if(|_| link.is_some() || chooser.is_none());
-                if let Some(link) = link {
+                let link = listener.accept(queues);
+                // The application is asked once for each peer, and any other choice would go stale.
+                choice.take_if(|_| !matches!(link, Ok(None)) || chooser.is_none());
+                if let Some(link) = link? {
+                    placement.note_given(thread);
                     let permit = admissions.permit(options.max_connections, receiver.load.clone());
                     drop(receiver.links.try_send((link, permit)));
                 }

@@ -52,9 +52,12 @@ impl Placement {
             (self.fresh, self.until) = (vec![0; threads.len()], now.after(SETTLING));
         }
         let rank = |&index: &usize| (threads[index].0 + self.fresh[index], threads[index].1);
-        let chosen = (0..threads.len()).min_by_key(rank).expect("a server has a receiver thread");
-        self.fresh[chosen] += 1;
-        chosen
+        (0..threads.len()).min_by_key(rank).expect("a server has a receiver thread")
+    }
+
+    /// A connection has gone to `thread`.
+    pub fn note_given(&mut self, thread: usize) {
+        self.fresh.get_mut(thread).into_iter().for_each(|count| *count += 1);
     }
 }
 
@@ -65,7 +68,9 @@ mod tests {
     fn burst(mut threads: [(usize, usize); 2], connections: usize) -> [usize; 2] {
         let mut placement = Placement::default();
         for _ in 0..connections {
-            threads[placement.least_busy(&threads, Time::default())].1 += 1;
+            let thread = placement.least_busy(&threads, Time::default());
+            placement.note_given(thread);
+            threads[thread].1 += 1;
         }
         threads.map(|it| it.1)
     }

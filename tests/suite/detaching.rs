@@ -20,6 +20,11 @@ tests![
     runtime_reports_what_was_turned_away,
     exit_delivers_what_it_can_and_reports_the_rest[Processes],
     every_route_has_the_same_limit,
+    runtime_waits_for_what_is_detached_on_it_and_reports_a_channels_loss,
+    dropped_operation_still_cleans_up,
+    operation_may_wait_for_the_close_that_waits_for_it,
+    call_that_an_interceptor_gives_up_is_lost,
+    owner_of_detached_bytes_may_use_the_connection_as_it_goes,
 ];
 
 const COUNTED: u32 = 1;
@@ -185,4 +190,79 @@ fn every_route_has_the_same_limit(net: Net) {
     for close in [conn.close(), intercepted.close(), plain.close(), keyed.close()] {
         fails(close.wait(), ErrorKind::Closed, "4096 detached operations were lost");
     }
+}
+
+fn operation_may_wait_for_the_close_that_waits_for_it(net: Net) {
+    let (_server, conn) = net.pair(net.server());
+    let own = conn.clone();
+    let last_words = Op::new(async move {
+        own.call(Net::ECHO, &[]).await?;
+        own.close().await
+    });
+    last_words.detach().unwrap();
+    eventually("the connection has ended", || conn.closed().has_ended());
+}
+
+fn call_that_an_interceptor_gives_up_is_lost(net: Net) {
+    let server = net.server().register_rpc_func(HOLD, |call| call.sleep(PATIENCE));
+    let server = net.serve(server);
+    let client = net.client().intercept(|call| {
+        futures_lite::future::or(async { Ok(call.proceed().await) }, async {
+            coverb::sleep(Duration::from_millis(50)).await?;
+            Err(coverb::Status::new(504, "too slow").into())
+        })
+    });
+    let conn = client.connect(server.local_addr()).unwrap();
+    let outcome = conn.call(HOLD, &[]).detach().and_then(|()| conn.close().wait());
+    assert!(outcome.unwrap_err().to_string().contains("too slow"));
+}
+
+fn owner_of_detached_bytes_may_use_the_connection_as_it_goes(net: Net) {
+    struct Lease(coverb::Connection, Vec<u8>);
+    impl AsRef<[u8]> for Lease {
+        fn as_ref(&self) -> &[u8] {
+            &self.1
+        }
+    }
+    impl Drop for Lease {
+        fn drop(&mut self) {
+            self.0.notify(COUNTED, &[]).detach().unwrap();
+        }
+    }
+    let (server, released) = counting(net, Duration::ZERO);
+    let (_server, conn) = net.pair(server);
+    for len in [10, 100_000] {
+        let request = bytes::Bytes::from_owner(Lease(conn.clone(), vec![0; len]));
+        conn.call(Net::ECHO, request).detach().unwrap();
+    }
+    released.reaches(2);
+}
+
+fn runtime_waits_for_what_is_detached_on_it_and_reports_a_channels_loss(net: Net) {
+    let (server, ran) = counting(net, Duration::from_millis(20));
+    let server = net.serve(server);
+    let address = server.local_addr().clone();
+    let main = move || {
+        let (conn, detached) = (net.client().connect(&address)?, coverb::DetachedOps::new());
+        let steps = async move {
+            conn.call(COUNTED, &[]).await?;
+            conn.call(COUNTED, &[]).await
+        };
+        Op::new(async move { detached.track(steps).await }).detach()?;
+        Channel::builder(&net.client().build()?, [address]).build()?.call(UNKNOWN, &[]).detach()
+    };
+    fails(Runtime::new().run(main), ErrorKind::Closed, "no handler");
+    assert_eq!(ran.get(), 2);
+}
+
+fn dropped_operation_still_cleans_up(net: Net) {
+    let (server, ran) = counting(net, Duration::from_millis(20));
+    let (_server, conn) = net.pair(server);
+    let mut op = Op::new(coverb::shield_async(async move {
+        conn.call(COUNTED, &[]).await?;
+        conn.call(COUNTED, &[]).await
+    }));
+    op.has_ended();
+    drop(op);
+    ran.reaches(2);
 }

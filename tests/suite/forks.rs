@@ -83,7 +83,9 @@ fn child_connects_and_leaves_the_parents_connection_alone(net: Net) {
     fn parent(net: Net, address: &str) {
         let conn = net.client().connect(address).unwrap();
         let mut inherited = Some(conn);
+        let mut endless = Some(coverb::Op::<()>::new(std::future::pending()).in_background());
         succeeds(fork(|| {
+            fails(endless.take().unwrap().wait(), ErrorKind::Closed, "forked");
             let conn = inherited.take().unwrap();
             fails(conn.call(Net::ECHO, &[]).wait(), ErrorKind::Closed, "forked");
             drop((conn.close(), conn));

@@ -47,6 +47,7 @@ mod middleware;
 mod named;
 mod one_sided;
 mod overload;
+mod placement;
 mod pressure;
 mod rails;
 mod raw;
@@ -104,6 +105,7 @@ fn main() -> std::process::ExitCode {
         named::tests(),
         one_sided::tests(),
         overload::tests(),
+        placement::tests(),
         pressure::tests(),
         rails::tests(),
         secrets::tests(),

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tower::{ServiceBuilder, ServiceExt};
 
 tests![
+    responder_behind_an_interceptor_does_not_keep_its_connection,
     detached_notification_that_fails_behind_an_interceptor_is_reported_by_close,
     close_waits_for_detached_calls_that_an_interceptor_holds,
     close_reports_a_detached_call_that_never_leaves_its_interceptor,
@@ -340,4 +341,25 @@ fn detached_notification_that_fails_behind_an_interceptor_is_reported_by_close(n
     if conn.notify(404, &[]).detach().is_ok() {
         fails(conn.close().wait(), ErrorKind::Closed, "a detached operation failed");
     }
+}
+
+fn responder_behind_an_interceptor_does_not_keep_its_connection(net: Net) {
+    struct Kept(#[expect(dead_code, reason = "it is only held")] coverb::Responder, Counter);
+    impl Drop for Kept {
+        fn drop(&mut self) {
+            self.1.add();
+        }
+    }
+    let (kept, dropped) = (Counter::default(), Counter::default());
+    let (own_kept, own_dropped) = (kept.clone(), dropped.clone());
+    let server = net.server().intercept(|call| async { Ok(call.proceed().await) });
+    let (_server, conn) = net.pair(server.register_rpc_func(1, move |call| {
+        call.conn().set_context(Kept(call.responder()?, own_dropped.clone()));
+        own_kept.add();
+        call.conn().close().detach()
+    }));
+    let call = conn.call(1, &[]);
+    kept.reaches(1);
+    assert_eq!(call.wait().unwrap_err().kind(), ErrorKind::Closed);
+    dropped.reaches(1);
 }

@@ -15,6 +15,8 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 tests![
+    reply_does_not_wait_for_a_round_of_slow_handlers,
+    tasks_of_one_thread_keep_their_calls_in_flight_together,
     tasks_that_only_wait_use_no_processor,
     future_that_is_set_aside_stalls_no_other_task,
     reply_wakes_a_task_that_has_just_opened_a_region,
@@ -217,4 +219,43 @@ fn blocked_receiver_thread_is_logged_while_it_is_blocked(net: Net) {
         call.wait().unwrap();
     }
     Process::start(net, block, "").succeeds();
+}
+
+/// A task whose calls end at once must not keep the thread to itself, with one call in flight.
+fn tasks_of_one_thread_keep_their_calls_in_flight_together(net: Net) {
+    const TASKS: usize = 32;
+    let (_server, conn) = net.pair(net.server());
+    let (calls, beside_others) = (Net::scale(2000, 20), Counter::default());
+    let task = |conn: coverb::Connection, beside_others: Counter| async move {
+        for _ in 0..calls {
+            let call = conn.call(Net::ECHO, &[]);
+            (conn.stats().operations > 1).then(|| beside_others.add());
+            call.await.unwrap();
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let tasks = [(); TASKS].map(|()| runtime.spawn(task(conn.clone(), beside_others.clone())));
+    tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+    assert!(beside_others.get() > TASKS * calls / 2, "{}", beside_others.get());
+}
+
+fn reply_does_not_wait_for_a_round_of_slow_handlers(net: Net) {
+    let (start, last, resumed) = (Gate::new(), Gate::new(), Counter::default());
+    let (own_start, own_last) = (start.clone(), last.clone());
+    let server = net.server().silence_limit(FOR_EVER).register_rpc_func(1, move |call| {
+        own_start.pass()?;
+        match resumed.add() {
+            ..3 => std::thread::sleep(Duration::from_millis(20)),
+            _ => own_last.hog(),
+        }
+        call.reply(&[])
+    });
+    let server = net.serve(server);
+    let conn = net.client().silence_limit(FOR_EVER).connect(server.local_addr()).unwrap();
+    let mut calls = [(); 4].map(|()| conn.call(1, &[]));
+    start.arrived.reaches(4);
+    start.open();
+    crate::support::eventually("a reply has come", || calls.iter_mut().any(|it| it.has_ended()));
+    last.open();
+    calls.into_iter().for_each(|call| drop(call.wait().unwrap()));
 }

@@ -112,7 +112,7 @@ impl<T> Reloading<T> {
 
     /// The value for the sources as they are now or, while they give none, the last that they gave.
     pub fn current(&self) -> Result<Arc<T>> {
-        let _effects = crate::effects::Deferral::begin();
+        let _effects = crate::effects::Deferral::<false>::begin();
         crate::fork::between_forks(|| self.newest(&mut self.state.lock()))
     }
 

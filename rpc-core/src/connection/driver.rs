@@ -88,44 +88,54 @@ impl LinkPoller {
         round: Round,
         room: bool,
     ) -> ControlFlow<Turn, Arrival> {
-        inner.with(|engine| {
-            if self.started == 0 {
-                self.poll_link(inner, engine, round);
-            }
-            if self.started < ARRIVALS_PER_TURN
-                && let Some(arrival) = engine.session.next_arrival(room)
-            {
-                if engine.session.cx.has_backlog() {
-                    engine.transmit();
+        // A loop stays on its thread.
+        inner.with_in::<true, _>(
+            #[inline(always)]
+            |engine| {
+                if self.started == 0 {
+                    self.poll_link(inner, engine, round);
                 }
-                self.started += 1;
-                return Continue(arrival);
-            }
-            engine.transmit();
-            if !round.alone {
-                self.next_lines = engine.link.next_lines();
-            }
-            let activity = engine.activity();
-            let is_news = std::mem::replace(&mut self.activity, activity) != activity;
-            Break(match std::mem::take(&mut self.started) {
-                ARRIVALS_PER_TURN => Turn::Unfinished,
-                1.. => {
-                    self.has_worked = true;
-                    Turn::Worked
+                if self.started < ARRIVALS_PER_TURN
+                    && let Some(arrival) = engine.session.next_arrival(room)
+                {
+                    if engine.session.cx.has_backlog() {
+                        engine.transmit();
+                    }
+                    self.started += 1;
+                    return Continue(arrival);
                 }
-                0 if inner.caller_driven || engine.session.life.is_closed() => {
-                    // A background loop that spun for other threads' tasks would take their cores.
-                    let turn =
-                        if is_news && !self.polls_for_tasks { Turn::Worked } else { Turn::Idle };
-                    self.step_aside(engine, round.now).unwrap_or(turn)
+                engine.transmit();
+                if !round.alone {
+                    self.next_lines = engine.link.next_lines();
                 }
-                0 if is_news => Turn::Worked,
-                0 if !round.alone && self.shared_watch.is_some() && engine.link.is_covered() => {
-                    Turn::Covered
-                }
-                0 => Turn::Idle,
-            })
-        })
+                let activity = engine.activity();
+                let is_news = std::mem::replace(&mut self.activity, activity) != activity;
+                Break(match std::mem::take(&mut self.started) {
+                    ARRIVALS_PER_TURN => Turn::Unfinished,
+                    1.. => {
+                        self.has_worked = true;
+                        Turn::Worked
+                    }
+                    0 if inner.caller_driven || engine.session.life.is_closed() => {
+                        // A background loop that spun for other threads' tasks would take their cores.
+                        let turn = if is_news && !self.polls_for_tasks {
+                            Turn::Worked
+                        } else {
+                            Turn::Idle
+                        };
+                        self.step_aside(engine, round.now).unwrap_or(turn)
+                    }
+                    0 if is_news => Turn::Worked,
+                    0 if !round.alone
+                        && self.shared_watch.is_some()
+                        && engine.link.is_covered() =>
+                    {
+                        Turn::Covered
+                    }
+                    0 => Turn::Idle,
+                })
+            },
+        )
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use super::doorbell::DoorbellPolicy;
 use super::poller::Handover;
 use super::waiting::Waits;
 use crate::error::{CloseReason, Result};
-use crate::event_loop::{Handle, on_a_loop, tasks_follow};
+use crate::event_loop::{Handle, tasks_follow};
 use crate::link::{Abilities, Doorbell, Gone, Link};
 use crate::memory::{Budget, Payload, Pool};
 use crate::session::{OpId, Ops, Output, Session, Side, SubmitOptions, Ticket};
@@ -45,12 +45,14 @@ pub(crate) struct Engine {
     next_check: Time,
     /// The activity at the last check.
     checked: u64,
+    /// The id of the connection's loop.
+    home: usize,
     /// When a call was last answered from another thread than the loop's, while others were open.
     last_answer: Time,
 }
 
 impl Engine {
-    pub fn new(session: Session, link: Box<dyn Link>, handover: Handover) -> Engine {
+    pub fn new(session: Session, link: Box<dyn Link>, handover: Handover, home: usize) -> Engine {
         Engine {
             doorbell: DoorbellPolicy::new(&session.cx.abilities),
             next_check: Time::now().after(CHECK_INTERVAL),
@@ -59,6 +61,7 @@ impl Engine {
             handover,
             waits: Waits::default(),
             checked: 0,
+            home,
             last_answer: Time::default(),
         }
     }
@@ -73,7 +76,7 @@ impl Engine {
         session.cx.ops = Ops::for_forked_child();
         session.lose(CloseReason::Lost("it belongs to the parent of this forked process".into()));
         session.link_dropped();
-        Engine::new(session, Box::new(Gone), Handover::default())
+        Engine::new(session, Box::new(Gone), Handover::default(), usize::MAX)
     }
 
     /// A turn of anybody but the connection's loop: sends what waits for a doorbell, reads, does what
@@ -169,7 +172,7 @@ impl Engine {
     fn handlers_follow(&self) -> bool {
         let Engine { session, handover, .. } = self;
         (session.callee.has_arrivals() && handover.loop_is_active())
-            || (session.callee.busy_slots() > 1 && handover.loop_rings() && tasks_follow())
+            || (session.callee.busy_slots() > 1 && handover.loop_rings() && tasks_follow(self.home))
     }
 
     /// The same for an answer, which may also be one of a burst from an executor or a responder.
@@ -182,7 +185,7 @@ impl Engine {
 
     #[inline(never)]
     fn is_in_burst(&mut self, home: &Handle) -> bool {
-        if on_a_loop() || !self.handover.loop_rings() {
+        if home.is_here() || !self.handover.loop_rings() {
             return false;
         }
         let now = Time::now();

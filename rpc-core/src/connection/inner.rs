@@ -58,6 +58,7 @@ impl ConnectionInner {
                 session,
                 link,
                 Handover::new(caller_driven, has_handlers),
+                home.id(),
             )),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             side,
@@ -86,13 +87,20 @@ impl ConnectionInner {
     /// Runs `body` under the lock. Whoever that concerns is woken once the lock is free.
     #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {
-        let _effects = Deferral::begin();
+        self.with_in::<false, R>(body)
+    }
+
+    /// The same, `IN_PLACE` for a function on the path of every call that is never inlined, and that
+    /// takes the lock once or never changes threads.
+    #[inline(always)]
+    pub fn with_in<const IN_PLACE: bool, R>(&self, body: impl FnOnce(&mut Engine) -> R) -> R {
+        let _effects = Deferral::<IN_PLACE>::begin();
         settled(self.lock().lock(), body)
     }
 
     /// Like [`ConnectionInner::with`], unless another thread has the lock.
     pub fn try_with<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let _effects = Deferral::begin();
+        let _effects = Deferral::<false>::begin();
         Some(settled(self.lock().try_lock()?, body))
     }
 

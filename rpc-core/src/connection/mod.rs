@@ -36,11 +36,8 @@ use crate::meters::ServerStats;
 use crate::session::{BatchId, ConnectionStats, Milestone, OpId, SubmitOptions};
 use crate::time::{Time, Timeout};
 use crate::transport::SetupStep;
-use crate::wire::{
-    EAGER_BYTES, Extension, Metadata, PING, RemoteRegion, RequestKind, Rpc, SERVER_STATS,
-};
+use crate::wire::{Extension, Metadata, PING, RemoteRegion, RequestKind, Rpc, SERVER_STATS};
 use op::Convert;
-use std::cell::OnceCell;
 use std::convert::identity;
 use std::fmt;
 use std::sync::Arc;
@@ -138,19 +135,21 @@ impl Connection {
         lent: &[RemoteRegion],
         metadata: Option<&Metadata>,
     ) -> Result<OpId> {
-        if payload.len() > EAGER_BYTES {
+        if payload.is_large() {
             *payload = self.inner.prepare(payload.take())?;
         }
-        let (mut options, merged) = (SubmitOptions { timeout, ..self.options }, OnceCell::new());
+        let (mut options, mut merged) = (SubmitOptions { timeout, ..self.options }, None);
         if !scope::is_empty() {
             options = SubmitOptions { timeout, ..self.options() };
             if metadata.is_none() && !Metadata::forwarded().is_empty() {
-                let _ = merged.set(self.metadata()?);
+                merged = Some(self.metadata()?);
             }
         }
-        let metadata = metadata.or(merged.get()).unwrap_or(self.own_metadata());
-        self.inner
-            .with(|engine| engine.call(kind, (payload, Extension { lent, metadata }), options))
+        let metadata = metadata.or(merged.as_ref()).unwrap_or(self.own_metadata());
+        self.inner.with_in::<true, _>(
+            #[inline(always)]
+            |engine| engine.call(kind, (payload, Extension { lent, metadata }), options),
+        )
     }
 
     /// Sends a request with its metadata, by way of the interceptors.
@@ -167,6 +166,7 @@ impl Connection {
                 .moved_in_words();
         }
         let id = self.request((kind, self.options.timeout), &mut payload, lent, None);
+        payload.discard();
         Op::submitted(&self.inner, id, convert())
     }
 

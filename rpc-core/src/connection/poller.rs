@@ -14,7 +14,9 @@ use crate::link::Interests;
 use crate::time::Time;
 use std::task::Waker;
 
+// With a tag of its own, which is quicker to test.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(u8)]
 pub(super) enum Poller {
     /// The loop, where the connection is active or has been woken.
     #[default]
@@ -80,7 +82,7 @@ impl Handover {
 
     #[inline]
     pub fn loop_is_active(&self) -> bool {
-        self.poller == Poller::Loop
+        matches!(self.poller, Poller::Loop)
     }
 
     /// Whether the loop comes at once for a doorbell that is held.
@@ -114,11 +116,8 @@ impl Engine {
     /// After every use of the engine: wakes whoever must now look at it.
     #[inline(always)]
     pub(super) fn settle(&mut self) {
-        let is_settled = match self.handover.poller {
-            Poller::Loop => true,
-            Poller::Callers(lease) => !self.needs_loop() && !self.outgrows(lease),
-            Poller::Armed | Poller::Thread => false,
-        };
+        let is_settled = self.handover.loop_is_active()
+            || matches!(self.handover.poller, Poller::Callers(it) if !self.needs_loop() && !self.outgrows(it));
         if !is_settled || self.handover.has_sleeper() || self.session.life.is_ending() {
             self.hand_over();
         }
@@ -166,8 +165,8 @@ impl Engine {
             Poller::Loop => return,
             // A loop that does not lease spins after any use of the connection, for the answer.
             Poller::Armed => {
-                let has_output = self.doorbell.held > 0 || self.session.cx.has_backlog();
-                is_news && (has_output || needs_rearming || !self.handover.leases)
+                let has_output = self.session.cx.has_backlog() || needs_rearming;
+                self.doorbell.held > 0 || (is_news && (has_output || !self.handover.leases))
             }
             Poller::Callers(lease) => self.outgrows(lease),
             Poller::Thread => !self.handover.has_sleeper(),

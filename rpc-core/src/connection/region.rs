@@ -4,8 +4,9 @@ use super::copy::copy_methods;
 use super::op::Convert;
 use super::{Connection, ConnectionInner, Method, Op};
 use crate::error::{Error, ErrorKind, Result};
+use crate::event_loop::scope::shielded;
 use crate::event_loop::scope::uninterrupted;
-use crate::event_loop::{blocker, shield, shield_async};
+use crate::event_loop::{blocker, shield};
 use crate::memory::{
     Buffer, LARGE_BLOCK_BYTES, Memory, Message, Payload, Source, Span, TransferList, from_span,
 };
@@ -260,7 +261,7 @@ impl Connection {
         self.steps(async move {
             let (reply, mut buffers) = (call.await, Vec::new());
             for revoked in regions.into_iter().map(Region::revoke).collect::<Vec<_>>() {
-                buffers.push(shield_async(revoked).await.map_err(|it| it.having_run(true))?);
+                buffers.push(shielded(revoked).await.map_err(|it| it.having_run(true))?);
             }
             buffers.append(&mut unlent);
             finish(reply, buffers)

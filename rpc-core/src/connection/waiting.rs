@@ -13,7 +13,7 @@ use crate::event_loop::streak::{RESULT_TURNS, SLEEP_TURNS, Streak, WokenBy};
 use crate::event_loop::{Idle, Parker, Runner, Sleep, SpinPolicy, runner, sleep_on};
 use crate::session::{OpId, Output};
 use crate::time::Time;
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -48,9 +48,8 @@ impl CallerThread {
     // It is not inlined, since a `may` coroutine can change threads.
     #[inline(never)]
     fn update<R>(change: impl FnOnce(&mut CallerThread) -> R) -> R {
-        thread_local!(static THIS: Cell<CallerThread> = const { Cell::new(CallerThread::NEW) });
-        let mut thread = THIS.get();
-        (change(&mut thread), THIS.set(thread)).0
+        thread_local!(static THIS: RefCell<CallerThread> = const { RefCell::new(CallerThread::NEW) });
+        THIS.with_borrow_mut(change)
     }
 }
 
@@ -137,6 +136,14 @@ impl Engine {
     pub(super) fn poll_for(&mut self, poll: Poll<'_>, thread: &mut CallerThread) -> Next {
         let Poll { op, waker, runner, is_alone, has_spun } = poll;
         let (mode, mut wait) = (self.session.cx.settings.poll_mode, self.waits.get(op));
+        let was_first = wait.turns == self.handover.turns();
+        // Where a look costs less than another round of the executor, each task takes one.
+        if matches!(wait.stage, Stage::Yielded)
+            && self.session.cx.abilities.cheap_doorbell
+            && !self.session.cx.ops.has_result(op)
+        {
+            self.turn(Reading::Expected, None);
+        }
         if let Some(result) = self.collect_or_lost(op) {
             thread.streak.add(RESULT_TURNS);
             match &mut wait.stage {
@@ -156,7 +163,7 @@ impl Engine {
         }
         let spins = thread.policy.allows(mode);
         // Nobody else has taken a turn since this caller's last poll.
-        let is_first = has_spun || wait.op.is_none() || wait.turns == self.handover.turns();
+        let is_first = has_spun || wait.op.is_none() || was_first;
         let is_asleep = matches!(wait.stage, Stage::Asleep(_))
             && !(runner.is_blocked() && wait.activity != self.activity());
         wait.stage = match wait.stage {
@@ -211,22 +218,25 @@ impl Engine {
 
 impl ConnectionInner {
     /// Takes turns for a moment, with no waker and no clock. Most operations end here. It returns
-    /// the count of turns too.
+    /// the count of turns too. Only a plain thread takes the lock `IN_PLACE`.
     #[inline(always)]
-    pub(super) fn spin_in_place(&self, op: OpId) -> (Outcome, u32) {
+    pub(super) fn spin_in_place<const IN_PLACE: bool>(&self, op: OpId) -> (Outcome, u32) {
         for turns in 0..SPIN_TURNS {
             let mut goes_on = true;
-            let result = self.with(|engine| {
-                if !engine.session.cx.ops.has_result(op) {
-                    // With a backlog each turn may copy megabytes, and needs the clock.
-                    goes_on = !engine.session.cx.has_backlog()
-                        && (turns > 0
-                            || CallerThread::update(|it| it.policy)
-                                .allows(self.settings.poll_mode));
-                    goes_on.then(|| engine.turn(Reading::Patiently, None));
-                }
-                engine.collect(op)
-            });
+            let result = self.with_in::<IN_PLACE, _>(
+                #[inline(always)]
+                |engine| {
+                    if !engine.session.cx.ops.has_result(op) {
+                        // With a backlog each turn may copy megabytes, and needs the clock.
+                        goes_on = !engine.session.cx.has_backlog()
+                            && (turns > 0
+                                || CallerThread::update(|it| it.policy)
+                                    .allows(self.settings.poll_mode));
+                        goes_on.then(|| engine.turn(Reading::Patiently, None));
+                    }
+                    engine.collect(op)
+                },
+            );
             if result.is_some() || !goes_on {
                 // What the first turn finds may have come while the peer had this core.
                 if turns > 0 && goes_on {
@@ -269,6 +279,8 @@ impl ConnectionInner {
                         && let Some(how) = thread.streak.ends(|| engine.session.watch(op, waker))
                     {
                         thread.watched_for_yield = own.filter(|_| how == WokenBy::ItsResult);
+                        // The task that runs next learns from this that it is not alone.
+                        thread.last_yield = own;
                         return Err(how);
                     }
                     poll.is_alone = thread.last_yield.is_none() || thread.last_yield == own;
@@ -284,7 +296,7 @@ impl ConnectionInner {
             match next {
                 Ok(Next::Take(result)) => return Some(result),
                 Ok(Next::SpinInPlace) => {
-                    let (outcome, turns) = self.spin_in_place(op);
+                    let (outcome, turns) = self.spin_in_place::<false>(op);
                     CallerThread::update(|thread| thread.streak.add(turns + RESULT_TURNS));
                     if outcome.is_some() {
                         return outcome;

@@ -105,9 +105,7 @@ impl<'a> Run<'a> {
     /// Whether the handler may go on after a wait. It may not while replies pile up that the peer has
     /// yet to take, since its own would be the next.
     fn may_resume(&self, waker: &Waker) -> bool {
-        let ticket = self.accepted.claim.ticket;
-        self.answer.get() != Answer::Owed
-            || self.conn.inner.with(|engine| engine.session.may_resume(ticket, waker))
+        self.answer.get() != Answer::Owed || !self.accepted.claim.is_held_back(self.conn, waker)
     }
 
     /// Waits for `pause`, and then for the turn to go on.
@@ -153,15 +151,18 @@ impl<'a> Run<'a> {
     #[inline(never)]
     fn reply(&self, payload: &mut Payload<'_>, is_error: bool) -> Result<()> {
         let (mut sent, mut coarse) = (Ok(()), Time::default());
-        self.answer(|claim| {
-            sent = claim.reply(
-                self.conn,
-                (payload, Some(&self.accepted.message)),
-                is_error,
-                &mut coarse,
-            );
-            coarse
-        });
+        self.answer(
+            #[inline(always)]
+            |claim| {
+                sent = claim.reply(
+                    self.conn,
+                    (payload, Some(&self.accepted.message)),
+                    is_error,
+                    &mut coarse,
+                );
+                coarse
+            },
+        );
         sent
     }
 
@@ -181,8 +182,8 @@ impl<'a> Run<'a> {
             (Ok(Err(error)), Answer::Given) => {
                 tracing::warn!("{} failed after its reply: {error}", claim.rpc)
             }
-            (Ok(Err(error)), _) => claim.fail(conn, &error),
-            (Err(panic), _) => claim.fail(conn, &panicked("its handler", panic)),
+            (Ok(Err(error)), _) => claim.fail(conn, error),
+            (Err(panic), _) => claim.fail(conn, panicked("its handler", panic)),
         }
     }
 }
@@ -329,7 +330,8 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn reply<'p>(&mut self, reply: impl Into<Payload<'p>>) -> Result<()> {
         self.take_answer(Answer::Given)?;
-        self.run.reply(&mut reply.into(), self.is_error)
+        let mut payload = reply.into();
+        (self.run.reply(&mut payload, self.is_error), payload.discard()).0
     }
 
     /// Sends a reply of `len` bytes that `fill` builds in place. They start as zeros.
@@ -347,6 +349,7 @@ impl<'a> Call<'a> {
     /// Takes over the duty to answer, so that it can be done later and from any thread.
     pub fn responder(&mut self) -> Result<Responder> {
         let claim = *self.take_answer(Answer::HandedOver)?;
+        self.run.states.inspect(|it| it.has_handed_over.set(true));
         Ok(Responder::new(claim, self.run.conn, self.run.accepted.started))
     }
 

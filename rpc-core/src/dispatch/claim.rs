@@ -6,7 +6,7 @@ use crate::memory::{Message, Payload};
 use crate::meters::Served;
 use crate::session::{Claim, Holder, Session};
 use crate::time::{Time, Timeout};
-use crate::wire::{EAGER_BYTES, Failure, Verdict};
+use crate::wire::{Failure, Verdict};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
@@ -21,10 +21,13 @@ impl Claim {
         is_error: bool,
         coarse: &mut Time,
     ) -> Result<()> {
-        if payload.len() > EAGER_BYTES {
+        if payload.is_large() {
             self.prepare(conn, payload, request)?;
         }
-        let sent = conn.inner.with(|engine| engine.reply(&conn.inner.home, self.ticket, payload));
+        let sent = conn.inner.with_in::<true, _>(
+            #[inline(always)]
+            |engine| engine.reply(&conn.inner.home, self.ticket, payload),
+        );
         // A handler that has kept its thread has kept the session from noticing the time.
         *coarse = Time::coarse();
         if is_error || !sent.as_ref().is_ok_and(|late_from| *coarse < *late_from) {
@@ -34,6 +37,7 @@ impl Claim {
     }
 
     /// Like [`Claim::reply`], apart from the handler's run.
+    #[inline(never)]
     pub(super) fn reply_later(
         &self,
         conn: &Connection,
@@ -51,7 +55,8 @@ impl Claim {
         request: Option<&Message>,
     ) -> Result<()> {
         let shared = request.into_iter().fold(payload.take(), |it, request| request.share(it));
-        *payload = conn.inner.prepare(shared).inspect_err(|error| self.fail(conn, error))?;
+        *payload =
+            conn.inner.prepare(shared).inspect_err(|error| self.fail(conn, error.duplicate()))?;
         Ok(())
     }
 
@@ -74,8 +79,12 @@ impl Claim {
         })
     }
 
-    pub(super) fn fail(&self, conn: &Connection, error: &Error) {
-        self.reject(conn, Failure::of_handler(error, self.rpc, conn.peer_addr()));
+    pub(super) fn fail(&self, conn: &Connection, error: Error) {
+        let failure = match error.into_status() {
+            Ok(status) => status.into(),
+            Err(error) => Failure::of_handler(&error, self.rpc, conn.peer_addr()),
+        };
+        self.reject(conn, failure);
     }
 
     pub(super) fn reject(&self, conn: &Connection, failure: Failure) {
@@ -143,6 +152,11 @@ impl Claim {
     /// Whether the handler of a call that has waited may start, or the call has been answered for it.
     pub(super) fn poll_start(&self, conn: &Connection, waker: &Waker) -> Poll<bool> {
         conn.inner.change(|session| session.start_call(self.ticket, waker))
+    }
+
+    /// Whether the call is to wait while replies pile up. If so, `waker` is woken in its turn.
+    pub(super) fn is_held_back(&self, conn: &Connection, waker: &Waker) -> bool {
+        !conn.inner.with(|engine| engine.session.may_resume(self.ticket, waker))
     }
 
     /// If the call is one-way, tells its sender that it is sure to run.

@@ -5,7 +5,7 @@ use crate::error::{CloseReason, Result, contain};
 use crate::event_loop::{EventLoop, Tasks};
 use crate::time::Time;
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -28,31 +28,37 @@ impl Drop for ContextGuard {
     }
 }
 
-/// One receiver thread's values for `Call::thread_state`, and its loop's clock.
-pub(super) struct ThreadStates(RefCell<Vec<Rc<dyn Any>>>, Rc<Tasks>);
+/// One receiver thread's values for `Call::thread_state`, and what its handlers need of its loop.
+pub(super) struct ThreadStates {
+    values: RefCell<Vec<Rc<dyn Any>>>,
+    tasks: Rc<Tasks>,
+    /// A call has gone to an executor or a responder in this turn of its connection.
+    pub has_handed_over: Cell<bool>,
+}
 
 impl ThreadStates {
     pub fn new(event_loop: &EventLoop) -> ThreadStates {
-        ThreadStates(RefCell::default(), event_loop.tasks.clone())
+        let (values, has_handed_over) = Default::default();
+        ThreadStates { values, tasks: event_loop.tasks.clone(), has_handed_over }
     }
 
     #[inline]
     pub fn now(&self) -> Time {
-        self.1.clock.now()
+        self.tasks.clock.now()
     }
 
     pub fn add(&self, state: Rc<dyn Any>) {
-        self.0.borrow_mut().push(state);
+        self.values.borrow_mut().push(state);
     }
 
     pub fn get<T: Any>(&self) -> Option<Rc<T>> {
-        self.0.borrow().iter().rfind(|state| (***state).is::<T>())?.clone().downcast().ok()
+        self.values.borrow().iter().rfind(|state| (***state).is::<T>())?.clone().downcast().ok()
     }
 }
 
 impl Drop for ThreadStates {
     fn drop(&mut self) {
-        for state in self.0.take() {
+        for state in self.values.take() {
             let _ = contain("a thread's state", || drop(state));
         }
     }

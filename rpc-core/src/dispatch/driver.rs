@@ -142,6 +142,10 @@ impl Driver for ConnectionDriver {
             match self.poller.next(inner, round, room) {
                 Break(turn) => {
                     peer.hand_over_batch();
+                    if worker.states.has_handed_over.take() {
+                        // The thread that has the calls now may need this core, on which the loop would spin.
+                        std::thread::yield_now();
+                    }
                     return self.conclude(turn, room);
                 }
                 Continue(Arrival::Call(incoming)) => {

@@ -17,6 +17,10 @@ use crate::wire::{Failure, Metadata, PING, StreamKey, Verdict};
 use std::future::poll_fn;
 use std::rc::Rc;
 
+fn no_room() -> Failure {
+    Failure::new(Verdict::Overloaded, "the peer is at its limit of handlers")
+}
+
 impl Peer {
     /// Starts a call, and says whether that has kept the thread for long.
     #[inline(always)]
@@ -128,6 +132,7 @@ impl Peer {
         if self.batch.borrow().as_ref().is_some_and(|batch| !batch.is_for(executor)) {
             self.hand_over_batch();
         }
+        self.worker.states.has_handed_over.set(true);
         let (context, notifications) = (self.context.clone(), &self.worker.service.accepted);
         let call = Queued::new(handler.clone(), context, accepted, notifications);
         self.batch.borrow_mut().get_or_insert_with(|| Batch::new(executor)).push(call);
@@ -157,8 +162,12 @@ impl Peer {
         let Some(offered) = Offered::take(&self.context.conn, key) else { return };
         let meter = self.context.conn.inner.meters.of(Served::Stream(offered.id)).cloned();
         meter.as_ref().map(|meter| meter.count_call());
-        if self.worker.service.interceptors.is_empty() || !self.worker.has_room() {
+        if self.worker.service.interceptors.is_empty() {
             return self.start_stream(offered, None, None);
+        }
+        if !self.worker.has_room() {
+            meter.inspect(|meter| meter.count_error());
+            return offered.refuse(no_room());
         }
         let (peer, guard) = (self.clone(), HandlerGuard::new(self));
         let task = async move {
@@ -206,9 +215,7 @@ impl Peer {
         let refusal = match worker.service.streams.get(&offered.id).cloned().map(|it| (it, fiber()))
         {
             None => Failure::new(Verdict::UnknownRpc, "the peer has no handler for it"),
-            Some((_, None)) => {
-                Failure::new(Verdict::Overloaded, "the peer is at its limit of handlers")
-            }
+            Some((_, None)) => no_room(),
             Some((handler, Some(fiber))) => {
                 let guard = HandlerGuard::new(self);
                 let job = HandlerJob::Other(Box::new(move || {

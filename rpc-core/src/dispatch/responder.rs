@@ -36,7 +36,9 @@ impl Responder {
 
     /// Fails the call, as a handler does by returning `error`. A [`Status`](crate::Status) will do.
     pub fn fail(mut self, error: impl Into<Error>) {
-        self.conn.take().inspect(|conn| self.claim.fail(conn, &error.into()));
+        if let Some(conn) = self.conn.take() {
+            self.claim.fail(&conn, error.into());
+        }
     }
 
     /// Like [`Call::set_reply_metadata`](crate::Call::set_reply_metadata).
@@ -68,6 +70,7 @@ impl Responder {
 
     /// Ends when the call needs no answer any more: it is [cancelled](Responder::is_cancelled), or
     /// this responder has answered it. Whoever keeps responders waits for this to let go of them.
+    /// A notification is never cancelled, since its sender was told that it will run.
     pub fn cancelled(&self) -> Op<()> {
         let (conn, ticket) = (self.conn.clone(), self.claim.ticket);
         Op::new(poll_fn(move |context| {

@@ -110,7 +110,7 @@ fn serve(queue: Arc<Mutex<Queue>>) {
                 drop(locked);
                 // Only now can a wake-up find the call.
                 let release = Waker::from(Arc::new(Release(Arc::downgrade(&queue), conn.id())));
-                claim.poll_start(&conn, &release).is_ready().then(|| release.wake());
+                (!claim.is_held_back(&conn, &release)).then(|| release.wake());
             }
         }
     }

@@ -34,7 +34,7 @@ pub struct Worker {
     pub(super) fibers: Rc<FiberPool<HandlerJob>>,
     meters: Arc<Meters>,
     pub(super) places: Places,
-    states: Rc<ThreadStates>,
+    pub(super) states: Rc<ThreadStates>,
 }
 
 /// One connection as its home thread holds it.

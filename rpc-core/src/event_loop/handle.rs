@@ -154,14 +154,20 @@ impl Handle {
         self.0.queues.as_ref()
     }
 
+    /// A number that no other loop has at present, and that is not 0.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     /// Whether this is the loop's thread.
     #[inline(never)]
     pub(crate) fn is_here(&self) -> bool {
-        HERE.get() == Arc::as_ptr(&self.0).addr()
+        HERE.get() == self.id()
     }
 
     pub(super) fn set_here(&self, here: bool) {
-        HERE.set(if here { Arc::as_ptr(&self.0).addr() } else { 0 });
+        HERE.set(if here { self.id() } else { 0 });
     }
 
     /// Fails every wait on the loop, and ends it once its tasks and connections have ended.
@@ -177,9 +183,9 @@ impl Handle {
     /// The share of about the last half second in which the loop did work.
     pub fn busy_percent(&self) -> u8 {
         let ((since, busy_then_ns), now) = (self.0.busy_marks.lock()[0], Time::now());
-        let busy_ns =
-            self.0.busy_ns.load(Relaxed).saturating_sub(busy_then_ns) + nanos(self.round_time(now));
-        (100 * busy_ns / nanos(now.since(since).max(BUSY_WINDOW))).min(100) as u8
+        let busy_ns = self.0.busy_ns.load(Relaxed).saturating_sub(busy_then_ns);
+        let of_past_rounds = 100 * busy_ns / nanos(now.since(since).max(BUSY_WINDOW));
+        (of_past_rounds + 100 * nanos(self.round_time(now)) / nanos(BUSY_WINDOW)).min(100) as u8
     }
 
     #[inline]

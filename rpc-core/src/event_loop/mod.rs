@@ -40,6 +40,7 @@ use std::sync::atomic;
 pub(crate) use tasks::Task;
 pub(crate) use tasks::{Tasks, tasks_follow};
 pub use turn::{EventLoop, spawn_local};
+pub(crate) use wait::Blocker;
 pub(crate) use wait::{Runner, Sleep, block_thread, blocker, is_plain_thread, runner, sleep_on};
 pub use wait::{interruptible, wait};
 pub use watch::Watch;

@@ -79,6 +79,8 @@ pub(crate) fn release_from(ops: &DetachedOps) {
 pub(crate) struct Notes {
     /// One of them waits, and sees to the operation's early end itself.
     pub is_waiting: Cell<bool>,
+    /// One of them waits in [`shield_async`], and so goes on if the operation is dropped.
+    pub is_shielded: Cell<bool>,
     /// That of the reply which the result comes from.
     pub metadata: Cell<Metadata>,
 }
@@ -215,9 +217,21 @@ pub fn shield<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// Like [`shield`], for `async` code. Start the operations inside `work`. In the future of an
-/// [`Op`](crate::Op), it is also free of that operation's cancellation.
+/// [`Op`](crate::Op), it is also free of that operation's cancellation, and goes on in the
+/// background if that is dropped.
 pub async fn shield_async<F: IntoFuture>(work: F) -> F::Output {
-    let mut work = pin!(work.into_future());
+    let mut work = pin!(shielded(work.into_future()));
+    poll_fn(|context| {
+        let poll = work.as_mut().poll(context);
+        poll.is_pending().then(|| with(|scope| _ = scope.notes.map(|it| it.is_shielded.set(true))));
+        poll
+    })
+    .await
+}
+
+/// Like [`shield_async`], for work that ends when it is dropped.
+pub(crate) async fn shielded<F: Future>(work: F) -> F::Output {
+    let mut work = pin!(work);
     let _token = with(|scope| scope.origin?.keep_running());
     poll_fn(|context| {
         let poll = shield(|| work.as_mut().poll(context));

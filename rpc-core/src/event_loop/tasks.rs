@@ -1,7 +1,7 @@
 //! The futures that a loop runs. They never leave its thread.
 
 use super::clock::LoopClock;
-use super::handle::{Handle, Woken};
+use super::handle::{Handle, Woken, with_woken};
 use crate::error::contain;
 use crate::memory::Recycled;
 use std::cell::{Cell, RefCell};
@@ -13,13 +13,14 @@ use std::task::{Context, Waker};
 pub(crate) type Task = Pin<Box<dyn Future<Output = ()>>>;
 
 thread_local! {
-    static TASKS_FOLLOW: Cell<bool> = const { Cell::new(false) };
+    /// The id of this thread's loop while [`tasks_follow`], and else 0.
+    static TASKS_FOLLOW: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Whether this is a task of a loop, which runs others after it in the same round.
+/// Whether this is a task of the loop with the id `home`, which runs others after it in the same round.
 #[inline(never)]
-pub(crate) fn tasks_follow() -> bool {
-    TASKS_FOLLOW.get()
+pub(crate) fn tasks_follow(home: usize) -> bool {
+    TASKS_FOLLOW.get() == home
 }
 
 /// Slots are reused with their wakers, so starting a task allocates nothing.
@@ -104,10 +105,16 @@ impl Tasks {
     /// Gives each ready task one turn, and says whether there was any.
     #[inline]
     pub(super) fn run_ready(&self) -> bool {
-        let count = self.slots.borrow().ready.len();
+        let (count, began) = (self.slots.borrow().ready.len(), self.clock.now());
         for left in (0..count).rev() {
-            TASKS_FOLLOW.set(left > 0);
+            TASKS_FOLLOW.set(if left > 0 { self.handle.id() } else { 0 });
             self.run_next();
+            if self.clock.now() != began {
+                // A task has taken long, so what waits for a doorbell leaves before the next runs.
+                TASKS_FOLLOW.set(0);
+                with_woken(|woken| woken.push(Woken::NOTHING));
+                break;
+            }
         }
         count > 0
     }

@@ -7,7 +7,7 @@ use super::spin::{Idle, SpinPolicy};
 use super::tasks::Tasks;
 use super::wait::interruptible;
 use super::watch::{Watch, Watches};
-use crate::detached::DetachedOps;
+use crate::detached::{ADOPTED, DetachedOps};
 use crate::error::{Error, Result};
 use crate::link::{Interest, SharedInterest};
 use crate::settings::PollMode;
@@ -326,14 +326,25 @@ impl EventLoop {
         });
     }
 
-    /// From now on, keeps what the connections that end here have lost and nobody has reported.
+    /// From now on, keeps what the connections that end here have lost and nobody has reported, and
+    /// whatever has its first operation detached here.
     pub fn keep_losses(&self) {
         self.losses.replace(Some(Vec::new()));
+        ADOPTED.set(Some(Vec::new()));
+    }
+
+    /// What has had its first operation detached here so far.
+    pub fn adopted(&self) -> Vec<DetachedOps> {
+        ADOPTED.with_borrow(|it| it.clone().unwrap_or_default())
     }
 
     /// What [`EventLoop::keep_losses`] has kept.
-    pub fn take_losses(&self) -> Vec<DetachedOps> {
-        self.losses.take().into_iter().flatten().filter(DetachedOps::may_have_news).collect()
+    pub fn take_losses(&self) -> impl Iterator<Item = DetachedOps> + use<> {
+        [self.losses.take(), ADOPTED.take()]
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(DetachedOps::may_have_news)
     }
 
     /// A watch of no descriptor yet.

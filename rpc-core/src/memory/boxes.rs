@@ -3,61 +3,87 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, dealloc};
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
 /// A program has few types of future in steady use, so two seldom meet in one list.
-const LISTS: usize = 61;
+const LISTS: usize = 64;
 /// The most that one list keeps.
 const SPARE_BYTES: usize = 256 << 10;
 
-/// Unused allocations of the global allocator, all with one layout.
-struct List(Layout, Vec<NonNull<u8>>);
+type Link = Option<NonNull<u8>>;
+
+/// Unused allocations of the global allocator, all with one layout. Each starts with a link to the next.
+struct List {
+    layout: Cell<Layout>,
+    first: Cell<Link>,
+    bytes: Cell<usize>,
+}
+
+impl List {
+    #[inline(always)]
+    fn pop(&self, layout: Layout) -> Link {
+        let first = self.first.get().filter(|_| self.layout.get() == layout)?;
+        // SAFETY: only the list has the allocation, and `push` has written the link.
+        self.first.set(unsafe { first.cast().read_unaligned() });
+        self.bytes.set(self.bytes.get() - layout.size());
+        Some(first)
+    }
+
+    /// Says whether it has taken `memory`.
+    ///
+    /// # Safety
+    /// `memory` is unused, and comes from the global allocator with `layout`.
+    #[inline(always)]
+    unsafe fn push(&self, layout: Layout, memory: NonNull<u8>) -> bool {
+        let fits = layout.size() >= size_of::<Link>()
+            && self.bytes.get() < SPARE_BYTES
+            && (self.layout.get() == layout || self.first.get().is_none());
+        if fits {
+            // SAFETY: it has room for a link.
+            unsafe { memory.cast().write_unaligned(self.first.replace(Some(memory))) };
+            self.layout.set(layout);
+            self.bytes.set(self.bytes.get() + layout.size());
+        }
+        fits
+    }
+}
 
 impl Drop for List {
     fn drop(&mut self) {
-        // SAFETY: each was allocated with this layout, and only the list has it.
-        self.1.iter().for_each(|it| unsafe { dealloc(it.as_ptr(), self.0) });
+        while let Some(memory) = self.pop(self.layout.get()) {
+            // SAFETY: it was allocated with this layout.
+            unsafe { dealloc(memory.as_ptr(), self.layout.get()) };
+        }
     }
 }
 
 thread_local! {
-    static SPARE: RefCell<Vec<List>> = const { RefCell::new(Vec::new()) };
+    static SPARE: [List; LISTS] = const {
+        [const { List { layout: Cell::new(Layout::new::<()>()), first: Cell::new(None), bytes: Cell::new(0) } }; LISTS]
+    };
 }
 
-/// Runs `access` on this thread's list for `layout`, unless another layout is using that.
-#[inline]
-fn with_list<R>(
-    layout: Layout,
-    access: impl FnOnce(&mut Vec<NonNull<u8>>) -> Option<R>,
-) -> Option<R> {
-    let find = |lists: &RefCell<Vec<List>>| {
-        let mut lists = lists.borrow_mut();
-        if lists.is_empty() {
-            lists.resize_with(LISTS, || List(layout, Vec::new()));
-        }
-        let list = &mut lists[layout.size() / 8 % LISTS];
-        if list.1.is_empty() {
-            list.0 = layout;
-        }
-        (list.0 == layout).then(|| access(&mut list.1))?
-    };
-    SPARE.try_with(find).ok().flatten()
+#[inline(always)]
+fn with_list<R: Default>(layout: Layout, access: impl FnOnce(&List) -> R) -> R {
+    SPARE.try_with(|lists| access(&lists[layout.size() / 8 % LISTS])).unwrap_or_default()
 }
 
 // These two are not inlined: a `may` coroutine can change threads.
 #[inline(never)]
-fn take(layout: Layout) -> Option<NonNull<u8>> {
-    with_list(layout, Vec::pop)
+fn take(layout: Layout) -> Link {
+    with_list(layout, |list| list.pop(layout))
 }
 
+/// # Safety
+/// As for [`List::push`].
 #[inline(never)]
-fn keep(layout: Layout, memory: NonNull<u8>) -> bool {
-    with_list(layout, |it| (it.len() * layout.size() < SPARE_BYTES).then(|| it.push(memory)))
-        .is_some()
+unsafe fn keep(layout: Layout, memory: NonNull<u8>) -> bool {
+    // SAFETY: the caller owes the same.
+    with_list(layout, |list| unsafe { list.push(layout, memory) })
 }
 
 /// Like `Box::pin`, in memory that a [`Recycled`] has left if there is some.
@@ -79,6 +105,11 @@ pub(crate) struct Recycled<T: ?Sized>(ManuallyDrop<Pin<Box<T>>>);
 impl<T: ?Sized> Recycled<T> {
     pub fn new(value: Pin<Box<T>>) -> Recycled<T> {
         Recycled(ManuallyDrop::new(value))
+    }
+
+    pub fn into_inner(self) -> Pin<Box<T>> {
+        // SAFETY: the box is taken once, since `self` is never dropped.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
     }
 
     pub fn as_mut(&mut self) -> Pin<&mut T> {

@@ -1,5 +1,6 @@
 //! Counted allowances of bytes.
 
+use crate::effects::Waiters;
 use crate::fork::{PerProcess, forks};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -47,6 +48,8 @@ struct Ledger {
     waiting: BTreeMap<u64, (usize, Waker)>,
     last_turn: u64,
     shared: SharedBytes,
+    /// They wait until no more than half is held.
+    crowded: Waiters,
 }
 
 /// Counts bytes that several messages refer to as one.
@@ -97,6 +100,15 @@ impl Allowance {
         self.limit_bytes
     }
 
+    /// Whether over half is held. If so, whoever changes that wakes `waker`.
+    pub fn is_crowded(&self, waker: &Waker) -> bool {
+        let mut ledger = self.ledger.get().lock();
+        let is_crowded = ledger.held_bytes > self.limit_bytes / 2;
+        is_crowded.then(|| ledger.crowded.add_once(waker));
+        is_crowded
+    }
+
+    #[cfg(any(test, fuzzing))]
     pub fn held_bytes(&self) -> usize {
         self.ledger.get().lock().held_bytes
     }
@@ -159,7 +171,11 @@ impl Drop for Hold {
             granted.extend(ledger.waiting.pop_first().map(|it| it.1.1));
             ledger.held_bytes += bytes;
         }
+        let has_room = ledger.held_bytes <= self.allowance.limit_bytes / 2;
+        let mut relieved =
+            if has_room { std::mem::take(&mut ledger.crowded) } else { Waiters::default() };
         drop(ledger);
+        relieved.wake_all();
         granted.into_iter().for_each(crate::effects::wake);
     }
 }
@@ -201,6 +217,21 @@ mod tests {
         assert!(large.is_granted() && small.is_granted() && !last.is_granted());
         drop((last, large, small));
         assert_eq!(allowance.held_bytes(), 0);
+    }
+
+    #[test]
+    fn whoever_frees_half_wakes_those_that_were_crowded_out() {
+        struct Flag(std::sync::atomic::AtomicBool);
+        impl std::task::Wake for Flag {
+            fn wake(self: Arc<Self>) {
+                self.0.store(true, std::sync::atomic::Ordering::Relaxed);
+            }
+        }
+        let (allowance, flag) = (Allowance::new(10), Arc::new(Flag(false.into())));
+        let [first, second, _third] = [1, 3, 4].map(|bytes| allowance.charge(bytes, 0..0));
+        assert!(allowance.is_crowded(&flag.clone().into()));
+        let is_woken_by = |hold| (drop(hold), flag.0.load(std::sync::atomic::Ordering::Relaxed)).1;
+        assert_eq!([first, second].map(is_woken_by), [false, true]);
     }
 
     #[test]

@@ -185,6 +185,8 @@ impl fmt::Debug for Message {
 /// one is not copied on its way to the transport.
 pub struct Payload<'a>(Form<'a>);
 
+// With a tag of its own, which is quicker to test.
+#[repr(u8)]
 enum Form<'a> {
     Slice(&'a [u8]),
     List(&'a [&'a [u8]]),
@@ -284,11 +286,29 @@ impl<'a> Payload<'a> {
     /// The bytes, if they lie in one piece of memory.
     #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<Raw<'_>> {
+        if let Form::Slice(bytes) = self.0 {
+            return Some(bytes.into());
+        }
+        std::hint::cold_path();
         match &self.0 {
-            Form::Slice(bytes) => Some(Raw::from(*bytes)),
             Form::Owned(body) if !body.is_file() => Some(body.raw()),
             _ => None,
         }
+    }
+
+    /// Whether it needs to be [prepared](Payload::prepared).
+    #[inline(always)]
+    pub(crate) fn is_large(&self) -> bool {
+        EAGER_BYTES < if let Form::Slice(bytes) = self.0 { bytes.len() } else { self.len() }
+    }
+
+    /// Drops it, which for a slice would be a call that does nothing.
+    #[inline(always)]
+    pub(crate) fn discard(mut self) {
+        if !matches!(self.0, Form::Slice(_)) {
+            self.take();
+        }
+        std::mem::forget(self);
     }
 
     /// Adds its bytes to `bytes`, and says whether it could. Those of a file need more care.
@@ -309,7 +329,7 @@ impl<'a> Payload<'a> {
     }
 
     /// The length in bytes.
-    #[inline(always)]
+    #[inline(never)]
     pub fn len(&self) -> usize {
         match &self.0 {
             Form::Slice(bytes) => bytes.len(),

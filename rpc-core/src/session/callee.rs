@@ -390,6 +390,7 @@ impl Callee {
     pub fn accept(&mut self, cx: &mut Context, ticket: Ticket) {
         if self.unanswered(ticket).is_some() && !self.ended {
             cx.outbox.send_control(Frame::Accepted(ticket.slot));
+            cx.active = true;
         }
     }
 
@@ -496,7 +497,7 @@ impl Callee {
                 self.queue_failure(cx, slot, failure)
             }
             // The caller learns more from the goodbye.
-            Holder::Responder if self.is_closing => {}
+            Holder::Responder if self.is_closing && !self.ended => {}
             Holder::Responder => {
                 call.abandoned = Some((call.turn, ending));
                 self.queue_failure(cx, slot, ending.failure())
@@ -761,6 +762,7 @@ impl Callee {
             return;
         }
         call.ending.get_or_insert(ending);
+        call.paused = false;
         call.waiters.wake_all();
         match call.stage {
             Stage::Arriving(_) if self.requests.give_up(cx, slot) => self.drop_request(cx, slot),
@@ -807,6 +809,7 @@ impl Callee {
             if matches!(self.calls[slot.index()].stage, Stage::Arriving(_) | Stage::Replying) {
                 self.reply_left(slot);
             }
+            self.answer_if_abandoned(cx, slot);
         }
         self.replies.clear()
     }

@@ -34,6 +34,7 @@ impl Session {
         if std::mem::take(&mut self.cx.awaits_budget) {
             self.cx.outbox.note_backlog();
         }
+        self.callee.resume_next();
     }
 
     /// Moves what it can from the queues to the link.

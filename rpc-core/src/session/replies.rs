@@ -12,6 +12,7 @@ use crate::memory::{Allowance, Body, Busy, Hold, Message, SharedBytes};
 use crate::wire::{EAGER_BYTES, Extension, Frame, Part, ReplyHead, Slot, Verdict};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
+use std::task::Waker;
 
 /// A connection with no more than this unsent is served, whatever the others hold.
 const RESERVE_BYTES: usize = 256 << 10;
@@ -38,6 +39,8 @@ pub(super) struct Replies {
     shared: SharedBytes,
     allowance: Allowance,
     large: Sender,
+    /// That of the connection, which other connections wake when they have made room.
+    driver: Waker,
 }
 
 impl Replies {
@@ -50,6 +53,7 @@ impl Replies {
             shared,
             allowance,
             large: Sender::new(Part::Reply),
+            driver: Waker::noop().clone(),
         }
     }
 
@@ -66,12 +70,13 @@ impl Replies {
     pub fn is_crowded(&self) -> bool {
         let limit = self.allowance.limit_bytes();
         self.unsent_bytes > RESERVE_BYTES
-            && (self.unsent_bytes > limit / 4 || self.allowance.held_bytes() > limit / 2)
+            && (self.unsent_bytes > limit / 4 || self.allowance.is_crowded(&self.driver))
     }
 
     pub fn push(&mut self, cx: &mut Context, slot: Slot, reply: Reply) {
         self.queue.push_back((slot, cx.outbox.last_write()));
         self.keep(slot, reply);
+        self.driver.clone_from(&cx.driver);
         cx.outbox.note_backlog();
     }
 

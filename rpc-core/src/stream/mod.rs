@@ -181,7 +181,7 @@ impl Stream {
     /// Ends both directions at once, and discards what has not left. The peer can read what had
     /// reached it, and then gets `status` as an error.
     pub fn abort(&self, status: Status) {
-        self.end.with(|state| state.abort((&status).into()));
+        self.end.with(|state| state.abort(status.into()));
     }
 }
 

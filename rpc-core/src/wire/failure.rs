@@ -20,16 +20,17 @@ impl Failure {
         Failure { verdict, code: 0, text: text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into() }
     }
 
-    #[cold]
     pub fn received(verdict: Verdict, code: u32, text: &[u8]) -> Failure {
-        Failure { verdict, code, text: String::from_utf8_lossy(text).into() }
+        let text = str::from_utf8(text)
+            .map_or_else(|_| String::from_utf8_lossy(text).into(), String::from);
+        Failure { verdict, code, text }
     }
 
     /// What the `peer` is told when `handler` ends in `error`.
     #[cold]
     pub fn of_handler(error: &Error, handler: impl Display, peer: impl Display) -> Failure {
         let verdict = match (error.status(), error.kind()) {
-            (Some(status), _) => return status.into(),
+            (Some(status), _) => return status.clone().into(),
             (_, ErrorKind::Unavailable) if error.is_for_caller() && !error.may_have_run() => {
                 Verdict::Unavailable
             }
@@ -54,15 +55,16 @@ impl Failure {
     }
 }
 
-impl From<&Status> for Failure {
-    fn from(status: &Status) -> Failure {
-        Failure { code: status.code(), ..Failure::new(Verdict::Status, status.message()) }
+impl From<Status> for Failure {
+    fn from(status: Status) -> Failure {
+        let (code, mut text) = status.into_parts();
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        Failure { verdict: Verdict::Status, code, text }
     }
 }
 
 impl Failure {
     /// The error that it is at the caller.
-    #[cold]
     pub fn into_error(self) -> Error {
         let Failure { verdict, code, text } = self;
         let (kind, may_have_run) = match verdict {

@@ -39,7 +39,7 @@ const REGION_HEX: &str = "0c 01 0700 09000000 bbaa0000 01020304 0010000000000000
 fn every_frame_has_its_bytes() {
     let (slot, region, addr) = (Slot(0x0201), Serial(9), 0x1122);
     let plain = RequestKind::new(Rpc::App(0x0a0b), false);
-    let flagged = RequestKind::new(Rpc::System(1), true);
+    let flagged = RequestKind::new(Rpc::System(1), false).inheriting_deadline(true);
     let time_left = crate::time::Timeout(1000);
     let (stream, report) = (
         StreamKey(3),
@@ -69,7 +69,7 @@ fn every_frame_has_its_bytes() {
                 layout: Layout { announced: Some(1 << 16), extended: true },
                 time_left: Default::default(),
             }),
-            "07 0f 0102 05000000 01000000 00000100 0000000000000000",
+            "07 1e 0102 05000000 01000000 00000100 0000000000000000",
         ),
         (
             Frame::Reply(ReplyHead {
@@ -144,9 +144,17 @@ fn every_frame_has_its_bytes() {
 #[test]
 fn every_code_has_its_number() {
     use {Farewell as F, Verdict as V};
-    let ran =
-        [V::Ok, V::Status, V::Failed, V::Cancelled, V::Expired, V::ReplyTooLarge, V::Unencodable];
-    assert!(ran.map(|it| it as u32).into_iter().eq(0..7));
+    let ran = [
+        V::Ok,
+        V::Status,
+        V::Failed,
+        V::Cancelled,
+        V::Expired,
+        V::ReplyTooLarge,
+        V::Unencodable,
+        V::Closing,
+    ];
+    assert!(ran.map(|it| it as u32).into_iter().eq(0..8));
     assert!(
         [V::UnknownRpc, V::Overloaded, V::ShuttingDown, V::Dropped, V::Undecodable]
             .map(|it| it as u32)
@@ -240,7 +248,7 @@ proptest! {
         }
         match decode(&head) {
             Ok((frame, len)) => prop_assert_eq!(decode(&frame.encode(len)), Ok((frame, len))),
-            Err(_) => prop_assert!(kind == 32 || flags >= 32),
+            Err(_) => prop_assert!(kind == 32 || flags >= 32 || (kind, flags & 3) == (7, 3)),
         }
     }
 

@@ -5,6 +5,7 @@ use crate::detached::DetachedOps;
 use crate::error::{Error, ErrorKind, Result, contain};
 use crate::event_loop::Handle;
 use crate::event_loop::scope::{self, Cancellation, Detachment, Scope, uninterrupted};
+use crate::fork::{forks, forks_so_far};
 use parking_lot::Mutex;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -79,6 +80,19 @@ pub(super) fn detach<T: Send + 'static>(op: Op<T>) -> Result<()> {
     Ok(())
 }
 
+/// Takes the `steps` of an operation that has been dropped while it was shielded. They end as those of
+/// a cancelled one do.
+pub(super) fn clean_up(steps: Pin<Box<dyn Future<Output = ()> + Send>>) {
+    let mut op = Op::new(async {
+        steps.await;
+        Ok(())
+    });
+    op.ask_to_end(Cancellation { error: crate::session::cancelled(), aborts: false });
+    if let Ok(home) = Handle::background() {
+        run(move |context| poll_contained(&mut op, context).map(drop), &home);
+    }
+}
+
 /// An operation that the background thread polls, unless its waiter has taken it back.
 struct Shared<T> {
     op: Option<Op<T>>,
@@ -87,10 +101,20 @@ struct Shared<T> {
 }
 
 /// Dropping it drops the operation at once, so that its memory is busy by the time that returns.
-struct Waiter<T>(Arc<Mutex<Shared<T>>>);
+/// It comes with the count of forks at its start.
+struct Waiter<T>(Arc<Mutex<Shared<T>>>, u32);
 
 impl<T> Waiter<T> {
+    /// A forked child has no thread for it, and may find its lock held.
+    fn is_inherited(&self) -> bool {
+        self.1 != forks()
+    }
+
     fn take_back(&self) -> Option<Op<T>> {
+        if self.is_inherited() {
+            let fault = "the operation belongs to the parent of this forked process";
+            return Some(Op::ready(Err(Error::new(ErrorKind::Closed, fault).having_run(true))));
+        }
         let mut shared = self.0.lock();
         shared.wakers[0].wake_by_ref();
         shared.op.take()
@@ -98,6 +122,9 @@ impl<T> Waiter<T> {
 
     /// Ends once there is no more for the background thread to do.
     fn poll(&self, waker: &Waker, scope: &Scope<'_>) -> Poll<()> {
+        if self.is_inherited() {
+            return Poll::Ready(());
+        }
         let Shared { op, wakers } = &mut *self.0.lock();
         let Some(op) = op.as_mut().filter(|op| !op.holds_its_end() && scope.detachment.is_none())
         else {
@@ -129,7 +156,8 @@ impl<T: Send + 'static> Op<T> {
             Err(error) => return Op::ready(Err(error.having_run(true))),
         };
         let wakers = [Waker::noop().clone(), Waker::noop().clone()];
-        let waiter = Waiter(Arc::new(Mutex::new(Shared { op: Some(self), wakers })));
+        let waiter =
+            Waiter(Arc::new(Mutex::new(Shared { op: Some(self), wakers })), forks_so_far());
         let shared = waiter.0.clone();
         let step = move |context: &mut Context<'_>| {
             let mut shared = shared.lock();
@@ -175,6 +203,11 @@ impl DetachedOps {
     /// and fails with [`ErrorKind::Closed`] if any was lost.
     pub fn close(&self) -> Op<()> {
         self.refuse_more();
+        self.finish()
+    }
+
+    /// Like [`DetachedOps::close`], but more can be detached afterwards.
+    pub fn finish(&self) -> Op<()> {
         let this = self.clone();
         Op::new(async move {
             this.idle().await?;

@@ -39,7 +39,8 @@ impl Entry {
     #[inline(never)]
     pub fn spin(mut self) -> Result<Result<Output>, Entry> {
         let polls = self.inner.caller_driven && crate::event_loop::is_plain_thread();
-        let Some(result) = self.id.filter(|_| polls).and_then(|id| self.inner.spin_in_place(id).0)
+        let Some(result) =
+            self.id.filter(|_| polls).and_then(|id| self.inner.spin_in_place::<true>(id).0)
         else {
             return Err(self);
         };

@@ -7,7 +7,7 @@ mod steps;
 use super::ConnectionInner;
 use crate::error::{Error, Result};
 use crate::event_loop::scope::{self, Cancellation, Scope};
-use crate::event_loop::{block_thread, blocker};
+use crate::event_loop::{Blocker, block_thread, blocker};
 use crate::memory::Message;
 use crate::session::{OpId, Output, cancelled};
 use crate::time::Time;
@@ -134,9 +134,16 @@ impl<T> Op<T> {
 
     #[inline(never)]
     fn block(mut self) -> Result<T> {
-        blocker()
-            .map_err(|error| error.having_run(true))?
-            .block_on(Pin::<&mut Self>::new(&mut self))
+        let blocker = blocker().map_err(|error| error.having_run(true))?;
+        // With many in flight, most have ended by the time that they are waited for.
+        // Elsewhere a look would use up a yield.
+        if blocker == Blocker::Thread
+            && !matches!(self.0, State::Entry(..))
+            && let Poll::Ready(result) = self.poll_with(&mut Context::from_waker(LOOK), None)
+        {
+            return result;
+        }
+        blocker.block_on(Pin::<&mut Self>::new(&mut self))
     }
 
     /// Whether the operation has ended, so that waiting for it would return at once.
@@ -243,9 +250,9 @@ impl<T: Send + 'static> Op<T> {
         self.start_to_abort();
         Op::new(async {
             match self.await {
-                Err(error) if !error.has_stopped() => {
-                    Err(error.context("the abort is not confirmed"))
-                }
+                Err(error) if !error.has_stopped() => Err(error.context(
+                    "the abort is not confirmed, so a handler may still run or bytes land",
+                )),
                 _ => Ok(()),
             }
         })

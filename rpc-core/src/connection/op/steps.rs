@@ -5,19 +5,51 @@
 
 use crate::error::{Error, Result};
 use crate::event_loop::scope::{self, Cancellation, Notes, Scope};
+use crate::fork::{forks, forks_so_far};
 use crate::memory::{Recycled, pin_in_spare};
 use crate::wire::Metadata;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::{Context, Poll};
 
+trait StepsFuture<T>: Future<Output = Result<T>> + Send {
+    /// Lets it run on until it has cleaned up.
+    fn clean_up(self: Pin<Box<Self>>);
+}
+
+impl<T, F: Future<Output = Result<T>> + Send + 'static> StepsFuture<T> for F {
+    fn clean_up(mut self: Pin<Box<Self>>) {
+        super::background::clean_up(Box::pin(poll_fn(move |context| {
+            self.as_mut().poll(context).map(drop)
+        })));
+    }
+}
+
 pub(super) struct Steps<T> {
-    future: Recycled<dyn Future<Output = Result<T>> + Send>,
+    /// Until it is dropped.
+    future: Option<Recycled<dyn StepsFuture<T>>>,
     cancellation: Option<Box<Cancellation>>,
+    /// It waits in `shield_async`, in the process that had this count of forks.
+    shielded_in: Option<u32>,
+}
+
+impl<T> Drop for Steps<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.shielded_in == Some(forks()) {
+            self.future.take().into_iter().for_each(|it| it.into_inner().clean_up());
+        }
+    }
 }
 
 impl<T> Steps<T> {
     #[inline]
     pub fn new(future: impl Future<Output = Result<T>> + Send + 'static) -> Steps<T> {
-        Steps { future: Recycled::new(pin_in_spare(future)), cancellation: None }
+        Steps {
+            future: Some(Recycled::new(pin_in_spare(future))),
+            cancellation: None,
+            shielded_in: None,
+        }
     }
 
     /// It takes effect at the next poll. The first error stands.
@@ -31,11 +63,12 @@ impl<T> Steps<T> {
     /// The result comes with the metadata of the reply that it was made of. Unless the poll `waits`,
     /// it only looks.
     pub fn poll(&mut self, context: &mut Context<'_>, waits: bool) -> Poll<(Result<T>, Metadata)> {
-        let notes = Notes::default();
+        let (notes, future) = (Notes::default(), self.future.as_mut().expect("it is not dropped"));
+        self.shielded_in = None;
         let poll = scope::with(|outer| {
             let cancellation = self.cancellation.as_deref().or(outer.cancellation);
             let scope = Scope { cancellation, notes: Some(&notes), ..*outer };
-            let poll = scope.enter(|| self.future.as_mut().poll(context));
+            let poll = scope.enter(|| future.as_mut().poll(context));
             if poll.is_pending() {
                 outer.note_waiting();
                 // A future that waits for something foreign would never see that it is to end.
@@ -48,6 +81,7 @@ impl<T> Steps<T> {
             }
             poll
         });
+        self.shielded_in = (poll.is_pending() && notes.is_shielded.get()).then(forks_so_far);
         poll.map(|result| (result.map_err(Error::of_operation), notes.metadata.take()))
     }
 }

@@ -232,7 +232,7 @@ impl Model {
             Next::SpinInPlace => {
                 // All its turns are alike, so they count as one step.
                 self.step();
-                self.inner.spin_in_place(op).0.map_or_else(|| poll_once(true), Next::Take)
+                self.inner.spin_in_place::<false>(op).0.map_or_else(|| poll_once(true), Next::Take)
             }
             next => next,
         }

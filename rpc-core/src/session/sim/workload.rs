@@ -56,7 +56,18 @@ enum Expect {
     Revoked,
 }
 
+/// Whether an end's driver has been woken since its last turn.
+#[derive(Default)]
+struct Driver(std::sync::atomic::AtomicBool);
+
+impl std::task::Wake for Driver {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 struct End {
+    driver: Arc<Driver>,
     session: Session,
     link: Box<dyn Link>,
     ops: Vec<(OpId, Expect)>,
@@ -107,7 +118,7 @@ impl World {
             (settings.message_budget_bytes, settings.silence_limit) =
                 (1 << 20, Duration::from_secs(100));
             let link = Box::new(SimLink { fabric: fabric.clone(), end, promised: false });
-            let session = Session::new(
+            let mut session = Session::new(
                 side,
                 settings.into(),
                 budget.clone(),
@@ -115,7 +126,10 @@ impl World {
                 Clock::Virtual(now.clone()),
             );
             let (ops, handlers, counts_seen) = Default::default();
+            let driver = Arc::<Driver>::default();
+            session.cx.driver = driver.clone().into();
             End {
+                driver,
                 session,
                 link,
                 ops,
@@ -302,6 +316,9 @@ impl World {
     /// One turn of a driver. It starts at most `arrivals` handlers.
     fn turn(&mut self, at: usize, arrivals: usize) {
         let end = &mut self.ends[at];
+        if end.driver.0.swap(false, Relaxed) {
+            end.session.note_wake();
+        }
         if let Err(reason) = end.link.poll(&mut end.session) {
             end.session.on_link_error(reason);
         }
@@ -342,7 +359,7 @@ impl World {
         }
         end.session.pump(&mut *end.link);
         end.link.flush();
-        if end.session.life.is_closed() {
+        if end.session.life.phase() == crate::session::lifecycle::Phase::Closed {
             end.link = Box::new(Gone);
             self.fabric.lock().unplug(at);
             end.session.link_dropped();
@@ -429,6 +446,10 @@ impl World {
             self.now.fetch_add(100_000_000 + bytes.unwrap_or(0) * 62_500, Relaxed);
             for at in 0..2 {
                 self.fabric.lock().execute(at);
+                // A ping takes no round of its own.
+                if self.fabric.lock().next_bytes(at) <= 64 {
+                    self.fabric.lock().execute(at);
+                }
                 self.fabric.lock().fetch(at);
                 (0..3).for_each(|_| self.turn(at, 8));
                 if round % 30 == 0 {
