@@ -23,9 +23,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-/// A fence on its way, with the connection that it goes over.
-type Fence = (Connection, Op<()>);
-
 /// One is leaving while the end of the other is reported.
 const CHUNKS_IN_FLIGHT: usize = 2;
 

@@ -156,7 +156,7 @@ impl Engine {
         let is_active = std::mem::take(&mut self.session.cx.active);
         self.handover.activity += u64::from(is_active);
         let needs_rearming = self.handover.is_slept_on() && self.link.needs_rearming();
-        let is_news = is_active || needs_rearming > self.handover.needed_rearming;
+        let is_news = is_active || (needs_rearming && !self.handover.needed_rearming);
         if is_news && let Sleeper::Asleep(waker) = &self.handover.sleeper {
             effects::wake(waker.clone());
             self.handover.sleeper = Sleeper::Woken;
