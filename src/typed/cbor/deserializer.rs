@@ -110,6 +110,18 @@ impl<'de> Decoder<'de> {
         }
     }
 
+    /// Notes a list that is bound for serde's buffer, and says whether this attempt hides it.
+    fn hides_from_buffer(&mut self, item: &Item<'de>) -> bool {
+        let len = match item {
+            Item::Array(len) => *len,
+            Item::Numbers(format, bytes) => Some(bytes.len() / format.width()),
+            _ => return false,
+        };
+        self.attempt.has_buffered_list = true;
+        let hidden = self.attempt.hidden_lengths.as_ref();
+        hidden.is_some_and(|lengths| len.is_none_or(|len| lengths.contains(&len)))
+    }
+
     /// Visits what holds other values, for a type that has not said what it expects.
     fn nested<V: Visitor<'de>>(&mut self, item: Item<'de>, visitor: V) -> Coded<V::Value> {
         self.depth.check()?;
@@ -167,7 +179,13 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     type Error = Fault;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        let start = self.rest;
         match self.item()? {
+            item if is_serde_buffer::<V>() && self.hides_from_buffer(&item) => {
+                self.rest = start;
+                self.skip()?;
+                visitor.visit_bool(true)
+            }
             item @ (Item::Array(_) | Item::Map(_) | Item::Some) => self.nested(item, visitor),
             item => self.flat(item, visitor),
         }

@@ -2,16 +2,18 @@
 //!
 //! - on a larger stack, if it has no more than [`SURE_LEVELS`] and the stack at hand ran out;
 //! - with types such as `IpAddr` in their compact form, which other writers of CBOR choose;
-//! - with byte strings as lists, if serde's buffer took one for text (see [`super::strings`]).
+//! - with byte strings as lists, if serde's buffer took one for text (see [`super::strings`]);
+//! - with some lists hidden, to learn whether an `untagged` enum took one for bytes.
 //!
 //! Each of these is tried at most once for a value, and no other value pays for them.
 
-use super::strings::{Tally, may_be_confused};
+use super::strings::{Tally, confused, may_be_confused};
 use super::{Decoder, Item};
 use crate::__private::depth::{Depth, SURE_LEVELS};
 use crate::__private::fault::Coded;
 use serde::{Deserialize, Serialize};
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 /// How a value is being read, and what has been seen in it.
 #[derive(Default)]
@@ -20,16 +22,19 @@ pub(super) struct Attempt {
     pub is_compact: bool,
     /// serde's buffer gets each byte string that could be text as a list of `u8`.
     pub lists_bytes: bool,
+    /// serde's buffer gets `true` in place of each list that has one of these lengths, or may have.
+    pub hidden_lengths: Option<Box<BTreeSet<usize>>>,
     /// Some type has asked which form to read.
     pub form_matters: Cell<bool>,
     pub has_buffered_text: bool,
     pub has_buffered_bytes: bool,
+    pub has_buffered_list: bool,
 }
 
 impl Attempt {
     #[inline]
-    fn has_buffered_strings(&self) -> bool {
-        self.has_buffered_text | self.has_buffered_bytes
+    fn needs_comparing(&self) -> bool {
+        self.has_buffered_text | self.has_buffered_bytes | self.has_buffered_list
     }
 }
 
@@ -38,7 +43,7 @@ pub(super) fn read<'de, T: Deserialize<'de> + Serialize>(input: &mut Decoder<'de
     let start = input.rest;
     input.depth.expect::<T>();
     let mut outcome = T::deserialize(&mut *input);
-    if outcome.is_err() || input.attempt.has_buffered_strings() {
+    if outcome.is_err() || input.attempt.needs_comparing() {
         outcome = review(outcome, start, input);
     }
     outcome
@@ -56,7 +61,7 @@ fn review<'de, T: Deserialize<'de> + Serialize>(
     let same = Attempt { is_compact: seen.is_compact, ..Attempt::default() };
     let outcome = match first {
         Ok(value)
-            if seen.has_buffered_strings()
+            if seen.needs_comparing()
                 && may_be_confused(&value, read_since(start, input), seen.has_buffered_bytes) =>
         {
             keep_strings_apart(value, start, input, same)
@@ -106,14 +111,33 @@ fn keep_strings_apart<'de, T: Deserialize<'de> + Serialize>(
 ) -> Coded<T> {
     let sent = read_since(start, input);
     let Some(mut tally) = Tally::of(&value, sent) else { return Ok(value) };
-    if tally.has_bytes_as_text() {
+    let (is_compact, lists_bytes) = (same.is_compact, tally.has_bytes_as_text());
+    let attempt = || Attempt { is_compact, lists_bytes, ..Attempt::default() };
+    if lists_bytes {
         drop(value);
-        value = read_again(start, input, Attempt { lists_bytes: true, ..same })?;
+        value = read_again(start, input, attempt())?;
         let Some(second) = Tally::of(&value, sent) else { return Ok(value) };
         second.check_keeps_bytes_of(&tally)?;
         tally = second;
     }
-    tally.check_no_text_as_bytes().map(|()| value)
+    tally.check_no_text_as_bytes()?;
+    let lengths = tally.lengths_of_new_bytes();
+    if lengths.is_empty() {
+        return Ok(value);
+    }
+    // A field may change from a list to bytes, but a variant may not. Without the lists, such a
+    // field says what it expects, while an `untagged` enum takes another variant or finds none.
+    drop(value);
+    let hiding = Attempt { hidden_lengths: Some(lengths.into()), ..attempt() };
+    let is_harmless = match read_again::<T>(start, input, hiding) {
+        Ok(other) => Tally::of(&other, sent)
+            .is_some_and(|it| it.byte_strings_kept() == tally.byte_strings_kept()),
+        Err(fault) => fault.to_string().contains("byte array"),
+    };
+    if !is_harmless {
+        return Err(confused("a list would be read as bytes"));
+    }
+    read_again(start, input, attempt())
 }
 
 /// How deeply the value at the start of `bytes` nests, unless that is over [`SURE_LEVELS`] or the

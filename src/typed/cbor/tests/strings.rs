@@ -71,3 +71,36 @@ fn bytes_in_a_field_that_the_receiver_lacks_are_passed_over() {
         assert_eq!(older.unwrap().rest.value, value);
     }
 }
+
+#[test]
+fn lists_stay_lists_before_a_variant_of_bytes() {
+    for list in [vec![], vec![104u32, 105], vec![1, 256]] {
+        survives_anywhere(Either::<_, Bytes>::First(list.clone()));
+        survives_anywhere(vec![First(list), Second(Bytes::from("hi")), Second(Bytes::new())]);
+    }
+}
+
+#[test]
+fn list_that_an_earlier_variant_would_take_for_bytes_is_refused() {
+    type TextBytesList = Either<String, Either<Bytes, Vec<u32>>>;
+    let cause = "a list would be read as bytes";
+    for list in [vec![], vec![104, 105], vec![200; 3]] {
+        let list: TextBytesList = Second(Second(list));
+        refused::<TextBytesList>(list.clone(), cause);
+        refused::<Vec<TextBytesList>>(vec![Second(First("hi".into())), list], cause);
+    }
+    refused::<Either<Bytes, Vec<u8>>>(vec![1u8], cause);
+    refused::<Either<Bytes, Vec<String>>>(Vec::<String>::new(), cause);
+    refused::<Either<Bytes, Either<bool, Vec<u8>>>>(vec![1u8], cause);
+    survives::<TextBytesList>(Second(Second(vec![1, 256])));
+}
+
+#[test]
+fn field_may_change_from_a_list_to_bytes_in_and_beside_the_buffer() {
+    for list in [vec![], vec![104u8, 105]] {
+        let inside = convert::<Flat<Field<Bytes>>>(Field { value: list.clone() });
+        assert_eq!(inside.unwrap().rest.value, list);
+        let beside = convert::<(Bytes, Untagged<Vec<u8>>)>((list.clone(), vec![7u8]));
+        assert_eq!(beside.unwrap(), (list.into(), Untagged::Only(vec![7])));
+    }
+}
