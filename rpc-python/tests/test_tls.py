@@ -89,3 +89,42 @@ def test_a_client_with_tls_does_not_connect_in_the_clear(files: Path) -> None:
         server.listen("tcp://127.0.0.1:0")
         with pytest.raises(coverb.InvalidInput, match="would not be encrypted"):
             coverb.connect(server.address, tls=tls(files, "ann"), credential=b"a token")
+
+
+def test_a_revocation_list_in_der_form_is_honoured(files: Path, tmp_path: Path) -> None:
+    def openssl(line: str) -> bytes:
+        command = ["openssl", *line.split()]
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout
+
+    for name in ("ca.pem", "ca.key", "ann.pem"):
+        (tmp_path / name).symlink_to(files / name)
+    (tmp_path / "index").touch()
+    (tmp_path / "ca.cnf").write_text("[ca]\ndefault_ca=it\n[it]\ndatabase=index\n")
+    ca = "ca -config ca.cnf -cert ca.pem -keyfile ca.key -md sha256"
+    openssl(f"{ca} -revoke ann.pem")
+    openssl(f"{ca} -gencrl -crldays 1 -out list.pem")
+    text, revoked = openssl("x509 -text -in ca.pem"), openssl("crl -in list.pem -outform DER")
+    authority = tmp_path / "authority"
+    own = coverb.Tls(
+        certificate=files / "server.pem", key=files / "server.key", authority=authority
+    )
+
+    def check_that_only_ann_is_refused(server: coverb.Server) -> None:
+        with pytest.raises(coverb.Refused):
+            coverb.connect(server.address, tls=tls(files, "ann"))
+        coverb.connect(server.address, tls=tls(files, "server")).close().wait()
+
+    authority.write_bytes(text)
+    with coverb.Server(tls=own) as server:
+        connected(server, ADDRESS, tls=tls(files, "ann")).close().wait()
+        authority.write_bytes(text + revoked)
+        check_that_only_ann_is_refused(server)
+    for content in (text + revoked, revoked + text, text + b"A list:\n" + revoked + b"\n"):
+        authority.write_bytes(content)
+        with coverb.Server(tls=own) as server:
+            server.listen(ADDRESS)
+            check_that_only_ann_is_refused(server)
+    for wrong in (revoked[:-1], openssl("x509 -in ann.pem -outform DER")):
+        authority.write_bytes(text + wrong)
+        with pytest.raises(coverb.InvalidInput, match="something else in DER form"):
+            coverb.Client(tls=own)

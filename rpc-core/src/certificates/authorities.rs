@@ -31,8 +31,9 @@ impl Authorities {
             authorities.add(&der).ok_or_else(|| file.fault("holds a malformed certificate"))?;
         }
         for der in file.revocation_lists()? {
-            let list = RevocationList::parse(&der)
-                .ok_or_else(|| file.fault("holds a malformed revocation list"))?;
+            let list = RevocationList::parse(&der).ok_or_else(|| {
+                file.fault("holds a malformed revocation list, or something else in DER form")
+            })?;
             if list.is_unsupported {
                 return Err(file.fault(
                     "holds a revocation list that is not supported: a delta, an indirect list, one \
