@@ -41,6 +41,7 @@ mod native {
         job::{Job, Jobs},
         memory::{Memory, Region, RemoteRegion},
         op::{Op, Wakeups},
+        process::finish_at_exit,
         rails::Rails,
         server::Server,
         transfer::TransferList,

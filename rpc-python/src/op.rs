@@ -207,7 +207,7 @@ impl Op {
     /// Waits for up to `seconds`, and says whether the operation has ended.
     fn wait(&self, py: Python<'_>, seconds: f64) -> Outcome<bool> {
         let (state, most) =
-            (self.state.get()?, Duration::try_from_secs_f64(seconds).unwrap_or_default());
+            (self.state.get_submitted()?, Duration::try_from_secs_f64(seconds).unwrap_or_default());
         Ok(state.result.get().is_some()
             || py.detach(|| {
                 let ended = state.advance(state.running.try_lock_for(most), |op| match most {
@@ -222,7 +222,7 @@ impl Op {
     /// Says whether the operation has ended. If not, `wakeups` gets `token` when it is worth asking
     /// again. The list has the tokens that have come meanwhile.
     fn poll(&self, py: Python<'_>, wakeups: &Wakeups, token: u64) -> Outcome<(bool, Vec<u64>)> {
-        let (state, queue) = (self.state.get()?, wakeups.0.get()?);
+        let (state, queue) = (self.state.get_submitted()?, wakeups.0.get()?);
         if state.result.get().is_some() {
             return Ok((true, Vec::new()));
         }
@@ -244,8 +244,12 @@ impl Op {
     }
 
     fn result(&self, py: Python<'_>) -> Outcome<Py<PyAny>> {
-        let result =
-            self.state.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))?;
+        let result = self
+            .state
+            .get_submitted()?
+            .result
+            .get()
+            .ok_or_else(|| invalid("the operation goes on"))?;
         Ok(match result.as_ref().map_err(|error| Failure::from(exception(py, error)))? {
             Value::Nothing => Ok(py.None()),
             Value::Reply(reply) => PyBytes::new(py, reply).into_py_any(py),
@@ -257,7 +261,13 @@ impl Op {
 
     fn metadata<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
         Ok(
-            match self.state.get()?.result.get().ok_or_else(|| invalid("the operation goes on"))? {
+            match self
+                .state
+                .get_submitted()?
+                .result
+                .get()
+                .ok_or_else(|| invalid("the operation goes on"))?
+            {
                 Ok(Value::Reply(reply)) => to_dict(py, reply.metadata())?,
                 Ok(_) => PyDict::new(py),
                 Err(error) => to_dict(py, error.metadata())?,
@@ -270,7 +280,7 @@ impl Op {
     }
 
     fn cancel(&self, py: Python<'_>) -> Outcome<()> {
-        self.state.get()?.cancel_asked.store(true, SeqCst);
+        self.state.get_submitted()?.cancel_asked.store(true, SeqCst);
         self.wait(py, 0.0).map(drop)
     }
 
@@ -288,13 +298,13 @@ impl Op {
     fn all(ops: Vec<Bound<'_, Op>>) -> Outcome<Op> {
         let mut running = Vec::new();
         for op in ops {
-            running.extend(op.get().state.get()?.running.lock().take());
+            running.extend(op.get().state.get_submitted()?.running.lock().take());
         }
         Ok(Op::new(Box::new(All { running, result: Ok(()) })))
     }
 
     fn detach(&self, py: Python<'_>) -> Outcome<()> {
-        let state = self.state.get()?;
+        let state = self.state.get_submitted()?;
         let running = state.running.try_lock().map(|mut it| it.take());
         let Some(op) = running.ok_or_else(|| invalid("a thread is waiting for the operation"))?
         else {

@@ -224,3 +224,23 @@ def test_a_wait_that_only_delays_its_loop_works(server: coverb.Server) -> None:
     server.register_rpc_func(OTHER, lambda call: time.sleep(0.2) or b"slow")
     server.listen(LOOPBACK)
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("timeout", [None, 20])
+@pytest.mark.parametrize("closed", ["connection", "channel", "client"])
+def test_a_close_whose_detached_call_needs_its_own_loop_fails_and_can_be_awaited(
+    closed: str, timeout: float | None
+) -> None:
+    async def main() -> None:
+        async with coverb.Server() as server, coverb.Client() as client:
+            server.register_rpc_func(OTHER, nothing)
+            server.listen(LOOPBACK)
+            conn = await client.connect(server.address)
+            caller = coverb.Channel(server.address) if closed == "channel" else conn
+            caller.with_timeout(None).call(OTHER).detach()
+            closing = (client if closed == "client" else caller).close()
+            with pytest.raises(coverb.WouldDeadlock):
+                closing.wait(timeout)
+            await closing
+
+    asyncio.run(main())

@@ -113,6 +113,7 @@ def test_a_channel_lends_memory(server: coverb.Server, address: str) -> None:
         ({"balance": "random"}, coverb.InvalidInput, "in_turn or least_load"),
         ({"eject_after": 5}, TypeError, "eject_after must be a tuple"),
         ({"retry_budget": (True, 5)}, TypeError, "retry_budget must be a number, not bool"),
+        ({"tls": None}, TypeError, r"client=coverb\.Client\(tls="),
         ({"client": False}, TypeError, "client must be a coverb.Client, not bool"),
         ({"on_connect": False}, TypeError, "on_connect needs a function, not bool"),
         ({"resolve_interval": 0}, coverb.InvalidInput, "resolve_interval"),
@@ -121,3 +122,10 @@ def test_a_channel_lends_memory(server: coverb.Server, address: str) -> None:
 def test_a_bad_setting_is_named(settings: dict[str, Any], kind: type[Exception], text: str) -> None:
     with pytest.raises(kind, match=text):
         coverb.Channel("shm://unused", **settings)
+
+
+@pytest.mark.parametrize("addresses", [[("127.0.0.1", 1)], [b"shm://unused"]])
+@pytest.mark.parametrize("kind", [coverb.Channel, coverb.Rails])
+def test_an_address_of_another_type_gets_an_example(kind: Any, addresses: Any) -> None:
+    with pytest.raises(TypeError, match="tcp://"):
+        kind(addresses)

@@ -155,7 +155,8 @@ def test_a_forked_child_has_connections_of_its_own_and_not_its_parents(address: 
                 try:
                     inherited()
                 except coverb.Closed as error:
-                    print("parent of this forked" in str(error), end=" ")
+                    print(error.may_have_run, end=" ")
+                    assert "parent of this forked" in str(error)
             with coverb.connect(server.address) as own:
                 print(own.call(2, b"child").wait().decode())
             del conn, server, stuck
@@ -163,7 +164,7 @@ def test_a_forked_child_has_connections_of_its_own_and_not_its_parents(address: 
         assert os.wait()[1] == 0
     print(conn.call(2, b"parent").wait().decode())
     """
-    assert output_of(BUSY + source, address) == "True True True child\n" * 3 + "parent\n"
+    assert output_of(BUSY + source, address) == "False True False child\n" * 3 + "parent\n"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -273,3 +274,29 @@ def test_script_that_ends_reports_what_it_has_lost(server: coverb.Server, addres
         _, errors = process.communicate(timeout=PATIENCE)
     gate.opened.set()
     assert "coverb: a detached operation was unfinished when the process exited" in errors
+
+
+@pytest.mark.parametrize("work", ["work()", "threading.Timer(0.2, work).start()"])
+def test_multiprocessing_child_delivers_or_reports_what_it_has_detached(
+    server: coverb.Server, work: str
+) -> None:
+    gate, records = Gate(), []
+    server.register_rpc_func(OTHER, gate)
+    server.register_rpc_func(8, lambda call: records.append(call.request))
+    server.listen(LOOPBACK)
+    source = f"""
+        import coverb, multiprocessing, sys, threading
+        def child():
+            conn = coverb.connect(sys.argv[1])
+            def work():
+                conn.call(7).detach()
+                for _ in range(500):
+                    conn.call(8).detach()
+            {work}
+        multiprocessing.get_context("fork").Process(target=child).start()
+    """
+    with program(source, server.address) as process:
+        _, errors = process.communicate(timeout=PATIENCE)
+    gate.opened.set()
+    assert errors.count("coverb: a detached operation was unfinished when the process exited") == 1
+    assert eventually(lambda: len(records) == 500)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _native
 from ._client import Client, client_or_default
 from ._closing import Closing
 from ._connection import Connection
-from ._deadlock import Needs, Owner, channel_needs
+from ._deadlock import CallNeeds, Needs, Owner, channel_needs, close_needs
 from ._dispatch import Dispatcher
 from ._memory import Access, Data, loans_of, payload_of
 from ._metadata import Metadata, Pairs, bytes_of, forwarding, pairs_of
 from ._op import Op
 from ._service import connect_hook
-from ._settings import ChannelSettings
+from ._settings import ChannelSettings, ClientSettings
 from ._transfer_op import Read
 
 if TYPE_CHECKING:
@@ -40,7 +40,15 @@ class Endpoint(NamedTuple):
 
 
 def address_list(addresses: str | Iterable[str]) -> list[str]:
-    return [addresses] if isinstance(addresses, str) else list(addresses)
+    is_one = isinstance(addresses, str | bytes) or not isinstance(addresses, Iterable)
+    listed: list[Any] = [addresses] if is_one else list(addresses)
+    for address in listed:
+        if not isinstance(address, str):
+            raise TypeError(
+                'an address must be a str such as "tcp://127.0.0.1:7471" or "shm://name", '
+                f"not {type(address).__name__}"
+            )
+    return listed
 
 
 class _Shared:
@@ -50,9 +58,14 @@ class _Shared:
         self, native: _native.Channel, hook: _native.ConnectHook | None, owner: Owner
     ) -> None:
         self._native, self._hook, self._owner = native, hook, owner
+        self._detached: set[int] = set()
 
     def needs(self, id: int | None) -> Needs:
-        return partial(channel_needs, self._native, self._owner, id)
+        check = partial(channel_needs, self._native, self._owner)
+        return partial(check, None) if id is None else CallNeeds(check, id, self._detached)
+
+    def detached_needs(self) -> list[Needs]:
+        return [self.needs(id) for id in self._detached.copy()]
 
     def close(self) -> _native.Op:
         closing = self._native.close()
@@ -80,6 +93,12 @@ class Channel(Closing):
         on_connect: Callable[[Connection], object] | None = None,
         **settings: Unpack[ChannelSettings],
     ) -> None:
+        for name in settings:
+            if name in ClientSettings.__annotations__:
+                raise TypeError(
+                    f"{name} is a setting of a client, so write "
+                    f"Channel(addresses, client=coverb.Client({name}=...))"
+                )
         client, owner = client_or_default(client), Owner()
         dispatcher = Dispatcher([] if on_connect is None else [connect_hook(on_connect)], 4, owner)
         hook = next((_native.ConnectHook(jobs) for _, jobs in dispatcher.queues()), None)
@@ -147,4 +166,5 @@ class Channel(Closing):
 
     def close(self) -> Op[None]:
         """Closes the channel for all its handles, whether or not you wait for that."""
-        return Op(self._shared.close(), attended=True)
+        needs = close_needs(self._shared.detached_needs())
+        return Op(self._shared.close(), None, needs, attended=True)

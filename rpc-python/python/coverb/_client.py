@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from . import _native
 from ._closing import Closing
 from ._connection import Connection
-from ._deadlock import connect_needs
+from ._deadlock import Needs, close_needs, connect_needs
 from ._errors import Error
 from ._op import Op
 from ._service import Service
@@ -26,15 +26,21 @@ class Opened(Protocol):
 
     def close(self) -> _native.Op | None: ...
 
+    def detached_needs(self) -> list[Needs]: ...
+
 
 class _Attempt:
     """An attempt to connect, and then its connection."""
 
     def __init__(self, connecting: _native.Op) -> None:
         self._connecting = connecting
+        self._detached: set[int] = set()
 
     def handle(self, native: _native.Connection) -> Connection:
-        return Connection(native, origin=self)
+        return Connection(native, origin=self, detached=self._detached)
+
+    def detached_needs(self) -> list[Needs]:
+        return self.handle(self._connecting.result())._detached_needs() if self._detached else []
 
     def close(self) -> _native.Op | None:
         self._connecting.cancel()
@@ -84,7 +90,8 @@ class Client(Service, Closing):
             self._functions.clear()
             opened = [it for ref in self._opened.copy() if (it := ref())]
         closing = [op for it in opened if (op := it.close())]
-        return Op(_native.Op.all(closing), attended=True)
+        needs = close_needs(call for it in opened for call in it.detached_needs())
+        return Op(_native.Op.all(closing), None, needs, attended=True)
 
     def _adopt(self, opened: Opened) -> None:
         self._opened.add(weakref.ref(opened, self._opened.discard))

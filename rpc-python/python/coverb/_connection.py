@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 from . import _native
 from ._closing import Closing
-from ._deadlock import call_needs
+from ._deadlock import CallNeeds, Needs, call_needs, close_needs
 from ._memory import Access, Data, Region, RemoteRegion, loans_of, memory_of, payload_of, region_of
 from ._metadata import Metadata, Pairs, forwarding, pairs_of
 from ._op import Op
@@ -25,24 +25,30 @@ class Connection(Closing):
     close it, and on a client so does dropping it. Handles to one connection are equal.
     """
 
-    __slots__ = ("_native", "_origin", "_pairs")
+    __slots__ = ("_detached", "_native", "_origin", "_pairs")
 
     def __init__(
-        self, native: _native.Connection, pairs: Pairs | None = None, origin: object = None
+        self,
+        native: _native.Connection,
+        pairs: Pairs | None = None,
+        origin: object = None,
+        detached: set[int] | None = None,
     ) -> None:
         # The client finds the connection by this, for as long as one of its handles lives.
         self._origin = origin
         self._native = native
         self._pairs = pairs or []
+        self._detached = set() if detached is None else detached
 
     def with_timeout(self, timeout: float | None) -> Connection:
         """A handle whose operations have this deadline in seconds, or none. The default is 30."""
-        return Connection(self._native.with_timeout(timeout), self._pairs, self._origin)
+        native = self._native.with_timeout(timeout)
+        return Connection(native, self._pairs, self._origin, self._detached)
 
     def with_metadata(self, metadata: Metadata) -> Connection:
         """A handle whose calls carry up to 128 pairs, of 8 KiB in all, in place of this one's."""
         pairs = pairs_of(metadata)
-        return Connection(self._native.with_metadata(pairs), pairs, self._origin)
+        return Connection(self._native.with_metadata(pairs), pairs, self._origin, self._detached)
 
     def call(self, id: int, request: Data = b"") -> Op[bytes]:
         """Calls the peer's function `id`, a 32-bit number. The result is its reply.
@@ -50,7 +56,7 @@ class Connection(Closing):
         `request` is bytes or any buffer, which is copied, or a `Memory`, which is not.
         """
         call = forwarding(self._native, self._pairs).call(id, payload_of(request))
-        return Op(call, None, partial(call_needs, self._native, id))
+        return Op(call, None, self._needs(id))
 
     def notify(self, id: int, request: Data = b"") -> Op[None]:
         """Calls one way. The operation ends when the request is sure to run."""
@@ -60,8 +66,14 @@ class Connection(Closing):
         self, id: int, request: Data, lent: Iterable[tuple[Data, Access]]
     ) -> Op[bytes]:
         """Like `call`, and the handler can reach up to 4,096 memories as `Call.lent` meanwhile."""
-        sender, needs = forwarding(self._native, self._pairs), partial(call_needs, self._native, id)
+        sender, needs = forwarding(self._native, self._pairs), self._needs(id)
         return Read(sender.call_lending(id, payload_of(request), loans_of(lent)), needs)
+
+    def _needs(self, id: int) -> Needs:
+        return CallNeeds(partial(call_needs, self._native), id, self._detached)
+
+    def _detached_needs(self) -> list[Needs]:
+        return [self._needs(id) for id in self._detached.copy()]
 
     def open_region(self, name: str | int) -> Op[RemoteRegion]:
         """Opens what the server has published as `name`, or fails with `NotFound`."""
@@ -163,9 +175,10 @@ class Connection(Closing):
     def close(self) -> Op[None]:
         """Closes the connection for all its handles, whether or not you wait for that.
 
-        Calls in flight fail. The operation fails if a write or notification may not have arrived.
+        It waits for detached operations, and other calls in flight fail. The operation fails if
+        a detached one was lost, or if a write or notification may not have arrived.
         """
-        return Op(self._native.close(), attended=True)
+        return Op(self._native.close(), None, close_needs(self._detached_needs()), attended=True)
 
     def closed(self) -> Op[str]:
         """Ends when the connection has, with the reason."""

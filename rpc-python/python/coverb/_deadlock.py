@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -36,6 +37,30 @@ class Stalled(NamedTuple):
 
 Needs: TypeAlias = Callable[[list[Stalled]], bool]
 """Says whether an operation cannot end before one of these runs has."""
+
+GRACE_SECONDS = 1.0
+"""A wait is not refused if its timeout is at most this, nor a close until it is this old."""
+
+
+class CallNeeds:
+    """The `Needs` of a call of `id`. Detaching the call adds `id` to the set `detached`."""
+
+    __slots__ = ("check", "detached", "id")
+
+    def __init__(
+        self, check: Callable[[int, list[Stalled]], bool], id: int, detached: set[int]
+    ) -> None:
+        self.check, self.id, self.detached = check, id, detached
+
+    def __call__(self, runs: list[Stalled]) -> bool:
+        return self.check(self.id, runs)
+
+
+def close_needs(detached: Iterable[Needs]) -> Needs:
+    """A close waits for detached calls. Those may have ended long ago, and then it ends soon."""
+    calls, end = list(detached), time.monotonic() + GRACE_SECONDS
+    return lambda runs: bool(runs) and time.monotonic() >= end and any(it(runs) for it in calls)
+
 
 # For each way to list unfinished runs, the id of the loop that they are on.
 loops: dict[Callable[[], list[Stalled]], int] = {}

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 
-from . import _native
+from . import _child_exit, _native
 
 log = logging.getLogger("coverb")
 _started = False
@@ -36,6 +36,7 @@ def start() -> None:
     if not _started:
         _started = True
         threading.Thread(target=_run, name="coverb-events", daemon=True).start()
+        _child_exit.register(_flush_log)
 
 
 def _run() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _native, _wakeups
-from ._deadlock import Needs, stalled_here
+from ._deadlock import GRACE_SECONDS, CallNeeds, Needs, stalled_here
 from ._errors import DeadlineExceeded, Error, InvalidInput, WouldDeadlock
 from ._events import release
 
@@ -89,8 +89,9 @@ class Op(Coroutine[Any, Any, T], Generic[T]):
     def _wait(self, timeout: float | None) -> bool:
         began = time.monotonic()
         end = began + (float("inf") if timeout is None else timeout)
-        if timeout is None and self._needs and stalled_here() is not None:
-            return self._wait_unless_deadlocked(self._needs)
+        needs = self._needs
+        if needs and end > began + GRACE_SECONDS and stalled_here() is not None:
+            return self._wait_unless_deadlocked(needs, end)
         while not self._native.wait(min(end - time.monotonic(), _SLICE_SECONDS)):
             if (now := time.monotonic()) >= end:
                 return False
@@ -98,11 +99,13 @@ class Op(Coroutine[Any, Any, T], Generic[T]):
                 return self._sleep(end)
         return True
 
-    def _wait_unless_deadlocked(self, needs: Needs) -> bool:
+    def _wait_unless_deadlocked(self, needs: Needs, end: float) -> bool:
         pause = _SLICE_SECONDS
         while not needs(stalled_here() or []):
-            if self._sleep(time.monotonic() + pause):
+            if self._sleep(min(time.monotonic() + pause, end)):
                 return True
+            if time.monotonic() >= end:
+                return False
             pause *= 2
         if not self._native.wait(0):
             _still_running(
@@ -225,8 +228,11 @@ class Op(Coroutine[Any, Any, T], Generic[T]):
     def detach(self) -> None:
         """Lets the operation run on with no result. A connection can have 4,096 of those.
 
-        If a notification or a write fails later, `Connection.close` reports that.
+        Closing its connection, channel or rails waits for it, and raises if any detached
+        operation was lost, be it a call, a notification or a transfer.
         """
+        if isinstance(self._needs, CallNeeds):
+            self._needs.detached.add(self._needs.id)
         self._on_drop, self._needs = _NOTHING, None
         self._native.detach()
 

@@ -10,6 +10,7 @@ from . import _native
 from ._channel import Channel
 from ._client import Client, client_or_default
 from ._closing import Closing
+from ._deadlock import Needs
 from ._memory import Data, memory_of
 from ._op import Op
 from ._transfer import TransferList, list_of
@@ -31,6 +32,9 @@ class _Shared:
 
     def __init__(self, native: _native.Rails, channels: list[Channel]) -> None:
         self._native, self._channels = native, channels
+
+    def detached_needs(self) -> list[Needs]:
+        return [call for channel in self._channels for call in channel._shared.detached_needs()]
 
     def close(self) -> _native.Op:
         closing = self._native.close()

@@ -1,0 +1,33 @@
+"""Finishes the detached operations of a `multiprocessing` child.
+
+Such a child may end by `os._exit`, which skips the hook that does this in other processes.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+
+from . import _native
+
+
+def register(flush_log: Callable[[], None]) -> None:
+    """Does nothing unless this process is such a child."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None or process.parent_process() is None:
+        return
+    from multiprocessing.util import Finalize
+
+    # The child runs its finalizers first, and then waits for its threads, which may detach more.
+    last = threading.Thread(target=_finish, args=(flush_log,), name="coverb-exit", daemon=False)
+    Finalize(None, last.start, exitpriority=0)
+
+
+def _finish(flush_log: Callable[[], None]) -> None:
+    own = threading.current_thread()
+    while others := [
+        it for it in threading.enumerate() if it is not own and not it.daemon and it.is_alive()
+    ]:
+        for thread in others:
+            thread.join()
+    _native.finish_at_exit()
+    flush_log()
