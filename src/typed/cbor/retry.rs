@@ -23,7 +23,7 @@ pub(super) struct Attempt {
     /// serde's buffer gets each byte string that could be text as a list of `u8`.
     pub lists_bytes: bool,
     /// serde's buffer gets `true` in place of each list that has one of these lengths, or may have.
-    pub hidden_lengths: Option<Box<BTreeSet<usize>>>,
+    pub hidden_lengths: Option<BTreeSet<usize>>,
     /// Some type has asked which form to read.
     pub form_matters: Cell<bool>,
     pub has_buffered_text: bool,
@@ -128,7 +128,7 @@ fn keep_strings_apart<'de, T: Deserialize<'de> + Serialize>(
     // A field may change from a list to bytes, but a variant may not. Without the lists, such a
     // field says what it expects, while an `untagged` enum takes another variant or finds none.
     drop(value);
-    let hiding = Attempt { hidden_lengths: Some(lengths.into()), ..attempt() };
+    let hiding = Attempt { hidden_lengths: Some(lengths), ..attempt() };
     let is_harmless = match read_again::<T>(start, input, hiding) {
         Ok(other) => Tally::of(&other, sent)
             .is_some_and(|it| it.byte_strings_kept() == tally.byte_strings_kept()),
