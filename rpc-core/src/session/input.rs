@@ -118,6 +118,7 @@ impl Session {
                 self.stream(key, |it| it.on_report(report)).unwrap_or(Ok(()))?
             }
             Frame::StreamAbort(key, verdict, code) => {
+                caller.peer_drains |= verdict == Verdict::ShuttingDown;
                 let failure = Failure::received(verdict, code, &payload.to_vec());
                 self.stream(key, |it| it.on_abort(failure));
             }
