@@ -119,7 +119,13 @@ fn connections_spread_over_pinned_threads(net: Net) {
             ))
         },
     ));
-    let conns: Vec<_> = (0..6).map(|_| net.connect(&server)).collect();
+    let connect = |_| {
+        // On a slow machine a handshake is load enough to count.
+        let is_idle = || server.handle().stats().threads.iter().all(|it| it.busy_percent < 5);
+        eventually("the threads are idle", is_idle);
+        net.connect(&server)
+    };
+    let conns: Vec<_> = (0..6).map(connect).collect();
     let places: Vec<_> = conns
         .iter()
         .map(|conn| String::from_utf8(conn.call(1, &[]).wait().unwrap().to_vec()).unwrap())
