@@ -41,9 +41,14 @@ impl Placement {
             // The panic hook has reported it.
             Some(Err(_)) | None => {}
         }
-        let steps = threads.iter().map(|it| usize::from(it.busy_percent / STEP_PERCENT));
-        let counts = receivers.iter().map(|it| Arc::strong_count(&it.load));
-        self.least_busy(&Vec::from_iter(steps.zip(counts)), Time::now())
+        let standing = |(receiver, thread): (&Receiver, &ThreadStats)| {
+            // What a thread without connections has done, such as building its state, is over.
+            match Arc::strong_count(&receiver.load) - 1 {
+                0 => (0, 0),
+                count => (usize::from(thread.busy_percent / STEP_PERCENT), count),
+            }
+        };
+        self.least_busy(&Vec::from_iter(receivers.iter().zip(&threads).map(standing)), Time::now())
     }
 
     /// Each thread comes with its load in steps and its count of connections.

@@ -1,6 +1,6 @@
 //! Connect and disconnect hooks, contexts, receiver threads, and calls from server to client.
 
-use crate::support::{Counter, Events, Gate, Net, fails};
+use crate::support::{Counter, Events, Gate, Net, eventually, fails};
 use coverb::{CloseReason, ErrorKind, Status};
 use std::collections::HashSet;
 
