@@ -85,6 +85,11 @@ impl Engine {
     #[inline(always)]
     pub fn turn(&mut self, reading: Reading, now: Option<Time>) {
         self.handover.count_turn();
+        self.uncounted_turn(reading, now);
+    }
+
+    #[inline(always)]
+    pub(super) fn uncounted_turn(&mut self, reading: Reading, now: Option<Time>) {
         self.release_held();
         if self.take_in(reading, now) || now.is_some() || self.session.cx.has_backlog() {
             self.transmit();

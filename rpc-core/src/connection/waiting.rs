@@ -136,13 +136,15 @@ impl Engine {
     pub(super) fn poll_for(&mut self, poll: Poll<'_>, thread: &mut CallerThread) -> Next {
         let Poll { op, waker, runner, is_alone, has_spun } = poll;
         let (mode, mut wait) = (self.session.cx.settings.poll_mode, self.waits.get(op));
-        let was_first = wait.turns == self.handover.turns();
-        // Where a look costs less than another round of the executor, each task takes one.
-        if matches!(wait.stage, Stage::Yielded)
-            && self.session.cx.abilities.cheap_doorbell
-            && !self.session.cx.ops.has_result(op)
+        // A look is better than another round of the executor if it is cheap, or if no task has a result
+        // to go on with. It is not counted, so the first of the round stays the first.
+        let ops = &self.session.cx.ops;
+        if matches!(wait.stage, Stage::Yielded | Stage::Spinning(_))
+            && wait.turns != self.handover.turns()
+            && !ops.has_result(op)
+            && (self.session.cx.abilities.cheap_doorbell || !ops.has_results())
         {
-            self.turn(Reading::Expected, None);
+            self.uncounted_turn(Reading::Expected, None);
         }
         if let Some(result) = self.collect_or_lost(op) {
             thread.streak.add(RESULT_TURNS);
@@ -163,7 +165,7 @@ impl Engine {
         }
         let spins = thread.policy.allows(mode);
         // Nobody else has taken a turn since this caller's last poll.
-        let is_first = has_spun || wait.op.is_none() || was_first;
+        let is_first = has_spun || wait.op.is_none() || wait.turns == self.handover.turns();
         let is_asleep = matches!(wait.stage, Stage::Asleep(_))
             && !(runner.is_blocked() && wait.activity != self.activity());
         wait.stage = match wait.stage {

@@ -140,6 +140,7 @@ impl Metadata {
     }
 
     /// Each key with its value.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
         pairs(self.encoded()).map(|(key, value)| (str::from_utf8(key).expect("it is ASCII"), value))
     }
