@@ -57,7 +57,7 @@ impl Runtime {
         let (handle, outcome, mut worker) = (Handle::new()?, Rc::new(Cell::new(None)), None);
         let mut ended = None;
         EventLoop::run(handle.clone(), self.settings.poll_mode, |event_loop| {
-            event_loop.keep_losses();
+            event_loop.start_adopting();
             ended = Some(event_loop.clone());
             let own = Worker::new(event_loop, Service::default().into(), &self.settings, 1);
             let (outcome, here) = (outcome.clone(), event_loop.clone());

@@ -24,7 +24,7 @@ const EXIT_CHECK: Duration = Duration::from_millis(2);
 ///
 /// It limits them to 4,096 at a time, and keeps what was lost for the close to report. A type of your
 /// own whose operations have several steps can have one too. Clones share it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct DetachedOps(Arc<PerProcess<Mutex<State>>>);
 
 #[derive(Default)]
@@ -74,6 +74,24 @@ impl Drop for State {
             let losses = self.take_unreported();
             AT_EXIT.get().lock().1.add(losses);
         }
+    }
+}
+
+impl Default for DetachedOps {
+    // It is not inlined, since a `may` coroutine can change threads.
+    #[inline(never)]
+    fn default() -> DetachedOps {
+        let new = DetachedOps(Arc::default());
+        let _ = ADOPTED.try_with(|adopted| {
+            if let Some(all) = &mut *adopted.borrow_mut() {
+                if all.len() == all.capacity() {
+                    all.retain(|it| Arc::strong_count(&it.0) > 1 || it.may_have_news());
+                    all.reserve(all.len());
+                }
+                all.push(new.clone());
+            }
+        });
+        new
     }
 }
 
@@ -165,17 +183,7 @@ impl DetachedOps {
     }
 
     #[cold]
-    #[inline(never)]
     fn list_for_exit(&self) {
-        let _ = ADOPTED.try_with(|adopted| {
-            if let Some(all) = &mut *adopted.borrow_mut() {
-                if all.len() == all.capacity() {
-                    all.retain(|it| Arc::strong_count(&it.0) > 1 || it.may_have_news());
-                    all.reserve(all.len());
-                }
-                all.push(self.clone());
-            }
-        });
         static HOOK: Once = Once::new();
         #[allow(unsafe_code)]
         // SAFETY: the function needs no thread-local with a destructor, and does not unwind.
@@ -196,7 +204,7 @@ impl fmt::Debug for DetachedOps {
 }
 
 thread_local! {
-    /// On a runtime's thread: those whose first operation was detached there.
+    /// On a runtime's thread: those that were made there.
     pub(crate) static ADOPTED: RefCell<Option<Vec<DetachedOps>>> = const { RefCell::new(None) };
 }
 

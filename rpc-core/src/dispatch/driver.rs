@@ -5,7 +5,6 @@ use super::context::{AdmissionPermit, ContextGuard};
 use super::watchdog::Listing;
 use super::worker::{Label, Peer, Worker};
 use crate::connection::{Connection, ConnectionInner, LinkPoller};
-use crate::detached::DetachedOps;
 use crate::error::{CloseReason, Error, Result};
 use crate::event_loop::{Driver, Lease, Round, Turn};
 use crate::memory::Budget;
@@ -51,11 +50,6 @@ impl Lifecycle {
                 tracing::debug!(%peer, "connection ended: {reason}");
             }
             _ => tracing::warn!(%peer, "connection ended: {reason}"),
-        }
-        let detached = &self.conn().inner.detached;
-        if let Some(losses) = &mut *self.peer.worker.event_loop.losses.borrow_mut() {
-            losses.retain(DetachedOps::may_have_news);
-            losses.push(detached.clone());
         }
         self.listing.take();
         self.peer.worker.service.connections.leave(self.conn());

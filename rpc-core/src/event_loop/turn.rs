@@ -35,8 +35,6 @@ pub struct EventLoop {
     watches: Rc<Watches>,
     shared_watches: RefCell<Vec<(Interest, Weak<Watch>)>>,
     joining: RefCell<Vec<(Polling, MakeDriver)>>,
-    /// On a runtime: those of its ended connections that may have a loss to report.
-    pub(crate) losses: RefCell<Option<Vec<DetachedOps>>>,
 }
 
 thread_local! {
@@ -279,7 +277,6 @@ impl EventLoop {
             watches,
             shared_watches: RefCell::default(),
             joining: RefCell::default(),
-            losses: RefCell::default(),
         });
         CURRENT.set(Some(shared.clone()));
         handle.set_here(true);
@@ -326,25 +323,19 @@ impl EventLoop {
         });
     }
 
-    /// From now on, keeps what the connections that end here have lost and nobody has reported, and
-    /// whatever has its first operation detached here.
-    pub fn keep_losses(&self) {
-        self.losses.replace(Some(Vec::new()));
+    /// From now on, keeps the [`DetachedOps`] of every connection, channel or rails that is made here.
+    pub fn start_adopting(&self) {
         ADOPTED.set(Some(Vec::new()));
     }
 
-    /// What has had its first operation detached here so far.
+    /// Those that have been kept so far.
     pub fn adopted(&self) -> Vec<DetachedOps> {
         ADOPTED.with_borrow(|it| it.clone().unwrap_or_default())
     }
 
-    /// What [`EventLoop::keep_losses`] has kept.
+    /// Stops adopting, and returns those that may have a loss to report.
     pub fn take_losses(&self) -> impl Iterator<Item = DetachedOps> + use<> {
-        [self.losses.take(), ADOPTED.take()]
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(DetachedOps::may_have_news)
+        ADOPTED.take().into_iter().flatten().filter(DetachedOps::may_have_news)
     }
 
     /// A watch of no descriptor yet.
