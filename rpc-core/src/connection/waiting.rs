@@ -277,7 +277,11 @@ impl ConnectionInner {
                         thread.watched_for_yield = None;
                         engine.session.cx.ops.unwatch(op);
                     }
+                    // A yield must not keep a wait from falling asleep, or wake one that has.
+                    let is_asleep = matches!(engine.waits.get(op).stage, Stage::Asleep(_))
+                        && !engine.session.cx.ops.has_result(op);
                     if runner == Runner::Foreign
+                        && !(poll.has_spun || is_asleep)
                         && let Some(how) = thread.streak.ends(|| engine.session.watch(op, waker))
                     {
                         thread.watched_for_yield = own.filter(|_| how == WokenBy::ItsResult);

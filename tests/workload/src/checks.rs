@@ -124,7 +124,7 @@ fn explains(plan: &Plan, step: &Step, kind: &str, may_have_run: bool) -> bool {
         ("Application", Answer::Status | Answer::Refusal) => true,
         ("Handler", Answer::NestedError) => true,
         ("Unavailable", Answer::InterceptorError) => true,
-        ("Unavailable", Answer::UnavailableOnce) => is_last_attempt,
+        ("Unavailable", Answer::UnavailableOnce) => is_last_attempt || plan.may_overload(step),
         _ => false,
     }
 }
