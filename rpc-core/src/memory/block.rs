@@ -160,7 +160,7 @@ impl Block {
 
     pub fn frozen(bytes: Bytes) -> Block {
         let (start, len) = (NonNull::from(&bytes[..]).cast(), bytes.len());
-        Block::new(start, len, false, Backing::Owner(Box::new(bytes)))
+        Block::new(start, len, false, Backing::Owner(Box::new(crate::effects::ForeignBytes(bytes))))
     }
 
     /// # Safety
@@ -277,9 +277,7 @@ impl Drop for Block {
                     Box::from_raw(ptr::slice_from_raw_parts_mut(self.start(), self.len))
                 });
             }
-            Backing::Owner(owner) => {
-                crate::effects::run(|| drop(contain("the owner of some memory", || drop(owner))))
-            }
+            Backing::Owner(owner) => drop(contain("the owner of some memory", || drop(owner))),
             Backing::Nothing => {}
         }
     }

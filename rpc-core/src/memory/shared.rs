@@ -56,7 +56,8 @@ impl Memory {
     }
 
     /// Takes over a range that `owner` keeps alive. `owner` is dropped once no clone is left and no
-    /// device can touch the range.
+    /// device can touch the range. That is before the last operation on it is seen to end, and so may be
+    /// under a connection's lock: its destructor must not use a connection or anything that belongs to one.
     ///
     /// # Safety
     /// Until then, `len` bytes at `start` must stay initialised, readable and writable, and no Rust
