@@ -6,6 +6,11 @@ use serde::{Deserialize, Serialize};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::net::IpAddr;
+use std::time::Duration;
+
+const SLOW: u32 = 1;
+/// No heartbeat falls into the count.
+const FOR_EVER: Duration = Duration::from_secs(86_400);
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -60,8 +65,23 @@ impl Small for () {}
 #[test]
 fn small_typed_calls_allocate_nothing() -> coverb::Result<()> {
     let server = Server::builder().poll_mode(PollMode::Spin).register_service(().into_service());
-    let server = server.listen(format!("shm://typed-allocations-{}", std::process::id()))?;
-    let conn = Client::builder().poll_mode(PollMode::Spin).connect(server.local_addr())?;
+    let server = server.register_rpc_func(SLOW, |call| {
+        call.sleep(Duration::from_millis(10))?;
+        call.reply(call.request())
+    });
+    let server = server
+        .silence_limit(FOR_EVER)
+        .listen(format!("shm://typed-allocations-{}", std::process::id()))?;
+    let client = Client::builder().poll_mode(PollMode::Spin).silence_limit(FOR_EVER);
+    let conn = client.connect(server.local_addr())?;
+    // Any call may have to wait long, or have its reply read by the background thread. The warm-up must
+    // have done both.
+    for _ in 0..3 {
+        conn.call(SLOW, &[0; 400]).wait()?;
+        let unattended = conn.call(SLOW, &[0; 400]);
+        std::thread::sleep(Duration::from_millis(20));
+        unattended.wait()?;
+    }
     let small = SmallClient::new(conn);
     let host = IpAddr::from([127, 0, 0, 1]);
     let entry = Entry::Record { id: 1 << 100, digest: [200; 32], parent: Some(None), host };
